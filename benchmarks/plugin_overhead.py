@@ -44,10 +44,10 @@ def with_plugins(work: Workload, device: str, folder: str, watched: Sequence[Eve
 
 
 def print_attribute_costs() -> None:
-    keeper = KeepView()
-    trainer = Trainer(model=mlp(), loss=torch.nn.functional.cross_entropy, algorithms=keeper, device="cpu")
+    checkpointer = KeepView()
+    trainer = Trainer(model=mlp(), loss=torch.nn.functional.cross_entropy, algorithms=checkpointer, device="cpu")
     print(f"\n{'Reading state.model':<34}{'ns':>10}")
-    for name, state in (("on the State", trainer.state), ("on a view", keeper.view)):
+    for name, state in (("on the State", trainer.state), ("on a view", checkpointer.view)):
         seconds = min(timeit.repeat("state.model", globals={"state": state}, number=100_000, repeat=20))
         print(f"{name:<34}{seconds * 1e4:>10.0f}")
 

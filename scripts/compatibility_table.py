@@ -6,9 +6,9 @@ from itertools import combinations
 from pathlib import Path
 
 from stretto import Algorithm, ConflictError, Event, algorithms
-from stretto.loop.plugins.roster import make_roster
-from stretto.loop.setup.agreement import check_algorithms_can_share
-from stretto.plan import make_plan
+from stretto.plugins.listing import list_plugins
+from stretto.plugins.plan import make_plan
+from stretto.run.agreement import check_algorithms_can_share
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "algorithms.md"
@@ -24,7 +24,7 @@ def make(name: str) -> Algorithm:
 
 def refusal(*names: str, sharded: bool = False) -> str | None:
     """The reason that a Trainer would give for refusing these algorithms, without its remedy."""
-    roster = make_roster(map(make, names), ())
+    roster = list_plugins(map(make, names), ())
     try:
         plan = make_plan(roster.declarations)
         if sharded:
@@ -56,7 +56,7 @@ def declared(name: str) -> tuple[str, ...]:
     writes = {key for each in access.values() for key in each.writes}
     reads = {key for each in access.values() for key in each.reads} - writes
     events = [event.name for event in Event if event in access and access[event].writes]
-    needs = make_plan(make_roster(make(name), ()).declarations).assumed
+    needs = make_plan(list_plugins(make(name), ()).declarations).assumed
     cells = [code(sorted(writes)), code(events), code(sorted(reads)), code(sorted(needs))]
     if type(make(name)).eval_weights is not Algorithm.eval_weights:
         cells[0] = ", ".join(filter(None, [cells[0], "The evaluation weights"]))

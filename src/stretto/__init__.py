@@ -15,11 +15,12 @@ from stretto.errors import (
 
 # The names load on first use, so that time, planning and the command line start without torch.
 _HOMES = {
+    "access": ("Access",),
     "checkpoint": ("Checkpoints",),
     "data": ("BatchSpec", "Loader"),
+    "events": ("Event",),
     "optim": ("LossScaleOptions", "LossScaleState", "LossScaler"),
     "parallel": ("Precision",),
-    "plan": ("Access", "Event"),
     "schedules": ("ComposableScheduler",),
     "state": ("Algorithm", "Callback", "Chain", "State"),
     "time": ("Time", "TimeUnit", "Timer", "Timestamp"),
@@ -27,11 +28,12 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from stretto.access import Access
     from stretto.checkpoint import Checkpoints
     from stretto.data import BatchSpec, Loader
+    from stretto.events import Event
     from stretto.optim import LossScaleOptions, LossScaler, LossScaleState
     from stretto.parallel import Precision
-    from stretto.plan import Access, Event
     from stretto.schedules import ComposableScheduler
     from stretto.state import Algorithm, Callback, Chain, State
     from stretto.time import Time, Timer, Timestamp, TimeUnit

@@ -1,5 +1,8 @@
 """The errors that Stretto raises on purpose. Each message names the cause and the fix."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
 
 class StrettoError(Exception):
     """The base of every Stretto error."""
@@ -27,3 +30,17 @@ class NonFiniteError(StrettoError):
 
 class CheckpointError(StrettoError):
     """A run cannot be saved, or cannot be resumed as asked."""
+
+
+@contextmanager
+def noting(note: str) -> Iterator[None]:
+    """Say where an exception came from. The exception itself is never wrapped or replaced."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise
+
+
+def raised_by(plugin: str, method: str) -> AbstractContextManager[None]:
+    return noting(f"Raised by {plugin} in {method}.")

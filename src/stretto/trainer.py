@@ -11,18 +11,18 @@ from torch.optim import Optimizer
 from stretto.arguments import count, flag
 from stretto.checkpoint import Checkpoints
 from stretto.data import BatchSpec
-from stretto.loop.evaluation.evaluate import evaluate_loaders
-from stretto.loop.evaluation.metrics import checked_metrics
-from stretto.loop.evaluation.predict import predict
+from stretto.loop.evaluate import evaluate_loaders
 from stretto.loop.fit import fit
-from stretto.loop.notes import noting_step
-from stretto.loop.plugins.roster import make_roster
-from stretto.loop.saving.export import export
-from stretto.loop.setup.settings import Settings, checked_checkpoints, checked_model, checked_seed, instance_of
-from stretto.loop.setup.stages import set_up
+from stretto.loop.metrics import checked_metrics
+from stretto.loop.predict import predict
+from stretto.loop.session import noting_step
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Precision, choose_device, resolve_precision
 from stretto.parallel.options import as_options
+from stretto.plugins.listing import list_plugins
+from stretto.run.build import set_up
+from stretto.run.export import export
+from stretto.run.settings import Settings, checked_checkpoints, checked_model, checked_seed, instance_of
 from stretto.schedules import ComposableScheduler, Schedule, as_schedulers
 from stretto.state import Algorithm, Callback, Chain, State
 from stretto.state.snapshots import Snapshot
@@ -110,7 +110,7 @@ class Trainer:
             batch_spec=instance_of(BatchSpec, batch_spec or BatchSpec(), "batch_spec"),
             precision=resolve_precision(precision, device),
             scaler=instance_of(LossScaleOptions, scaler or LossScaleOptions(), "scaler"),
-            roster=make_roster(algorithms, callbacks),
+            plugins=list_plugins(algorithms, callbacks),
             audit=audit,
             run_dir=None if run_dir is None else Place.of(run_dir, "run_dir"),
             checkpoints=checked_checkpoints(checkpoints, run_dir),
@@ -122,30 +122,29 @@ class Trainer:
             log_interval=parse_time(log_interval, "log_interval"),
             progress=progress,
         )
-        self._run, self._keeper = set_up(settings)
-        self._state = State(self._run.core)
+        self._run, self._checkpointer = set_up(settings)
 
     @property
     def state(self) -> State:
         """The run's settings, time, batch and optimizers."""
-        return self._state
+        return self._run.state
 
     def fit(self) -> Timestamp:
         """Train until `max_duration` or a request to stop, and return the time reached. Call it again to carry on."""
-        fit(self._run, self._keeper)
-        return self._state.timestamp
+        fit(self._run, self._checkpointer)
+        return self._run.state.timestamp
 
     def evaluate(self, dataloader: _Loaders | None = None) -> dict[str, float]:
         """`{"eval/loss": ..., "eval/<metric>": ...}` on `dataloader`, by default the `eval_dataloader`.
 
         For a dict of loaders the keys are `eval/<name>/loss` and so on.
         """
-        with noting_step("evaluate", self._run.core):
+        with noting_step("evaluate", self._run.saved.clock):
             return evaluate_loaders(self._run, dataloader)
 
     def predict(self, dataloader: Iterable[Any]) -> list[Any]:
         """The model's outputs for each batch, in order, on the CPU."""
-        with noting_step("predict", self._run.core):
+        with noting_step("predict", self._run.saved.clock):
             return predict(self._run, dataloader)
 
     def export(self, path: str | os.PathLike[str], *, best: bool = False) -> None:
@@ -154,13 +153,13 @@ class Trainer:
         A `path` that ends in `.safetensors` is one file. Any other is a folder, which for a Hugging Face model
         `from_pretrained` loads. With `best`, they are those of the run's best checkpoint; the model keeps its own.
         """
-        with noting_step("export", self._run.core):
-            export(self._run, self._keeper, path, flag(best, "best"))
+        with noting_step("export", self._run.saved.clock):
+            export(self._run, self._checkpointer, path, flag(best, "best"))
 
     def explain(self) -> str:
         """The plan as text: each event's algorithms in order and why, and what is compiled."""
-        parts = (self._run.plugins, self._run.compiler)
-        return "\n".join(part.explain() for part in parts if part is not None)
+        compiled = [line for phase in self._run.step.phases for line in phase.calls.explain()]
+        return "\n".join([self._run.plugins.explain(), *compiled])
 
     def snapshot(self) -> Snapshot:
         """A CPU copy from between two steps: `.weights` by name, and their `.timestamp`. Any thread may call it."""

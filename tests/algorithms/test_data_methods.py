@@ -29,7 +29,7 @@ from stretto.functional import (
 )
 from stretto.testing import check_algorithm
 from tests.loop.test_cuda import ForbidWaiting
-from tests.loop.test_hugging_face import build, encoded
+from tests.objective.test_hugging_face import build, encoded
 from tests.processes import rank, run_on
 from tests.support import Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, weights
 

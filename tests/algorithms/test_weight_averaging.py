@@ -154,10 +154,10 @@ def test_a_bound_that_is_added_on_a_resume_starts_the_average_again(tmp_path):
 
 
 def test_a_fact_that_an_average_may_break_is_refused():
-    keeper = Do(Event.AFTER_STEP, Access(writes={"parameters"}, establishes={"parameters:binary"}))
-    keeper.access[Event.BATCH_END] = Access(requires={"parameters:binary"})
+    checkpointer = Do(Event.AFTER_STEP, Access(writes={"parameters"}, establishes={"parameters:binary"}))
+    checkpointer.access[Event.BATCH_END] = Access(requires={"parameters:binary"})
     with pytest.raises(ConflictError, match="parameters:binary.*EMA breaks it"):
-        make_trainer(algorithms=[EMA(), keeper])
+        make_trainer(algorithms=[EMA(), checkpointer])
     with pytest.raises(ConflictError, match="EMA and SWA both replace"):
         make_trainer(algorithms=[EMA(), SWA()])
 

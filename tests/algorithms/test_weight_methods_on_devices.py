@@ -10,8 +10,8 @@ from stretto import Loader
 from stretto.algorithms import EMA, SAM, SWA, GradientClipping, LayerFreezing, WeightClipping
 from stretto.callbacks import EarlyStopping, GradientMonitor, MemoryMonitor, SpeedMonitor
 from tests.loop.test_cuda import ForbidWaiting
-from tests.loop.test_host_reads import reads_of
 from tests.processes import run_on
+from tests.step.test_host_reads import reads_of
 from tests.support import assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore:Discarded step", "ignore:grad_accum")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from stretto import Callback, CheckpointError, Checkpoints, StrettoError, storage
 from stretto.checkpoint import host_memory
-from stretto.record import files
+from stretto.reporting import files
 from stretto.storage import Place
 from tests.checkpoint.runs import after_step, assert_resumes, facts, folder, make_run, saved_steps, unbroken
 from tests.support import Watch, assert_same_bits, batches

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from stretto.device_queue import DeviceQueue
 from stretto.errors import CheckpointError, ConfigError, StateAccessError
 from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.scaler import LossScaleOptions, LossScaler, LossScaleState
@@ -37,9 +38,17 @@ class Calls(TorchFunctionMode):
         return sum(name in self.READS for name in self.names)
 
 
+def device_scaler(options, device="cpu"):
+    device = torch.device(device)
+    scaler = DeviceScaler(device, 1, options or LossScaleOptions(), DeviceQueue(device))
+    scaler.switch(options is not None, {})
+    return scaler
+
+
 def step(scaler, overflow):
     if isinstance(scaler, DeviceScaler):
-        scaler.advance(torch.tensor(float(overflow), device=scaler.factor.device))
+        scaler.advance(flag := torch.tensor(float(overflow), device=scaler.factor.device))
+        scaler._results.put([flag], lambda values: scaler.observe(*values))
     else:
         scaler.before_replay()
         scaler.record_screens([torch.tensor([INF if overflow else 1.0])])
@@ -51,7 +60,7 @@ def make_scaler(request):
     def make(**options):
         if request.param == "host":
             return LossScaler(torch.ones(1), 1, LossScaleOptions(**options))
-        return DeviceScaler("cpu", 1, LossScaleOptions(**options))
+        return device_scaler(LossScaleOptions(**options))
 
     return make
 
@@ -104,14 +113,14 @@ def test_scale_and_weights_follow_grad_scaler_through_real_fp16_overflows():
 @pytest.mark.parametrize("device", DEVICES)
 @given(options=any_options(), steps=st.lists(st.tuples(st.booleans(), st.sampled_from("...rl")), max_size=40))
 def test_device_and_host_machines_agree_whenever_they_are_read_or_reloaded(device, options, steps):
-    host, scaler = LossScaleState(options), DeviceScaler(device, 1, options)
+    host, scaler = LossScaleState(options), device_scaler(options, device)
     for overflow, then in steps:
         host.observe(overflow)
         step(scaler, overflow)
         if then == "r":
             assert scaler.state_dict() == host.state_dict()
         elif then == "l":
-            saved, scaler = scaler.state_dict(), DeviceScaler(device, 1, options)
+            saved, scaler = scaler.state_dict(), device_scaler(options, device)
             scaler.load_state_dict(saved)
         assert scaler.factor.item() == host.scale
     assert scaler.state_dict() == host.state_dict()
@@ -254,7 +263,7 @@ def test_an_overflow_does_not_carry_into_the_next_step(begin):
 
 @pytest.mark.parametrize("options", [None, LossScaleOptions(), LossScaleOptions(growth=4)])
 def test_the_device_scaler_reads_once_when_asked_however_many_steps_have_passed(options):
-    scaler = DeviceScaler("cpu", 1, options)
+    scaler = device_scaler(options)
     with Calls() as calls:
         assert scaler.skipped_steps == 0
         for index in range(700):
@@ -266,10 +275,11 @@ def test_the_device_scaler_reads_once_when_asked_however_many_steps_have_passed(
 
 
 def test_outside_fp16_the_scale_stays_one_and_a_step_runs_no_kernel():
-    scaler = DeviceScaler("cpu", 1, None)
+    scaler = device_scaler(None)
     flag = torch.tensor(1.0)
     with Calls() as calls:
         scaler.advance(flag)
+    step(scaler, True)
     for _ in range(2001):
         step(scaler, False)
     assert calls.names == [] and not scaler.scaling
@@ -283,7 +293,7 @@ def test_outside_fp16_the_scale_stays_one_and_a_step_runs_no_kernel():
 
 
 def test_the_trainers_scaler_cannot_be_driven_by_hand():
-    scaler = DeviceScaler("cpu", 1, None)
+    scaler = device_scaler(None)
     for call in (scaler.before_replay, scaler.after_replay, lambda: scaler.record_screens([None])):
         with pytest.raises(StateAccessError, match="the Trainer drives"):
             call()

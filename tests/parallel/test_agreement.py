@@ -13,9 +13,9 @@ from stretto import Access, ConfigError, ConflictError, Event, Loader, StateAcce
 from stretto.algorithms import (
     GradientClipping,
 )
-from stretto.loop import intake
-from stretto.loop.setup import agreement
 from stretto.parallel import DDP, FSDP
+from stretto.run import agreement
+from stretto.step import batches as batch_source
 from tests.parallel.workloads import each_strategy
 from tests.processes import outcomes_on, rank, run_on
 from tests.support import Do, Watch, batches, make_trainer, mlp, samples
@@ -41,7 +41,7 @@ def test_what_one_process_asks_for_all_do(parallel, tmp_path):
 
 def train_by_unequal_clocks():
     ticks = itertools.count(step=0.5 + 7 * rank())
-    intake.perf_counter = lambda: next(ticks)
+    batch_source.perf_counter = lambda: next(ticks)
     evaluated = Watch(Event.EVAL_END, lambda state: state.timestamp)
     arguments = {"max_duration": "12sec", "eval_interval": "5sec", "eval_dataloader": batches(1)}
     return make_trainer(callbacks=evaluated, **arguments).fit(), evaluated.seen

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stretto.loop.compiled import backend
+from stretto.step import dynamo
 
 
 @pytest.fixture(autouse=True)
@@ -9,4 +9,4 @@ def no_generated_code(monkeypatch):
     """`compile=True` traces as usual, but skips Inductor, which is the slow part."""
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: real(f, backend="aot_eager", **rest))
-    monkeypatch.setattr(backend, "check_compiler", lambda device: None)
+    monkeypatch.setattr(dynamo, "check_compiler", lambda device: None)

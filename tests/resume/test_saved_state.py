@@ -10,35 +10,36 @@ from torch.optim import SGD, Adafactor, Adagrad, Adam, AdamW, NAdam, RMSprop, Sp
 
 from stretto import Access, Algorithm, ComposableScheduler, Event, LossScaleOptions
 from stretto.schedules import Linear
-from stretto.state import Core
+from stretto.state import RunState
 from tests.resume.workload import Jitter, assert_resumes_at_every_step, logged, make_run, stop_after
 from tests.support import Do, assert_same_bits, batches, make_trainer, mlp
 
 SAVED_FIELDS = {
-    "model": lambda core: {name: tensor.tolist() for name, tensor in core.model.state_dict().items()},
-    "clock": lambda core: (core.clock.timer.get_timestamp(), core.clock.max_duration, core.clock.state_dict()),
-    "grad_accum": lambda core: core.grad_accum,
-    "precision": lambda core: core.precision,
-    "algorithms": lambda core: [each.walk.tolist() for each in core.algorithms if isinstance(each, Jitter)],
-    "callbacks": lambda core: [each.state_dict() for each in core.callbacks],
-    "feed": lambda core: (core.feed.state_dict(), core.feed.batch_size),
-    "optimizers": lambda core: [state["exp_avg"].tolist() for state in core.optimizers[0].state.values()],
-    "schedulers": lambda core: core.schedulers[0].scheduler.state_dict(),
-    "gate": lambda core: (core.gate.scaler.state_dict(), bool(core.gate.finite)),
-    "streams": lambda core: {name: state.tolist() for name, state in core.streams.state_dict(own=True).items()},
-    "eval_metrics": lambda core: core.eval_metrics,
-    "in_iteration": lambda core: core.in_iteration,
-    "in_epoch": lambda core: core.in_epoch,
+    "models": lambda saved: {name: tensor.tolist() for name, tensor in saved.models.main.state_dict().items()},
+    "clock": lambda saved: (saved.clock.timer.get_timestamp(), saved.clock.max_duration, saved.clock.state_dict()),
+    "grad_accum": lambda saved: saved.grad_accum,
+    "precision": lambda saved: saved.precision,
+    "algorithms": lambda saved: [each.walk.tolist() for each in saved.algorithms.values() if isinstance(each, Jitter)],
+    "callbacks": lambda saved: [each.state_dict() for each in saved.callbacks.values()],
+    "feed": lambda saved: (saved.feed.state_dict(), saved.feed.batch_size),
+    "optimizers": lambda saved: [state["exp_avg"].tolist() for state in saved.optimizers[0].state.values()],
+    "schedulers": lambda saved: saved.schedulers[0].scheduler.state_dict(),
+    "scaler": lambda saved: saved.scaler.state_dict(),
+    "randomness": lambda saved: saved.randomness.state_dict()["torch"][0].tolist(),
+    "streams": lambda saved: {name: state.tolist() for name, state in saved.streams.state_dict(own=True).items()},
+    "eval_metrics": lambda saved: saved.eval_metrics,
+    "in_iteration": lambda saved: saved.in_iteration,
+    "in_epoch": lambda saved: saved.in_epoch,
 }
 
 
-def test_every_field_that_says_it_is_saved_comes_back(tmp_path):
+def test_every_field_of_the_run_state_comes_back(tmp_path):
     def change_settings(state):
         if state.step == 2:
             state.grad_accum, state.precision, state.train_batch_size, state.max_duration = 2, "fp16", 3, "3ep"
 
     def make(run_dir):
-        optimizer = AdamW((model := mlp()).parameters())
+        optimizer = AdamW((model := mlp(dropout=0.1)).parameters())
         settings = Access(writes={"grad_accum", "precision", "train_batch_size", "max_duration"})
         return make_run(
             run_dir,
@@ -50,11 +51,11 @@ def test_every_field_that_says_it_is_saved_comes_back(tmp_path):
             algorithms=[Jitter(), Do(Event.BATCH_END, settings, change_settings)],
         )
 
-    assert SAVED_FIELDS.keys() == {field.name for field in dataclasses.fields(Core) if field.metadata["saved"]}
+    assert SAVED_FIELDS.keys() == {field.name for field in dataclasses.fields(RunState)}
     (stopped := make(tmp_path)).fit()
-    cores = [trainer.state._core for trainer in (stopped, make(tmp_path), make(None))]
+    states = [trainer.state._saved for trainer in (stopped, make(tmp_path), make(None))]
     for name, read in SAVED_FIELDS.items():
-        saved, resumed, fresh = map(read, cores)
+        saved, resumed, fresh = map(read, states)
         assert resumed == saved != fresh, name
 
 

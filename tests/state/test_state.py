@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 import torch
 from torch.nn import functional as F
@@ -18,7 +16,6 @@ from stretto import (
     Time,
 )
 from stretto.schedules import Cosine
-from stretto.state.core import Core
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp, samples, weights
 
 
@@ -30,10 +27,6 @@ def seen(event, read, **arguments):
     watch = Watch(event, read)
     make_trainer(callbacks=[watch], **arguments).fit()
     return watch.seen
-
-
-def test_every_field_says_whether_it_is_saved():
-    assert [field.name for field in dataclasses.fields(Core) if not isinstance(field.metadata.get("saved"), bool)] == []
 
 
 def test_the_state_holds_what_the_trainer_was_given():

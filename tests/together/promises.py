@@ -14,7 +14,7 @@ import torch
 from stretto import Callback, Event, StrettoError
 from stretto.callbacks import GradientMonitor
 from stretto.functional import onednn_linear
-from stretto.loop.compiled import backend
+from stretto.step import dynamo
 from tests.processes import run_on
 from tests.support import Watch, assert_same_bits, metrics_lines
 from tests.together.building import build, jitter
@@ -86,7 +86,7 @@ def without_generated_code():
     real = partial(torch.compile, backend="aot_eager")
     with (
         mock.patch.object(torch, "compile", lambda function, options, **rest: real(function, **rest)),
-        mock.patch.object(backend, "check_compiler", lambda device: None),
+        mock.patch.object(dynamo, "check_compiler", lambda device: None),
     ):
         yield
 

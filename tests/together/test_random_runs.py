@@ -128,4 +128,4 @@ def test_freezing_layer_after_layer_never_uses_up_the_recompilations():
         trainer = make_trainer(model, algorithms=freezing, max_duration="3ba", compile=True)
         trainer.fit()
     assert [parameter.requires_grad for parameter in model.parameters()] == [False, False, True]
-    assert "as one graph" in trainer.explain()
+    assert "Compiled: forward, loss and backward" in trainer.explain()

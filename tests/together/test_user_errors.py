@@ -27,7 +27,7 @@ from stretto import (
 )
 from stretto.algorithms import EMA, SAM
 from stretto.checkpoint.lock import locked
-from stretto.checkpoint.shelf import Shelf
+from stretto.checkpoint.store import CheckpointStore
 from stretto.loggers import CSVLogger
 from stretto.storage import Place
 from tests.resume.workload import logged
@@ -229,7 +229,7 @@ def assert_ends_as(expected, trainer, unequal=()):
     found, wanted = ([line | dict.fromkeys(unequal) for line in logged(t.state.run_dir)] for t in (trainer, expected))
     assert found == wanted
     folders = [Place.of(each.state.run_dir, "run_dir") for each in (trainer, expected)]
-    assert Shelf(folders[0] / "checkpoints").names() == Shelf(folders[1] / "checkpoints").names()
+    assert CheckpointStore(folders[0] / "checkpoints").names() == CheckpointStore(folders[1] / "checkpoints").names()
     with open(f"{trainer.state.run_dir}/run.json") as file:
         assert json.load(file)["status"] == "finished"
 
@@ -244,7 +244,7 @@ def check_failed_fit(expected, folder, place, call, step, notes=(), **arguments)
         assert note in caught.value.__notes__
     with locked(Place.of(folder, "run_dir")):
         pass
-    saved = len(Shelf(Place.of(folder / "checkpoints", "run_dir")).names())
+    saved = len(CheckpointStore(Place.of(folder / "checkpoints", "run_dir")).names())
     assert make_run(Fuse(), folder, **arguments).state.step == 2 * saved >= step - 2
     # An average counts its interval from FIT_START, so it leaves out a step whose BATCH_END comes only after that.
     assert_ends_as(expected, trainer, unequal=("eval/loss", "eval/spread") if "AFTER_STEP" in place else ())

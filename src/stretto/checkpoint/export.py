@@ -12,9 +12,9 @@ from stretto.checkpoint.pretrained import ADAPTER_FILE, has_adapter, is_pretrain
 from stretto.checkpoint.reader import open_tensors
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.errors import CheckpointError
+from stretto.models import plain_weights
 from stretto.modules import uncompiled
 from stretto.parallel import shards
-from stretto.state.names import plain_weights
 from stretto.storage import Place
 
 _SUFFIX = ".safetensors"

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stretto.checksums import checksum
 from stretto.parallel import Channel, shards
-from stretto.state.checksums import checksum
 from stretto.storage import Place
 
 # Damage to a shared file reaches every checkpoint that lists it, which a small saving isn't worth.

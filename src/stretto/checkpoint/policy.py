@@ -46,3 +46,14 @@ class Checkpoints:
                 "Checkpoints got both start_from and weights_from. Keep start_from to continue that run, or "
                 "weights_from to begin a new one from its weights."
             )
+
+
+def unknown_best(metric: str, known: list[str]) -> ConfigError:
+    gives = f"gives {', '.join(known)}. Name one of those" if known else "never runs. Pass an eval_dataloader"
+    return ConfigError(f"Checkpoints(best={metric!r}) is no result of evaluation, which {gives}.")
+
+
+def no_best() -> ConfigError:
+    return ConfigError(
+        'This run keeps no best checkpoint. Give the Trainer a run_dir and checkpoints=Checkpoints(best="eval/loss").'
+    )

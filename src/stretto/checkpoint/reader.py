@@ -13,8 +13,8 @@ from torch import Tensor
 from stretto.checkpoint import codec
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.manifest import MANIFEST, Manifest, folder_of, is_frozen
-from stretto.checkpoint.shelf import Shelf
 from stretto.checkpoint.staging import OWN_PART, json_name
+from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
@@ -151,7 +151,7 @@ def locate(place: Place) -> Place | None:
         if (place / MANIFEST).is_file() or (place / json_name()).is_file():
             return place.followed()  # Its frozen files lie beside the folder, not beside a link to it.
         for folder in (place / "checkpoints", place):
-            if names := Shelf(folder).names():
+            if names := CheckpointStore(folder).names():
                 return folder / names[-1]
     return None
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.errors import CheckpointError
+from stretto.models import plain_weights
 from stretto.modules import plain_name
 from stretto.parallel import shards
-from stretto.state.names import plain_weights
 
 _MOST_LISTED = 12
 

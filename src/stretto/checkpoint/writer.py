@@ -9,8 +9,8 @@ from typing import Any
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.manifest import Manifest, folder_of, is_frozen
 from stretto.checkpoint.policy import Checkpoints
-from stretto.checkpoint.shelf import Shelf
 from stretto.checkpoint.staging import Staged
+from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
 from stretto.parallel import Channel
 from stretto.storage import Place, is_full
@@ -23,8 +23,8 @@ class Writer:
         frozen: The frozen files that it lists, by name.
     """
 
-    def __init__(self, shelf: Shelf, policy: Checkpoints, channel: Channel) -> None:
-        self._shelf, self._policy, self._channel = shelf, policy, channel
+    def __init__(self, store: CheckpointStore, policy: Checkpoints, channel: Channel) -> None:
+        self._store, self._policy, self._channel = store, policy, channel
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         self._error: CheckpointError | None = None
@@ -63,25 +63,25 @@ class Writer:
     def _save(
         self, staged: Staged, batch: int, metrics: Mapping[str, float], before_commit: Callable[[], None]
     ) -> None:
-        shelf, channel, name = self._shelf, self._channel, ""
+        store, channel, name = self._store, self._channel, ""
 
         def commit() -> None:
             before_commit()
-            shelf.commit(name, Manifest(batch, channel.size, metrics, files))
+            store.commit(name, Manifest(batch, channel.size, metrics, files))
 
         try:
-            name = channel.on_first(lambda: shelf.begin(batch))
-            written = channel.on_each(lambda: self._write_files(staged, shelf.folder / name))
+            name = channel.on_first(lambda: store.begin(batch))
+            written = channel.on_each(lambda: self._write_files(staged, store.folder / name))
             frozen = staged.reused | {file: each for _, share in written for file, each in share.items()}
             files = {file: entry for share, _ in written for file, entry in share.items()}
             files |= {file: dict(each.entry) for file, each in frozen.items()}
             channel.on_first(commit)
             self.newest, self.frozen = name, frozen
-            channel.on_first(lambda: shelf.prune(self._policy))
+            channel.on_first(lambda: store.prune(self._policy))
         except Exception as error:
             if channel.rank == 0:
                 with suppress(Exception):  # What can't be cleared now is cleared by the next fit.
-                    shelf.clear_leftovers()
+                    store.clear_leftovers()
             self._error = self._explained(error, batch, saved=self.newest == name)
         finally:
             self._ended.set()
@@ -110,7 +110,7 @@ class Writer:
         entry["sha256"] = digest.hexdigest()
 
     def _explained(self, error: Exception, batch: int, saved: bool) -> CheckpointError:
-        folder = self._shelf.folder
+        folder = self._store.folder
         if saved:
             what = f"The checkpoint of step {batch} is whole, but older ones in '{folder}' could not be deleted"
         else:

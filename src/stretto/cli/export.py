@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from stretto.checkpoint.manifest import DamagedError, Manifest
-from stretto.checkpoint.shelf import best_of
+from stretto.checkpoint.store import best_of
 from stretto.cli.inspect import RunDir
 from stretto.cli.run_folder import RunFolder
 from stretto.errors import CheckpointError
@@ -20,12 +20,12 @@ def export(
     """Write the evaluation weights of a run's newest checkpoint that verifies."""
     folder, target = RunFolder(run_dir), Place.of(path, "PATH")
     with folder.reading():
-        names = [_best_name(folder)] if best else folder.shelf.names()[::-1]
+        names = [_best_name(folder)] if best else folder.store.names()[::-1]
     if not names:
         raise CheckpointError(f"'{folder.place}' has no checkpoint yet. Wait for one, or stop the run: it then saves.")
     for name in names:
         try:
-            _export(folder.shelf.folder / name, target)
+            _export(folder.store.folder / name, target)
         except DamagedError as error:
             _warn(name, error)
         else:
@@ -39,12 +39,12 @@ def _best_name(folder: RunFolder) -> str:
     if (policy := folder.best_policy()) is None:
         raise CheckpointError('This run keeps no best checkpoint. Leave out --best, or train with best="eval/loss".')
     metric, mode = policy
-    for name in folder.shelf.names():  # One with no readable score may have been the best.
+    for name in folder.store.names():  # One with no readable score may have been the best.
         try:
-            Manifest.read(folder.shelf.folder / name)
+            Manifest.read(folder.store.folder / name)
         except DamagedError as error:
             _warn(name, error)
-    if (best := best_of(folder.shelf.scores(metric), mode)) is None:
+    if (best := best_of(folder.store.scores(metric), mode)) is None:
         raise CheckpointError(f"No checkpoint has a score for {metric} yet. Leave out --best for the newest.")
     return best
 

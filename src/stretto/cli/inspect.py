@@ -8,9 +8,9 @@ import typer
 from rich.filesize import decimal
 
 from stretto.checkpoint.manifest import is_frozen
-from stretto.checkpoint.shelf import best_of
+from stretto.checkpoint.store import best_of
 from stretto.cli.run_folder import RunFolder, Saved, dig
-from stretto.history import COUNTERS
+from stretto.time.units import COUNTERS
 
 RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder: a path or an fsspec URL.")]
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of
-from stretto.checkpoint.shelf import Shelf
+from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
-from stretto.history import FACTS, METRICS, as_object, recorded_facts
+from stretto.reporting.history import FACTS, METRICS, as_object, recorded_facts
 from stretto.storage import Place
 
 
@@ -27,7 +27,7 @@ class Saved:
 class RunFolder:
     def __init__(self, location: str) -> None:
         self.place = Place.of(location, "RUN_DIR")
-        self.shelf = Shelf(self.place / "checkpoints")
+        self.store = CheckpointStore(self.place / "checkpoints")
         self._whole: set[tuple[str, int, str]] = set()
         with self.reading():
             if not {FACTS, METRICS, "checkpoints"} & set(self.place.names()):
@@ -68,15 +68,15 @@ class RunFolder:
 
     def checkpoints(self) -> list[Saved]:
         """Each one, oldest first, with its files held against their checksums."""
-        found = [self._verified(name) for name in self.shelf.names()]
-        remaining = self.shelf.names()  # What a live run has pruned meanwhile is gone, and not damaged.
+        found = [self._verified(name) for name in self.store.names()]
+        remaining = self.store.names()  # What a live run has pruned meanwhile is gone, and not damaged.
         return [each for each in found if each.name in remaining]
 
     def set_aside(self) -> list[str]:
         return (self.place / "damaged").names()
 
     def _verified(self, name: str) -> Saved:
-        folder, manifest = self.shelf.folder / name, None
+        folder, manifest = self.store.folder / name, None
         try:
             with folder.explaining("it can't be read"):
                 manifest = Manifest.read(folder)
@@ -95,8 +95,8 @@ class RunFolder:
             self._whole.add(claim)
 
     def _saved_policy(self) -> Any:
-        for name in reversed(self.shelf.names()):
-            folder = self.shelf.folder / name
+        for name in reversed(self.store.names()):
+            folder = self.store.folder / name
             with suppress(DamagedError, FileNotFoundError), folder.fetched(["state.json"]) as local:
                 Manifest.read(folder).verify(local, ["state.json"])
                 return dig(as_object((local / "state.json").read_bytes()), "training", "settings", "checkpoints")

@@ -5,7 +5,7 @@ from typing import Any
 
 from stretto import Callback, Checkpoints, NonFiniteError, Precision, State
 from stretto.callbacks import Profiler
-from stretto.loop.saving.keeper import unknown_best
+from stretto.checkpoint.policy import unknown_best
 from stretto.state import Logger
 
 _STEPS = 3

@@ -10,10 +10,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Share:
-    """Class indices, shaped as they were loaded, and the weight that each of them carries."""
+    """Class indices, shaped as they were loaded, and the weight of each of them: a number or a 0-dim tensor."""
 
     indices: Tensor
-    weight: float
+    weight: float | Tensor
 
 
 @dataclass(frozen=True)

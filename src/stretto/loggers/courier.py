@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from stretto.history import recorded_lines
 from stretto.loggers.destination import Destination, Outcome, Row, Start
 from stretto.loggers.receipt import Receipt
+from stretto.reporting.history import recorded_lines
 from stretto.storage import Place
 
 _MOST_WAITING = 10_000

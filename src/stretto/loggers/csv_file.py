@@ -8,11 +8,12 @@ from itertools import chain, islice, takewhile
 from typing import Any
 
 from stretto import State
-from stretto.history import COUNTERS, open_to_read
 from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination, Row, Start
+from stretto.reporting.history import open_to_read
 from stretto.state import Logger
 from stretto.storage import Place
+from stretto.time.units import COUNTERS
 
 
 class CSVLogger(TrackerLogger):

@@ -12,9 +12,9 @@ from typing import Any
 
 from stretto.errors import ConfigError
 from stretto.extras import require
-from stretto.history import flattened
 from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination, Outcome, Row, Start
+from stretto.reporting.history import flattened
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 

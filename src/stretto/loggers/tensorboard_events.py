@@ -8,9 +8,9 @@ from typing import Any
 
 from stretto import State
 from stretto.extras import require
-from stretto.history import flattened
 from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination, Row, Start
+from stretto.reporting.history import flattened
 from stretto.state import Logger
 from stretto.storage import Place
 

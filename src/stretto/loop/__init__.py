@@ -1,1 +1,1 @@
-"""Set-up, the training step, evaluation and the fit loop, as functions of a `Run`. Read `step.py` first."""
+"""Fit, evaluate and predict: what happens between steps."""

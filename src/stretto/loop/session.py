@@ -1,59 +1,70 @@
 """What is held for the length of one `fit`, and let go however it ends."""
 
+import os
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from signal import Signals
 
 import torch
 
 from stretto.errors import CheckpointError, ConfigError
-from stretto.loop.notes import noting_step
-from stretto.loop.run import Run
-from stretto.loop.saving.keeper import Keeper
-from stretto.loop.signals import deferred_signals
 from stretto.parallel import on_device
-from stretto.record import open_progress
-from stretto.state import Core
+from stretto.run.checkpointer import Checkpointer
+from stretto.run.run import Run
+from stretto.state import RunState
+from stretto.state.requests import Requests
+from stretto.time import Clock
 
 
 @contextmanager
-def session(run: Run, keeper: Keeper | None) -> Iterator[None]:
-    core = run.core
-    _require_training_arguments(core)
+def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
+    saved, current, parallel = run.saved, run.current, run.parallel
+    _require_training_arguments(saved)
     _refuse_outer_autocast()
     with ExitStack() as held:
         held.enter_context(run.snapshots.owned())
-        held.enter_context(deferred_signals(core.requests))
-        held.enter_context(core.parallel.reporting_failures())
-        held.enter_context(noting_step("fit", core))
-        held.callback(_tidy, core)
-        held.enter_context(on_device(core.device))
+        held.enter_context(_deferred_signals(run.around.requests))
+        held.enter_context(parallel.reporting_failures())
+        held.enter_context(noting_step("fit", saved.clock))
+        held.callback(_tidy, run)
+        held.enter_context(on_device(parallel.device))
         held.enter_context(torch.enable_grad())
-        run.progress = held.enter_context(open_progress(run.show_progress, core.clock))
-        core.gate.refresh()
-        if run.compiler is not None:
-            held.enter_context(run.compiler.active())
-        if keeper is not None:
-            held.enter_context(keeper.held())
-            held.enter_context(_recorded(run, keeper))
-        held.enter_context(run.randomness)
-        if not core.model.training:  # Otherwise a submodule in eval mode, such as a frozen BatchNorm, was meant so.
-            core.model.train()
+        held.enter_context(run.progress.shown())
+        for phase in run.step.phases:
+            phase.gate.refresh()
+        if checkpointer is not None:
+            held.enter_context(checkpointer.held())
+            held.enter_context(_recorded(run, checkpointer))
+        held.enter_context(saved.randomness)
+        if (
+            not saved.models.main.training
+        ):  # Otherwise a submodule in eval mode, such as a frozen BatchNorm, was meant so.
+            saved.models.main.train()
         try:
             yield
         except Exception as error:
-            in_forward = core.batch is not None and core.outputs is None and run.plugins.failed is None
+            in_forward = current.batch is not None and current.outputs is None and run.plugins.failed is None
             if in_forward and isinstance(error, (TypeError, AssertionError)):
-                error.add_note(run.objective.explain_call(core.batch))
+                error.add_note(run.objective.explain_call(current.batch))
             raise
 
 
-def why_stopped(core: Core) -> str:
-    return Signals(core.requests.signal).name if core.requests.signal else core.requests.stop or ""
+@contextmanager
+def noting_step(method: str, clock: Clock) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"Raised in Trainer.{method}, after {clock.timer.counts.batch} completed step(s).")
+        raise
 
 
-def _require_training_arguments(core: Core) -> None:
-    given = {"optimizers": core.optimizers, "train_dataloader": core.feed, "max_duration": core.clock.max_duration}
+def why_stopped(requests: Requests) -> str:
+    return signal.Signals(requests.signal).name if requests.signal else requests.stop or ""
+
+
+def _require_training_arguments(saved: RunState) -> None:
+    given = {"optimizers": saved.optimizers, "train_dataloader": saved.feed, "max_duration": saved.clock.max_duration}
     if absent := [name for name, value in given.items() if value is None or (isinstance(value, tuple) and not value)]:
         raise ConfigError(f"fit() needs {' and '.join(absent)}. Pass {'them' if absent[1:] else 'it'} to Trainer(...).")
 
@@ -68,10 +79,10 @@ def _refuse_outer_autocast() -> None:
 
 
 @contextmanager
-def _recorded(run: Run, keeper: Keeper) -> Iterator[None]:
+def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
     """Keep `run.json` and `metrics.jsonl`, on the one process that has them."""
-    core, files, timer = run.core, run.files, run.core.clock.timer
-    source, keeper.resumed_from = keeper.resumed_from, None
+    clock, files, timer = run.saved.clock, run.files, run.saved.clock.timer
+    source, checkpointer.resumed_from = checkpointer.resumed_from, None
     if source is not None and not run.finished:
         run.progress.note(f"Resuming after step {timer.counts.batch}, from '{source}'.")
     if files is None or run.finished:
@@ -83,18 +94,50 @@ def _recorded(run: Run, keeper: Keeper) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        keeper.settle(abandon=isinstance(error, KeyboardInterrupt))
+        checkpointer.settle(abandon=isinstance(error, KeyboardInterrupt))
         with suppress(CheckpointError):  # The first error is the one to report.
             files.close("failed", f"{type(error).__name__}: {error}", timer.state_dict())
         raise
-    status, reason = ("finished", "max_duration") if core.clock.finished else ("stopped", why_stopped(core))
+    status, reason = ("finished", "max_duration") if clock.finished else ("stopped", why_stopped(run.around.requests))
     files.close(status, reason, timer.state_dict())
 
 
-def _tidy(core: Core) -> None:
-    core.parallel.close()
-    core.gate.undo()
-    core.requests.stop = None
-    for feed in (core.feed, *core.eval_feeds.values()):
+def _tidy(run: Run) -> None:
+    run.parallel.close()
+    for phase in run.step.phases:
+        phase.gate.undo()
+    run.around.requests.stop = run.current.recompute = None
+    for feed in (run.saved.feed, *run.around.eval_feeds.values()):
         if feed is not None:
             feed.close()
+
+
+@contextmanager
+def _deferred_signals(requests: Requests) -> Iterator[None]:
+    """SIGTERM and Ctrl-C only set `requests.signal`, and act once the step is saved. A second Ctrl-C acts at once."""
+    interrupts, owner = 0, os.getpid()
+
+    def note(number: int, _frame: object) -> None:
+        nonlocal interrupts
+        if number == signal.SIGTERM and os.getpid() != owner:
+            # A process forked meanwhile inherits this handler, and `terminate()` must still end it.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        interrupts += number == signal.SIGINT
+        if interrupts > 1 and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        requests.signal = max(requests.signal, number)
+
+    try:
+        with ExitStack() as held:
+            if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    earlier = signal.signal(number, note)
+                    held.callback(signal.signal, number, signal.SIG_DFL if earlier is None else earlier)
+            yield
+        if requests.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if requests.signal:
+            raise SystemExit(128 + requests.signal)
+    finally:
+        requests.signal = 0

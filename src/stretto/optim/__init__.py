@@ -1,6 +1,6 @@
 """The loss scaler, and the update that a non-finite step cannot pass."""
 
-from stretto.optim.gate import Gate
+from stretto.optim.gate import Gate as Gate
 from stretto.optim.scaler import LossScaleOptions, LossScaler, LossScaleState
 
-__all__ = ["Gate", "LossScaleOptions", "LossScaleState", "LossScaler"]
+__all__ = ["LossScaleOptions", "LossScaleState", "LossScaler"]

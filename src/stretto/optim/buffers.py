@@ -49,7 +49,7 @@ class _Block:
             share(self._after)
         torch._foreach_copy_(self.buffers, self._after_views)
 
-    def take_culprits(self) -> list[str]:
+    def take_non_finite(self) -> list[str]:
         if self._spoilt is None:
             return []
         flags = torch.stack([part.any() for part in self._spoilt.split(self._sizes)]).tolist()
@@ -77,15 +77,8 @@ class BufferGuard:
     """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self.places: dict[str, tuple[dict[str, Tensor | None] | _ScriptBuffers, str]] = {}
-        self._unsaved: set[str] = set()
-        for prefix, root in modules.items():
-            for path, module in root.named_modules(prefix=prefix):
-                holder = module._buffers if isinstance(module._buffers, dict) else _ScriptBuffers(module)
-                for name in module._buffers.keys():  # noqa: SIM118 (TorchScript's can't be iterated)
-                    self.places[key := f"{path}.{name}".lstrip(".")] = holder, name
-                    if name in module._non_persistent_buffers_set:
-                        self._unsaved.add(key)
+        self.places = _places(modules)
+        self._unsaved = {key for key, (module, name) in _owners(modules) if name in module._non_persistent_buffers_set}
         self._seen: list[Tensor | None] = []
         self._blocks: list[_Block] = []
 
@@ -114,22 +107,9 @@ class BufferGuard:
         for block in self._blocks:
             block.keep_if(finite, share)
 
-    def take_culprits(self) -> list[str]:
+    def take_non_finite(self) -> list[str]:
         """The buffers that have been spoilt since the last call. It reads the device."""
-        return [name for block in self._blocks for name in block.take_culprits()]
-
-    @contextmanager
-    def untouched(self) -> Iterator[None]:
-        """Let a forward pass work on copies. Restoring in place would break its backward pass, which holds them."""
-        originals = [(holder, name, holder.get(name)) for holder, name in self.places.values()]
-        originals = [entry for entry in originals if entry[2] is not None and not is_lazy(entry[2])]
-        for holder, name, buffer in originals:
-            holder[name] = None if buffer is None else buffer.clone()
-        try:
-            yield
-        finally:
-            for holder, name, buffer in originals:
-                holder[name] = buffer
+        return [name for block in self._blocks for name in block.take_non_finite()]
 
     def _follow(self, in_step: bool = True) -> None:
         """Track buffers that were assigned anew, as in `self.mean = 0.9 * self.mean + ...`, or have just been made."""
@@ -141,7 +121,7 @@ class BufferGuard:
         self._seen = [None if buffer is None or is_lazy(buffer) else buffer for buffer in now]
         kinds: dict[object, dict[str, Tensor]] = {}
         for name, buffer in zip(self.places, self._seen, strict=True):
-            if buffer is not None and is_writable(buffer):
+            if buffer is not None and _is_writable(buffer):
                 kinds.setdefault((buffer.dtype, buffer.device, name in self._unsaved), {})[name] = buffer
         known = {(tuple(block.names), _layout(block.before)): block for block in self._blocks}
         saved = {name: copy for block in self._blocks for name, copy in zip(block.names, block.before, strict=True)}
@@ -161,18 +141,47 @@ class BufferGuard:
         """Give reassigned buffers memory of their own: after `self.last = x`, restoring would overwrite the batch."""
         copies: dict[int, Tensor] = {}
         for (holder, name), buffer, earlier in zip(self.places.values(), now, self._seen, strict=True):
-            if buffer is not None and buffer is not earlier and not is_lazy(buffer) and is_writable(buffer):
+            if buffer is not None and buffer is not earlier and not is_lazy(buffer) and _is_writable(buffer):
                 if id(buffer) not in copies:
                     copies[id(buffer)] = buffer.clone()
                 holder[name] = copies[id(buffer)]
         return [holder.get(name) for holder, name in self.places.values()]
 
 
+@contextmanager
+def buffers_untouched(modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Let a forward pass work on copies. Restoring in place would break its backward pass, which holds them."""
+    originals = [(holder, name, holder.get(name)) for holder, name in _places(modules).values()]
+    originals = [entry for entry in originals if entry[2] is not None and not is_lazy(entry[2])]
+    for holder, name, buffer in originals:
+        holder[name] = None if buffer is None else buffer.clone()
+    try:
+        yield
+    finally:
+        for holder, name, buffer in originals:
+            holder[name] = buffer
+
+
+def _owners(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
+    for prefix, root in modules.items():
+        for path, module in root.named_modules(prefix=prefix):
+            for name in module._buffers.keys():  # noqa: SIM118 (TorchScript's can't be iterated)
+                yield f"{path}.{name}".lstrip("."), (module, name)
+
+
+def _places(modules: Mapping[str, nn.Module]) -> dict[str, tuple[dict[str, Tensor | None] | _ScriptBuffers, str]]:
+    """For each buffer's full name, what holds it and its name there."""
+    return {
+        key: (module._buffers if isinstance(module._buffers, dict) else _ScriptBuffers(module), name)
+        for key, (module, name) in _owners(modules)
+    }
+
+
 def _layout(tensors: list[Tensor]) -> tuple[object, ...]:
     return tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
 
 
-def is_writable(buffer: Tensor) -> bool:
+def _is_writable(buffer: Tensor) -> bool:
     """A sparse buffer, or one expanded so that its elements share memory, is a constant."""
     if buffer.layout is not torch.strided or buffer.is_quantized or buffer.is_inference() or buffer.is_meta:
         return False

@@ -22,10 +22,6 @@ class Bucket:
     counter: Tensor | None = None
     sharded: bool = False
 
-    @property
-    def state(self) -> list[list[Tensor]]:
-        return [] if self.arguments is None else self.arguments.state
-
 
 class FusedStep:
     """One optimizer's update with no host read, for as long as the kernel can do exactly what `step()` would."""
@@ -44,7 +40,7 @@ class FusedStep:
 
     def try_step(self, finite: Tensor, found_inf: Tensor) -> bool:
         """Update every group unless `found_inf` is 1. Returns False, with nothing updated, if the kernel can't."""
-        if (kernel := self.usable_kernel()) is None:
+        if (kernel := self._usable_kernel()) is None:
             return False
         calls = []
         for index, group in enumerate(self.optimizer.param_groups):
@@ -66,7 +62,7 @@ class FusedStep:
             kernel.call(group, arguments, gradients, found_inf)
         return True
 
-    def usable_kernel(self) -> Kernel | None:
+    def _usable_kernel(self) -> Kernel | None:
         """The kernel, unless the optimizer is not a stock one, is watched by hooks, or was told how to step."""
         optimizer = self.optimizer
         if self._kernel is None or kernels.is_observed(optimizer):
@@ -74,19 +70,6 @@ class FusedStep:
         if optimizer.state is not self._state:  # As after `load_state_dict`.
             self.forget()
         return None if any(map(kernels.wants_own_step, optimizer.param_groups)) else self._kernel
-
-    def trainable_buckets(self) -> list[tuple[Group, Bucket]] | None:
-        """Each group's trainable parameters and their state, for a compiled update. None where `try_step` fails."""
-        if (kernel := self.usable_kernel()) is None:
-            return None
-        found = []
-        for index, group in enumerate(self.optimizer.param_groups):
-            if parameters := [parameter for parameter in group["params"] if parameter.requires_grad]:
-                bucket = self._cached_bucket(kernel, index, group, parameters)
-                if bucket.arguments is None:
-                    return None
-                found.append((group, bucket))
-        return found
 
     def own_step(self) -> None:
         """Call `optimizer.step()`, without `fused=True` in the groups where torch's kernel is wrong or refuses."""

@@ -10,7 +10,6 @@ from stretto.optim.fused import laid_out_like
 from stretto.parallel import Strategy, shards
 
 _HALF = (torch.float16, torch.bfloat16)
-_FOLD_EVERY = 256
 
 
 def norm_limit(dtype: torch.dtype) -> float:
@@ -25,8 +24,7 @@ class Gradients:
         self._names, self._parameters = tuple(parameters), list(parameters.values())
         self._parallel, self._device = parallel, parallel.device
         self._has_half = any(parameter.dtype in _HALF for parameter in self._parameters)
-        self._norms: dict[tuple[str, ...], list[Tensor]] = {}
-        self._all_norms = self._norms[self._names] = []
+        self._largest_norms: dict[tuple[str, ...], Tensor] = {}  # By the parameters that had gradients.
         self.present: list[Tensor] = []
         self.sparse = False
 
@@ -58,10 +56,10 @@ class Gradients:
         elif self.present:
             torch._foreach_mul_(self.present, factor)
 
-    def norm(self, blame_if: Tensor | None = None) -> Tensor:
-        """The total norm, computed as `clip_grad_norm_` does. The parts are kept, to name a culprit later.
+    def norm(self, counts_if: Tensor | None = None) -> Tensor:
+        """The total norm, computed as `clip_grad_norm_` does. The largest of each part is kept, to name it later.
 
-        They are not held against anyone where the device boolean `blame_if` is false.
+        They are left out of that where the device boolean `counts_if` is false.
         """
         values = self.present
         if not values:
@@ -75,29 +73,25 @@ class Gradients:
             norms = torch.stack(torch._foreach_norm(values))
         if self._parallel.sharded:
             norms = self._parallel.total(norms.square()).sqrt()
-        self._keep(norms if blame_if is None else norms.where(blame_if, 0))
+        self._keep(norms if counts_if is None else norms.where(counts_if, 0))
         return torch.linalg.vector_norm(norms)  # type: ignore[no-any-return]
 
-    def take_culprits(self) -> list[str]:
-        """The parameters whose gradient has been non-finite since `forget_norms`. It reads the device."""
-        culprits: set[str] = set()
-        for names, kept in self._norms.items():
-            if kept:
-                largest = torch.stack(kept).amax(0)
-                limit = norm_limit(largest.dtype)
-                culprits.update(name for name, norm in zip(names, largest.tolist(), strict=True) if not norm < limit)
-        self.forget_norms()
-        return [name for name in self._names if name in culprits]
-
-    def forget_norms(self) -> None:
-        self._all_norms = []
-        self._norms = {self._names: self._all_norms}
+    def take_non_finite(self) -> list[str]:
+        """The parameters whose gradient has been non-finite since the last call. It reads the device."""
+        found: set[str] = set()
+        for names, largest in self._largest_norms.items():
+            limit = norm_limit(largest.dtype)
+            norms = zip(names or self._names, largest.tolist(), strict=True)
+            found.update(name for name, norm in norms if not norm < limit)
+            largest.zero_()
+        return [name for name in self._names if name in found]
 
     def _keep(self, norms: Tensor) -> None:
-        kept = self._all_norms
+        names: tuple[str, ...] = ()  # All of them, under a key that is quick to hash.
         if len(self.present) < len(self._names):
             pairs = zip(self._names, self._parameters, strict=True)
-            kept = self._norms.setdefault(tuple(name for name, parameter in pairs if parameter.grad is not None), [])
-        kept.append(norms)
-        if len(kept) >= _FOLD_EVERY:
-            kept[:] = [torch.stack(kept).amax(0)]  # A NaN survives amax.
+            names = tuple(name for name, parameter in pairs if parameter.grad is not None)
+        if (largest := self._largest_norms.get(names)) is None:
+            self._largest_norms[names] = norms.clone()
+        else:
+            torch.maximum(largest, norms, out=largest)  # A NaN stays.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stretto.arguments import is_number
-from stretto.errors import CheckpointError, ConfigError
+from stretto.errors import CheckpointError, ConfigError, StateAccessError
 
 # Within this range a power of two and its inverse are both normal float32 numbers.
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126
@@ -151,6 +151,8 @@ class LossScaler:
         optimizer.zero_grad(set_to_none=False)
     """
 
+    _driver: str | None = None
+
     def __init__(self, factor: Tensor, parameter_count: int, options: LossScaleOptions | None = None) -> None:
         _check_factor(factor)
         if not _is_count(parameter_count):
@@ -164,6 +166,7 @@ class LossScaler:
 
     def before_replay(self) -> None:
         """Begin a step: write its scale into `factor`, and clear `gate`."""
+        self._check_is_free("before_replay")
         self._factor.fill_(self._state.scale)
         self._gate.zero_()
         self._gate_is_stale = False
@@ -176,6 +179,7 @@ class LossScaler:
         screened several times, `gate` keeps each parameter's highest count, so a screen after clipping cannot hide
         an overflow. Sparse gradients are coalesced first, which torch cannot do inside a captured graph.
         """
+        self._check_is_free("record_screens")
         entries = list(gradients)
         if len(entries) != self.parameter_count:
             raise ConfigError(
@@ -196,6 +200,7 @@ class LossScaler:
 
         A step with no screens is clean. That cannot be an error, because a replay screens without running Python.
         """
+        self._check_is_free("after_replay")
         self._state.observe(bool(self._gate.any()))
         self._gate_is_stale = True
 
@@ -265,6 +270,13 @@ class LossScaler:
         """Carry on from `saved`. The buffers stay where they are."""
         self.state.load_state_dict(saved)
         self._factor.fill_(self._state.scale)
+
+    def _check_is_free(self, method: str) -> None:
+        if self._driver is not None:
+            raise StateAccessError(
+                f"state.scaler.{method}() cannot be called: {self._driver} drives this scaler. Read its properties, or "
+                "build a LossScaler of your own for a loop of your own."
+            )
 
     def __repr__(self) -> str:
         return self.to_string()

@@ -1,12 +1,13 @@
 """Devices, precision, and runs of several processes. `DDP` and `FSDP` are the options for `Trainer(parallel=...)`."""
 
 from stretto.parallel.channel import Channel as Channel
+from stretto.parallel.devices import Precision
+from stretto.parallel.devices import autocast as autocast
 from stretto.parallel.devices import choose_device as choose_device
 from stretto.parallel.devices import on_device as on_device
+from stretto.parallel.devices import resolve_precision as resolve_precision
 from stretto.parallel.options import DDP, FSDP
-from stretto.parallel.precision import Precision
-from stretto.parallel.precision import autocast as autocast
-from stretto.parallel.precision import resolve_precision as resolve_precision
 from stretto.parallel.strategy import Strategy as Strategy
+from stretto.parallel.strategy import Topology as Topology
 
 __all__ = ["DDP", "FSDP", "Precision"]

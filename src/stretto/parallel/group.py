@@ -17,9 +17,9 @@ from torch.nn.parameter import is_lazy
 
 from stretto.errors import ConfigError, StrettoError
 from stretto.parallel.channel import Channel
-from stretto.parallel.meeting import make_default_group
+from stretto.parallel.rendezvous import make_default_group
 from stretto.parallel.shards import is_sharded
-from stretto.parallel.strategy import Strategy
+from stretto.parallel.strategy import Strategy, Topology
 
 # torch raises these in the same class as a broken connection, though no process has been lost.
 _NCCL_OWN_FAULTS = ("ncclInvalidUsage", "ncclInvalidArgument", "ncclUnhandledCudaError")
@@ -50,6 +50,8 @@ class Grouped(Strategy):
         self.group = _device_group(device, timeout)
         own = [dist.new_group(timeout=timeout, backend="gloo") for _ in range(2)]
         self.channel, self.background = self._channel_type(own[0]), Channel(own[1])
+        rank, size = self.channel.rank, self.channel.size
+        self.topology = Topology(rank, size, data_rank=rank, data_size=size)
         weakref.finalize(self, _close_groups, own, os.getpid()).atexit = False
         atexit.unregister(_let_gloo_finish)
         atexit.register(_let_gloo_finish)

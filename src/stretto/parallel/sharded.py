@@ -55,7 +55,7 @@ class Sharded(Grouped):
         self._blocks = blocks
         self._units: list[Any] = []
         self._hooks: list[Any] = []
-        self.gradient_factor = self.channel.size
+        self.gradient_factor = self.topology.data_size
 
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
         model, *others = modules.values()

@@ -2,11 +2,27 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from stretto.parallel.channel import Channel
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Where a process stands. Files and messages go by its `rank`; batches and random draws go by its `data_rank`.
+
+    Attributes:
+        rank, size: Its number among all the processes, and how many they are.
+        data_rank, data_size: Which share of each batch it takes, and how many shares there are.
+    """
+
+    rank: int = 0
+    size: int = 1
+    data_rank: int = 0
+    data_size: int = 1
 
 
 class Strategy:
@@ -27,6 +43,7 @@ class Strategy:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.topology = Topology()
         self.channel, self.background = Channel(), Channel()
 
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:

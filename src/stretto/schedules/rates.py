@@ -154,8 +154,12 @@ class LearningRates:
         """The evaluation metrics that schedulers wait for. Without evaluation they would never step."""
         return tuple(each.monitor for each in self._adapted if each.monitor is not None)
 
-    def check(self) -> None:
+    def check(self, has_evaluation: bool = True) -> None:
         """Raise a ConfigError, before the first step, for a scheduler that cannot work in this run."""
+        if self.monitors and not has_evaluation:
+            raise ConfigError(
+                f"A scheduler waits for {self.monitors[0]!r}, which never comes. Pass an eval_dataloader."
+            )
         for wrapper in self._schedulers:
             wrapper.check(self._clock)
         for each in self._adapted:

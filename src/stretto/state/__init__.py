@@ -1,9 +1,10 @@
 """The State of a run, and the bases of the plug-ins that work on it."""
 
-from stretto.state.core import Core as Core
 from stretto.state.logger import Logger
-from stretto.state.plugins import Algorithm, Callback, Chain
-from stretto.state.plugins import Plugin as Plugin
-from stretto.state.state import State
+from stretto.state.run_state import Current as Current
+from stretto.state.run_state import RunState as RunState
+from stretto.state.run_state import Surroundings as Surroundings
+from stretto.state.state import Algorithm, Callback, Chain, State
+from stretto.state.state import Plugin as Plugin
 
 __all__ = ["Algorithm", "Callback", "Chain", "Logger", "State"]

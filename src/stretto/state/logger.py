@@ -6,7 +6,7 @@ from numbers import Real
 from torch import Tensor
 
 from stretto.errors import ConfigError
-from stretto.history import COUNTERS
+from stretto.time.units import COUNTERS
 
 
 class Logger:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stretto.errors import StateAccessError
-from stretto.state.core import Core
-from stretto.state.names import whole_weights
+from stretto.models import whole_weights
+from stretto.state.run_state import Current, RunState
 from stretto.time import Timestamp
 
 _PATIENCE_SECONDS = 0.05
@@ -28,15 +28,15 @@ class Snapshots:
     """While a thread is at work on the model, others queue their requests, and it serves them between steps.
 
     Args:
-        core: The run.
+        sharded: Whether a copy of the weights needs all the processes.
         watching: Gives one object for as long as the training thread stays in one event's callbacks, and else None.
 
     Attributes:
         unsettled: Why the weights are not those of a finished step at this moment, or None if they are.
     """
 
-    def __init__(self, core: Core, watching: Callable[[], object] = lambda: None) -> None:
-        self._core, self._watching = core, watching
+    def __init__(self, saved: RunState, current: Current, sharded: bool, watching: Callable[[], object]) -> None:
+        self._saved, self._current, self._sharded, self._watching = saved, current, sharded, watching
         self._lock = threading.RLock()  # A signal handler may take a snapshot in a thread that holds it.
         self._builder = threading.get_ident()
         self._waiting: list[Future[Snapshot]] = []
@@ -45,31 +45,31 @@ class Snapshots:
     @contextmanager
     def owned(self) -> Iterator[None]:
         """Make this the one thread that may change the State."""
-        core, me = self._core, threading.get_ident()
+        current, me = self._current, threading.get_ident()
         with self._lock:
-            outer = core.owner
+            outer = current.thread
             if outer not in (None, me):
                 raise StateAccessError(
                     "This Trainer is at work in another thread. From here, use trainer.snapshot() or "
                     "trainer.state.request_eval(), or wait until it returns."
                 )
-            core.owner = me
+            current.thread = me
         try:
             yield
         finally:
             if outer is None:
                 with self._lock:
-                    core.owner = None
+                    current.thread = None
                     self.serve()
 
     def take(self) -> Snapshot:
-        if self._core.parallel.sharded and threading.get_ident() != (self._core.owner or self._builder):
+        if self._sharded and threading.get_ident() != (self._current.thread or self._builder):
             raise StateAccessError(
                 "Under FSDP a snapshot gathers shards from all processes, so only the training thread may take one, "
                 "on every process at the same step. Take it in a Callback's batch_end."
             )
         with self._lock:  # With no owner, holding it keeps anyone from becoming one.
-            if self._core.owner in (None, threading.get_ident()):
+            if self._current.thread in (None, threading.get_ident()):
                 return self._copy()
             request: Future[Snapshot] = Future()
             self._waiting.append(request)
@@ -107,5 +107,7 @@ class Snapshots:
                 f"A snapshot can't be taken {self.unsettled}. Take it between steps: at BATCH_END, or from another "
                 "thread while fit is running."
             )
-        weights = {name: each for name, each in whole_weights(self._core.model).items() if isinstance(each, Tensor)}
-        return Snapshot(self._core.clock.timer.get_timestamp(), weights)
+        weights = {
+            name: each for name, each in whole_weights(self._saved.models.main).items() if isinstance(each, Tensor)
+        }
+        return Snapshot(self._saved.clock.timer.get_timestamp(), weights)

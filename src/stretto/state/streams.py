@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from stretto.plan import Event
-from stretto.plan.events import IN_EVALUATION, ON_OWN_DATA
+from stretto.events import IN_EVALUATION, ON_OWN_DATA, Event
 from stretto.seeding import derive_seed
 
 

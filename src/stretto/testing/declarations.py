@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from stretto.access import MODEL_KEYS, Access, covered
 from stretto.errors import StateAccessError
-from stretto.loop.plugins.roster import declaration_of
-from stretto.plan import Access, Event
-from stretto.plan.keys import MODEL_KEYS, covered
-from stretto.state.views import UndeclaredAccessError
+from stretto.events import Event
+from stretto.plugins.listing import declaration_of
+from stretto.plugins.views import UndeclaredAccessError
 from stretto.testing.probe import Probe, ProbeWithEvalWeights
 from stretto.testing.workload import Workload
 from stretto.trainer import Trainer

@@ -6,13 +6,16 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from stretto.plan import Access, Event
+from stretto.access import Access
+from stretto.events import Event
+from stretto.plugins.audit import changed, fingerprints
+from stretto.plugins.views import extended
 from stretto.seeding import GlobalGenerators
-from stretto.state import Algorithm, Core, Logger, State
-from stretto.state.audit import changed, fingerprints
+from stretto.state import Algorithm, Logger, State
 
 
 @dataclass
@@ -47,13 +50,13 @@ class Probe(Algorithm):
 
     @contextmanager
     def _observed(self, event: Event, state: State) -> Iterator[State]:
-        core, usage = state._core, self._usage[event]
-        before, objects = fingerprints(core, event), {"outputs": core.outputs, "loss": core.loss}
-        with _noting_draws(core, usage):
+        current, usage = state._current, self._usage[event]
+        before, objects = fingerprints(state, event), {"outputs": current.outputs, "loss": current.loss}
+        with _noting_draws(state._saved.models.main, state.device, usage):
             yield _noting_reads(state, usage.attributes)
-        usage.changed.update(changed(before, fingerprints(core, event)))
+        usage.changed.update(changed(before, fingerprints(state, event)))
         # Equal values with another graph behind them still change the gradients.
-        usage.changed.update(key for key, old in objects.items() if getattr(core, key) is not old)
+        usage.changed.update(key for key, old in objects.items() if getattr(current, key) is not old)
 
 
 class ProbeWithEvalWeights(Probe):
@@ -66,23 +69,22 @@ def _noting_reads(view: State, attributes: set[str]) -> State:
         attributes.add(name)
         return object.__getattribute__(self, name)
 
-    noting: State = type("StateView", (type(view),), {"__slots__": (), "__getattribute__": note})(view._core)
-    return noting
+    return extended(view, {"__getattribute__": note})
 
 
 @contextmanager
-def _noting_draws(core: Core, usage: Usage) -> Iterator[None]:
+def _noting_draws(model: nn.Module, device: torch.device, usage: Usage) -> Iterator[None]:
     """Note any draw from the global generators but the model's own, such as dropout's in a second forward pass."""
-    generators = GlobalGenerators(core.device)
+    generators = GlobalGenerators(device)
     contents = generators.capture()
 
     def before_forward(module: nn.Module, *_: object) -> None:
-        if module is core.model:
+        if module is model:
             usage.drew_globally |= not generators.hold(contents)
 
     def after_forward(module: nn.Module, *_: object) -> None:
         nonlocal contents
-        if module is core.model:
+        if module is model:
             contents = generators.capture()
 
     # Not hooks on the model itself, which an algorithm that copies the model would take along.

@@ -3,10 +3,10 @@
 import tempfile
 from collections.abc import Iterator
 
+from stretto.checksums import checksum
 from stretto.errors import CheckpointError, StateAccessError
+from stretto.models import plain_weights
 from stretto.state import Callback, Logger, State
-from stretto.state.checksums import checksum
-from stretto.state.names import plain_weights
 from stretto.testing.workload import Workload
 from stretto.trainer import Trainer
 

@@ -5,6 +5,9 @@ from enum import StrEnum
 from fractions import Fraction
 from typing import Self
 
+COUNTERS = ("batch", "epoch", "sample", "token", "seconds")
+"""The keys of a metrics line that say when it was written."""
+
 
 class TimeUnit(StrEnum):
     """What a `Time` counts. A batch is one optimizer step; a duration is a fraction of the run."""

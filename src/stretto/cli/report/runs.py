@@ -7,8 +7,9 @@ from typing import Any
 
 from stretto.cli.report.thinning import AXES, Curve, Marks, Position
 from stretto.errors import ConfigError
-from stretto.history import COUNTERS, FACTS, METRICS, flattened, recorded_facts, recorded_lines
+from stretto.reporting.history import FACTS, METRICS, flattened, recorded_facts, recorded_lines
 from stretto.storage import Place
+from stretto.time.units import COUNTERS
 
 THROUGHPUT = ("tokens per second", "samples per second")
 

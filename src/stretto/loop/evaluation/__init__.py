@@ -1,1 +1,0 @@
-"""Evaluation and prediction. Neither leaves a trace in training."""

@@ -1,1 +1,0 @@
-"""From the Trainer's arguments to a `Run`. Read `stages.py` first."""

@@ -1,0 +1,58 @@
+"""The modules of a run, and their weights under names without the wrappers that `torch.compile` puts into them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from stretto.modules import plain_name
+from stretto.parallel import shards
+
+
+class Models(Mapping[str, nn.Module]):
+    """A run's modules by the prefix of their tensors' names.
+
+    Attributes:
+        main: The user's model. Its prefix is empty.
+    """
+
+    def __init__(self, model: nn.Module, loss: object = None) -> None:
+        self.main, self._modules = model, {"": model}
+        if isinstance(loss, nn.Module) and all(loss is not module for module in model.modules()):
+            self._modules["<loss>"] = loss
+
+    def __getitem__(self, prefix: str) -> nn.Module:
+        return self._modules[prefix]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def parameter_names(self) -> dict[Tensor, str]:
+        """Every parameter, under the first name that it has."""
+        names: dict[Tensor, str] = {}
+        for prefix, module in self.items():
+            for name, parameter in module.named_parameters(prefix):
+                names.setdefault(parameter, name)
+        return names
+
+
+def plain_weights(model: nn.Module) -> dict[str, Any]:
+    """The model's `state_dict` under plain names. The tensors are the model's own, so tied ones are one object."""
+    return {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
+
+
+def whole_weights(model: nn.Module, keep: bool = True) -> dict[str, Any]:
+    """A copy of `plain_weights` on the CPU, in which tied weights stay tied.
+
+    Shards are gathered one tensor at a time, by all processes together. One that needs no copy passes `keep=False`.
+    """
+    weights = plain_weights(model)
+    copies: dict[object, Tensor | None] = {}
+    for tensor in weights.values():
+        if isinstance(tensor, Tensor) and (identity := shards.identity(tensor)) not in copies:
+            gathered = shards.whole(tensor)
+            copies[identity] = gathered.to("cpu", copy=True) if keep else None
+    return {name: copies[shards.identity(each)] if isinstance(each, Tensor) else each for name, each in weights.items()}

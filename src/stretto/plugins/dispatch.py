@@ -1,0 +1,211 @@
+"""Calls the plug-ins of each event, from a table that is built once."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from stretto.access import Access, covered
+from stretto.data import Feed
+from stretto.errors import ConfigError, raised_by
+from stretto.events import Event
+from stretto.parallel import Strategy
+from stretto.plugins.audit import changed, fingerprints
+from stretto.plugins.eval_weights import EvalWeights
+from stretto.plugins.listing import PluginList
+from stretto.plugins.plan import Plan
+from stretto.plugins.views import make_view, undeclared
+from stretto.seeding import RandomStream
+from stretto.state import Algorithm, Callback, Current, Logger, Plugin, State
+
+_AUDITED_CALLS = {"first": 3, "strict": math.inf, "off": 0}
+
+
+class _Handler:
+    """One method of one plug-in at one event. `call` is audited at first, and then is the bare method."""
+
+    __slots__ = ("_access", "_audits_left", "_event", "_method", "_state", "call", "plugin")
+
+    def __init__(
+        self,
+        plugin: Plugin,
+        method: Callable[[], Any],
+        state: State,
+        event: Event,
+        access: Access | None,
+        audits: float,
+    ) -> None:
+        self.plugin, self._method, self._state, self._event = plugin, method, state, event
+        self._access, self._audits_left = access, audits
+        self.call = self._audited if audits else method
+
+    def _audited(self) -> Any:
+        state, event, access = self._state, self._event, self._access
+        allowed = covered(access.writes, writing=True) if access else ()
+        before = fingerprints(state, event, allowed)
+        result = self._method()
+        for key in changed(before, fingerprints(state, event, allowed)):
+            what = "requires_grad or a module's train mode ('trainable')" if key == "trainable" else repr(key)
+            raise undeclared(self.plugin.name, event, f"changed {what} in place", key, True, is_callback=access is None)
+        self._audits_left -= 1
+        if not self._audits_left:
+            self.call = self._method
+        return result
+
+
+class Dispatcher:
+    """Runs each event's algorithms in the planned order, and then its callbacks.
+
+    Attributes:
+        failed: The plug-in that last raised an exception.
+        watching: A new object for each stay in an event's callbacks, during which the weights don't change; else None.
+    """
+
+    def __init__(
+        self, listed: PluginList, plan: Plan, state: State, parallel: Strategy, logger: Logger, audit: str
+    ) -> None:
+        if audit not in _AUDITED_CALLS:
+            raise ConfigError(f'audit={audit!r} is unknown. Use "first", "strict" or "off".')
+        self._state, self._parallel, self._logger, self._audits = state, parallel, logger, _AUDITED_CALLS[audit]
+        self._callback_randomness = RandomStream(state.device)
+        self.plan = plan
+        self.failed: Plugin | None = None
+        self.watching: object = None
+        self._watchers = {
+            event: [key for key in sorted(listed.callbacks) if hasattr(listed.callbacks[key], event.value)]
+            for event in Event
+        }
+        self._table = {
+            event: (
+                [self._algorithm_entry(listed.algorithms[name], event) for name in plan.order(event)],
+                [self._callback_entry(key, listed.callbacks[key], event) for key in self._watchers[event]],
+            )
+            for event in Event
+            if plan.order(event) or self._watchers[event]
+        }
+        swapper = next((listed.algorithms[each.name] for each in listed.declarations if each.has_eval_weights), None)
+        self._eval_weights = None if swapper is None else EvalWeights(swapper, state, parallel, self._audits)
+        callbacks = sorted(listed.callbacks.items())
+        self._callbacks = [callback for _, callback in callbacks]
+        self._line_readers = [
+            (callback, self._callback_view(key, callback, Event.BATCH_END))
+            for key, callback in callbacks
+            if type(callback).metrics_line is not Callback.metrics_line
+        ]
+
+    def fire(self, event: Event) -> None:
+        if event not in self._table:
+            return
+        algorithms, callbacks = self._table[event]
+        handler = algorithms[0][1] if algorithms else callbacks[0]
+        try:
+            self.watching = None  # A callback may have called evaluate().
+            for match, handler, follow_ups in algorithms:
+                if match is None or match.call():
+                    handler.call()
+                    for follow_up in follow_ups:
+                        follow_up()
+            if callbacks:
+                with self._callback_randomness:
+                    self.watching = object()
+                    for handler in callbacks:
+                        handler.call()
+        except BaseException as error:  # Ctrl-C too can leave an algorithm's work half done.
+            self.failed = handler.plugin
+            error.add_note(f"Raised by {handler.plugin.name} at {event.name}.")
+            raise
+        finally:
+            self.watching = None
+
+    @contextmanager
+    def without_callbacks(self) -> Iterator[None]:
+        """For a pass that is repeated, which algorithms must shape again but callbacks have already seen."""
+        table = self._table
+        self._table = {event: (algorithms, []) for event, (algorithms, _) in table.items() if algorithms}
+        try:
+            yield
+        finally:
+            self._table = table
+
+    def share_line(self, line: Mapping[str, Any]) -> None:
+        for callback, view in self._line_readers:
+            with self._callback_randomness, raised_by(callback.name, "metrics_line"):
+                callback.metrics_line(view, MappingProxyType(line))
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Close the callbacks however the block ends. If both fail, the first error is the one to report."""
+        try:
+            yield
+        except BaseException as error:
+            try:
+                self._close_all()
+            except Exception as later:
+                error.add_note(f"Then came {type(later).__name__}: {later}. {' '.join(later.__notes__)}")
+            raise
+        self._close_all()
+
+    def _close_all(self) -> None:
+        """Let every callback release what it holds, even if one of them fails."""
+        with self._callback_randomness, ExitStack() as closing:
+            for callback in self._callbacks:
+                closing.callback(_close, callback)
+
+    @property
+    def has_eval_weights(self) -> bool:
+        return self._eval_weights is not None
+
+    def eval_weights(self) -> AbstractContextManager[Any]:
+        """Inside it, the model holds the weights that are to be evaluated and exported."""
+        if self._eval_weights is None:
+            return nullcontext()
+        self.watching = None
+        return self._eval_weights.swapped_in()
+
+    def at(self, events: Iterable[Event]) -> list[Plugin]:
+        """The plug-ins that are called at any of `events`."""
+        tables = [self._table[event] for event in events if event in self._table]
+        handlers = [each for algorithms, callbacks in tables for each in (*(a[1] for a in algorithms), *callbacks)]
+        return list({id(handler.plugin): handler.plugin for handler in handlers}.values())
+
+    def explain(self) -> str:
+        return self.plan.explain(self._watchers)
+
+    def _algorithm_entry(
+        self, algorithm: Algorithm, event: Event
+    ) -> tuple[_Handler | None, _Handler, list[Callable[[], None]]]:
+        state, access = self._state, self.plan.handlers[event][algorithm.name]
+        view = make_view(state, self._parallel, algorithm.name, event, access, algorithm.name)
+        apply = partial(algorithm.apply, event, view, self._logger)
+        match = None
+        if getattr(algorithm.match, "__func__", None) is not Algorithm.match:
+            match = _Handler(algorithm, partial(algorithm.match, event, view), state, event, access, self._audits)
+        return (
+            match,
+            _Handler(algorithm, apply, state, event, access, self._audits),
+            _follow_ups(state._current, state._saved.feed, access),
+        )
+
+    def _callback_entry(self, key: str, callback: Plugin, event: Event) -> _Handler:
+        method = partial(getattr(callback, event.value), self._callback_view(key, callback, event), self._logger)
+        return _Handler(callback, method, self._state, event, None, self._audits)
+
+    def _callback_view(self, key: str, callback: Plugin, event: Event) -> State:
+        return make_view(self._state, self._parallel, callback.name, event, None, f"callback {key}")
+
+
+def _close(callback: Callback) -> None:
+    with raised_by(callback.name, "close"):
+        callback.close()
+
+
+def _follow_ups(current: Current, feed: Feed | None, access: Access) -> list[Callable[[], None]]:
+    """What brings the trainer's caches up to date after these writes."""
+    steps: dict[str, Callable[[], None]] = {
+        "gradients": lambda: None if current.gate is None else current.gate.gradients_changed(),
+        "optimizer.state": lambda: None if current.gate is None else current.gate.optimizer_state_changed(),
+        "augmentation": lambda: None if feed is None else feed.refresh(),
+    }
+    return [step for key, step in steps.items() if key in access.writes]

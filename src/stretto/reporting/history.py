@@ -1,0 +1,80 @@
+"""Reads a run's records back, while it is still writing them too."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from stretto.storage import Place
+from stretto.time.units import COUNTERS
+
+FACTS, METRICS = "run.json", "metrics.jsonl"
+
+
+def open_to_read(file: Place) -> BinaryIO:
+    """A stream, so that a long log is never held whole."""
+    return open(file.path, "rb") if file.remote is None else file.remote.open(file.path, "rb")
+
+
+def recorded_facts(run_dir: Place) -> dict[str, Any]:
+    """`run.json`. Nothing, if it is lost or damaged."""
+    with suppress(FileNotFoundError):
+        return as_object((run_dir / FACTS).read())
+    return {}
+
+
+def recorded_lines(run_dir: Place) -> Iterator[dict[str, Any] | None]:
+    """Each line of `metrics.jsonl`, or None for a damaged one. A last line that is still being written is left out."""
+    try:
+        file = open_to_read(run_dir / METRICS)
+    except FileNotFoundError:
+        return
+    with file:
+        for text in _lines(file):
+            line = _parsed(text)
+            if line is not None or (text.endswith(b"\n") and text.strip()):
+                yield line
+
+
+def as_object(data: bytes) -> dict[str, Any]:
+    """A JSON object, with None for each number that is not finite. Empty, if `data` is anything else."""
+
+    def finite(text: str) -> float | None:
+        return number if math.isfinite(number := float(text)) else None
+
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(data, parse_float=finite, parse_constant=finite), dict):
+            return found
+    return {}
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted names, such as `optimizers.0.groups.0.lr`. A list of plain values stays whole."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _lines(file: BinaryIO) -> Iterator[bytes]:
+    """In blocks, because fsspec's own readline copies its whole buffer for each line."""
+    rest = b""
+    while block := file.read(2**20):
+        *whole, rest = (rest + block).split(b"\n")
+        for text in whole:
+            yield text + b"\n"
+    yield rest
+
+
+def _parsed(text: bytes) -> dict[str, Any] | None:
+    try:
+        line = json.loads(text)
+        for name in COUNTERS:
+            if not 0 <= line[name] < 1e30:
+                return None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    return line  # type: ignore[no-any-return]

@@ -1,0 +1,203 @@
+"""From the settings to a run that is ready for its first step, in one pass: each part is made from those above it."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from stretto.device_queue import DeviceQueue
+from stretto.events import Event
+from stretto.models import Models
+from stretto.objective.objective import Objective
+from stretto.objective.weighting import zero_weight
+from stretto.optim.device_scale import DeviceScaler
+from stretto.optim.gate import Gate, LateWrites
+from stretto.parallel import Precision, Strategy, on_device
+from stretto.parallel.launch import make_strategy
+from stretto.plugins.assumptions import check_hyperparameters, check_writes_take_effect
+from stretto.plugins.dispatch import Dispatcher
+from stretto.plugins.plan import Plan, make_plan
+from stretto.plugins.views import can_recompute_gradients
+from stretto.reporting.files import RunFiles
+from stretto.reporting.log import TrainingLog
+from stretto.reporting.progress import Display
+from stretto.run import agreement
+from stretto.run.checkpointer import Checkpointer
+from stretto.run.description import describe_arguments, describe_optimizers
+from stretto.run.feeds import check_times, open_eval_feeds, open_share
+from stretto.run.optimizers import as_optimizers, check_coverage, is_factory, make_optimizers, move_state, rebind
+from stretto.run.run import Run
+from stretto.run.settings import Settings
+from stretto.run.warm_start import warm_start
+from stretto.schedules import LearningRates
+from stretto.schedules.rates import scheduled_hyperparameters
+from stretto.seeding import TrainingStream
+from stretto.state import Current, Logger, RunState, State, Surroundings
+from stretto.state.snapshots import Snapshots
+from stretto.state.streams import Streams
+from stretto.step.batches import BatchSource
+from stretto.step.compiled import Calls, CompiledCalls
+from stretto.step.extra_passes import ExtraPasses
+from stretto.step.inputs import Backpropagate, Phase, Preparer
+from stretto.step.repeats import FinerSplits, Recomputable, Rewinder, on_copies_of_buffers, warn_of_split_batch_norm
+from stretto.step.step import Passes, Step
+from stretto.time import Clock, Timer
+
+
+def set_up(settings: Settings) -> tuple[Run, Checkpointer | None]:
+    """Build the run, and resume it from its own checkpoints, or else from those that the script names."""
+    parallel = make_strategy(settings.parallel, settings.device)
+    with parallel.reporting_failures(), on_device(settings.device):
+        run = _build(settings, parallel)
+        if settings.run_dir is None:
+            warm_start(run, settings.checkpoints)
+            return run, None
+        agreement.check_folder_is_shared(parallel.channel, settings.run_dir)
+        checkpointer = Checkpointer(run, settings.run_dir, settings.checkpoints)
+        checkpointer.resume()
+        return run, checkpointer
+
+
+def _build(settings: Settings, parallel: Strategy) -> Run:
+    listed, channel = settings.plugins, parallel.channel
+    plan = make_plan(listed.declarations, listed.chains, scheduled_hyperparameters(settings.schedulers))
+    agreement.check_can_run_together(settings, plan, parallel)
+
+    # What plug-ins can reach, from INIT on.
+    objective = Objective(settings.model, settings.loss, settings.batch_spec)
+    results, current, logger = DeviceQueue(settings.device), Current(), Logger()
+    saved = _initial_state(settings, Models(settings.model, objective.function), results, parallel)
+    check_writes_take_effect(plan, saved.feed, objective.in_forward)
+    source = BatchSource(saved.feed, saved.clock, current, objective, plan, parallel)
+    prepare = Preparer(saved, source, parallel)
+    around = _surroundings(settings, saved, plan, ExtraPasses(objective, saved, prepare, settings.device), parallel)
+    state = State(saved, current, around)
+    plugins = Dispatcher(listed, plan, state, parallel, logger, settings.audit)
+    if saved.feed is not None:
+        source.measure_epoch()
+
+    _initialise(settings, saved, around, plugins, parallel)
+
+    # What needs the finished model and its optimizers.
+    rates = LearningRates(saved.schedulers, saved.optimizers, saved.clock)
+    if saved.feed is not None and saved.clock.max_duration is not None:
+        check_times(settings, saved.clock, saved.feed, around.eval_feeds, channel.size)
+        if saved.optimizers:
+            rates.check(has_evaluation=bool(around.eval_feeds))
+        warn_of_split_batch_norm(settings.model, saved.grad_accum)
+    gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, _late_writes(saved, plan))
+    calls = CompiledCalls(objective, saved, plugins, parallel, around.passes) if settings.compile else Calls(objective)
+    log = TrainingLog(saved, logger, results, [gate], channel)
+    progress = Display(settings.progress and channel.rank == 0, saved.clock)
+    passes = Passes(saved, current, parallel, plugins.fire)
+    step = Step(
+        phases=[Phase(objective, calls, gate)],
+        current=current,
+        rates=rates,
+        source=source,
+        prepare=prepare,
+        backpropagate=_with_repeats(passes, Rewinder(saved, current, plugins, prepare), settings, logger, progress),
+        batch_loss=_batch_loss(agreement.anyone_reads_step_loss(settings, plan, channel), parallel),
+        fire=plugins.fire,
+        report=lambda result: log.add_step(*result),
+    )
+    return Run(
+        settings=settings,
+        saved=saved,
+        current=current,
+        around=around,
+        state=state,
+        parallel=parallel,
+        plugins=plugins,
+        objective=objective,
+        step=step,
+        snapshots=Snapshots(saved, current, parallel.sharded, lambda: plugins.watching),
+        log=log,
+        files=None if settings.run_dir is None or channel.rank else RunFiles(settings.run_dir, around.description),
+        progress=progress,
+    )
+
+
+def _initial_state(settings: Settings, models: Models, results: DeviceQueue, parallel: Strategy) -> RunState:
+    loader, seed, share = settings.train_dataloader, settings.seed, parallel.topology.data_rank
+    return RunState(
+        models=models,
+        clock=Clock(Timer(), settings.max_duration, settings.iteration_length),
+        feed=None if loader is None else open_share(loader, "train_dataloader", seed, parallel),
+        optimizers=() if is_factory(settings.optimizers) else as_optimizers(settings.optimizers),
+        schedulers=settings.schedulers,
+        scaler=DeviceScaler(settings.device, max(len(models.parameter_names()), 1), settings.scaler, results),
+        grad_accum=1 if settings.grad_accum == "auto" else settings.grad_accum,
+        precision=settings.precision,
+        algorithms=settings.plugins.algorithms,
+        callbacks=settings.plugins.callbacks,
+        randomness=TrainingStream(settings.device, seed, share),
+        streams=Streams(seed, share),
+    )
+
+
+def _surroundings(
+    settings: Settings, saved: RunState, plan: Plan, passes: ExtraPasses, parallel: Strategy
+) -> Surroundings:
+    eval_feeds = open_eval_feeds(settings.eval_dataloader, settings.seed, parallel)
+    return Surroundings(
+        device=settings.device,
+        topology=parallel.topology,
+        train_dataloader=settings.train_dataloader,
+        eval_dataloader=settings.eval_dataloader,
+        eval_feeds=eval_feeds,
+        run_dir=None if settings.run_dir is None else str(settings.run_dir),
+        ignore_index=passes.objective.ignore_index,
+        weight_facts=frozenset(plan.weight_facts),
+        description=describe_arguments(settings, saved, eval_feeds, parallel),
+        passes=passes,
+    )
+
+
+def _initialise(
+    settings: Settings, saved: RunState, around: Surroundings, plugins: Dispatcher, parallel: Strategy
+) -> None:
+    """Let algorithms change the model, place and shard it, and make or rebind the optimizers."""
+    plan, channel, models = plugins.plan, parallel.channel, saved.models
+    with saved.randomness:
+        plugins.fire(Event.INIT)
+        agreement.check_same(channel, agreement.shared_facts(plan, models, saved.feed, around))
+        rebind(saved.optimizers, parallel.place(models))
+        if is_factory(settings.optimizers):
+            saved.optimizers = make_optimizers(settings.optimizers, models.main)
+    names = models.parameter_names()
+    check_coverage(saved.optimizers, names)
+    agreement.check_all_are_reduced(saved.optimizers, names, channel)
+    agreement.check_no_lone_passes(plan, parallel)
+    check_hyperparameters(plan, saved.optimizers)
+    move_state(saved.optimizers)
+    described = around.description["optimizers"] = describe_optimizers(saved.optimizers, saved.schedulers, models.main)
+    agreement.check_same(channel, {"optimizers": described})
+    saved.scaler.switch(saved.precision is Precision.FP16, names)
+
+
+def _late_writes(saved: RunState, plan: Plan) -> LateWrites:
+    if not (writers := plan.writers(Event.BEFORE_STEP, "gradients", "buffers")):
+        return LateWrites.NONE
+    # A traceable algorithm is a pure function of the gradients' norm, which is the same on every process.
+    return LateWrites.ALIKE if all(saved.algorithms[name].traceable for name in writers) else LateWrites.MAY_DIFFER
+
+
+def _with_repeats(
+    passes: Passes, rewinder: Rewinder, settings: Settings, logger: Logger, progress: Display
+) -> Backpropagate:
+    """Only a run that may need to go back pays for marking the way."""
+    first: Backpropagate = passes
+    again = on_copies_of_buffers(passes, rewinder.saved)
+    if settings.grad_accum == "auto":
+        first = FinerSplits(first, rewinder, progress.note)
+        again = FinerSplits(again, rewinder, progress.note, changes_buffers=False)
+    if any(map(can_recompute_gradients, rewinder.plugins.plan.handlers[Event.BEFORE_STEP].values())):
+        return Recomputable(first, again, rewinder, logger)
+    return first
+
+
+def _batch_loss(is_read: bool, parallel: Strategy) -> Callable[[Tensor | None], Tensor | None]:
+    """The sum over the processes costs a collective, so it is taken only if some plug-in can see it."""
+    if is_read:
+        return lambda own: parallel.total(zero_weight(parallel.device) if own is None else own.float())
+    return lambda own: own

@@ -1,0 +1,161 @@
+"""Looks after a run's folder: resumes from it, holds it during `fit`, and saves to it."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
+
+from stretto.checkpoint import Checkpoints
+from stretto.checkpoint.frozen import untouched
+from stretto.checkpoint.host_memory import HostMemory
+from stretto.checkpoint.lock import locked
+from stretto.checkpoint.manifest import DamagedError
+from stretto.checkpoint.policy import no_best, unknown_best
+from stretto.checkpoint.reader import open_checkpoint
+from stretto.checkpoint.store import CheckpointStore, best_of
+from stretto.checkpoint.writer import Writer
+from stretto.errors import CheckpointError, ConfigError
+from stretto.run.capture import check_storable, stage
+from stretto.run.restore import restore
+from stretto.run.run import Run
+from stretto.run.warm_start import warm_start
+from stretto.storage import Place
+from stretto.time import parse_time
+
+T = TypeVar("T")
+
+
+class Checkpointer:
+    """
+    Attributes:
+        resumed_from: The checkpoint that the run was last restored from, until a `fit` has reported it.
+    """
+
+    def __init__(self, run: Run, folder: Place, policy: Checkpoints) -> None:
+        self._run, self.folder, self._policy, self._channel = run, folder, policy, run.parallel.channel
+        self._store = CheckpointStore(folder / "checkpoints")
+        self._writer = Writer(self._store, policy, run.parallel.background)
+        self._memory = HostMemory()
+        self._best: dict[str, float] = {}
+        self.every = parse_time(policy.every, "Checkpoints.every")
+        self.resumed_from: Place | None = None
+        if run.saved.feed is not None:
+            run.saved.feed.keep_state = True
+
+    def resume(self) -> None:
+        """Restore the newest checkpoint that verifies or, if the run has none yet, start as the script says."""
+        if not self._in_store(self._store.names):
+            self.resumed_from = warm_start(self._run, self._policy)
+            return
+        with self._locked():
+            self._restore_newest()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Own the folder for one `fit`, and leave no save unfinished."""
+        check_storable(self._run.saved)
+        with self._locked():
+            names = self._in_store(self._store.names)
+            if names and names[-1] != self._writer.newest:  # Another Trainer has moved the run on since.
+                self._restore_newest()
+            self._in_store(self._store.clear_leftovers)
+            if (metric := self._policy.best) is not None:
+                self._best = self._in_store(lambda: self._store.scores(metric))
+            try:
+                yield
+            except BaseException as error:
+                self.settle(abandon=isinstance(error, KeyboardInterrupt))
+                raise
+            finally:
+                self._memory.release()
+
+    def settle(self, abandon: bool) -> None:
+        """After a failure, let the save that is under way end, or give it up. The first error is the one to report."""
+        with suppress(CheckpointError):
+            self._writer.wait(abandon)
+
+    def is_new_best(self, results: Mapping[str, float] | None) -> bool:
+        metric = self._policy.best
+        if metric is None or results is None:
+            return False
+        if metric not in results:
+            raise unknown_best(metric, sorted(results))
+        scores = self._best | {"now": results[metric]}
+        return math.isfinite(results[metric]) and best_of(scores, self._policy.mode) == "now"
+
+    def save(self, results: Mapping[str, float] | None) -> None:
+        """Copy the state now and write it in the background. `results` are those of an evaluation at this step."""
+        run = self._run
+        self._writer.wait()
+        if self.is_new_best(results):
+            assert results is not None and self._policy.best is not None
+            self._best = {"best": results[self._policy.best]}
+        metrics = {name: value for name, value in (results or {}).items() if math.isfinite(value)}
+        flush = (lambda: None) if run.files is None else run.files.flush
+        frozen = self._writer.frozen and self._in_store(lambda: untouched(self._writer.frozen, self._store.folder))
+        staged = stage(run, self._memory, frozen)
+        self._writer.start(staged, run.saved.clock.timer.counts.batch, metrics, before_commit=flush)
+
+    def best(self) -> Place:
+        """The folder of the best checkpoint."""
+        if (metric := self._policy.best) is None:
+            raise no_best()
+        self._writer.wait()
+        scores = self._in_store(lambda: self._store.scores(metric))
+        if (name := best_of(scores, self._policy.mode)) is None:
+            raise CheckpointError(f"No checkpoint in '{self.folder}' has a score for {metric}. Call fit() first.")
+        return self._store.folder / name
+
+    def check(self) -> None:
+        self._writer.check()
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def _in_store(self, work: Callable[[], T]) -> T:
+        with self.folder.explaining(f"The checkpoints in '{self._store.folder}' can't be listed or tidied"):
+            return self._channel.on_first(work)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with ExitStack() as held:
+
+            def lock() -> None:
+                try:
+                    self.folder.make_folder()
+                    held.enter_context(locked(self.folder))
+                except OSError as error:
+                    raise ConfigError(f"run_dir '{self.folder}' can't be written: {error}. Choose another.") from error
+
+            self._channel.on_first(lock)
+            yield
+
+    def _restore_newest(self) -> None:
+        damaged: dict[str, DamagedError] = {}
+        for name in reversed(self._in_store(self._store.names)):
+            try:
+                with open_checkpoint(self._store.folder / name, self._channel) as checkpoint:
+                    restore(self._run, checkpoint, self._policy.allow_changes)
+                    self._writer.frozen = self._channel.on_first(checkpoint.frozen_files)
+            except DamagedError as error:
+                damaged[name] = error
+                continue
+            self._writer.newest, self.resumed_from = name, checkpoint.place
+            self._in_store(lambda: self._set_aside(damaged))
+            return
+        # They stay where they are: with them moved away, the next attempt would silently start afresh.
+        raise CheckpointError(
+            f"No checkpoint in '{self._store.folder}' verifies:"
+            + "".join(f"\n  {name}: {error}" for name, error in damaged.items())
+            + "\nRestore one from a backup or, to start afresh, choose a new run_dir."
+        )
+
+    def _set_aside(self, damaged: Mapping[str, DamagedError]) -> None:
+        for name, error in damaged.items():
+            warnings.warn(
+                f"The checkpoint {name} is damaged: {error}. It was moved to '{self._store.set_aside(name)}', and the "
+                f"run resumes from {self._writer.newest}.",
+                RuntimeWarning,
+                stacklevel=1,
+            )

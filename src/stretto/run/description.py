@@ -1,0 +1,107 @@
+"""The script's settings as plain values, taken before a checkpoint or an algorithm changes them, and how two differ."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from stretto.data import Feed
+from stretto.modules import plain_name, uncompiled
+from stretto.parallel import Strategy
+from stretto.reporting.describe import describe_algorithm, describe_optimizer, describe_scheduler, plain
+from stretto.run.settings import Settings
+from stretto.schedules import ComposableScheduler
+from stretto.schedules.rates import scheduled_hyperparameters
+from stretto.state import RunState
+
+GUARDED = ("seed", "optimizers", "schedulers", "algorithms", "chains")
+"""Changing one of these makes it another experiment. Durations, intervals, sizes and callbacks may change freely."""
+
+ABSENT = "(none)"
+
+Path = tuple[str | int, ...]
+
+
+def describe_arguments(
+    settings: Settings, saved: RunState, eval_feeds: Mapping[str, Feed], parallel: Strategy
+) -> dict[str, Any]:
+    listed, processes = settings.plugins, parallel.topology.size
+    return {
+        "model": type(uncompiled(settings.model)).__name__,
+        "seed": settings.seed,
+        "schedulers": sorted(map(describe_scheduler, settings.schedulers), key=lambda each: each["scheduler"]),
+        "algorithms": {name: describe_algorithm(listed.algorithms[name]) for name in sorted(listed.algorithms)},
+        "chains": sorted(listed.chains),
+        "callbacks": sorted(listed.callbacks),
+        "metrics": sorted(settings.metrics),
+        **writable_settings(saved, eval_feeds),
+        "grad_accum": settings.grad_accum,
+        "iteration_length": plain(settings.iteration_length),
+        "eval_interval": plain(settings.eval_interval),
+        "log_interval": plain(settings.log_interval),
+        "checkpoints": plain(settings.checkpoints),
+        "compile": settings.compile,
+        "device": settings.device.type,
+        "parallel": None if processes == 1 else "fsdp" if parallel.sharded else "ddp",
+        "world_size": processes,
+    }
+
+
+def writable_settings(saved: RunState, eval_feeds: Mapping[str, Feed]) -> dict[str, Any]:
+    """The settings that an algorithm may change, as they are now, by access key."""
+    return {
+        "max_duration": plain(saved.clock.max_duration),
+        "train_batch_size": None if saved.feed is None else saved.feed.batch_size,
+        "eval_batch_size": next((feed.batch_size for feed in eval_feeds.values()), None),
+        "grad_accum": saved.grad_accum,
+        "precision": str(saved.precision),
+    }
+
+
+def describe_optimizers(
+    optimizers: Sequence[Optimizer], schedulers: Sequence[ComposableScheduler], model: nn.Module
+) -> list[dict[str, Any]]:
+    scheduled = scheduled_hyperparameters(schedulers)
+    names = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+    descriptions = [describe_optimizer(optimizer, scheduled) for optimizer in optimizers]
+    for optimizer, description in zip(optimizers, descriptions, strict=True):
+        for group, described in zip(optimizer.param_groups, description["groups"], strict=True):
+            described["parameters"] = _summary(sorted(names.get(each, "(not the model's)") for each in group["params"]))
+    return descriptions
+
+
+def _summary(names: list[str], most: int = 3) -> str:
+    """Short enough to read, and different for any other names."""
+    digest = hashlib.sha256(" ".join(names).encode()).hexdigest()[:8]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more ({digest})" if names[most:] else "")
+
+
+def differences(first: Any, second: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
+    """Each place where two nestings of plain values differ, with what each has there, or `ABSENT`."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in sorted(first.keys() | second.keys()):
+            yield from differences(first.get(key, ABSENT), second.get(key, ABSENT), (*path, key))
+    elif isinstance(first, list) and isinstance(second, list):
+        for index, (one, other) in enumerate(zip_longest(first, second, fillvalue=ABSENT)):
+            yield from differences(one, other, (*path, index))
+    elif first != second:
+        yield path, first, second
+
+
+def spelt(path: Path) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
+
+
+def guarded_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, list[str]]:
+    """For each guarded setting that has changed since a run was saved, a line for each change."""
+    found: dict[str, list[str]] = {}
+    for key in GUARDED:
+        for path, before, now in differences(stored[key], present[key], (key,)):
+            # An option that only one side knows came with a new release of torch or of the algorithm.
+            is_option = isinstance(path[-1], str) and (key != "algorithms" or len(path) == 3)
+            if not (is_option and ABSENT in (before, now)):
+                found.setdefault(key, []).append(f"{spelt(path)}: was {before}, is now {now}")
+    return found

@@ -1,0 +1,111 @@
+"""Making the run's optimizers, and checking that they hold what is to be trained."""
+
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stretto.errors import ConfigError
+from stretto.optim.gate import held_by
+from stretto.parallel.shards import shard_like
+
+
+def is_factory(given: Any) -> bool:
+    return callable(given) and not isinstance(given, Optimizer)
+
+
+def as_optimizers(given: Any) -> tuple[Optimizer, ...]:
+    optimizers = () if given is None else tuple(given) if isinstance(given, (tuple, list)) else (given,)
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise ConfigError(
+                f"optimizers takes torch optimizers, or a function that makes them from the model, not {optimizer!r}. "
+                "Write, for example, optimizers=torch.optim.AdamW(model.parameters())."
+            )
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is inspect.Parameter.empty:
+            raise ConfigError(
+                f"{type(optimizer).__name__} needs a closure, to run the model many times in one step, which the gate "
+                "cannot screen. Use an optimizer whose step() takes none, such as AdamW."
+            )
+    for optimizer in with_modes(optimizers):
+        optimizer.train()
+    return optimizers
+
+
+def with_modes(optimizers: Sequence[Optimizer]) -> list[Any]:
+    """The schedule-free ones, whose `eval()` moves the weights to those to evaluate, and `train()` back."""
+    return [each for each in optimizers if all(callable(getattr(each, mode, None)) for mode in ("train", "eval"))]
+
+
+def make_optimizers(factory: Any, model: nn.Module) -> tuple[Optimizer, ...]:
+    if isinstance(factory, type):
+        raise ConfigError(
+            f"optimizers={factory.__name__} is a class. "
+            f"Write optimizers=lambda model: {factory.__name__}(model.parameters(), lr=...)."
+        )
+    optimizers = as_optimizers(factory(model))
+    if not optimizers:
+        raise ConfigError("The function given as optimizers returned none. Return an optimizer, or a list of them.")
+    return optimizers
+
+
+def check_coverage(optimizers: tuple[Optimizer, ...], names: Mapping[Tensor, str]) -> None:
+    """Refuse optimizers that overlap, are stale or miss the model, and warn of parameters that none of them holds."""
+    owners: dict[object, Optimizer] = {}
+    for optimizer in optimizers:
+        kind = type(optimizer).__name__
+        held = held_by(optimizer)
+        if not any(parameter in names for parameter in held):
+            raise ConfigError(
+                f"{kind} holds none of the model's parameters, so nothing would be learnt. Build it after the model "
+                f"is complete, or pass optimizers=lambda model: {kind}(model.parameters(), ...)."
+            )
+        for parameter in held:
+            if parameter in owners:
+                raise ConfigError(
+                    f"{names.get(parameter, 'A parameter')} is held twice, by {type(owners[parameter]).__name__} and "
+                    f"by {kind}, so it would be updated twice. Give each parameter to one optimizer, once."
+                )
+            owners[parameter] = optimizer
+    idle = [name for parameter, name in names.items() if parameter.requires_grad and parameter not in owners]
+    if idle and not owners.keys() <= names.keys():
+        raise ConfigError(
+            f"No optimizer holds {', '.join(idle)}, while one holds parameters that are not the model's, as when a "
+            "layer is replaced after the optimizer is built. Pass optimizers=lambda model: ..., or call "
+            "requires_grad_(False) on what is meant to be frozen."
+        )
+    if optimizers and idle:
+        warnings.warn(
+            f"No optimizer holds {', '.join(idle)}, which will not be trained. If a layer was added after the "
+            "optimizer was built, pass optimizers=lambda model: ...; if it is meant to be frozen, call "
+            "requires_grad_(False) on it.",
+            stacklevel=5,
+        )
+
+
+def rebind(optimizers: tuple[Optimizer, ...], replaced: Mapping[Tensor, Tensor]) -> None:
+    """Point optimizers at the sharded parameters that have taken the place of theirs, and shard their state alike."""
+    for optimizer in optimizers if replaced else ():
+        for group in optimizer.param_groups:
+            group["params"][:] = [replaced.get(parameter, parameter) for parameter in group["params"]]
+        for old in [parameter for parameter in optimizer.state if parameter in replaced]:
+            optimizer.state[replaced[old]] = {
+                key: shard_like(replaced[old], value) if getattr(value, "shape", None) == old.shape else value
+                for key, value in optimizer.state.pop(old).items()
+            }
+
+
+def move_state(optimizers: tuple[Optimizer, ...]) -> None:
+    """State made before the model moved, such as Adagrad's sums, follows its parameter."""
+    for optimizer in optimizers:
+        stranded = (
+            isinstance(value, Tensor) and value.ndim and value.device != parameter.device
+            for parameter, state in optimizer.state.items()
+            for value in state.values()
+        )
+        if any(stranded):
+            optimizer.load_state_dict(optimizer.state_dict())

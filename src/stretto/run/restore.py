@@ -1,0 +1,184 @@
+"""Puts a checkpoint's state into a run. `capture.py` is its mirror."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from stretto.checkpoint.optimizer_state import add_groups, restore_optimizer
+from stretto.checkpoint.reader import Checkpoint
+from stretto.checkpoint.weights import check_weights, load_weights
+from stretto.errors import CheckpointError, raised_by
+from stretto.events import AFTER_INIT, Event
+from stretto.models import plain_weights
+from stretto.modules import plain_name
+from stretto.optim.gate import held_by
+from stretto.run.capture import plain_names
+from stretto.run.description import guarded_changes, writable_settings
+from stretto.run.run import Run
+from stretto.schedules.rates import scheduled_hyperparameters
+from stretto.state import RunState
+
+
+def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
+    """Carry on from `checkpoint`. A Trainer that has no optimizers takes what evaluation and export need."""
+    saved, topology = run.saved, run.parallel.topology
+    model = saved.models.main
+    tensors = plain_weights(model)
+    weights = check_weights(model, checkpoint.read("weights", tensors), checkpoint.place)
+    stored = checkpoint.read("training", tensors)
+    changes = guarded_changes(stored["settings"], run.around.description) if saved.optimizers else {}
+    if changes and not allow_changes:
+        lines = "".join(f"\n  {line}" for lines in changes.values() for line in lines)
+        raise CheckpointError(
+            f"The settings differ from those that '{checkpoint.place}' was saved with:{lines}\n"
+            "For a new experiment, choose a new run_dir; Checkpoints(weights_from=...) begins one from these weights. "
+            "To carry on with the script's values, pass checkpoints=Checkpoints(allow_changes=True)."
+        )
+
+    load_weights(model, weights)
+    for name, entry in stored["other_modules"].items():
+        if name in saved.models:
+            load_weights(saved.models[name], check_weights(saved.models[name], entry, checkpoint.place))
+    saved.clock.timer.load_state_dict(stored["timer"])
+    saved.eval_metrics = stored["eval_metrics"]
+    _restore_plugins(saved, stored)
+    if saved.optimizers and saved.feed is not None:
+        same_processes = checkpoint.manifest.processes == topology.size
+        own = checkpoint.read_own(topology.rank) if same_processes else None
+        _restore_what_algorithms_own(run, stored, changes)
+        _restore_position(run, stored, own)
+        _restore_optimizers(run, stored, changes)
+        _restore_rates_and_scale(run, stored, changes)
+        _restore_randomness(saved, stored, own, changes)
+        run.log.load_state_dict(stored["log"])
+        if own is not None and own.get("compiled_shapes"):
+            run.step.phases[0].calls.load_state_dict(own["compiled_shapes"])
+    elif not run.plugins.has_eval_weights and checkpoint.evaluation_part != "weights":
+        entry = checkpoint.read(checkpoint.evaluation_part, tensors)
+        load_weights(model, check_weights(model, entry, checkpoint.place))
+    if run.files is not None:
+        run.files.length = stored["metrics_bytes"]
+
+
+def _restore_plugins(saved: RunState, stored: Mapping[str, Any]) -> None:
+    classes = {name: each["class"] for name, each in stored["settings"]["algorithms"].items()}
+    for name, algorithm in saved.algorithms.items():
+        if classes.get(name) == type(algorithm).__name__:
+            with raised_by(name, "load_state_dict"):
+                algorithm.load_state_dict(stored["algorithms"][name])
+    for name, callback in saved.callbacks.items():
+        if name in stored["callbacks"]:
+            with raised_by(name, "load_state_dict"):
+                callback.load_state_dict(stored["callbacks"][name])
+
+
+def _restore_what_algorithms_own(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
+    """A setting keeps the value that an algorithm gave it, unless the script's own value has changed."""
+    saved, plan, state = run.saved, run.plugins.plan, run.state
+    after_init = writable_settings(saved, run.around.eval_feeds)
+    for key, value in stored["current_settings"].items():
+        # It may have come back to the script's value, from which INIT has now moved it again.
+        moved = value != stored["settings"][key] or (value != after_init[key] and "algorithms" not in changes)
+        owned = plan.writers(Event, key) or run.around.description[key] == "auto"
+        if owned and stored["settings"][key] == run.around.description[key] and moved:
+            setattr(state, key, value)
+    if plan.writers(AFTER_INIT, "trainable"):
+        frozen, in_eval_mode = set(stored["frozen"]), set(stored["in_eval_mode"])
+        for parameter, name in plain_names(saved).items():
+            parameter.requires_grad_(name not in frozen)
+        for name, module in saved.models.main.named_modules():
+            module.training = plain_name(name) not in in_eval_mode
+
+
+def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any] | None) -> None:
+    saved = run.saved
+    assert saved.feed is not None
+    position = stored["data"] or (own and own["data"])
+    if position:
+        saved.feed.load_state_dict(position)
+    elif stored["in_epoch"]:
+        raise CheckpointError(
+            f"The run was saved in mid-epoch by {stored['settings']['world_size']} process(es), each with an iterable "
+            f"of its own, and those positions can't be shared out among {run.parallel.topology.size}. Resume with "
+            "as many processes as before until the epoch ends, or use a map-style dataset."
+        )
+    saved.in_epoch, saved.in_iteration = stored["in_epoch"], stored["in_iteration"]
+    run.step.source.forget_batch()
+    run.pending = None
+    run.step.source.measure_epoch()
+    saved.clock.load_state_dict(stored["clock"])
+
+
+def _restore_optimizers(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
+    saved, names = run.saved, plain_names(run.saved)
+    described = zip(stored["settings"]["optimizers"], run.around.description["optimizers"], strict=False)
+    for optimizer, entry, (before, now) in zip(saved.optimizers, stored["optimizers"], described, strict=False):
+        if run.plugins.plan.writers(Event, "trainable", "optimizer.state"):
+            add_groups(optimizer, entry, len(before["groups"]), _unheld(saved))
+        kept = _moved_hyperparameters(run, entry, before, now, changes) if changes else None
+        restore_optimizer(optimizer, entry, names, kept)
+    for phase in run.step.phases:
+        phase.gate.optimizer_state_changed()
+
+    lost = [name for name in _unheld(saved) if any(name in entry["state"] for entry in stored["optimizers"])]
+    if lost and "optimizers" not in changes:
+        warnings.warn(
+            f"The optimizer's saved state of {', '.join(lost[:6])}{' and more' * (len(lost) > 6)} is dropped, because "
+            "no optimizer holds those parameters yet. Give them to it from the start, frozen until they should train.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _unheld(saved: RunState) -> dict[str, Tensor]:
+    held = set(held_by(*saved.optimizers))
+    return {name: parameter for parameter, name in plain_names(saved).items() if parameter not in held}
+
+
+def _moved_hyperparameters(
+    run: Run, entry: Mapping[str, Any], before: Mapping[str, Any], now: Mapping[str, Any], changes: Collection[str]
+) -> list[str]:
+    """Those that a plug-in or a schedule owns, and that the script has left as they were. For the rest it wins."""
+    scheduled = [] if _is_rescheduled(changes) else scheduled_hyperparameters(run.saved.schedulers)
+    moved = [
+        key
+        for key in entry["groups"][0]
+        if (f"optimizer.{key}" in scheduled or run.plugins.plan.writers(Event, f"optimizer.{key}"))
+        and [group.get(key) for group in before["groups"]] == [group.get(key) for group in now["groups"]]
+    ]
+    # Without the rate that it was a multiple of, a scheduled rate would be scheduled a second time.
+    return [*moved, "initial_lr"] if "lr" in moved else moved
+
+
+def _is_rescheduled(changes: Collection[str]) -> bool:
+    return "schedulers" in changes or "optimizers" in changes
+
+
+def _restore_rates_and_scale(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
+    saved, counts = run.saved, run.saved.clock.timer.counts
+    if _is_rescheduled(changes):
+        run.step.rates.catch_up(counts.batch, counts.epoch)
+    else:
+        run.step.rates.load_state_dict(stored["schedulers"])
+    scaler = stored["scaler"]
+    if (stored["current_settings"]["precision"] == "fp16") != saved.scaler.scaling:
+        scaler = saved.scaler.state_dict() | {"skipped_steps": scaler["skipped_steps"]}
+    saved.scaler.load_state_dict(scaler)
+    for phase in run.step.phases:
+        phase.gate.finite = phase.gate.finite.new_full((), not scaler["last_step_skipped"])
+
+
+def _restore_randomness(
+    saved: RunState, stored: Mapping[str, Any], own: Mapping[str, Any] | None, changes: Collection[str]
+) -> None:
+    """Streams that can't be carried on start from the seed and the step, so that they don't repeat themselves."""
+    step = saved.clock.timer.counts.batch
+    saved.streams.reseed(step)
+    saved.randomness.reseed(step)
+    if "seed" not in changes:
+        saved.streams.load_state_dict(stored["plugin_randomness"])
+        if own is not None:
+            saved.streams.load_state_dict(own["plugin_randomness"])
+            saved.randomness.load_state_dict(own["randomness"])

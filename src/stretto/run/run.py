@@ -1,0 +1,72 @@
+"""`Run`: the parts that `build` makes, for the loop and the checkpointer to work with."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stretto.objective.objective import Objective
+from stretto.parallel import Strategy
+from stretto.plugins.dispatch import Dispatcher
+from stretto.reporting.files import RunFiles
+from stretto.reporting.log import TrainingLog
+from stretto.reporting.progress import Display
+from stretto.run.settings import Settings
+from stretto.state import Current, RunState, State, Surroundings
+from stretto.state.snapshots import Snapshots
+from stretto.step.step import Step
+from stretto.time import Interval
+
+
+class Intervals(NamedTuple):
+    evaluation: Interval
+    logging: Interval
+    saving: Interval | None
+
+
+@dataclass(slots=True, eq=False)
+class PendingWork:
+    """How far the work after one step has come. It outlasts an exception, so that the next `fit` does what was left.
+
+    No event but an evaluation's is fired twice for it.
+
+    Attributes:
+        results: Those of this step's evaluation, once it has succeeded.
+    """
+
+    intervals: Intervals
+    ends_epoch: bool
+    announced: bool = False
+    evaluation_due: bool = False
+    results: dict[str, float] | None = None
+    rates_stepped: bool = False
+    logged: bool = False
+    save_due: bool = False
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Run:
+    """
+    Attributes:
+        state: The public face of `saved`, `current` and `around`.
+        objective: The one that evaluation and prediction use.
+        files: None without a `run_dir`, and on every process but the first.
+    """
+
+    settings: Settings
+    saved: RunState
+    current: Current
+    around: Surroundings
+    state: State
+    parallel: Strategy
+    plugins: Dispatcher
+    objective: Objective
+    step: Step
+    snapshots: Snapshots
+    log: TrainingLog
+    files: RunFiles | None
+    progress: Display
+    pending: PendingWork | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last step has been taken, and also evaluated, logged and saved."""
+        return self.saved.clock.finished and self.pending is None

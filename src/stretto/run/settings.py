@@ -1,0 +1,82 @@
+"""The Trainer's arguments, checked and put in one form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from stretto.checkpoint import Checkpoints
+from stretto.data import BatchSpec
+from stretto.errors import ConfigError
+from stretto.optim import LossScaleOptions
+from stretto.parallel import DDP, FSDP, Precision
+from stretto.plugins.listing import PluginList
+from stretto.schedules import ComposableScheduler
+from stretto.storage import Place
+from stretto.time import Time
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: nn.Module
+    loss: Callable[..., Any] | None
+    optimizers: Any
+    schedulers: tuple[ComposableScheduler, ...]
+    train_dataloader: Any
+    eval_dataloader: Any
+    max_duration: Time | None
+    eval_interval: Time
+    metrics: dict[str, Any]
+    grad_accum: int | Literal["auto"]
+    batch_spec: BatchSpec
+    precision: Precision
+    scaler: LossScaleOptions
+    plugins: PluginList
+    audit: str
+    run_dir: Place | None
+    checkpoints: Checkpoints
+    seed: int
+    device: torch.device
+    parallel: DDP | FSDP
+    compile: bool
+    iteration_length: Time | None
+    log_interval: Time
+    progress: bool
+
+
+def instance_of(kind: type[T], value: Any, argument: str) -> T:
+    if not isinstance(value, kind):
+        is_class = isinstance(value, type) and issubclass(value, kind)
+        fix = f"Call it: {value.__name__}(...)." if is_class else f"Pass an instance of {kind.__name__}."
+        raise ConfigError(f"{argument} got {value!r}, which is no {kind.__name__} instance. {fix}")
+    return value
+
+
+def checked_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**63:
+        raise ConfigError(f"seed must be a whole number from 0 to 2**63 - 1, but got {seed!r}.")
+    return int(seed)
+
+
+def checked_checkpoints(checkpoints: Any, run_dir: Any) -> Checkpoints:
+    if checkpoints is None:
+        return Checkpoints()
+    policy = instance_of(Checkpoints, checkpoints, "checkpoints")
+    if run_dir is None and policy.start_from is None and policy.weights_from is None:
+        raise ConfigError('checkpoints was given, but without a run_dir nothing is saved. Pass run_dir="runs/name".')
+    return policy
+
+
+def checked_model(model: Any) -> nn.Module:
+    """The user's module. The Trainer spreads it over processes itself, so a wrapper that would too is taken off."""
+    module = instance_of(nn.Module, model, "model")
+    if empty := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
+        raise ConfigError(
+            f"{empty[0]} is on the meta device, so it has no values to train. Build the model on the CPU, or call "
+            'model.to_empty(device="cpu") and then initialise or load its weights.'
+        )
+    return module.module if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else module

@@ -1,0 +1,41 @@
+"""Begins a run from a checkpoint or an export that is not its own."""
+
+from stretto.checkpoint import Checkpoints
+from stretto.checkpoint.export import read_export
+from stretto.checkpoint.manifest import DamagedError
+from stretto.checkpoint.reader import locate, open_checkpoint
+from stretto.checkpoint.weights import check_weights, load_weights
+from stretto.errors import CheckpointError
+from stretto.models import plain_weights
+from stretto.run.restore import restore
+from stretto.run.run import Run
+from stretto.storage import Place
+
+
+def warm_start(run: Run, policy: Checkpoints) -> Place | None:
+    """Act on `start_from` or `weights_from`. Returns the checkpoint that the run now continues, if it does."""
+    model, channel = run.saved.models.main, run.parallel.channel
+    argument = "start_from" if policy.start_from is not None else "weights_from"
+    if getattr(policy, argument) is None:
+        return None
+    given = Place.of(getattr(policy, argument), argument)
+    place, tensors = channel.on_first(lambda: locate(given)), plain_weights(model)
+    if place is None and argument == "start_from":
+        raise CheckpointError(
+            f"There is no checkpoint at start_from='{given}'. Name a checkpoint folder or a run_dir; for an export, "
+            "use weights_from."
+        )
+    if place is None:
+        load_weights(model, check_weights(model, read_export(given, model), given))
+        return None
+    try:
+        with open_checkpoint(place, channel) as checkpoint:
+            if argument == "weights_from":
+                load_weights(model, check_weights(model, checkpoint.read(checkpoint.evaluation_part, tensors), place))
+                return None
+            restore(run, checkpoint, policy.allow_changes)
+    except DamagedError as error:
+        raise CheckpointError(f"{argument}='{place}' is damaged: {error}. Name another checkpoint.") from None
+    if run.files is not None:
+        run.files.length = 0
+    return place

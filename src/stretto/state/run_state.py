@@ -1,0 +1,86 @@
+"""The plain data behind `State`, by how long it lasts. The trainer works on it directly, users through the State."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stretto.data import Feed
+from stretto.models import Models
+from stretto.optim import Gate
+from stretto.optim.device_scale import DeviceScaler
+from stretto.parallel import Precision, Topology
+from stretto.schedules import ComposableScheduler
+from stretto.seeding import TrainingStream
+from stretto.state.requests import Requests
+from stretto.state.streams import Streams
+from stretto.time import Clock
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class RunState:
+    """The values that decide a run's future. A checkpoint saves every one."""
+
+    models: Models
+    optimizers: tuple[Optimizer, ...]
+    schedulers: tuple[ComposableScheduler, ...]
+    scaler: DeviceScaler
+    clock: Clock
+    feed: Feed | None
+    grad_accum: int
+    precision: Precision
+    algorithms: Mapping[str, Any]
+    callbacks: Mapping[str, Any]
+    randomness: TrainingStream
+    streams: Streams
+    eval_metrics: dict[str, float] = field(default_factory=dict)
+    in_iteration: bool = False
+    in_epoch: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Current:
+    """What the trainer has in hand. Each step fills it anew.
+
+    Attributes:
+        gate: That of the phase that is under way, or of the latest. There is none until INIT is over.
+        recompute: Runs that phase's passes again, if an algorithm has declared that it may ask for that.
+        thread: The one that is at work on the model, if one is.
+    """
+
+    batch: Any = None
+    outputs: Any = None
+    loss: Any = None
+    gate: Gate | None = None
+    recompute: Callable[[], None] | None = None
+    last_batch_size: int = 0
+    data_wait_seconds: float = 0.0
+    thread: int | None = None
+
+
+class Passes(Protocol):
+    """The extra passes through the model that plug-ins can ask for. `State` documents them."""
+
+    def loss(self, batch: Any) -> Tensor: ...
+
+    def sample_losses(self, batch: Any) -> Tensor: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Surroundings:
+    """What the script and the launcher give a run each time that it is built."""
+
+    device: torch.device
+    topology: Topology
+    train_dataloader: Any
+    eval_dataloader: Any
+    eval_feeds: Mapping[str, Feed]
+    run_dir: str | None
+    ignore_index: int
+    weight_facts: frozenset[str]
+    description: dict[str, Any]
+    passes: Passes
+    requests: Requests = field(default_factory=Requests)

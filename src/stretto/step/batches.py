@@ -1,0 +1,181 @@
+"""Draws batches from the loader and brings them to the device, in agreement with the other processes."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stretto.data import Feed
+from stretto.data.batch import describe, host_copy, map_tensors, move
+from stretto.data.spec import Count
+from stretto.data.upload import Upload
+from stretto.errors import DataError
+from stretto.events import Event
+from stretto.objective.objective import Objective
+from stretto.objective.weighting import zero_weight
+from stretto.parallel import Strategy
+from stretto.plugins.assumptions import check_loaded_facts
+from stretto.plugins.plan import Plan
+from stretto.state import Current
+from stretto.time import Clock
+
+
+class Drawn(NamedTuple):
+    """A batch as the loader gave it, or None, and what it adds to the run's time."""
+
+    batch: Any
+    samples: int
+    tokens: int
+    ends_epoch: bool
+    seconds: float | None = None
+
+
+class Filler:
+    """A batch for a process that has none, when the others' passes hold collectives that it must take part in.
+
+    Attributes:
+        batch: One that the model has taken before, on the device.
+    """
+
+    def __init__(self, parallel: Strategy) -> None:
+        self._parallel = parallel
+        self.batch: Any = None
+
+    def remember(self, batch: Any) -> None:
+        if self._parallel.lockstep:
+            self.batch = batch
+
+    def borrow(self, loaded: Any, has_data: Sequence[float], lacks_filler: Sequence[float]) -> None:
+        """Lend a batch to the processes that have never had one. All must call it, with the same two lists."""
+        channel = self._parallel.channel
+        if any(lacks and not has for has, lacks in zip(has_data, lacks_filler, strict=True)):
+            lender = list(map(bool, has_data)).index(True)
+            lent = channel.gather(host_copy(loaded) if channel.rank == lender else None)[lender]
+            self.batch = move(lent, self._parallel.device) if self.batch is None else self.batch
+
+
+class BatchSource:
+    """
+    Attributes:
+        finished: The batch of the latest update, with the counts of all processes.
+    """
+
+    def __init__(
+        self, feed: Feed | None, clock: Clock, current: Current, objective: Objective, plan: Plan, parallel: Strategy
+    ) -> None:
+        self._feed, self._clock, self._current, self._objective = feed, clock, current, objective
+        self._parallel, self._channel = parallel, parallel.channel
+        self._moves = parallel.device.type != "cpu"
+        self._upload = Upload(parallel.device)
+        self._unchecked: Plan | None = plan
+        self._written = bool(plan.writers(Event, "batch", "inputs", "targets"))
+        counted = ("batch", "targets") if objective.spec.count_terms is None else ("batch", "targets", "inputs")
+        self._counts_loaded = self._moves and not plan.writers(Event.AFTER_DATALOADER, *counted)
+        self._last_tick = 0.0
+        self._uncounted: Any = None  # Kept in case the user's counting fails, since the feed has moved on.
+        self._unfinished: Drawn | None = None  # After an exception, the next `fit` begins with it.
+        self._agreed: Drawn | None = None
+        self.filler = Filler(parallel)
+        self.finished: Drawn | None = None
+
+    @property
+    def feed(self) -> Feed:
+        assert self._feed is not None
+        return self._feed
+
+    def start_clock(self) -> None:
+        self._last_tick = perf_counter()
+
+    def lap(self, drawn: Drawn) -> float:
+        """The seconds since the last step, evaluation, logging and saving included."""
+        if drawn.seconds is not None:
+            return drawn.seconds
+        earlier, self._last_tick = self._last_tick, perf_counter()
+        return self._last_tick - earlier
+
+    def measure_epoch(self) -> None:
+        (lengths,) = self._channel.exchange([_as_number(self.feed.steps_per_epoch)])
+        self._clock.steps_per_epoch = _longest(lengths)
+
+    def start_epoch(self) -> None:
+        feed = self.feed
+        feed.start_epoch(self._clock.timer.counts.epoch)
+        exhausted, lengths = self._channel.exchange([feed.exhausted, _as_number(feed.steps_per_epoch)])
+        if all(exhausted):
+            raise DataError(feed.why_empty())
+        self._clock.steps_per_epoch = _longest(lengths)
+
+    def draw(self) -> Any:
+        """This process's next batch on the device, or None. If algorithms write to it, it is no view of the data."""
+        if self._unfinished is None:
+            self._unfinished, self._uncounted = self._load(), None
+        batch, self._current.last_batch_size = self._unfinished.batch, self._unfinished.samples
+        if self._unchecked is not None and batch is not None:
+            check_loaded_facts(self._unchecked, batch)
+            self._unchecked = None
+        if self._written:
+            device = self._parallel.device
+            batch = map_tensors(lambda tensor: tensor.clone() if tensor.device == device else tensor, batch)
+        return self._upload(batch) if self._moves else batch
+
+    def host_batch(self) -> Any:
+        """The batch as it was loaded, if the step's is a copy on a device with the same counts. Else None."""
+        return self._unfinished.batch if self._counts_loaded and self._unfinished is not None else None
+
+    def agree(self, terms: Count, microbatches: Sequence[Any]) -> tuple[Count, int]:
+        """Trade this step's counts in one exchange. Returns the global batch's terms, and how many fillers to run."""
+        parallel, own, parts = self._parallel, self._unfinished, len(microbatches)
+        assert own is not None
+        seconds = self.lap(own) if self._agreed is None else self._agreed.seconds or 0.0
+        on_device = isinstance(terms, Tensor)
+        numbers = [
+            *(own.samples, own.tokens, own.ends_epoch, seconds, _as_number(self.feed.steps_per_epoch)),
+            *(parts, self.filler.batch is None, on_device, 0 if isinstance(terms, Tensor) else terms),
+        ]
+        samples, tokens, ended, clocks, lengths, all_parts, lacking, elsewhere, counts = self._channel.exchange(numbers)
+        self._agreed = Drawn(own.batch, int(sum(samples)), int(sum(tokens)), all(ended), clocks[0])
+        self._clock.steps_per_epoch = _longest(lengths)
+        parallel.leader = next(rank for rank, count in enumerate(all_parts) if count)
+        fillers = 0
+        if parallel.lockstep:
+            self.filler.borrow(microbatches[0] if parts else None, all_parts, lacking)
+            fillers = int(max(all_parts)) - parts
+        if not any(elsewhere):
+            return sum(counts), fillers
+        local = terms.float() if isinstance(terms, Tensor) else zero_weight(parallel.device) + terms
+        return parallel.total(local), fillers
+
+    def finish(self) -> None:
+        self.finished, self._unfinished, self._agreed = self._agreed or self._unfinished, None, None
+
+    def forget_batch(self) -> None:
+        """Drop the batch of a step that failed, because the feed has been put somewhere else."""
+        self._unfinished = self._uncounted = self._agreed = None
+
+    def _load(self) -> Drawn:
+        clock, objective, feed = self._clock, self._objective, self.feed
+        started = perf_counter()
+        batch = self._uncounted = feed.draw() if self._uncounted is None else self._uncounted
+        self._current.data_wait_seconds += perf_counter() - started
+        if self._channel.size == 1:
+            clock.steps_per_epoch = feed.steps_per_epoch
+        if batch is None:
+            return Drawn(None, 0, 0, feed.exhausted)
+        tokens = objective.count_tokens(batch)
+        if tokens is None and clock.uses_tokens:
+            raise DataError(
+                f"{clock.uses_tokens[0]} counts tokens, but the batch, {describe(batch)}, has no "
+                "attention_mask, input_ids or integer inputs. Use another unit, or pass "
+                "batch_spec=BatchSpec(count_tokens=lambda batch: ...)."
+            )
+        return Drawn(batch, objective.count_samples(batch), tokens or 0, feed.exhausted)
+
+
+def _as_number(length: int | None) -> int:
+    return -1 if length is None else length
+
+
+def _longest(lengths: Sequence[float]) -> int | None:
+    """An epoch lasts until the longest share ends. Its length is known only if every share's is."""
+    return None if min(lengths) < 0 else int(max(lengths))

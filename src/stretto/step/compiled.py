@@ -1,0 +1,191 @@
+"""How a step calls the model and the loss: as they are or, with `compile=True`, as graphs for each shape of batch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from stretto.data import WeightedTargets
+from stretto.data.batch import find, map_tensors, tensors_in
+from stretto.data.spec import Count
+from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
+from stretto.objective.objective import Objective
+from stretto.objective.weighting import is_known_empty
+from stretto.parallel import Strategy
+from stretto.plugins.dispatch import Dispatcher
+from stretto.state import RunState
+from stretto.state.run_state import Passes
+from stretto.step import dynamo
+
+
+class Calls:
+    """The objective's own forward pass and loss."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+
+    def begin(self, batch: Any) -> None:
+        """Take note of a step's whole batch."""
+
+    def forward(self, batch: Any, weight: Count) -> Any:
+        return self._objective.forward(batch)
+
+    def loss(self, outputs: Any, batch: Any) -> Any:
+        return self._objective.loss(outputs, batch)
+
+    def explain(self) -> list[str]:
+        return []
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+class CompiledCalls(Calls):
+    """The forward pass and the loss as one graph, or the forward pass alone where something comes between them."""
+
+    def __init__(
+        self, objective: Objective, saved: RunState, plugins: Dispatcher, parallel: Strategy, eager: Passes
+    ) -> None:
+        super().__init__(objective)
+        dynamo.check_compiler(parallel.device)
+        self._saved, self._parallel, self._eager = saved, parallel, eager
+        self._between = [
+            f"{plugin.name} runs at {event.name}"
+            for event in BETWEEN_FORWARD_AND_LOSS
+            for plugin in plugins.at([event])
+        ]
+        self._parameters = list(saved.models.parameter_names())
+        self._lazy = [each for each in (*self._parameters, *saved.models.main.buffers()) if is_lazy(each)]
+        self._on_cuda = parallel.device.type == "cuda"
+        self._freezes = bool(plugins.plan.writers(AFTER_INIT, "trainable"))
+        self._trainable: list[bool] = []
+        self._graphs: dict[tuple[Shapes, Callable[..., Any], bool], Callable[..., Any]] = {}
+        self._policy = ShapePolicy()
+        self._shapes: Shapes | None = None
+        self._weighted = False
+        self._loss: Any = None
+
+    def begin(self, batch: Any) -> None:
+        self._lazy = self._lazy and [each for each in self._lazy if is_lazy(each)]
+        self._shapes = None if batch is None or self._lazy else self._policy.choose(batch)
+        if self._on_cuda:
+            torch.compiler.cudagraph_mark_step_begin()
+        # torch stops recompiling a graph after eight changes, and a resumed run would count anew.
+        if self._freezes and (trainable := [each.requires_grad for each in self._parameters]) != self._trainable:
+            self._trainable = trainable
+            self._graphs.clear()
+
+    def forward(self, batch: Any, weight: Count) -> Any:
+        """A microbatch's outputs. Where the loss is a part of the same graph, it is kept for `loss`."""
+        objective, self._loss = self._objective, None
+        if self._shapes is None or is_known_empty(weight):
+            return objective.forward(batch)
+        # The weights of mixed targets are numbers that change with every batch, and would be compiled every time.
+        self._weighted = type(find(batch, "targets")) is WeightedTargets
+        if self._between or self._weighted or (isinstance(weight, Tensor) and not objective.safe_when_empty):
+            return self._run(_forward, batch)
+        outputs, self._loss = self._run(_forward_and_loss, batch)
+        return outputs
+
+    def loss(self, outputs: Any, batch: Any) -> Any:
+        loss, self._loss = self._loss, None
+        return self._objective.loss(outputs, batch) if loss is None else loss
+
+    def explain(self) -> list[str]:
+        splits = self._between + ["the targets are weighted"] * self._weighted
+        parts = "the forward pass and its backward pass. The loss, the" if splits else "forward, loss and backward. The"
+        return [
+            f"Compiled: {parts} screen and the update run eagerly",
+            *(f"  split because {split}" for split in splits),
+            f"  {self._policy.summary()}",
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._policy.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._policy.load_state_dict(state)
+
+    def _run(self, function: Callable[..., Any], batch: Any) -> Any:
+        assert self._shapes is not None
+        # With several microbatches, a CUDA graph's replay would overwrite the gradients that the last one left.
+        replayed = self._on_cuda and self._saved.grad_accum == 1 and self._parallel.topology.size == 1
+        if (graph := self._graphs.get(key := (self._shapes, function, replayed))) is None:
+            graph = self._graphs[key] = dynamo.compile_apart(function, cuda_graphs=replayed)
+        try:
+            results = graph(self._objective, batch)
+        except Exception as error:
+            raise self._as_eager(error, batch)  # noqa: B904
+        return map_tensors(Tensor.clone, results) if replayed else results  # The next replay overwrites them.
+
+    def _as_eager(self, error: Exception, batch: Any) -> Exception:
+        """What the user's code raises when it is not compiled, which has its own type and traceback. Else `error`."""
+        # Under FSDP a forward pass needs the other processes, and a GPU's own errors would only come again.
+        if self._parallel.sharded or isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError)):
+            return error
+        try:
+            self._eager.loss(batch)
+        except Exception as own:
+            own.__suppress_context__ |= own.__context__ is error
+            return own
+        return error
+
+
+def _forward_and_loss(objective: Objective, batch: Any) -> tuple[Any, Any]:
+    outputs = objective.forward(batch)
+    # Detached, or the backward graph would take a tensor of zeros for each output.
+    return dynamo.detached(outputs), objective.loss(outputs, batch)
+
+
+def _forward(objective: Objective, batch: Any) -> Any:
+    return objective.forward(batch)
+
+
+Shapes = tuple[tuple[int, ...], ...]
+
+AT_ONCE, WORTH_IT, MOST = 4, 100, 32
+
+
+class ShapePolicy:
+    """The first few shapes are compiled at once, and a later one when it has proved common. The rest run eagerly.
+
+    Graphs for variable shapes would round according to the batch that they happened to be built on. This choice
+    depends only on the counts, which are saved, so a resumed run makes it alike.
+    """
+
+    def __init__(self) -> None:
+        self._compiled: set[Shapes] = set()
+        self._waiting: dict[Shapes, int] = {}
+
+    def choose(self, batch: Any) -> Shapes | None:
+        """Count a batch. Returns its shapes if they have a graph, or are to get one now."""
+        shapes = tuple([tensor.shape for tensor in tensors_in(batch)])
+        if shapes in self._compiled:
+            return shapes
+        if len(self._compiled) >= MOST:
+            return None
+        self._waiting[shapes] = self._waiting.get(shapes, 0) + 1
+        if len(self._compiled) >= AT_ONCE and self._waiting[shapes] < WORTH_IT:
+            return None
+        del self._waiting[shapes]
+        self._compiled.add(shapes)
+        return shapes
+
+    def summary(self) -> str:
+        eager = f", and {len(self._waiting)} rarer one(s) run eagerly" if self._waiting else ""
+        return f"{len(self._compiled)} shape(s) of batch compiled so far{eager}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "compiled": [list(map(list, shapes)) for shapes in sorted(self._compiled)],
+            "waiting": [[list(map(list, shapes)), count] for shapes, count in self._waiting.items()],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._compiled = {tuple(map(tuple, shapes)) for shapes in state["compiled"]}
+        self._waiting = {tuple(map(tuple, shapes)): count for shapes, count in state["waiting"]}

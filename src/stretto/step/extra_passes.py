@@ -1,0 +1,49 @@
+"""The passes through the model, with no events, that plug-ins can ask for. None of them changes a buffer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto.data.spec import split_batch
+from stretto.objective.objective import Objective
+from stretto.objective.weighting import total_and_parts
+from stretto.optim.buffers import buffers_untouched
+from stretto.parallel import autocast
+from stretto.state import RunState
+from stretto.step.inputs import Preparer
+
+
+@dataclass(frozen=True)
+class ExtraPasses:
+    objective: Objective
+    saved: RunState
+    prepare: Preparer
+    device: torch.device
+
+    def loss(self, batch: Any) -> Tensor:
+        with buffers_untouched(self.saved.models), autocast(self.saved.precision, self.device):
+            return self._loss(self.objective.forward(batch), batch)
+
+    def sample_losses(self, batch: Any) -> Tensor:
+        with torch.no_grad(), buffers_untouched(self.saved.models), autocast(self.saved.precision, self.device):
+            return torch.cat([self._sample_losses(each) for each in self.prepare.split(self.objective, batch)])
+
+    def _loss(self, outputs: Any, batch: Any) -> Tensor:
+        return total_and_parts(self.objective.loss(outputs, batch))[0]
+
+    def _sample_losses(self, batch: Any) -> Tensor:
+        objective = self.objective
+        count = objective.count_samples(batch)
+        if objective.in_forward:  # The model gives only the mean of what it is shown.
+            samples = objective.split(batch, count)
+            outputs = list(map(objective.forward, samples))
+        else:
+            whole = objective.forward(batch)
+            if (losses := objective.unreduced_loss(whole, batch)) is not None:
+                return losses.float()
+            samples, outputs = objective.split(batch, count), split_batch(whole, count, count)
+        losses = torch.stack([self._loss(*pair).float() for pair in zip(outputs, samples, strict=True)])
+        terms = torch.stack([losses.new_zeros(()) + objective.count_terms(sample) for sample in samples])
+        return losses.where(terms > 0, 0)

@@ -1,0 +1,141 @@
+"""Running a step's passes again as if for the first time: after running out of memory, or because an algorithm asks."""
+
+import copy
+import gc
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from stretto.data.batch import map_tensors
+from stretto.events import IN_MICROBATCH
+from stretto.modules import training_batch_norms
+from stretto.optim.buffers import buffers_untouched
+from stretto.plugins.dispatch import Dispatcher
+from stretto.state import Current, Logger, RunState
+from stretto.step.inputs import Backpropagate, Losses, Phase, Preparer, StepInputs
+
+
+@dataclass(frozen=True)
+class Rewinder:
+    """Takes what the passes change, apart from buffers and gradients, back to an earlier point in the step."""
+
+    saved: RunState
+    current: Current
+    plugins: Dispatcher
+    prepare: Preparer
+
+    def mark(self) -> Callable[[], None]:
+        """Returns what puts back the batch, the random streams, and the plug-ins that see microbatches."""
+        saved, batch, plugins = self.saved, self.current.batch, self.plugins.at(IN_MICROBATCH)
+        states = copy.deepcopy([plugin.state_dict() for plugin in plugins])
+        randomness, streams = saved.randomness.state_dict(), saved.streams.state_dict(own=True)
+
+        def rewind() -> None:
+            self.current.batch = batch
+            saved.randomness.load_state_dict(randomness)
+            saved.streams.load_state_dict(streams)
+            for plugin, state in zip(plugins, states, strict=True):
+                plugin.load_state_dict(copy.deepcopy(state))
+
+        return rewind
+
+    def lend(self, phase: Phase, inputs: StepInputs) -> StepInputs:
+        """`inputs` for one attempt: split as `grad_accum` now says, and copied if an algorithm might write to them."""
+        if self.plugins.plan.writers(IN_MICROBATCH, "batch", "inputs", "targets"):
+            return self.prepare(phase.objective, map_tensors(Tensor.clone, inputs.batch), inputs)
+        return inputs if inputs.parts == self.saved.grad_accum else self.prepare(phase.objective, inputs.batch, inputs)
+
+
+@dataclass(frozen=True)
+class FinerSplits:
+    """`grad_accum="auto"`: doubles it for good each time that the passes run out of memory, and tries again."""
+
+    passes: Backpropagate
+    rewinder: Rewinder
+    note: Callable[[str], None]
+    changes_buffers: bool = True
+
+    def __call__(self, phase: Phase, inputs: StepInputs) -> Losses:
+        saved, current, rewind = self.rewinder.saved, self.rewinder.current, self.rewinder.mark()
+        while True:
+            try:
+                return self.passes(phase, self.rewinder.lend(phase, inputs))
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+                samples = phase.objective.count_samples(inputs.batch)
+                if saved.grad_accum >= samples:
+                    error.add_note('grad_accum="auto" is down to one sample at a time. Use a smaller model or "bf16".')
+                    raise
+            # Out here the traceback, which holds the failed attempt's activations, is gone.
+            saved.grad_accum = min(saved.grad_accum * 2, samples)
+            current.outputs = current.loss = None
+            phase.gate.gradients.clear()
+            if self.changes_buffers:
+                phase.gate.undo()
+                phase.gate.open()
+            rewind()
+            gc.collect()
+            if (device := phase.gate.finite.device).type != "cpu":
+                torch.get_device_module(device).empty_cache()
+            self.note(f"Out of memory: batches are now split into {saved.grad_accum} microbatches.")
+            warn_of_split_batch_norm(saved.models.main, saved.grad_accum)
+
+
+@dataclass
+class Recomputable:
+    """Runs the passes by way of `first`, and offers `state.recompute_gradients`, which runs them by way of `again`."""
+
+    first: Backpropagate
+    again: Backpropagate
+    rewinder: Rewinder
+    logger: Logger
+    _least_split: int = 1
+
+    def __call__(self, phase: Phase, inputs: StepInputs) -> Losses:
+        saved, current = self.rewinder.saved, self.rewinder.current
+        saved.grad_accum = max(saved.grad_accum, self._least_split)
+        current.recompute = partial(self._recompute, phase, inputs, self.rewinder.mark())
+        return self.first(phase, self.rewinder.lend(phase, inputs))
+
+    def _recompute(self, phase: Phase, inputs: StepInputs, to_the_start: Callable[[], None]) -> None:
+        saved, current, plugins = self.rewinder.saved, self.rewinder.current, self.rewinder.plugins
+        to_now, logged = self.rewinder.mark(), dict(self.logger.pending)
+        outputs, loss, split = current.outputs, current.loss, saved.grad_accum
+        try:
+            to_the_start()
+            with plugins.without_callbacks(), torch.enable_grad():
+                self.again(phase, self.rewinder.lend(phase, inputs))
+            # For the next step: no setting may change inside an event.
+            self._least_split = saved.grad_accum if saved.grad_accum > split else 1
+        finally:
+            to_now()
+            current.outputs, current.loss, saved.grad_accum, self.logger.pending = outputs, loss, split, logged
+        phase.gate.collect()
+        phase.gate.screen_again()  # At once, since clipping can hide an overflow.
+
+
+def on_copies_of_buffers(passes: Backpropagate, saved: RunState) -> Backpropagate:
+    def run(phase: Phase, inputs: StepInputs) -> Losses:
+        with buffers_untouched(saved.models):
+            return passes(phase, inputs)
+
+    return run
+
+
+def warn_of_split_batch_norm(model: nn.Module, grad_accum: int) -> None:
+    if grad_accum > 1 and (name := next(training_batch_norms(model), None)) is not None:
+        warnings.warn(
+            f"grad_accum={grad_accum} splits each batch, but BatchNorm ({name}) normalises over each microbatch, "
+            "so the result will differ from an unsplit run's. GroupNorm and LayerNorm don't depend on the split.",
+            stacklevel=5,
+        )
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
