@@ -1,4 +1,4 @@
-"""What EMA and SWA share: when an average moves, which facts it keeps, and its place in evaluation."""
+"""Evaluating an average of the weights: EMA and SWA."""
 
 import warnings
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto import Access, Algorithm, Event, State
+from stretto import Access, Algorithm, Event, State, arguments
 from stretto.functional.averaging import averaged_weights, update_average
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time
@@ -84,3 +84,59 @@ class WeightAveraging(Algorithm):
                 f'every="{self.every}". Give it an earlier start or a shorter interval.',
                 stacklevel=2,
             )
+
+
+class EMA(WeightAveraging):
+    """Evaluates and exports `average = decay * average + (1 - decay) * weights`, updated after each applied step.
+
+    Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992, in its exponential form.
+
+    Args:
+        decay: What each update keeps. The average remembers about `1 / (1 - decay)` updates.
+        start: The average begins as the weights of this moment. Until then the training weights are evaluated.
+        every: How often it is updated.
+    """
+
+    def __init__(self, decay: float = 0.999, *, start: TimeLike = "0ba", every: TimeLike = "1ba") -> None:
+        self.decay = arguments.share(decay, "EMA's decay")
+        super().__init__(start, every)
+
+    def _share(self, applied: Tensor) -> float:
+        return 1 - self.decay
+
+    def _prepare(self, state: State) -> None:
+        super()._prepare(state)
+        # A bound holds only once a step has been made, so under one the average waits for that step's weights.
+        if not self._average and not self._ranges and state.clock.reached(self.start):
+            update_average(self._average, state.model, 0)
+
+
+class SWA(WeightAveraging):
+    """Evaluates and exports the plain mean of the weights at each multiple of `every`, from `start` on.
+
+    The learning rate is left to the run's schedule, which should stay well above zero after `start`.
+
+    Izmailov, Podoprikhin, Garipov, Vetrov and Wilson, "Averaging Weights Leads to Wider Optima and Better
+    Generalization", 2018.
+    """
+
+    _count: Tensor | None
+
+    def __init__(self, *, start: TimeLike = "0.75dur", every: TimeLike = "1ba") -> None:
+        super().__init__(start, every)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"count": self._count}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._count = state["count"]
+
+    def _share(self, applied: Tensor) -> Tensor:
+        # Counted on the device, since the host doesn't know which steps were discarded.
+        self._count = applied.long() if self._count is None else self._count.to(applied.device) + applied
+        return self._count.clamp(min=1).float().reciprocal()
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._count = None

@@ -1,0 +1,67 @@
+"""Soft targets: label smoothing, and the mixing of samples."""
+
+from stretto import Access, Algorithm, Event, State, arguments
+from stretto.functional import cutmix, mixup, smooth_labels
+from stretto.state import Logger
+
+
+class LabelSmoothing(Algorithm):
+    """Trains towards `(1 - smoothing) * target + smoothing / classes`, with the run's own loss.
+
+    Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", 2016.
+    """
+
+    access = {
+        Event.AFTER_DATALOADER: Access(writes={"targets"}, requires={"targets:classes"}, preserves={"targets:classes"})
+    }
+    role = "smooth"
+
+    def __init__(self, smoothing: float = 0.1) -> None:
+        self.smoothing = arguments.share(smoothing, "LabelSmoothing's smoothing")
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        state.targets = smooth_labels(state.targets, self.smoothing)
+
+
+class MixUp(Algorithm):
+    """Blends each sample and its target with another's, by one weight for each batch from Beta(alpha, alpha).
+
+    Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018.
+    """
+
+    access = {
+        Event.AFTER_DATALOADER: Access(
+            writes={"inputs", "targets"},
+            requires={"inputs:floats"},
+            preserves={"inputs:floats", "inputs:images", "targets:classes"},
+        )
+    }
+    role = "mix"
+
+    def __init__(self, alpha: float = 0.2) -> None:
+        self.alpha = arguments.positive(alpha, "MixUp's alpha")
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        state.inputs, state.targets = mixup(state.inputs, state.targets, self.alpha, generator=state.rng)
+
+
+class CutMix(Algorithm):
+    """Pastes a box from another image into each, and weights their targets by area. Per-pixel targets are pasted.
+
+    Yun et al., "CutMix: Regularization Strategy to Train Strong Classifiers with Localizable Features", 2019.
+    """
+
+    access = {
+        Event.AFTER_DATALOADER: Access(
+            writes={"inputs", "targets"},
+            requires={"inputs:images"},
+            preserves={"inputs:floats", "inputs:images", "targets:classes"},
+        )
+    }
+    role = "mix"
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = arguments.positive(alpha, "CutMix's alpha")
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        state.inputs, state.targets = cutmix(state.inputs, state.targets, self.alpha, generator=state.rng)
