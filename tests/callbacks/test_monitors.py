@@ -29,7 +29,7 @@ def test_speed_counts_since_the_last_line_and_leaves_evaluation_out(tmp_path, mo
                 spend(1)
                 yield batch
 
-    for module in ("stretto.callbacks.speed_monitor", "stretto.loop.intake"):
+    for module in ("stretto.callbacks.monitors", "stretto.loop.intake"):
         monkeypatch.setattr(f"{module}.perf_counter", lambda: now[0])
     callbacks = [
         SpeedMonitor(flops_per_token=10, device_flops=1000),

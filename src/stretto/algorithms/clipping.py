@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from stretto import Access, Algorithm, ConfigError, Event, State, arguments
-from stretto.functional.clipping import clip_gradient_values, clip_gradients_adaptively
+from stretto.functional.gradients import clip_gradient_values, clip_gradients_adaptively
 from stretto.state import Logger
 
 _READS = {"norm": set(), "value": {"optimizer.state"}, "adaptive": {"optimizer.state", "parameters"}}

@@ -1,4 +1,4 @@
-"""The `stretto` command. Each subcommand has a module, and imports torch only when it runs."""
+"""The `stretto` command. A subcommand imports torch only when it runs."""
 
 from collections.abc import Sequence
 

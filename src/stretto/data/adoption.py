@@ -17,12 +17,11 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from stretto.data.feed import Feed
+from stretto.data.feed import Feed, ReadyFeed
 from stretto.data.indexed import IndexedFeed
 from stretto.data.loader import Loader, loader_feed
 from stretto.data.order import BatchSamplerOrder, DatasetOrder, Order, SamplerOrder, nested_samplers
 from stretto.data.reading import SampleReader
-from stretto.data.ready import ReadyFeed
 from stretto.data.streamed import StreamedFeed
 from stretto.data.workers import WorkerOptions, can_pin, is_stock
 from stretto.errors import ConfigError

@@ -5,8 +5,8 @@ from stretto.functional.adversarial import adversarial_inputs
 from stretto.functional.averaging import averaged_weights, update_average
 from stretto.functional.blur_pool import apply_blur_pool
 from stretto.functional.channels_last import apply_channels_last
-from stretto.functional.clipping import clip_gradient_values, clip_gradients_adaptively
 from stretto.functional.ghost_batch_norm import apply_ghost_batch_norm
+from stretto.functional.gradients import clip_gradient_values, clip_gradients_adaptively
 from stretto.functional.hard_samples import select_by_loss
 from stretto.functional.images import colout, cutout, resize_images
 from stretto.functional.mixing import cutmix, mixup, smooth_labels

@@ -3,15 +3,16 @@
 Where pixels move, `targets` may be any nesting of tensors. Those of shape (N, ..., H, W) move with them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stretto import arguments
+from stretto import DataError, arguments
+from stretto.data.batch import describe, map_tensors
 from stretto.functional import draws
-from stretto.functional.pixels import check_images, move_along
 
 
 def cutout(
@@ -83,3 +84,36 @@ def resize_images(images: Tensor, targets: Any = None, *, scale: float, multiple
         return pixels
 
     return resize(images), move_along(targets, images, resize, "Resizing")
+
+
+def check_images(images: Any, method: str, *, floats: bool = False) -> None:
+    if not isinstance(images, Tensor) or images.ndim != 4:
+        raise DataError(f"{method} takes a tensor of shape (N, C, H, W), but got {describe(images)}. Batch the images.")
+    if floats and not images.is_floating_point():
+        raise DataError(f"{method} takes floating-point images, but got {images.dtype}. Divide them by 255.")
+
+
+def is_per_pixel(target: Tensor, images: Tensor, method: str) -> bool:
+    """Whether `target` has values for each pixel, and not just for each image. Raises if it has neither."""
+    if target.ndim >= 3 and len(target) == len(images) and target.shape[-2:] == images.shape[-2:]:
+        return True
+    if target.ndim >= 3 or (target.ndim and len(target) not in (1, len(images))):
+        raise DataError(
+            f"{method} moves the pixels of images of shape {tuple(images.shape)}, but can't tell how the "
+            f"{describe(target).removeprefix('a ')} that comes with them should follow. It takes values for each "
+            "image, (N,) or (N, K), or for each pixel, (N, ..., H, W). For boxes and the like, augment in the "
+            "Loader's transform."
+        )
+    return False
+
+
+def move_along(targets: Any, images: Tensor, move: Callable[[Tensor], Tensor], method: str) -> Any:
+    """`targets`, any nesting of tensors, with `move` applied to the per-pixel ones, each seen as (N, C, H, W)."""
+
+    def follow(target: Tensor) -> Tensor:
+        if not is_per_pixel(target, images, method):
+            return target
+        moved = move(target.reshape(len(target), -1, *target.shape[-2:]))
+        return moved.reshape(*target.shape[:-2], *moved.shape[-2:])
+
+    return map_tensors(follow, targets)

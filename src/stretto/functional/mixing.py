@@ -14,7 +14,7 @@ from stretto.data import WeightedTargets
 from stretto.data.batch import describe
 from stretto.data.spec import is_integer
 from stretto.functional import draws
-from stretto.functional.pixels import check_images, is_per_pixel
+from stretto.functional.images import check_images, is_per_pixel
 
 Targets = Tensor | WeightedTargets
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from stretto import ConfigError, DataError, arguments
 from stretto.functional import draws
 from stretto.functional.image_operations import COLOURS, WARPS
-from stretto.functional.pixels import check_images, move_along
+from stretto.functional.images import check_images, move_along
 
 ByChannel = float | Sequence[float] | None
 

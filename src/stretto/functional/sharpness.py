@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stretto import arguments
-from stretto.functional.norms import tensor_norms
+from stretto.functional.gradients import tensor_norms
 from stretto.parallel.shards import local
 
 

@@ -1,8 +1,9 @@
-"""`WandBLogger`."""
+"""`WandBLogger`, and how far an offline run of it got."""
 
 import inspect
+import struct
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,11 @@ from stretto.errors import ConfigError
 from stretto.extras import require
 from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination, Outcome, Row, Start
-from stretto.loggers.wandb_offline import last_saved_batch
+
+# The file is in LevelDB's log format, for which wandb has no reader in Python.
+_MAGIC, _FILE_HEADER, _BLOCK = b":W&B", 7, 2**15
+_CHUNK_HEADER = struct.Struct("<IHB")
+_WHOLE, _FIRST, _LAST = 1, 2, 4
 
 
 class WandBLogger(TrackerLogger):
@@ -86,3 +91,41 @@ class _Run(Destination):
 
     def close(self, outcome: Outcome) -> None:
         self._run.finish(exit_code=int(outcome == "failed"))
+
+
+def last_saved_batch(wandb_dir: Path, run_id: str, own_file: Path) -> int | None:
+    """The last batch in the files of earlier fits, or None if there are none that can be read."""
+    from google.protobuf.message import DecodeError
+    from wandb.proto import wandb_internal_pb2
+
+    record, last = vars(wandb_internal_pb2)["Record"], None
+    files = [file for file in wandb_dir.glob("offline-run-*/*.wandb") if file.name == f"run-{run_id}.wandb"]
+    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
+        if file.resolve() == own_file.resolve():
+            continue
+        last = 0
+        try:
+            for data in _records(file):
+                for item in record.FromString(data).history.item:
+                    if (item.key or "/".join(item.nested_key)) == "batch":
+                        last = int(item.value_json)
+        except (ValueError, DecodeError):
+            return last or None
+        if last:
+            break
+    return last
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        block, at, record = file.read(_BLOCK), _FILE_HEADER, b""
+        if not _MAGIC.startswith(block[: len(_MAGIC)]):
+            raise ValueError(f"'{path}' is in an unknown format.")
+        while block:
+            while at + _CHUNK_HEADER.size <= len(block):
+                _, size, kind = _CHUNK_HEADER.unpack_from(block, at)
+                at += _CHUNK_HEADER.size + size
+                record = (b"" if kind in (_WHOLE, _FIRST) else record) + block[at - size : at]
+                if kind in (_WHOLE, _LAST) and at <= len(block):
+                    yield record
+            block, at = file.read(_BLOCK), 0

@@ -1,14 +1,23 @@
-"""The command's arguments, and the file that it writes."""
+"""The command: it puts the tables, the data, the style and the scripts into one file."""
 
+import json
+from collections.abc import Sequence
+from html import escape
+from importlib import resources
+from string import Template
 from typing import Annotated
 
 import typer
 
-from stretto.cli.report.page import render
-from stretto.cli.report.runs import read_runs
+from stretto.cli.report import tables
+from stretto.cli.report.charts import chart_data
+from stretto.cli.report.runs import Run, read_runs
+from stretto.cli.report.thinning import AXES
 from stretto.errors import ConfigError
 from stretto.extras import require
 from stretto.storage import Place
+
+_AXIS_TITLES = dict(zip(AXES, ("Batches", "Samples", "Tokens", "Time"), strict=True))
 
 
 def report(
@@ -21,8 +30,38 @@ def report(
     # A forgotten file name must not cost a run its records: `--output runs/*` or `--output runs/a/run.json`.
     if page.exists() and not (page.is_file() and page.name.lower().endswith((".html", ".htm"))):
         raise ConfigError(f"--output '{output}' exists and is no HTML file. Name the page, such as report.html.")
-    html = render(read_runs(run_dirs))
+    html = _render(read_runs(run_dirs))
     with page.explaining(f"'{output}' can't be written", "Choose another --output."):
         page.parent.make_folder()
         page.replace(html.encode(errors="replace"))
     typer.echo(f"Wrote {typer.format_filename(output)}")
+
+
+def _render(runs: Sequence[Run]) -> str:
+    from plotly.offline import get_plotlyjs
+
+    data = json.dumps(chart_data(runs), allow_nan=False, separators=(",", ":"))
+    return Template(_asset("page.html")).substitute(
+        title=escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
+        summary=tables.summary(runs),
+        notes=tables.notes(runs),
+        settings=tables.settings(runs),
+        axes=_axis_choices(runs),
+        data=data.replace("<", "\\u003c"),  # So that no name can end the script element, or open a comment in it.
+        style=_asset("page.css"),
+        script=_asset("page.js"),
+        plotly=get_plotlyjs(),
+    )
+
+
+def _axis_choices(runs: Sequence[Run]) -> str:
+    """Batches, and each other axis along which some run has moved."""
+    return "".join(
+        f'<label><input type="radio" name="axis" value="{axis}"{"" if index else " checked"}>{title}</label>'
+        for index, (axis, title) in enumerate(_AXIS_TITLES.items())
+        if not index or any(run.end[index] for run in runs)
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files("stretto.cli.report").joinpath(name).read_text("utf-8")

@@ -1,11 +1,20 @@
-"""Throughput, and the time lost to loading data."""
+"""Callbacks that log how a run is going: its speed, its memory and the size of its gradients."""
 
+import mmap
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
+
 from stretto import Callback, ConfigError, State, arguments
+from stretto.functional.gradients import tensor_norms
+from stretto.modules import plain_name
 from stretto.state import Logger
+from stretto.time import Interval, TimeLike, parse_time
 
 
 class _Totals(NamedTuple):
@@ -89,3 +98,85 @@ class SpeedMonitor(Callback):
 
 def _optional(value: float | None, argument: str) -> float | None:
     return None if value is None else arguments.positive(value, f"SpeedMonitor's {argument}")
+
+
+class MemoryMonitor(Callback):
+    """Logs this process's memory in bytes, under `memory/`, at each multiple of `every` and at the end of the run.
+
+    It asks the allocator and the system, so it never waits for the device, and it resets no peak.
+    """
+
+    def __init__(self, *, every: TimeLike = "10ba") -> None:
+        self.every = parse_time(every, "every")
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        state.clock.check(self.every, "MemoryMonitor's every", continuous=False)
+        self._interval = Interval(self.every, state.clock)
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if self._interval.due() or state.clock.finished:
+            sizes = _on_host() | _on_device(state.device)
+            logger.log_metrics({f"memory/{name}_bytes": size for name, size in sizes.items()})
+
+    epoch_end = batch_end  # Only there is an epoch of unknown length seen to be over.
+
+
+def _on_host() -> dict[str, int]:
+    sizes = {}
+    with suppress(OSError):  # Only Linux has the file.
+        sizes["host"] = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    if sys.platform != "win32":
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        sizes["host_peak"] = max(peak, sizes.get("host", 0))  # The system's own peak lags a little.
+    return sizes
+
+
+def _on_device(device: torch.device) -> dict[str, int]:
+    if device.type == "mps":
+        return {"allocated": torch.mps.current_allocated_memory(), "reserved": torch.mps.driver_allocated_memory()}
+    if device.type != "cuda":
+        return {}
+    stats = torch.cuda.memory_stats(device)
+    return {
+        "allocated": stats["allocated_bytes.all.current"],
+        "allocated_peak": stats["allocated_bytes.all.peak"],
+        "reserved": stats["reserved_bytes.all.current"],
+    }
+
+
+class GradientMonitor(Callback):
+    """Logs `gradients/norm`, the norm of the gradients as the optimizer gets them: unscaled, and after any clipping.
+
+    Args:
+        per_parameter: Whether to log `gradients/norm/<name>` too. Under FSDP, every process must then have it.
+        every: The first step of each such period is measured.
+    """
+
+    def __init__(self, *, per_parameter: bool = False, every: TimeLike = "1ba") -> None:
+        self.per_parameter = arguments.flag(per_parameter, "GradientMonitor's per_parameter")
+        self.every = parse_time(every, "every")
+        self._period: int | None = None
+
+    def init(self, state: State, logger: Logger) -> None:
+        self._period = None
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        state.clock.check(self.every, "GradientMonitor's every", continuous=False)
+
+    def before_step(self, state: State, logger: Logger) -> None:
+        if (period := int(state.clock.periods(self.every))) == self._period:
+            return
+        self._period = period
+        logger.log_metrics({"gradients/norm": state.gradient_norm})
+        named = state.model.named_parameters() if self.per_parameter else ()
+        if gradients := {plain_name(name): each.grad for name, each in named if each.grad is not None}:
+            norms = zip(gradients, tensor_norms(list(gradients.values())), strict=True)
+            logger.log_metrics({f"gradients/norm/{name}": norm for name, norm in norms})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"period": self._period}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._period = state["period"]

@@ -1,13 +1,14 @@
-"""Clipping gradients by element and by unit. Each works on shards and on sparse gradients, and reads no value."""
+"""Measuring and clipping gradients, which may be sparse, in half precision or sharded. No value is read on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from stretto import arguments
-from stretto.functional.norms import tensor_norms, widened
-from stretto.parallel.shards import local
+from stretto.parallel.shards import is_sharded, local
 
 _LEAST_WEIGHT_NORM = 1e-3  # The paper's. Without it a parameter that starts at zero could never leave.
 
@@ -56,3 +57,22 @@ def _row_norms(tensor: Tensor) -> Tensor:
 def _factors(weight_norms: Tensor, gradient_norms: Tensor, ratio: float) -> Tensor:
     limits = ratio * weight_norms.clamp(min=_LEAST_WEIGHT_NORM)
     return torch.where(gradient_norms > limits, limits / gradient_norms, 1)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """`tensor` in at least float32, in which its squares can be summed."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@torch.no_grad()
+def tensor_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """The Euclidean norm of each, stacked. If they are sharded, every process must call it, and one message serves."""
+    values = (each.coalesce().values() if each.is_sparse else local(each) for each in tensors)
+    norms = torch.stack([torch.linalg.vector_norm(widened(each)) for each in values])
+    sharded: dict[int, Any] = {index: each for index, each in enumerate(tensors) if is_sharded(each)}
+    if not sharded:
+        return norms
+    totals = norms.square()
+    dist.all_reduce(totals, group=next(iter(sharded.values())).device_mesh.get_group())
+    totals.sqrt_()
+    return torch.stack([(totals if index in sharded else norms)[index] for index in range(len(tensors))])
