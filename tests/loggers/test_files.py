@@ -6,7 +6,7 @@ import fsspec
 import pytest
 
 from stretto import Event
-from stretto.loggers import CSVLogger, TensorBoardLogger, courier, csv_file
+from stretto.loggers import CSVLogger, TensorBoardLogger, csv_file, sender
 from tests.loggers.trackers import read_csv, read_tensorboard
 from tests.support import Watch, make_trainer
 
@@ -34,7 +34,7 @@ def test_a_row_that_a_kill_cut_short_is_written_again(tmp_path):
 
 
 def test_rows_are_appended_while_the_run_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(courier, "_LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(sender, "_LONGEST_PAUSE", 0.01)
     path = tmp_path / "log.csv"
 
     def wait_for_the_last_row(state):
@@ -50,7 +50,7 @@ def test_a_stalled_disk_never_holds_training_and_a_full_queue_is_made_up_from_th
     has_run_dir, tmp_path, monkeypatch, recwarn
 ):
     ended, really_open = threading.Event(), csv_file._Table.open
-    monkeypatch.setattr(courier, "_MOST_WAITING", 3)
+    monkeypatch.setattr(sender, "_MOST_WAITING", 3)
     monkeypatch.setattr(csv_file._Table, "open", lambda *arguments: ended.wait() and really_open(*arguments))
     release = Watch(Event.FIT_END, lambda state: ended.set())
     fit(8, CSVLogger(tmp_path / "log.csv"), release, run_dir=tmp_path / "run" if has_run_dir else None)

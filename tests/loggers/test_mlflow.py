@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from stretto import Event
-from stretto.loggers import MLflowLogger, courier
+from stretto.loggers import MLflowLogger, sender
 from tests.loggers.trackers import mlflow_runs, read_mlflow
 from tests.support import Watch, make_trainer
 
@@ -66,14 +66,14 @@ def test_a_database_gets_the_name_tags_status_and_changed_settings(tmp_path):
 def test_a_server_that_is_down_is_one_warning_and_gets_every_line_once_it_is_up(
     tmp_path, port, start_server, monkeypatch
 ):
-    monkeypatch.setattr(courier, "_LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr(sender, "_LONGEST_PAUSE", 0.05)
     uri = f"http://127.0.0.1:{port}"
     with pytest.warns(RuntimeWarning, match="MLflowLogger failed .*127.0.0.1"):
         assert fit(tmp_path, uri, 2).batch == 2
 
     def start_after_a_failure(state):
         if state.step == 4:
-            while state.callbacks[0]._courier.trouble is None:
+            while state.callbacks[0]._sender.problem is None:
                 time.sleep(0.02)
             start_server()
 

@@ -80,7 +80,7 @@ def test_the_default_run_fires_every_event():
     assert check_algorithm(idle) is None
 
 
-def test_dropout_in_a_second_pass_and_new_layers_are_not_blamed_on_the_algorithm():
+def test_dropout_in_a_second_pass_and_new_layers_are_not_reported_against_the_algorithm():
     again = Do(Event.AFTER_LOSS, Access(reads={"batch", "parameters"}), lambda s: s.compute_loss(s.batch))
     assert check_algorithm(again, model=mlp(dropout=0.5), train_dataloader=batches()) is None
     grow = Do(Event.INIT, Access(writes={"architecture"}), lambda state: state.model.append(nn.Linear(4, 4)))

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from stretto.cli.blame import arose_in_users_code
 from stretto.cli.demo import demo
 from stretto.cli.export import export
 from stretto.cli.inspect import inspect
 from stretto.cli.report import report
 from stretto.cli.run_file.commands import check, train
+from stretto.cli.tracebacks import arose_in_users_code
 from stretto.errors import StrettoError
 
 _COMMANDS = (train, check, inspect, export, report, demo)

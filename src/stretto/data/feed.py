@@ -106,7 +106,7 @@ def length_of(source: Any) -> int | None:
         return None
 
 
-def announce_epoch(target: object, epoch: int) -> bool:
+def call_set_epoch(target: object, epoch: int) -> bool:
     """Call `target.set_epoch(epoch)` if there is such a method, and say whether there was."""
     set_epoch = getattr(target, "set_epoch", None)
     if callable(set_epoch):
@@ -114,7 +114,7 @@ def announce_epoch(target: object, epoch: int) -> bool:
     return callable(set_epoch)
 
 
-class ReadyFeed(Feed):
+class ListFeed(Feed):
     """Hands out the list's own items. No code of the user's runs, so no generator is switched."""
 
     def __init__(self, batches: Sequence[Any], name: str) -> None:

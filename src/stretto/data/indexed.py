@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from stretto.arguments import count
-from stretto.data.feed import Feed, Transform, announce_epoch, length_of
+from stretto.data.feed import Feed, Transform, call_set_epoch, length_of
 from stretto.data.order import Indices, Order, SamplerOrder
 from stretto.data.reading import SampleReader, TensorReader
 from stretto.data.workers import ReadingWorkers, Task, WorkerOptions, pinned
@@ -56,7 +56,7 @@ class IndexedFeed(Feed):
     def start_epoch(self, epoch: int) -> None:
         dataset = self._reader.dataset
         with self._generators.seeded(derive_seed(self._seed, "epoch", epoch)):
-            announced = announce_epoch(dataset, epoch)
+            announced = call_set_epoch(dataset, epoch)
         length = length_of(dataset)
         if announced or length != self._length or not self._options.persistent_workers:
             self.close()  # Workers hold copies of the dataset as it was.

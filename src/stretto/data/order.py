@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stretto.data.feed import announce_epoch, length_of
+from stretto.data.feed import call_set_epoch, length_of
 from stretto.seeding import RandomStream, derive_seed
 
 Indices = range | list[Any] | np.ndarray[Any, Any]
@@ -124,7 +124,7 @@ class SamplerOrder(Order):
         with self._own_randomness():
             if announce:
                 for sampler in samplers:
-                    announce_epoch(sampler, epoch)
+                    call_set_epoch(sampler, epoch)
             self.length = length_of(self._sampler)
 
     @contextmanager

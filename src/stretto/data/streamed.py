@@ -9,7 +9,7 @@ from torch import Tensor, strided
 from torch.utils.data import DataLoader
 
 from stretto.data.batch import map_tensors, tensors_in
-from stretto.data.feed import Feed, announce_epoch, length_of
+from stretto.data.feed import Feed, call_set_epoch, length_of
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, is_stock, iterate_afresh
 from stretto.errors import CheckpointError, DataError
@@ -127,7 +127,7 @@ class StreamedFeed(Feed):
         self._let_go()
         if state["batches"] and not state["exhausted"] and kept is None:
             with self._generators.seeded(self._seed):
-                self._announce(state["epoch"])
+                self._set_epoch(state["epoch"])
             for what, now in self._layout().items():
                 self._check_saved(what, state["layout"].get(what), now)
         self._epoch, self._drawn, self.exhausted = state["epoch"], state["batches"], state["exhausted"]
@@ -166,15 +166,15 @@ class StreamedFeed(Feed):
         if self.exhausted and self._drawn:
             raise self._ended_early()
 
-    def _announce(self, epoch: int) -> None:
+    def _set_epoch(self, epoch: int) -> None:
         self._generators.seed(self._seed_at("start", epoch))
-        if not announce_epoch(self._source, epoch) and self._loader is not None:
+        if not call_set_epoch(self._source, epoch) and self._loader is not None:
             for part in (getattr(self._loader, "dataset", None), *nested_samplers(self._loader)[1:]):
-                announce_epoch(part, epoch)
+                call_set_epoch(part, epoch)
         self._length = length_of(self._source)
 
     def _iterate(self, epoch: int, kept: Mapping[str, Any] | None) -> Iterator[Any]:
-        self._announce(epoch)  # First, because set_epoch may rewind the source.
+        self._set_epoch(epoch)  # First, because set_epoch may rewind the source.
         if kept is not None:
             self._stateful.load_state_dict(deepcopy(kept["state"]))
         if self._loader is not None and is_stock(self._loader):

@@ -1,4 +1,4 @@
-"""torch's loader workers, made deaf to signals and quick to end. Most use of the DataLoader's internals is here.
+"""torch's loader workers, made to ignore signals and end quickly. Most use of the DataLoader's internals is here.
 
 Ctrl-C and a scheduler's SIGTERM go to the whole process group. The main process answers by finishing its step and
 saving, which it cannot do if its workers die first. So workers ignore both, and are ended in other ways: by `close`,

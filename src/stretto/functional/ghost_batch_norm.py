@@ -29,7 +29,7 @@ def apply_ghost_batch_norm(model: nn.Module, ghost_batch_size: int = 32, modules
     size = checked_size(ghost_batch_size)
     norms = [each for each in inside(select(model, modules)) if isinstance(each, _NORMS) and _takes_one_input(each)]
     for norm in norms:
-        wrap(norm, _Ghosts(size))
+        wrap(norm, _GhostNorm(size))
     return report(
         model,
         norms,
@@ -48,7 +48,7 @@ def _takes_one_input(norm: nn.Module) -> bool:
     return len(inspect.signature(type(norm).forward).parameters) == 2
 
 
-class _Ghosts(Wrapper):
+class _GhostNorm(Wrapper):
     level = Level.LAYER
 
     def __init__(self, size: int) -> None:

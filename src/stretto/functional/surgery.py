@@ -49,15 +49,15 @@ def replace_modules(
         for name, parameter in new.named_parameters():
             if parameter in before or parameter in homes:
                 continue
-            namesake = named[old].get(name)
-            relatives = [namesake] if namesake is not None else list(named[old].values()) or list(before)
+            same_name = named[old].get(name)
+            relatives = [same_name] if same_name is not None else list(named[old].values()) or list(before)
             held = [each for each in relatives if each in homes]
             if not held:  # The user keeps this part of the model out of training.
                 continue
             relative = next((each for each in held if (each.ndim > 1) == (parameter.ndim > 1)), held[0])
             optimizer, group = homes[parameter] = homes[relative]
             state = None
-            if relative is namesake and relative in gone:
+            if relative is same_name and relative in gone:
                 state = _inherited(optimizer.state.get(relative), relative, parameter, resize_state)
                 group["params"].insert([id(each) for each in group["params"]].index(id(relative)), parameter)
             else:

@@ -8,19 +8,18 @@ from typing import Any
 
 from stretto import Callback, ConfigError, State
 from stretto.arguments import positive
-from stretto.loggers.courier import Courier
 from stretto.loggers.destination import Destination, Outcome, Row
-from stretto.loggers.receipt import Receipt
+from stretto.loggers.sender import BackgroundSender, SyncState
 from stretto.state import Logger
 from stretto.storage import Place
 
 
 class TrackerLogger(Callback):
-    """Hands each metrics line of process 0 to a courier. A subclass says where it goes."""
+    """Hands each metrics line of process 0 to a background sender. A subclass says where it goes."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = positive(timeout, f"{type(self).__name__}'s timeout")
-        self._courier: Courier | None = None
+        self._sender: BackgroundSender | None = None
         self._logged = 0
 
     def _destination(self) -> Destination:
@@ -29,10 +28,10 @@ class TrackerLogger(Callback):
     def init(self, state: State, logger: Logger) -> None:
         self._logged = 0
         self._run_dir = None if state.run_dir is None else Place.of(state.run_dir, "run_dir")
-        namesakes = [callback for callback in state.callbacks if callback.name == self.name]
-        number = f"-{namesakes.index(self) + 1}" if namesakes[0] is not self else ""
+        same_name = [callback for callback in state.callbacks if callback.name == self.name]
+        number = f"-{same_name.index(self) + 1}" if same_name[0] is not self else ""
         file_name = re.sub(r"[^\w-]", "_", self.name) + f"{number}.json"
-        self._receipt = Receipt(None if self._run_dir is None else self._run_dir / "loggers" / file_name)
+        self._sync_state = SyncState(None if self._run_dir is None else self._run_dir / "loggers" / file_name)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._outcome: Outcome = "failed"
@@ -40,25 +39,27 @@ class TrackerLogger(Callback):
         self._warned = False
         if state.rank == 0:
             destination = self._destination()
-            self._courier = Courier(destination, self._receipt, self._run_dir, state.settings, state.step, self._logged)
+            self._sender = BackgroundSender(
+                destination, self._sync_state, self._run_dir, state.settings, state.step, self._logged
+            )
 
     def metrics_line(self, state: State, line: Mapping[str, Any]) -> None:
         if self._outcome != "stopped":  # The line after a stop is one that the next fit takes back.
             self._logged = line["batch"]
-        if self._courier is not None:
+        if self._sender is not None:
             row = Row.of(line)
-            self._courier.put(row.without(self._previous))
+            self._sender.put(row.without(self._previous))
             self._previous = row
-            self._warn(self._courier.trouble)
+            self._warn(self._sender.problem)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self._outcome = "finished" if state.clock.finished else "stopped"
 
     def close(self) -> None:
-        courier, self._courier = self._courier, None
-        if courier is not None:
-            courier.close(self._outcome, self.timeout)
-            self._warn(courier.trouble)
+        sender, self._sender = self._sender, None
+        if sender is not None:
+            sender.close(self._outcome, self.timeout)
+            self._warn(sender.problem)
 
     def state_dict(self) -> dict[str, Any]:
         return {"logged": self._logged}
@@ -75,8 +76,8 @@ class TrackerLogger(Callback):
             raise ConfigError(f'{kind} has nowhere to write. Give the Trainer a run_dir, or use {kind}("{default}").')
         return self._run_dir / default
 
-    def _warn(self, trouble: str | None) -> None:
-        if trouble is None or self._warned:
+    def _warn(self, problem: str | None) -> None:
+        if problem is None or self._warned:
             return
         self._warned = True
         consequence = (
@@ -84,4 +85,4 @@ class TrackerLogger(Callback):
             if self._run_dir is None
             else "metrics.jsonl has every line, and what the tracker lacks is sent once it answers, after a resume too"
         )
-        warnings.warn(f"{self.name} {trouble}. Training is not affected; {consequence}.", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"{self.name} {problem}. Training is not affected; {consequence}.", RuntimeWarning, stacklevel=2)

@@ -26,7 +26,7 @@ class Row(NamedTuple):
         return cls(line["batch"], values, time.time())
 
     def without(self, earlier: Self | None) -> Self:
-        """What is logged at `FIT_END` makes a second line for the last batch. A tracker needs only its news."""
+        """What is logged at `FIT_END` makes a second line for the last batch. A tracker needs only the new names."""
         if earlier is None or earlier.batch != self.batch:
             return self
         return self._replace(values={name: value for name, value in self.values.items() if name not in earlier.values})
@@ -41,7 +41,7 @@ class Start:
         name: That of the run's folder, if it has one.
         settings: As `run.json` has them.
         logged: The batch of the last line that still counts. Later ones are about to be trained again.
-        delivered: The batch of the last line known to have been sent, if any fit has left word.
+        delivered: The batch of the last line known to have been sent, if any fit has saved it.
     """
 
     identity: str

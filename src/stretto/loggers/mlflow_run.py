@@ -50,10 +50,12 @@ class MLflowLogger(TrackerLogger):
 
     def _destination(self) -> Destination:
         tags = {str(key): str(value) for key, value in (self.tags or {}).items()}
-        return _Relay(self.run_name, {"tracking_uri": self.tracking_uri, "experiment": self.experiment, "tags": tags})
+        return _ClientProcess(
+            self.run_name, {"tracking_uri": self.tracking_uri, "experiment": self.experiment, "tags": tags}
+        )
 
 
-class _Relay(Destination):
+class _ClientProcess(Destination):
     """Talks to MLflow's client in a process of its own.
 
     The client can't be interrupted, waits minutes for a silent server, and draws from Python's global generator,

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from stretto import ConfigError, ConflictError, DataError, StrettoError, Trainer
-from stretto.cli.blame import arose_in_users_code
 from stretto.cli.run_file.annotations import NO_FIT, Wanted
 from stretto.cli.run_file.checking import FAILED, Call, Group, check
 from stretto.cli.run_file.document import Document
 from stretto.cli.run_file.nodes import Scalar
 from stretto.cli.run_file.problems import Problems, RunFileError, Where
+from stretto.cli.tracebacks import arose_in_users_code
 from stretto.loop.setup.settings import checked_seed, instance_of
 from stretto.seeding import GlobalGenerators
 

@@ -17,7 +17,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from stretto.data.feed import Feed, ReadyFeed
+from stretto.data.feed import Feed, ListFeed
 from stretto.data.indexed import IndexedFeed
 from stretto.data.loader import Loader, loader_feed
 from stretto.data.order import BatchSamplerOrder, DatasetOrder, Order, SamplerOrder, nested_samplers
@@ -33,7 +33,7 @@ def open_feed(
     """This process's feed from `source`, the argument called `name`. No sample is read."""
     _check_source(source, name)
     if type(source) in (list, tuple):
-        return ReadyFeed(source, name)
+        return ListFeed(source, name)
     pin = (pin_memory or (is_stock(source) and source.pin_memory)) and can_pin()
     if _iterates_like(source, Loader):
         return loader_feed(source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=pin)

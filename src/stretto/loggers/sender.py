@@ -1,39 +1,78 @@
-"""Carries rows to a tracker on a thread of its own, so that training never waits for one."""
+"""Sends rows to a tracker on a thread of its own, so that training never waits for one, and saves how far it got."""
 
+import json
 import threading
 import time
+import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from stretto.history import recorded_lines
 from stretto.loggers.destination import Destination, Outcome, Row, Start
-from stretto.loggers.receipt import Receipt
 from stretto.storage import Place
 
+# A run that starts over with nothing but these changed would log the same values again.
+_IGNORED_SETTINGS = ("callbacks", "checkpoints")
 _MOST_WAITING = 10_000
 _ROWS_AT_ONCE = 1000
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
-class Courier:
+class SyncState:
+    """Which tracker run is this run's, and how far it has been sent.
+
+    It is kept outside the checkpoints, since a run can be killed before its first one. Without a `file` it lasts as
+    long as the Trainer.
+
+    Attributes:
+        identity: Names the run to the tracker.
+        delivered: The last batch that was sent, or None before the tracker is first reached.
+    """
+
+    def __init__(self, file: Place | None) -> None:
+        self._file = file
+        self._settings: dict[str, Any] = {}
+        self.identity = uuid.uuid4().hex
+        self.delivered: int | None = None
+
+    def load(self, settings: Mapping[str, Any], from_scratch: bool) -> None:
+        """Take up the earlier tracker run, unless the folder is starting over as another experiment."""
+        self._settings = {key: value for key, value in settings.items() if key not in _IGNORED_SETTINGS}
+        if self._file is not None:
+            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+                saved = json.loads(self._file.read())
+                if not from_scratch or saved["settings"] == self._settings:
+                    self.identity, self.delivered = saved["identity"], saved["delivered"]
+        self.save(self.delivered)
+
+    def save(self, delivered: int | None) -> None:
+        self.delivered = delivered
+        if self._file is not None:
+            self._file.parent.make_folder()
+            facts = {"identity": self.identity, "delivered": delivered, "settings": self._settings}
+            self._file.replace(json.dumps(facts).encode())
+
+
+class BackgroundSender:
     """Delivers one fit's rows in order. What it missed or had no room for, it fetches from `metrics.jsonl`.
 
     Attributes:
-        trouble: The first thing that went wrong, as the end of a sentence.
+        problem: The first thing that went wrong, as the end of a sentence.
     """
 
     def __init__(
         self,
         destination: Destination,
-        receipt: Receipt,
+        sync_state: SyncState,
         run_dir: Place | None,
         settings: dict[str, Any],
         step: int,
         logged: int,
     ) -> None:
-        self._destination, self._receipt, self._run_dir = destination, receipt, run_dir
+        self._destination, self._sync_state, self._run_dir = destination, sync_state, run_dir
         self._settings, self._step, self._logged = settings, step, logged
         self._lock = threading.Lock()
         self._waiting: deque[Row] = deque()
@@ -44,7 +83,7 @@ class Courier:
         self._outcome: Outcome = "failed"
         self._closing, self._abandoned = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="stretto-logger", daemon=True)
-        self.trouble: str | None = None
+        self.problem: str | None = None
 
     def put(self, row: Row) -> None:
         self._start()
@@ -80,8 +119,8 @@ class Courier:
             last_round, began = self._closing.is_set(), time.monotonic()
             try:
                 self._deliver()
-                self._leave_word()
-                # A slow tracker gets fewer and larger parcels, and takes little of the interpreter's time.
+                self._save_progress()
+                # A slow tracker gets fewer and larger chunks, and takes little of the interpreter's time.
                 pause = 10 * (time.monotonic() - began)
             except Exception as error:
                 self._note_failure(error)
@@ -102,8 +141,8 @@ class Courier:
                 missed, rows = self._missed, list(islice(self._waiting, _ROWS_AT_ONCE))
             if self._held < missed:
                 recorded = self._recorded(self._held, missed)
-                while not self._abandoned and (parcel := list(islice(recorded, _ROWS_AT_ONCE))):
-                    self._send(parcel)
+                while not self._abandoned and (chunk := list(islice(recorded, _ROWS_AT_ONCE))):
+                    self._send(chunk)
                 self._held = missed
                 continue
             self._send([row for row in rows if row.batch > self._already_there])
@@ -115,18 +154,20 @@ class Courier:
                 return
 
     def _open(self) -> int:
-        receipt, name = self._receipt, None if self._run_dir is None else self._run_dir.name
-        receipt.load(self._settings, from_scratch=self._step == 0)
-        return self._destination.open(Start(receipt.identity, name, self._settings, self._logged, receipt.delivered))
+        sync_state, name = self._sync_state, None if self._run_dir is None else self._run_dir.name
+        sync_state.load(self._settings, from_scratch=self._step == 0)
+        return self._destination.open(
+            Start(sync_state.identity, name, self._settings, self._logged, sync_state.delivered)
+        )
 
     def _send(self, rows: Sequence[Row]) -> None:
         if rows:
             self._destination.send(rows)
             self._held = self._sent = rows[-1].batch
 
-    def _leave_word(self) -> None:
-        if self._sent not in (None, self._receipt.delivered):
-            self._receipt.save(self._sent)
+    def _save_progress(self) -> None:
+        if self._sent not in (None, self._sync_state.delivered):
+            self._sync_state.save(self._sent)
 
     def _recorded(self, after: int, through: int) -> Iterator[Row]:
         for line in () if self._run_dir is None else filter(None, recorded_lines(self._run_dir)):
@@ -138,5 +179,5 @@ class Courier:
     def _note_failure(self, error: Exception) -> None:
         self._note(f"failed ({type(error).__name__}: {' '.join(str(error).split())[:300]})")
 
-    def _note(self, trouble: str) -> None:
-        self.trouble = self.trouble or trouble
+    def _note(self, problem: str) -> None:
+        self.problem = self.problem or problem
