@@ -61,6 +61,15 @@ class ResNet(nn.Module):
         return self.head(F.avg_pool2d(self.layer2(self.layer1(self.stem(x))), 2).view(len(x), -1))
 
 
+class Residual(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return x + self.layer(x.tanh())
+
+
 class Formula(nn.Module):
     """A module whose forward pass is `formula(self, x)`."""
 

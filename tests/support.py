@@ -1,13 +1,14 @@
 """Small models, data and plug-ins that many tests share."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stretto import Algorithm, Callback, Event, Trainer
+from stretto import Access, Algorithm, Callback, Event, Trainer
 
 
 def mlp(seed=0, *, dropout=0.0, batch_norm=False):
@@ -66,6 +67,23 @@ class Watch(Callback):
     def __init__(self, event, read):
         self.seen = []
         setattr(self, Event(event).value, lambda state, logger: self.seen.append(read(state)))
+
+
+class Halved(Algorithm):
+    """Evaluates with half of each parameter."""
+
+    access = {Event.AFTER_STEP: Access(reads={"parameters"})}
+
+    def apply(self, event, state, logger):
+        pass
+
+    @contextmanager
+    def eval_weights(self, state):
+        for parameter in state.model.parameters():
+            parameter.data /= 2
+        yield
+        for parameter in state.model.parameters():
+            parameter.data *= 2
 
 
 class Do(Algorithm):

@@ -10,7 +10,7 @@ from stretto import Event, Loader
 from stretto import algorithms as a
 from stretto.functional import onednn_linear
 from stretto.schedules import Linear
-from tests.networks import seeded
+from tests.networks import Residual, seeded
 from tests.support import Watch, make_trainer
 
 
@@ -63,15 +63,6 @@ RECIPES = {
     "LayerFreezing SAM SequenceLengthWarmup StochasticDepth",
 }
 RECIPES = {title: names.split() for title, names in RECIPES.items()}
-
-
-class Residual(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x):
-        return x + self.layer(x.tanh())
 
 
 class Network(nn.Module):

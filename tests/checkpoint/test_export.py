@@ -1,32 +1,14 @@
 import os
-from contextlib import contextmanager
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from stretto import Access, Algorithm, CheckpointError, Checkpoints, Event, Trainer
+from stretto import CheckpointError, Checkpoints, Trainer
 from stretto.storage import Place
 from tests.checkpoint.runs import flip, folder, make_run, saved_steps, unbroken
-from tests.support import assert_same_bits, batches, make_trainer, metrics_lines, mlp, weights
-
-
-class Halved(Algorithm):
-    """Evaluates with half of each parameter."""
-
-    access = {Event.AFTER_STEP: Access(reads={"parameters"})}
-
-    def apply(self, event, state, logger):
-        pass
-
-    @contextmanager
-    def eval_weights(self, state):
-        for parameter in state.model.parameters():
-            parameter.data /= 2
-        yield
-        for parameter in state.model.parameters():
-            parameter.data *= 2
+from tests.support import Halved, assert_same_bits, batches, make_trainer, metrics_lines, mlp, weights
 
 
 def awkward(seed, tied=True):

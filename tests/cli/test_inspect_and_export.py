@@ -1,7 +1,6 @@
 import json
 import shutil
 import uuid
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -9,25 +8,11 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from stretto import Access, Algorithm, Checkpoints, Event
+from stretto import Checkpoints
 from tests.cli.commands import started
-from tests.support import assert_same_bits, batches, make_trainer, metrics_lines, mlp
+from tests.support import Halved, assert_same_bits, batches, make_trainer, metrics_lines, mlp
 
 SCORES = [0.1, 0.9, 0.5, 0.3]  # At steps 2, 4, 6 and 8.
-
-
-class Halved(Algorithm):
-    access = {Event.AFTER_STEP: Access(reads={"parameters"})}
-
-    def apply(self, event, state, logger):
-        pass
-
-    @contextmanager
-    def eval_weights(self, state):
-        weight = next(state.model.parameters())
-        weight.data /= 2
-        yield
-        weight.data *= 2
 
 
 def train(run_dir, steps=8, best="eval/score"):

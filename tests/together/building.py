@@ -14,7 +14,7 @@ from torch.utils import data
 from stretto import Checkpoints, ComposableScheduler, Loader, LossScaleOptions, Trainer, algorithms, schedules
 from stretto import callbacks as built_in_callbacks
 from stretto.loggers import CSVLogger
-from tests.networks import seeded
+from tests.networks import Residual, seeded
 from tests.resume.workload import Tally
 
 CLASSES, LENGTH, WIDTH = 5, 6, 8
@@ -41,15 +41,6 @@ def collate(structure, samples):
         return (dict if structure == "dict" else UserDict)(inputs=inputs, labels=targets)
     kinds = {"tuple": lambda *both: both, "list": lambda *both: list(both), "namedtuple": Pair, "dataclass": Record}
     return kinds[structure](inputs, targets)
-
-
-class Residual(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x):
-        return x + self.layer(x.tanh())
 
 
 class Network(nn.Module):
