@@ -84,7 +84,7 @@ class SamplerOrder(Order):
         self._reset(0)
 
     def begin(self, epoch: int) -> None:
-        self._reset(epoch, announce=True)
+        self._reset(epoch, set_epoch=True)
 
     def batch_at(self, position: int, size: int) -> Indices:
         self.reaches(position + size)
@@ -110,7 +110,7 @@ class SamplerOrder(Order):
         self._window.extend(items)
         return len(self._window) - before
 
-    def _reset(self, epoch: int, announce: bool = False) -> None:
+    def _reset(self, epoch: int, set_epoch: bool = False) -> None:
         seed = derive_seed(self._seed, "order", epoch)
         samplers = nested_samplers(self._sampler)
         self._stream = RandomStream(seed=seed)
@@ -122,7 +122,7 @@ class SamplerOrder(Order):
         ]
         self._items, self._window, self._start, self._ended = None, [], 0, False
         with self._own_randomness():
-            if announce:
+            if set_epoch:
                 for sampler in samplers:
                     call_set_epoch(sampler, epoch)
             self.length = length_of(self._sampler)
@@ -167,8 +167,8 @@ class BatchSamplerOrder(SamplerOrder):
             self._ends.append(self._start + len(self._window))
         return len(self._ends) - before
 
-    def _reset(self, epoch: int, announce: bool = False) -> None:
-        super()._reset(epoch, announce)
+    def _reset(self, epoch: int, set_epoch: bool = False) -> None:
+        super()._reset(epoch, set_epoch)
         self._ends: list[int] = []
         self._batches_passed = 0
 

@@ -10,7 +10,7 @@ from torch.optim import Adagrad, Optimizer
 from stretto import ConfigError
 
 Resize = Callable[[Tensor, Tensor], Tensor]
-_Homes = dict[Tensor, tuple[Optimizer, dict[str, Any]]]
+_Owners = dict[Tensor, tuple[Optimizer, dict[str, Any]]]
 
 
 def replace_modules(
@@ -36,7 +36,7 @@ def replace_modules(
     """
     places = _places(model, replacements)
     optimizers = (optimizers,) if isinstance(optimizers, Optimizer) else tuple(optimizers)
-    homes: _Homes = {p: (each, group) for each in optimizers for group in each.param_groups for p in group["params"]}
+    owners: _Owners = {p: (each, group) for each in optimizers for group in each.param_groups for p in group["params"]}
     labels = _labels(optimizers)
     before = dict.fromkeys(model.parameters())
     named = {old: dict(old.named_parameters()) for old in replacements}
@@ -47,15 +47,15 @@ def replace_modules(
 
     for old, new in replacements.items():
         for name, parameter in new.named_parameters():
-            if parameter in before or parameter in homes:
+            if parameter in before or parameter in owners:
                 continue
             same_name = named[old].get(name)
             relatives = [same_name] if same_name is not None else list(named[old].values()) or list(before)
-            held = [each for each in relatives if each in homes]
+            held = [each for each in relatives if each in owners]
             if not held:  # The user keeps this part of the model out of training.
                 continue
             relative = next((each for each in held if (each.ndim > 1) == (parameter.ndim > 1)), held[0])
-            optimizer, group = homes[parameter] = homes[relative]
+            optimizer, group = owners[parameter] = owners[relative]
             state = None
             if relative is same_name and relative in gone:
                 state = _inherited(optimizer.state.get(relative), relative, parameter, resize_state)

@@ -12,7 +12,7 @@ from stretto.extras import require
 from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination, Outcome, Row, Start
 
-# The file is in LevelDB's log format, for which wandb has no reader in Python.
+# An offline run's file is in LevelDB's log format, for which wandb has no reader in Python.
 _MAGIC, _FILE_HEADER, _BLOCK = b":W&B", 7, 2**15
 _CHUNK_HEADER = struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4
@@ -80,7 +80,7 @@ class _Run(Destination):
     def _held_offline(self, start: Start) -> int:
         """The earlier fits' files know best, but they may have been synced and removed."""
         settings = self._run.settings
-        saved = last_saved_batch(Path(settings.wandb_dir), self._run.id, Path(settings.sync_file))
+        saved = _last_saved_batch(Path(settings.wandb_dir), self._run.id, Path(settings.sync_file))
         return (start.delivered or 0) if saved is None else saved
 
     def send(self, rows: Sequence[Row]) -> None:
@@ -93,8 +93,11 @@ class _Run(Destination):
         self._run.finish(exit_code=int(outcome == "failed"))
 
 
-def last_saved_batch(wandb_dir: Path, run_id: str, own_file: Path) -> int | None:
-    """The last batch in the files of earlier fits, or None if there are none that can be read."""
+def _last_saved_batch(wandb_dir: Path, run_id: str, own_file: Path) -> int | None:
+    """The last batch in the files of earlier fits, or None if there are none that can be read.
+
+    W&B buffers its file, so a kill loses rows that it had accepted.
+    """
     from google.protobuf.message import DecodeError
     from wandb.proto import wandb_internal_pb2
 

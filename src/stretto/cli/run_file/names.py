@@ -10,9 +10,9 @@ from typing import Any
 from stretto.cli.run_file.problems import closest, shorten
 from stretto.errors import ConfigError
 
-_HOMES = ("stretto", *(f"stretto.{name}" for name in ("algorithms", "schedules", "callbacks", "loggers", "parallel")))
-_TORCH_HOMES = ("torch.optim", "torch.nn", "torch.nn.functional", "torch.utils.data", "torch.optim.lr_scheduler")
-_COMPANIONS = ("datasets", "peft", "timm", "torchmetrics", "torchvision", "transformers")
+_OURS = ("stretto", *(f"stretto.{name}" for name in ("algorithms", "schedules", "callbacks", "loggers", "parallel")))
+_IN_TORCH = ("torch.optim", "torch.nn", "torch.nn.functional", "torch.utils.data", "torch.optim.lr_scheduler")
+_KNOWN_PACKAGES = ("datasets", "peft", "timm", "torchmetrics", "torchvision", "transformers")
 
 
 class UnknownNameError(ConfigError):
@@ -28,7 +28,7 @@ def find(name: str, modules: Path) -> Any:
     if not is_name(name):
         raise UnknownNameError(f"'{shorten(name)}' is no name. Write a built-in's, or module.name with no .py.")
     first, *rest = name.split(".")
-    built_in = {each: home for home in map(import_module, _HOMES) for each in home.__all__}
+    built_in = {each: module for module in map(import_module, _OURS) for each in module.__all__}
     if first in built_in:
         found = getattr(built_in[first], first)
     elif not rest:
@@ -61,14 +61,14 @@ def _imported(name: str) -> ModuleType | None:
 
 
 def _short_name_fix(name: str, built_in: list[str]) -> str:
-    in_torch = (f"{home.__name__}.{name}" for home in map(import_module, _TORCH_HOMES) if hasattr(home, name))
+    in_torch = (f"{module.__name__}.{name}" for module in map(import_module, _IN_TORCH) if hasattr(module, name))
     if near := next(in_torch, None) or closest(name, built_in):
         return f"Did you mean {near}?"
     return f"Anything else needs its module, as in my_module.{shorten(name)}."
 
 
 def _module_fix(name: str, modules: Path) -> str:
-    if name in _COMPANIONS:
+    if name in _KNOWN_PACKAGES:
         return f"Run: pip install {name}"
     if near := closest(name, ["torch", "stretto", *(each.name for each in pkgutil.iter_modules([str(modules)]))]):
         return f"Did you mean {near}?"
