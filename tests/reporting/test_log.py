@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.nn import functional as F
 from torch import nn
 
 from stretto import Access, Event, NonFiniteError

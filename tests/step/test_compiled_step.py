@@ -13,6 +13,8 @@ from torch.utils.data import TensorDataset
 from stretto import Access, ConfigError, Event, Loader, LossScaleOptions
 from stretto.algorithms import GradientClipping, HyperparameterSchedule, MixUp
 from stretto.schedules import Cosine, Linear
+from stretto.step import compiled as compiling
+from stretto.step import dynamo
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from stretto import ConfigError, ConflictError, DataError, StrettoError, Trainer
-from stretto.cli.blame import arose_in_users_code
 from stretto.cli.run_file.annotations import NO_FIT, Wanted
 from stretto.cli.run_file.checking import FAILED, Call, Group, check
 from stretto.cli.run_file.document import Document
 from stretto.cli.run_file.nodes import Scalar
 from stretto.cli.run_file.problems import Problems, RunFileError, Where
 from stretto.run.settings import checked_seed, instance_of
+from stretto.cli.tracebacks import arose_in_users_code
 from stretto.seeding import GlobalGenerators
 
 
