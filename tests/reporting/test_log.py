@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
-from torch.nn import functional as F
 from torch import nn
+from torch.nn import functional as F
 
 from stretto import Access, Event, NonFiniteError
 from stretto.algorithms import GradientClipping

@@ -15,8 +15,8 @@ from stretto.cli.run_file.checking import FAILED, Call, Group, check
 from stretto.cli.run_file.document import Document
 from stretto.cli.run_file.nodes import Scalar
 from stretto.cli.run_file.problems import Problems, RunFileError, Where
-from stretto.run.settings import checked_seed, instance_of
 from stretto.cli.tracebacks import arose_in_users_code
+from stretto.run.settings import checked_seed, instance_of
 from stretto.seeding import GlobalGenerators
 
 
