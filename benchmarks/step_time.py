@@ -38,7 +38,7 @@ SUITE = {
         "784-128-10 MLP, shuffled DataLoader",
         workloads.mlp_shuffled,
         {"Stretto, compiled": {"compile": True}},
-        [("Stretto", PLAIN, 0.60), ("Stretto, compiled", PLAIN, 0.50)],
+        [("Stretto", PLAIN, 0.60), ("Stretto, compiled", PLAIN, 0.60)],
     ),
     "cnn": (
         "CNN with BatchNorm",

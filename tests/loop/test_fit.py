@@ -88,7 +88,7 @@ def test_evaluation_and_logging_follow_any_unit_and_end_once(tmp_path, interval,
 
 
 def test_seconds_drive_the_end_and_the_intervals(monkeypatch):
-    monkeypatch.setattr("stretto.step.batches.Intake.lap", lambda self, step: 25.0)
+    monkeypatch.setattr("stretto.step.batches.BatchSource.lap", lambda self, step: 25.0)
     evaluated = steps_at(Event.EVAL_END)
     end = text_trainer(max_duration="3min", eval_interval="1min", callbacks=[evaluated]).fit()
     assert (end.batch, end.total_wct.total_seconds(), evaluated.seen) == (8, 200, [3, 5, 8])

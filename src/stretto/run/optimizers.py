@@ -83,7 +83,7 @@ def check_coverage(optimizers: tuple[Optimizer, ...], names: Mapping[Tensor, str
             f"No optimizer holds {', '.join(idle)}, which will not be trained. If a layer was added after the "
             "optimizer was built, pass optimizers=lambda model: ...; if it is meant to be frozen, call "
             "requires_grad_(False) on it.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 
