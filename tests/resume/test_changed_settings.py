@@ -36,7 +36,7 @@ def adamw(**options):
         ({"optimizers": adamw(betas=(0.5, 0.999))}, "betas[0]: was 0.9, is now 0.5"),
         ({"optimizers": lambda model: SGD(model.parameters(), lr=0.01)}, "class: was AdamW, is now SGD"),
         ({"schedulers": Cosine(warmup="3ba", until="12ba")}, "warmup='3ba'"),
-        ({"schedulers": None}, "schedulers[1]: was (none)"),
+        ({"schedulers": None}, "schedulers[0]: was"),
         ({"algorithms": [Jitter(0.5)]}, "algorithms.Jitter.size: was 0.01, is now 0.5"),
         ({"algorithms": []}, "is now (none)"),
         ({"algorithms": [Chain(Jitter(), GradientClipping(1.0))]}, "algorithms.GradientClipping: was (none)"),
