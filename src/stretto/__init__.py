@@ -19,6 +19,7 @@ _HOMES = {
     "checkpoint": ("Checkpoints",),
     "data": ("BatchSpec", "Loader"),
     "events": ("Event",),
+    "mean": ("Mean",),
     "optim": ("LossScaleOptions", "LossScaleState", "LossScaler"),
     "parallel": ("Precision",),
     "schedules": ("ComposableScheduler",),
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from stretto.checkpoint import Checkpoints
     from stretto.data import BatchSpec, Loader
     from stretto.events import Event
+    from stretto.mean import Mean
     from stretto.optim import LossScaleOptions, LossScaler, LossScaleState
     from stretto.parallel import Precision
     from stretto.schedules import ComposableScheduler
@@ -69,6 +71,7 @@ __all__ = [
     "LossScaleOptions",
     "LossScaleState",
     "LossScaler",
+    "Mean",
     "NonFiniteError",
     "Precision",
     "State",

@@ -20,6 +20,14 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, _WRAPPED, model)
 
 
+def batch_norms(model: nn.Module) -> Iterator[tuple[str, _BatchNorm]]:
+    """The layers that can normalise over the batch, by name: lazy ones and those of other libraries too."""
+    return ((name, module) for name, module in model.named_modules() if isinstance(module, _BatchNorm))
+
+
 def training_batch_norms(model: nn.Module) -> Iterator[str]:
-    """The names of the layers that normalise over the batch, lazy ones and those of other libraries too."""
-    return (name for name, module in model.named_modules() if isinstance(module, _BatchNorm) and module.training)
+    return (name for name, module in batch_norms(model) if module.training)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, _WRAPPED) or getattr(module, "_compiled_call_impl", None) is not None

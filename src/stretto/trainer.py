@@ -22,7 +22,14 @@ from stretto.parallel.options import as_options
 from stretto.plugins.listing import list_plugins
 from stretto.run.build import set_up
 from stretto.run.export import export
-from stretto.run.settings import Settings, checked_checkpoints, checked_model, checked_seed, instance_of
+from stretto.run.settings import (
+    Settings,
+    checked_checkpoints,
+    checked_loss_over,
+    checked_model,
+    checked_seed,
+    instance_of,
+)
 from stretto.schedules import ComposableScheduler, Schedule, as_schedulers
 from stretto.state import Algorithm, Callback, Chain, State
 from stretto.state.snapshots import Snapshot
@@ -40,6 +47,7 @@ class Trainer:
     Args:
         model: Any module. It is moved to the device and trained in place.
         loss: `loss(outputs, targets)`, a mean. Without it: the model's `loss` method, else `outputs["loss"]`.
+        loss_over: `"batch"` for a loss that compares samples with each other: it then sees the whole global batch.
         optimizers: One, several over disjoint parameters, or a function that makes them from the model.
         schedulers: Schedules from `stretto.schedules`, or torch's in a `ComposableScheduler`. Several multiply.
         train_dataloader: A `Loader`, a `DataLoader`, or any iterable of batches.
@@ -55,6 +63,7 @@ class Trainer:
         algorithms: Plug-ins that change the run. Their order in the list means nothing; a `Chain` gives one.
         callbacks: Plug-ins that watch it.
         audit: Which calls of a plug-in are checked for undeclared writes in place: its first three, all, or none.
+            `"off"` also turns off the check that split batches are weighted rightly.
         run_dir: A path or an fsspec URL where the run is saved, and resumed from. Without it nothing is written.
         checkpoints: When to save, what to keep and where to start.
         seed: Fixes data order, augmentation, dropout and plug-in randomness.
@@ -71,6 +80,7 @@ class Trainer:
         *,
         model: nn.Module,
         loss: Callable[..., Any] | None = None,
+        loss_over: Literal["terms", "batch"] = "terms",
         optimizers: _Optimizers | Callable[[nn.Module], _Optimizers] | None = None,
         schedulers: _Scheduler | Sequence[_Scheduler] | None = None,
         train_dataloader: Iterable[Any] | None = None,
@@ -99,6 +109,7 @@ class Trainer:
         settings = Settings(
             model=checked_model(model),
             loss=loss,
+            loss_over=checked_loss_over(loss_over),
             optimizers=optimizers,
             schedulers=as_schedulers(schedulers),
             train_dataloader=train_dataloader,

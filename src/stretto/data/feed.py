@@ -23,6 +23,10 @@ class Feed(ABC):
     """Whether the source is an iterator, which has no second epoch."""
     keep_state = False
     """Set before the first epoch if `state_dict()` will be called. Without it a stateful source resumes by replay."""
+    drawn_samples: int | None = None
+    """How many samples were collated into the latest batch, if that is known."""
+    collate: Callable[[list[Any]], Any] | None = None
+    """What collates some of the samples again, if the batches are `Collated`."""
     can_resize = False
     can_transform = False
 

@@ -80,7 +80,7 @@ class IndexedFeed(Feed):
                 batch = self._pinned(batch)
         if batch is None and len(share):
             raise DataError(f"The collate_fn of {self.name} returned None. It must return a batch.")
-        self._position = end
+        self._position, self.drawn_samples = end, len(share) if self._reader.batched else None
         self._drawn += 1
         self._order.advance(end)
         if not self._has_batch_at(end):

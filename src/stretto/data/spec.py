@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from stretto.data.batch import children, describe, find, is_pair, rebuild
+from stretto.data.batch import children, describe, find, is_pair, move, rebuild
 from stretto.errors import ConfigError, DataError
 
 Count = float | Tensor
@@ -26,25 +26,36 @@ class BatchSpec:
     """How to count and split batches that the defaults misjudge. Each function that is left out keeps its default.
 
     Attributes:
-        count_terms: `batch -> number` of terms that the loss is a mean of. It may return a tensor.
+        count_terms: `batch -> number` of terms that the loss is a mean of, or a dict of them by part. Tensors will do.
         count_tokens: `batch -> int`, called on the batch as loaded.
         count_samples: `batch -> int`, called on the batch as loaded.
-        split: `(batch, parts) -> microbatches`, at most `parts` of them, for `grad_accum`.
+        split: `(batch, parts) -> microbatches`, at most `parts` of them, for `grad_accum`. `"samples"` shares out the
+            samples instead, and collates each microbatch by itself.
+        targets: `batch -> targets`, for the loss and the metrics.
     """
 
-    count_terms: Callable[[Any], Count] | None = None
+    count_terms: Callable[[Any], Count | Mapping[str, Count]] | None = None
     count_tokens: Callable[[Any], int | Tensor] | None = None
     count_samples: Callable[[Any], int | Tensor] | None = None
-    split: Callable[[Any, int], Sequence[Any]] | None = None
+    split: Callable[[Any, int], Sequence[Any]] | Literal["samples"] | None = None
+    targets: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
             given = getattr(self, field.name)
-            if given is not None and not callable(given):
-                raise ConfigError(f"BatchSpec({field.name}=...) takes a function of the batch, but got {given!r}.")
+            if given is not None and not callable(given) and (field.name, given) != ("split", "samples"):
+                other = ' or "samples"' * (field.name == "split")
+                raise ConfigError(
+                    f"BatchSpec({field.name}=...) takes a function of the batch{other}, but got {given!r}."
+                )
 
 
-def is_integer(value: Any) -> bool:
+def targets_of(batch: Any, spec: BatchSpec) -> Any:
+    """None for a batch that has none."""
+    return find(batch, "targets") if spec.targets is None else spec.targets(batch)
+
+
+def is_integer(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in _INTEGERS
 
 
@@ -119,9 +130,13 @@ def count_tokens(batch: Any) -> int | None:
 
 
 def count_targets(targets: Tensor, ignore_index: int, class_weights: Tensor | None = None) -> Count:
-    """How many integer `targets` are not ignored; with `class_weights` (on the host), the sum of their weights."""
+    """How many integer `targets` are not ignored; with `class_weights`, the sum of their weights."""
     if class_weights is None and _surely_lacks(targets, ignore_index):
         return targets.numel()
+    if class_weights is not None:
+        class_weights = class_weights.detach().float()
+        if not class_weights.is_cpu:  # They may change, and reading them would make the host wait.
+            targets = move(targets, class_weights.device)
     view = on_host(targets)
     if view is not None:
         kept = view != ignore_index
@@ -152,14 +167,17 @@ def _surely_lacks(targets: Tensor, value: int) -> bool:
     )
 
 
+def even_slices(samples: int, parts: int) -> list[slice]:
+    size, larger = divmod(samples, parts := min(parts, samples))
+    edges = [index * size + min(index, larger) for index in range(parts + 1)]
+    return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
 def split_batch(batch: Any, parts: int, samples: int) -> list[Any]:
     """At most `parts` microbatches of nearly equal size, none empty, the larger ones first."""
-    parts = min(parts, samples)
-    if parts <= 1:
+    if min(parts, samples) <= 1:
         return [batch]
-    size, larger = divmod(samples, parts)
-    edges = [index * size + min(index, larger) for index in range(parts + 1)]
-    slices = [slice(start, stop) for start, stop in pairwise(edges)]
+    slices = even_slices(samples, parts)
     if _is_plain_list(batch):
         return [batch[rows] for rows in slices]
     if _pairs_records(batch):
@@ -205,5 +223,5 @@ def lists_samples(node: Any, samples: int) -> bool:
 def _cannot_split(reason: str) -> DataError:
     return DataError(
         f"The batch can't be split for grad_accum, because {reason}. "
-        "Pass batch_spec=BatchSpec(split=lambda batch, parts: [...])."
+        'Pass batch_spec=BatchSpec(split="samples"), or BatchSpec(split=lambda batch, parts: [...]).'
     )

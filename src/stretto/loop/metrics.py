@@ -1,19 +1,20 @@
 """The running totals of one evaluation loader: exact means, however the data is batched."""
 
-import math
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from torch import Tensor, nn
 
 from stretto.data.batch import describe, host_copy, move
-from stretto.data.spec import Count
+from stretto.data.spec import Count, even_slices, split_batch
 from stretto.device_queue import DeviceQueue
 from stretto.errors import ConfigError, noting
 from stretto.loop.torchmetrics import compute_together, is_torchmetric
+from stretto.mean import Mean
+from stretto.objective.watching import Watch, watching
 from stretto.parallel import Strategy
+from stretto.state.logger import Logged, MeanSums
 
 
 def is_stateful(metric: Any) -> bool:
@@ -41,9 +42,13 @@ class Tally:
     Attributes:
         needs_every_batch: Whether some metric object can't merge its state across processes, as torchmetrics can.
             Then every process shows it every process's outputs.
+
+    With `warn`, metric functions are checked for depending on how the data is batched.
     """
 
-    def __init__(self, metrics: Mapping[str, Any], parallel: Strategy) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Any], parallel: Strategy, warn: Callable[[str, str], None] | None = None
+    ) -> None:
         self._channel, device = parallel.channel, parallel.device
         self._device = device
         self._objects = {name: metric for name, metric in metrics.items() if is_stateful(metric)}
@@ -54,7 +59,9 @@ class Tally:
         self._local = {name: metric for name, metric in distinct.values() if name not in self._unmerged}
         self.needs_every_batch = bool(self._unmerged)
         self._queue = DeviceQueue(device)
-        self._sums: dict[str, list[float]] = {}
+        self._sums, self._totals = MeanSums(), MeanSums()
+        self._warn, self._batches, self._has_data = warn, 0, False
+        self._first: tuple[Any, Any, int, Count] | None = None
         for metric in metrics.values():
             if isinstance(metric, nn.Module):
                 metric.to(device)
@@ -62,27 +69,26 @@ class Tally:
             with _raised_by(name):
                 metric.reset()
 
-    def add_mean(self, name: str, mean: Any, weight: Count) -> None:
-        if isinstance(mean, Tensor) and mean.numel() == 1:
-            mean = mean.detach().reshape(())
-        elif not getattr(mean, "ndim", 0) and hasattr(mean, "__float__"):
-            mean = float(mean)
-        else:
-            raise ConfigError(f"The metric {name!r} returned {describe(mean)}. Return the batch's mean as a scalar.")
-        self._queue.put((mean, weight), partial(self._receive, name))
+    def add_mean(self, name: str, mean: Any, count: Count, fallback: int = 0) -> None:
+        self._queue.put((_number(name, mean), count), lambda read: self._sums.add(name, read[0], read[1], fallback))
 
-    def _receive(self, name: str, values: list[float]) -> None:
-        mean, weight = values
-        _add(self._sums, name, mean * weight if weight else 0.0, weight)
+    def add_logged(self, means: Iterable[Logged]) -> None:
+        for each in means:
+            self.add_mean(*each)
 
-    def add_metrics(self, outputs: Any, targets: Any, weight: Count) -> None:
+    def add_metrics(self, outputs: Any, targets: Any, samples: int, terms: Count, is_shifted: bool) -> None:
+        """`terms` are the loss's. `is_shifted` says that it scores each position against the next one's label."""
+        self._has_data = True
         for name, function in self._functions.items():
             with _raised_by(name):
-                mean = function(outputs, targets)
-            self.add_mean(name, mean, weight)
+                mean, count = _measured(function, outputs, targets, samples, terms)
+            self.add_mean(name, mean, *count)
+        if self._functions and self._warn is not None and self._first is None:
+            self._first = outputs, targets, samples, terms
+        self._batches += 1
         for name, metric in self._local.items():
             with _raised_by(name):
-                metric.update(_predictions(outputs, metric), targets)
+                metric.update(*_arguments(metric, outputs, targets, is_shifted))
         if self._unmerged:
             self._show_all([host_copy((outputs, targets))])
 
@@ -100,34 +106,76 @@ class Tally:
     def results(self) -> dict[str, float]:
         """Every mean, by name. One with no terms is NaN."""
         self._queue.read()
-        own = self._sums
-        sums: dict[str, list[float]] = {}
-        for share in self._channel.gather(own):
-            for name, (total, weight) in share.items():
-                _add(sums, name, total, weight)
-        results = {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
+        for share in self._channel.gather(dict(self._sums)):
+            self._totals.merge(share)
+        results = self._totals.means()
+        if self._warn is not None and self._first is not None and (self._batches > 1 or self._channel.size > 1):
+            for name, function in self._functions.items():
+                if complaint := _dependence_on_batches(function, *self._first):
+                    self._warn(f"metric {name}", f"The metric {name!r} {complaint}")
         for name, metric in self._objects.items():
             merges = self._channel.size > 1 and is_torchmetric(metric)
             with _raised_by(name):
-                value = compute_together(metric, self._channel, has_data=bool(own)) if merges else metric.compute()
+                value = compute_together(metric, self._channel, self._has_data) if merges else metric.compute()
             results.update(_scalars(name, value))
         return results
+
+    def has_terms(self, name: str) -> bool:
+        """Whether a mean among the `results` had any."""
+        return bool(self._totals[name][1])
 
 
 def _raised_by(name: str) -> AbstractContextManager[None]:
     return noting(f"Raised by the metric {name!r}.")
 
 
-def _add(sums: dict[str, list[float]], name: str, total: float, weight: float) -> None:
-    earlier = sums.get(name, [0.0, 0.0])
-    sums[name] = [earlier[0] + total, earlier[1] + weight]
+def _number(name: str, mean: Any) -> float | Tensor:
+    if isinstance(mean, Tensor) and mean.numel() == 1:
+        return mean.detach().reshape(())
+    if not getattr(mean, "ndim", 0) and hasattr(mean, "__float__"):
+        return float(mean)
+    raise ConfigError(f"The metric {name!r} returned {describe(mean)}. Return the batch's mean as a scalar.")
 
 
-def _predictions(outputs: Any, metric: Any) -> Any:
-    """torchmetrics takes tensors, so it gets the logits of a Hugging Face model's outputs."""
-    if isinstance(outputs, Mapping) and "logits" in outputs and type(metric).__module__.startswith("torchmetrics."):
-        return outputs["logits"]
-    return outputs
+def _measured(function: Any, outputs: Any, targets: Any, samples: int, terms: Count) -> tuple[Any, tuple[Count, int]]:
+    """A metric's value, with its count and fallback: a Mean's own, else those of the mean that it was seen to take."""
+    with watching(watch := Watch()):
+        mean = function(outputs, targets)
+    if isinstance(mean, Mean):
+        return mean, (samples if mean.count is None else mean.count, 0)
+    found = watch.reduction_of(mean)
+    return mean, (terms, samples) if found is None else (found.count, 0)
+
+
+def _dependence_on_batches(function: Any, outputs: Any, targets: Any, samples: int, terms: Count) -> str | None:
+    """What to say if a batch's score is not the weighted one of its halves."""
+    with suppress(Exception):  # Not every model's outputs can be cut into rows.
+        sums = MeanSums()
+        halves = split_batch({"outputs": outputs, "targets": targets}, 2, samples)
+        sizes = [rows.stop - rows.start for rows in even_slices(samples, 2)]
+        for half, size in zip(halves, sizes, strict=True):
+            mean, (count, fallback) = _measured(function, half["outputs"], half["targets"], size, size)
+            if fallback and float(terms) != samples:  # It goes by the loss's terms, which only the whole batch tells.
+                return None
+            sums.add("", float(mean), float(count), fallback)
+        together, apart = float(function(outputs, targets)), sums.means()[""]
+        if abs(together - apart) > 0.02 * max(abs(together), abs(apart), 0.01):
+            return (
+                f"is {together:.5g} for one batch, but {apart:.5g} from its halves, so it depends on the batch size. "
+                "Return a stretto.Mean with its own count or, if it is no mean, as F1 and perplexity are not, pass an "
+                "object with update, compute and reset, such as one of torchmetrics'."
+            )
+    return None
+
+
+def _arguments(metric: Any, outputs: Any, targets: Any, is_shifted: bool) -> tuple[Any, Any]:
+    """torchmetrics' own classes take the logits, lined up with the labels that the loss scores them against."""
+    if not type(metric).__module__.startswith("torchmetrics."):
+        return outputs, targets
+    scores = outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
+    if is_shifted and isinstance(scores, Tensor) and scores.shape[:-1] == getattr(targets, "shape", None):
+        return scores[..., :-1, :].contiguous(), targets[..., 1:].contiguous()
+    return scores, targets
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:

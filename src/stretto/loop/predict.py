@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto.data import BatchSpec
 from stretto.data.batch import children, host_copy, rebuild
 from stretto.loop.inference import forward_passes
 from stretto.run.eval_mode import evaluation_mode
@@ -21,7 +22,7 @@ class _RaggedError(Exception):
 def predict(run: Run, loader: Any) -> list[Any]:
     """Each batch's outputs in dataset order, on every process, and on the host so that they don't fill the device."""
     results = []
-    feed = open_eval_feed(loader, "dataloader", run.settings.seed, run.parallel)
+    feed = open_eval_feed(loader, "dataloader", run.settings.seed, BatchSpec(), run.parallel)
     with closing(feed), evaluation_mode(run), forward_passes(run, feed, together=True) as passes:
         for loaded in passes:
             own = [] if loaded is None else [_on_host(run.current.outputs)]

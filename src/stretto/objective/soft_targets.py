@@ -13,6 +13,8 @@ from torch import Tensor
 from stretto.data.batch import children
 from stretto.data.spec import Count
 from stretto.data.targets import WeightedTargets
+from stretto.mean import Mean
+from stretto.objective.parts import parts_of
 from stretto.objective.smoothing import Smoothing, Vetting, nothing_to_smooth
 from stretto.objective.weighting import divisor, is_known_empty
 
@@ -40,7 +42,8 @@ class SoftLoss:
             self._smoothed(loss, self._never_empty(share.indices, count), targets.smoothing, classes)
             for share, count in zip(targets.shares, terms, strict=True)
         ]
-        return _weighted_sum(losses, [count / total for count in terms])
+        shares = [share.weight * (count > 0) for share, count in zip(targets.shares, terms, strict=True)]
+        return _weighted_sum(losses, [count / total for count in terms], shares)
 
     def _on_probabilities(self, loss: Loss, targets: WeightedTargets, classes: int, factor: Count) -> Any:
         """The first call is a trial, which settles whether the loss takes them."""
@@ -64,7 +67,8 @@ class SoftLoss:
         if classes is None or classes > _MOST_CLASSES_IN_TURN:
             raise nothing_to_smooth()
         spread = [loss(self._unless_ignored(indices, each)) for each in range(classes)]
-        return _weighted_sum([found, *spread], [1 - smoothing] + [smoothing / classes] * classes)
+        weights = [1 - smoothing] + [smoothing / classes] * classes
+        return _weighted_sum([found, *spread], weights, weights)
 
     def _unless_ignored(self, indices: Tensor, replacement: Tensor | int) -> Tensor:
         return torch.where(indices.long() == self._ignore_index, indices, replacement)
@@ -87,18 +91,30 @@ def _trial(loss: Loss, probabilities: Tensor) -> Any:
     """The loss, or None if it needs indices. Any other fault comes up again when it is given those."""
     try:
         with Vetting(probabilities):
-            return loss(probabilities)
+            found = loss(probabilities)
+        # A Mean's count, and its mask, are meant for indices.
+        return None if any(isinstance(part, Mean) for part in parts_of(found).values()) else found
     except torch.OutOfMemoryError:
         raise
     except Exception:
         return None
 
 
-def _weighted_sum(losses: Sequence[Any], weights: Sequence[Count]) -> Any:
-    """Losses with parts are summed part by part. A weight of 0 hides a NaN, which class weights of 0 can give."""
+def _weighted_sum(losses: Sequence[Any], weights: Sequence[Count], shares: Sequence[Count]) -> Any:
+    """Losses with parts are summed part by part. A weight of 0 hides a NaN, which class weights of 0 can give.
+
+    A `Mean` with a count of its own is weighted by that, times its targets' share.
+    """
     parts = [children(each) or {} for each in losses]
     if parts[0]:
-        return {key: _weighted_sum([each[key] for each in parts], weights) for key in parts[0]}
+        return {key: _weighted_sum([each[key] for each in parts], weights, shares) for key in parts[0]}
+    if isinstance(first := losses[0], Mean):
+        if first.count is None:
+            return Mean(_weighted_sum([each.value for each in losses], shares, shares), None, first.weight)
+        counts = [each.count * share for each, share in zip(losses, shares, strict=True)]
+        total = sum(counts)
+        weights = [count / divisor(total) for count in counts]
+        return Mean(_weighted_sum([each.value for each in losses], weights, shares), total, first.weight)
     if all(map(is_known_empty, weights)):
         weights = [torch.zeros(()) for _ in weights]  # Left out, they would give a plain 0, which has no gradient.
     return sum(

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stretto.access import is_hyperparameter
-from stretto.data import Feed
+from stretto.access import BATCH_KEYS, is_hyperparameter
+from stretto.data import BatchSpec, Feed
 from stretto.data import batch as batches
 from stretto.data.spec import is_integer
 from stretto.errors import ConfigError, ConflictError, DataError
@@ -53,6 +53,25 @@ def check_writes_take_effect(plan: Plan, feed: Feed | None, loss_in_forward: boo
                     f"{name} writes {key!r}, which this train_dataloader can't change. "
                     "Pass train_dataloader=Loader(dataset, batch_size=...)."
                 )
+
+
+def check_writes_fit_batches(plan: Plan, spec: BatchSpec, loss_over_batch: bool) -> None:
+    """Refuse the writes that would be lost, given how batches are split and where the loss is taken."""
+    for name in plan.writers(Event.AFTER_DATALOADER, *BATCH_KEYS) if spec.split == "samples" else ():
+        raise ConflictError(
+            f'{name} changes the batch at AFTER_DATALOADER, but BatchSpec(split="samples") collates each microbatch '
+            f"anew, so the change would be lost.\nMake it in the Loader's transform or collate_fn, or remove {name}."
+        )
+    for name in plan.writers(Event, "targets") if spec.targets is not None else ():
+        raise ConflictError(
+            f"{name} writes 'targets', but BatchSpec(targets=...) can only find them, not put them back.\n"
+            f'Load them as the second of a pair, or in a field called "labels", or remove {name}.'
+        )
+    for name in plan.writers(Event, "loss") if loss_over_batch else ():
+        raise ConflictError(
+            f"{name} writes 'loss' in each microbatch, but under loss_over=\"batch\" its gradient "
+            f"has been taken by then.\nPut the change into the loss function, or remove {name}."
+        )
 
 
 def check_hyperparameters(plan: Plan, optimizers: Sequence[Optimizer]) -> None:

@@ -1,7 +1,7 @@
 """Calls the plug-ins of each event, from a table that is built once."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import MappingProxyType
@@ -120,10 +120,14 @@ class Dispatcher:
             self.watching = None
 
     @contextmanager
-    def without_callbacks(self) -> Iterator[None]:
-        """For a pass that is repeated, which algorithms must shape again but callbacks have already seen."""
+    def without_callbacks(self, only: Container[str] | None = None) -> Iterator[None]:
+        """For a pass that is repeated, which algorithms, or `only` those named, must shape again."""
         table = self._table
-        self._table = {event: (algorithms, []) for event, (algorithms, _) in table.items() if algorithms}
+        self._table = {
+            event: (kept, [])
+            for event, (algorithms, _) in table.items()
+            if (kept := [each for each in algorithms if only is None or each[1].plugin.name in only])
+        }
         try:
             yield
         finally:

@@ -5,18 +5,31 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from stretto.data.spec import Count
 from stretto.device_queue import DeviceQueue
 from stretto.errors import NonFiniteError
 from stretto.optim import Gate
 from stretto.parallel import Channel
 from stretto.state import Logger, RunState
+from stretto.state.logger import Logged, MeanSums
 
 _MOST_DISCARDED_IN_A_ROW = 50
 _SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row")
+
+
+class _Step(NamedTuple):
+    """A step's result, as one process has read it."""
+
+    number: int
+    discarded: bool
+    loss: float
+    terms: float
+    samples: int
+    means: list[Logged]
 
 
 class TrainingLog:
@@ -27,8 +40,8 @@ class TrainingLog:
     ) -> None:
         self._saved, self._logger, self._results, self._gates, self._channel = saved, logger, results, gates, channel
         self._has_unsettled_steps = False
-        self._steps: list[tuple[int, bool, float, dict[str, float]]] = []
-        self._sums: dict[str, list[float]] = {}
+        self._steps: list[_Step] = []
+        self._sums = MeanSums()
         self._latest: dict[str, float] = {}
         self._discarded: list[int] = []
         self._culprits: list[str] = []
@@ -36,26 +49,31 @@ class TrainingLog:
         self._in_a_row = 0
         self._most_in_a_row = 0
 
-    def add_step(self, losses: Mapping[str, Tensor], terms: float | Tensor, found_inf: Tensor) -> None:
-        """Queue a step's mean losses by metric name, the number of terms in them, and whether it was discarded."""
-        receive = partial(self._receive, self._saved.clock.timer.counts.batch + 1, tuple(losses))
-        self._results.put((found_inf, terms, *losses.values()), receive)
+    def add_step(
+        self, loss: Tensor | None, terms: Count, samples: int, parts: Sequence[Logged], found_inf: Tensor
+    ) -> None:
+        """Queue this process's share of a step's loss, the global batch's terms and samples, and the loss's parts."""
+        means = [*parts, *self._logger._take_means()]
+        receive = partial(self._receive, self._saved.clock.timer.counts.batch + 1, samples, _labels(means))
+        self._results.put((found_inf, terms, 0.0 if loss is None else loss, *_numbers(means)), receive)
         self._has_unsettled_steps = True
 
-    def _receive(self, step: int, names: Sequence[str], values: list[float]) -> None:
-        discarded, terms, *losses = values
+    def _receive(self, number: int, samples: int, labels: list[tuple[str, int]], values: list[float]) -> None:
+        discarded, terms, loss, *numbers = values
         self._saved.scaler.observe(bool(discarded))
-        self._steps.append((step, bool(discarded), terms, dict(zip(names, losses, strict=True))))
+        self._steps.append(_Step(number, bool(discarded), loss, terms, samples, _read(labels, numbers)))
 
     @property
     def has_news(self) -> bool:
-        return bool(self._has_unsettled_steps or self._sums or self._latest or self._logger.pending)
+        return bool(
+            self._has_unsettled_steps or self._sums or self._latest or self._logger.pending or self._logger.means
+        )
 
     def line(self, evaluation: Mapping[str, float] | None = None) -> dict[str, Any]:
         """The next metrics line. A value that is not finite is None."""
         self._settle()
         counts = self._saved.clock.timer.counts
-        values = {name: total / terms if terms else math.nan for name, (total, terms) in self._sums.items()}
+        values = self._sums.means()
         values |= self._latest
         values |= evaluation or {}
         line: dict[str, Any] = {
@@ -70,7 +88,7 @@ class TrainingLog:
         line["discarded_steps"] = self._total_discarded
         if self._discarded:
             line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
-        self._sums, self._latest, self._discarded, self._culprits = {}, {}, [], []
+        self._sums, self._latest, self._discarded, self._culprits = MeanSums(), {}, [], []
         return line
 
     def report_discards(self, line: Mapping[str, Any]) -> str | None:
@@ -98,33 +116,30 @@ class TrainingLog:
     def state_dict(self) -> dict[str, Any]:
         """What has been gathered since the last line. It reads the device."""
         self._settle()
-        return copy.deepcopy({name: getattr(self, f"_{name}") for name in _SAVED})
+        return copy.deepcopy({name: getattr(self, f"_{name}") for name in _SAVED} | {"sums": dict(self._sums)})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._results.read()
         self._steps, self._has_unsettled_steps, self._logger.pending = [], False, {}
         for name in _SAVED:
             setattr(self, f"_{name}", copy.deepcopy(state[name]))
+        self._sums, self._logger.means = MeanSums(self._sums), []
 
     def _settle(self) -> None:
         """Read everything that waits on the device, and fold it into the sums."""
         latest = (self._optimization() if self._has_unsettled_steps else {}) | self._logger.pending
-        self._logger.pending, logged = {}, list[float]()
-        self._results.put(list(latest.values()), logged.extend)
+        means, self._logger.pending, logged = self._logger._take_means(), {}, list[float]()
+        self._results.put([*latest.values(), *_numbers(means)], logged.extend)
         self._results.read()
         steps, self._steps, self._has_unsettled_steps, known = self._steps, [], False, len(self._discarded)
-        own = [losses for *_, losses in steps], dict(zip(latest, logged, strict=True))
+        own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :])
         shares = self._channel.gather(own) if steps else [own]
-        for index, (step, discarded, terms, _) in enumerate(steps):
-            self._count(step, discarded)
-            for name in dict.fromkeys(name for losses, _ in shares for name in losses[index]):
-                loss = sum(losses[index].get(name, 0.0) for losses, _ in shares)
-                sums = self._sums.setdefault(name, [0.0, 0.0])
-                # A discarded step is reported as such; its NaN would only hide the other steps' losses.
-                if terms and (math.isfinite(loss) or not discarded):
-                    sums[0] += loss * terms
-                    sums[1] += terms
-        for _, values in reversed(shares):  # Where processes log under one name, the first one's value stands.
+        for step, *others in zip(*(each for each, _, _ in shares), strict=True):
+            self._count(step.number, step.discarded)
+            loss = Logged("train/loss", sum(each.loss for each in (step, *others)), step.terms, step.samples)
+            self._add([loss, *(mean for each in (step, *others) for mean in each.means)], step.discarded)
+        self._add([mean for _, _, later in shares for mean in later], discarded=False)
+        for _, values, _ in reversed(shares):  # Where processes log under one name, the first one's value stands.
             self._latest.update(values)
         if len(self._discarded) > known:
             own_names = [name for gate in self._gates for name in gate.take_non_finite()]
@@ -133,6 +148,12 @@ class TrainingLog:
             names = [name for gate in self._gates for name in (*gate.parameters, *gate.buffers.places)]
             order = {name: place for place, name in enumerate(names)}
             self._culprits = sorted({*self._culprits, *found}, key=lambda name: (order.get(name, len(order)), name))
+
+    def _add(self, means: Sequence[Logged], discarded: bool) -> None:
+        for name, value, count, fallback in means:
+            # A discarded step is reported as such; its NaN would only hide the other steps' losses.
+            is_left_out = discarded and not math.isfinite(value)
+            self._sums.add(name, float(value), 0 if is_left_out else float(count), fallback)
 
     def _count(self, step: int, discarded: bool) -> None:
         self._in_a_row = self._in_a_row + 1 if discarded else 0
@@ -154,6 +175,19 @@ class TrainingLog:
         if (scaler := self._saved.scaler).scaling:
             values["loss_scale"] = scaler.factor[0]
         return values
+
+
+def _labels(means: Sequence[Logged]) -> list[tuple[str, int]]:
+    return [(each.name, each.fallback) for each in means]
+
+
+def _numbers(means: Sequence[Logged]) -> list[float | Tensor]:
+    return [number for each in means for number in (each.value, each.terms)]
+
+
+def _read(labels: Sequence[tuple[str, int]], numbers: Sequence[float]) -> list[Logged]:
+    rows = zip(labels, numbers[::2], numbers[1::2], strict=True)
+    return [Logged(name, value, terms, fallback) for (name, fallback), value, terms in rows]
 
 
 def _some(items: list[Any], most: int = 6) -> str:

@@ -1,6 +1,7 @@
 """From the settings to a run that is ready for its first step, in one pass: each part is made from those above it."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.gate import Gate, LateWrites
 from stretto.parallel import Precision, Strategy, on_device
 from stretto.parallel.launch import make_strategy
-from stretto.plugins.assumptions import check_hyperparameters, check_writes_take_effect
+from stretto.plugins.assumptions import check_hyperparameters, check_writes_fit_batches, check_writes_take_effect
 from stretto.plugins.dispatch import Dispatcher
 from stretto.plugins.plan import Plan, make_plan
 from stretto.plugins.views import can_recompute_gradients
@@ -23,7 +24,7 @@ from stretto.reporting.progress import Display
 from stretto.run import agreement
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.description import describe_arguments, describe_optimizers
-from stretto.run.feeds import check_times, open_eval_feeds, open_share
+from stretto.run.feeds import check_times, open_eval_feeds, open_train_feed
 from stretto.run.optimizers import as_optimizers, check_coverage, is_factory, make_optimizers, move_state, rebind
 from stretto.run.run import Run
 from stretto.run.settings import Settings
@@ -37,9 +38,13 @@ from stretto.state.streams import Streams
 from stretto.step.batches import BatchSource
 from stretto.step.compiled import Calls, CompiledCalls
 from stretto.step.extra_passes import ExtraPasses
-from stretto.step.inputs import Backpropagate, Phase, Preparer
+from stretto.step.gradient_cache import GradientCache
+from stretto.step.inputs import Backpropagate, Phase, StepResult
+from stretto.step.preparing import Preparer
 from stretto.step.repeats import FinerSplits, Recomputable, Rewinder, on_copies_of_buffers, warn_of_split_batch_norm
+from stretto.step.split_check import SplitCheck
 from stretto.step.step import Passes, Step
+from stretto.step.trials import Trials
 from stretto.time import Clock, Timer
 
 
@@ -63,13 +68,14 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     agreement.check_can_run_together(settings, plan, parallel)
 
     # What plug-ins can reach, from INIT on.
-    objective = Objective(settings.model, settings.loss, settings.batch_spec)
-    results, current, logger = DeviceQueue(settings.device), Current(), Logger()
-    saved = _initial_state(settings, Models(settings.model, objective.function), results, parallel)
+    objective = Objective(settings.model, settings.loss, settings.batch_spec, settings.loss_over == "batch")
+    results, current = DeviceQueue(settings.device), Current()
+    logger = Logger(lambda: current.samples)
+    saved = _initial_state(settings, objective.models, results, parallel)
     check_writes_take_effect(plan, saved.feed, objective.in_forward)
+    check_writes_fit_batches(plan, settings.batch_spec, objective.over_batch)
     source = BatchSource(saved.feed, saved.clock, current, objective, plan, parallel)
-    prepare = Preparer(saved, source, parallel)
-    around = _surroundings(settings, saved, plan, ExtraPasses(objective, saved, prepare, settings.device), parallel)
+    around = _surroundings(settings, saved, plan, ExtraPasses(objective, saved, parallel), parallel)
     state = State(saved, current, around)
     plugins = Dispatcher(listed, plan, state, parallel, logger, settings.audit)
     if saved.feed is not None:
@@ -88,17 +94,22 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     calls = CompiledCalls(objective, saved, plugins, parallel, around.passes) if settings.compile else Calls(objective)
     log = TrainingLog(saved, logger, results, [gate], channel)
     progress = Display(settings.progress and channel.rank == 0, saved.clock)
-    passes = Passes(saved, current, parallel, plugins.fire)
+    trials = Trials(saved, current, plugins, logger, source.filler, parallel)
+    check = SplitCheck(saved, trials, logger, enabled=settings.audit != "off")
+    prepare = Preparer(saved, source, trials, check, parallel)
+    passes: Backpropagate = Passes(saved, current, parallel, plugins.fire)
+    if objective.over_batch:
+        passes = GradientCache(passes, saved, trials, unchecked=settings.audit != "off")
     step = Step(
         phases=[Phase(objective, calls, gate)],
         current=current,
         rates=rates,
         source=source,
         prepare=prepare,
-        backpropagate=_with_repeats(passes, Rewinder(saved, current, plugins, prepare), settings, logger, progress),
+        backpropagate=_with_repeats(passes, Rewinder(saved, current, plugins, logger, prepare), settings, progress),
         batch_loss=_batch_loss(agreement.anyone_reads_step_loss(settings, plan, channel), parallel),
         fire=plugins.fire,
-        report=lambda result: log.add_step(*result),
+        report=partial(_report, log, check),
     )
     return Run(
         settings=settings,
@@ -111,6 +122,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
         objective=objective,
         step=step,
         snapshots=Snapshots(saved, current, parallel.sharded, lambda: plugins.watching),
+        logger=logger,
         log=log,
         files=None if settings.run_dir is None or channel.rank else RunFiles(settings.run_dir, around.description),
         progress=progress,
@@ -122,7 +134,7 @@ def _initial_state(settings: Settings, models: Models, results: DeviceQueue, par
     return RunState(
         models=models,
         clock=Clock(Timer(), settings.max_duration, settings.iteration_length),
-        feed=None if loader is None else open_share(loader, "train_dataloader", seed, parallel),
+        feed=None if loader is None else open_train_feed(loader, seed, settings.batch_spec, parallel),
         optimizers=() if is_factory(settings.optimizers) else as_optimizers(settings.optimizers),
         schedulers=settings.schedulers,
         scaler=DeviceScaler(settings.device, max(len(models.parameter_names()), 1), settings.scaler, results),
@@ -138,7 +150,7 @@ def _initial_state(settings: Settings, models: Models, results: DeviceQueue, par
 def _surroundings(
     settings: Settings, saved: RunState, plan: Plan, passes: ExtraPasses, parallel: Strategy
 ) -> Surroundings:
-    eval_feeds = open_eval_feeds(settings.eval_dataloader, settings.seed, parallel)
+    eval_feeds = open_eval_feeds(settings.eval_dataloader, settings.seed, settings.batch_spec, parallel)
     return Surroundings(
         device=settings.device,
         topology=parallel.topology,
@@ -146,6 +158,7 @@ def _surroundings(
         eval_dataloader=settings.eval_dataloader,
         eval_feeds=eval_feeds,
         run_dir=None if settings.run_dir is None else str(settings.run_dir),
+        batch_spec=settings.batch_spec,
         ignore_index=passes.objective.ignore_index,
         weight_facts=frozenset(plan.weight_facts),
         description=describe_arguments(settings, saved, eval_feeds, parallel),
@@ -182,18 +195,21 @@ def _late_writes(saved: RunState, plan: Plan) -> LateWrites:
     return LateWrites.ALIKE if all(saved.algorithms[name].traceable for name in writers) else LateWrites.MAY_DIFFER
 
 
-def _with_repeats(
-    passes: Passes, rewinder: Rewinder, settings: Settings, logger: Logger, progress: Display
-) -> Backpropagate:
+def _with_repeats(passes: Backpropagate, rewinder: Rewinder, settings: Settings, progress: Display) -> Backpropagate:
     """Only a run that may need to go back pays for marking the way."""
-    first: Backpropagate = passes
-    again = on_copies_of_buffers(passes, rewinder.saved)
+    first, again = passes, on_copies_of_buffers(passes, rewinder.saved)
     if settings.grad_accum == "auto":
         first = FinerSplits(first, rewinder, progress.note)
         again = FinerSplits(again, rewinder, progress.note, changes_buffers=False)
     if any(map(can_recompute_gradients, rewinder.plugins.plan.handlers[Event.BEFORE_STEP].values())):
-        return Recomputable(first, again, rewinder, logger)
+        return Recomputable(first, again, rewinder)
     return first
+
+
+def _report(log: TrainingLog, check: SplitCheck, result: StepResult) -> None:
+    losses = result.losses
+    log.add_step(losses.loss, losses.terms, losses.samples, losses.parts, result.found_inf)
+    check.after_step()
 
 
 def _batch_loss(is_read: bool, parallel: Strategy) -> Callable[[Tensor | None], Tensor | None]:

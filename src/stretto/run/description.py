@@ -43,6 +43,7 @@ def describe_arguments(
         "eval_interval": plain(settings.eval_interval),
         "log_interval": plain(settings.log_interval),
         "checkpoints": plain(settings.checkpoints),
+        "loss_over": settings.loss_over,
         "compile": settings.compile,
         "device": settings.device.type,
         "parallel": None if processes == 1 else "fsdp" if parallel.sharded else "ddp",

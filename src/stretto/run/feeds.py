@@ -4,31 +4,47 @@ from collections.abc import Mapping
 from typing import Any
 
 from stretto.checkpoint.policy import unknown_best
-from stretto.data import Feed, open_feed
-from stretto.errors import DataError
+from stretto.data import BatchSpec, Feed, open_feed
+from stretto.data.samples import collator_of, keeping_samples
+from stretto.errors import ConfigError, DataError
 from stretto.parallel import Strategy
 from stretto.run.settings import Settings
 from stretto.seeding import derive_seed
 from stretto.time import Clock, TimeUnit, parse_time
 
 
-def open_share(loader: Any, name: str, seed: int, parallel: Strategy) -> Feed:
+def open_share(loader: Any, name: str, seed: int, spec: BatchSpec, parallel: Strategy) -> Feed:
     place, pin = parallel.topology, parallel.device.type == "cuda"
-    return open_feed(loader, seed=seed, name=name, rank=place.data_rank, world_size=place.data_size, pin_memory=pin)
+    source = keeping_samples(loader) if spec.split == "samples" else loader
+    feed = open_feed(source, seed=seed, name=name, rank=place.data_rank, world_size=place.data_size, pin_memory=pin)
+    feed.collate = None if source is loader else collator_of(loader)
+    return feed
 
 
-def open_eval_feed(loader: Any, name: str, seed: int, parallel: Strategy) -> Feed:
-    return open_share(loader, name, derive_seed(seed, "eval"), parallel)
+def open_train_feed(loader: Any, seed: int, spec: BatchSpec, parallel: Strategy) -> Feed:
+    feed = open_share(loader, "train_dataloader", seed, spec, parallel)
+    if spec.split == "samples" and feed.collate is None:
+        raise ConfigError(
+            f'BatchSpec(split="samples") collates each microbatch, but train_dataloader is a {type(loader).__name__} '
+            "whose batches come ready made. Pass Loader(dataset, batch_size, collate_fn=...), or a DataLoader."
+        )
+    return feed
 
 
-def open_eval_feeds(loaders: Any, seed: int, parallel: Strategy) -> dict[str, Feed]:
+def open_eval_feed(loader: Any, name: str, seed: int, spec: BatchSpec, parallel: Strategy) -> Feed:
+    return open_share(loader, name, derive_seed(seed, "eval"), spec, parallel)
+
+
+def open_eval_feeds(loaders: Any, seed: int, spec: BatchSpec, parallel: Strategy) -> dict[str, Feed]:
     """The feeds of one loader or of a dict of named ones, by the prefix of their results."""
     if loaders is None:
         return {}
     if not isinstance(loaders, Mapping):
-        return {"eval": open_eval_feed(loaders, "eval_dataloader", seed, parallel)}
+        return {"eval": open_eval_feed(loaders, "eval_dataloader", seed, spec, parallel)}
     named = loaders.items()
-    return {f"eval/{name}": open_eval_feed(each, f"eval_dataloader[{name!r}]", seed, parallel) for name, each in named}
+    return {
+        f"eval/{name}": open_eval_feed(each, f"eval_dataloader[{name!r}]", seed, spec, parallel) for name, each in named
+    }
 
 
 def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mapping[str, Feed], processes: int) -> None:

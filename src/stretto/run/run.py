@@ -10,7 +10,7 @@ from stretto.reporting.files import RunFiles
 from stretto.reporting.log import TrainingLog
 from stretto.reporting.progress import Display
 from stretto.run.settings import Settings
-from stretto.state import Current, RunState, State, Surroundings
+from stretto.state import Current, Logger, RunState, State, Surroundings
 from stretto.state.snapshots import Snapshots
 from stretto.step.step import Step
 from stretto.time import Interval
@@ -61,6 +61,7 @@ class Run:
     objective: Objective
     step: Step
     snapshots: Snapshots
+    logger: Logger
     log: TrainingLog
     files: RunFiles | None
     progress: Display

@@ -24,6 +24,7 @@ T = TypeVar("T")
 class Settings:
     model: nn.Module
     loss: Callable[..., Any] | None
+    loss_over: Literal["terms", "batch"]
     optimizers: Any
     schedulers: tuple[ComposableScheduler, ...]
     train_dataloader: Any
@@ -54,6 +55,12 @@ def instance_of(kind: type[T], value: Any, argument: str) -> T:
         fix = f"Call it: {value.__name__}(...)." if is_class else f"Pass an instance of {kind.__name__}."
         raise ConfigError(f"{argument} got {value!r}, which is no {kind.__name__} instance. {fix}")
     return value
+
+
+def checked_loss_over(value: Any) -> Literal["terms", "batch"]:
+    if value not in ("terms", "batch"):
+        raise ConfigError(f'loss_over={value!r} is unknown. Use "terms", or "batch" for a loss that compares samples.')
+    return value  # type: ignore[no-any-return]
 
 
 def checked_seed(seed: Any) -> int:

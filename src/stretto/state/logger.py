@@ -1,27 +1,78 @@
 """The logger that plug-ins are handed."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
+from typing import NamedTuple
 
 from torch import Tensor
 
 from stretto.errors import ConfigError
+from stretto.mean import Mean
 from stretto.time.units import COUNTERS
 
 
-class Logger:
-    """What a plug-in is handed to log with. The next metrics line gets the latest value of each name."""
+class Logged(NamedTuple):
+    """A mean on its way to being merged with others of its name. `fallback` is its count if `terms` proves false."""
 
-    def __init__(self) -> None:
+    name: str
+    value: float | Tensor
+    terms: float | Tensor
+    fallback: int = 0
+
+
+def terms_of(value: float, count: float, fallback: float) -> float:
+    """A mean of no terms is 0 or NaN. Any other value shows that a count which was only inferred is false."""
+    return count or (fallback if value and math.isfinite(value) else 0)
+
+
+class MeanSums(dict[str, list[float]]):
+    """For each name, the sum of its terms and how many they are."""
+
+    def add(self, name: str, value: float, count: float, fallback: float = 0) -> None:
+        count = terms_of(value, count, fallback)
+        self.merge({name: (value * count if count else 0.0, count)})
+
+    def merge(self, other: Mapping[str, Iterable[float]]) -> None:
+        for name, (total, count) in other.items():
+            sums = self.setdefault(name, [0.0, 0.0])
+            sums[0] += total
+            sums[1] += count
+
+    def means(self) -> dict[str, float]:
+        """One with no terms is NaN."""
+        return {name: total / count if count else math.nan for name, (total, count) in self.items()}
+
+
+class Logger:
+    """What a plug-in is handed to log with. The next metrics line gets the latest value of each name, or a mean."""
+
+    def __init__(self, samples: Callable[[], int] = lambda: 1) -> None:
+        self._samples = samples
         self.pending: dict[str, float | Tensor] = {}
+        self.means: list[Logged] = []
+        self.history: dict[str, list[float | Tensor]] | None = None  # Kept only for a step that is being checked.
+
+    def _take_means(self) -> list[Logged]:
+        means, self.means = self.means, []
+        return means
 
     def log_metrics(self, metrics: Mapping[str, float | Tensor]) -> None:
-        """Log numbers or one-element tensors. A tensor stays on its device until the line is written."""
+        """Log numbers or one-element tensors. A tensor stays on its device until the line is written.
+
+        A `Mean` is averaged over the microbatches, processes and steps of the line, or over an evaluation.
+        """
         for name, value in metrics.items():
             if not isinstance(name, str) or name in COUNTERS:
                 raise ConfigError(f"A metric can't be called {name!r}. Use a string other than {', '.join(COUNTERS)}.")
-            if isinstance(value, Tensor) and value.numel() == 1:
-                self.pending[name] = value.detach().reshape(()).clone()  # Its owner may write to it before the flush.
+            # Tensors are copied, since their owner may write to them before the line is written.
+            if isinstance(value, Mean):
+                count = self._samples() if value.count is None else value.count
+                self.means.append(
+                    Logged(name, value.detach().clone(), count.clone() if isinstance(count, Tensor) else count)
+                )
+            elif isinstance(value, Tensor) and value.numel() == 1:
+                self.pending[name] = value.detach().reshape(()).clone()
             elif isinstance(value, (int, float)):
                 self.pending[name] = value
             elif isinstance(value, Real):
@@ -29,3 +80,5 @@ class Logger:
             else:
                 found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
                 raise ConfigError(f"The metric {name!r} is {found}. Log a number or a one-element tensor.")
+            if self.history is not None and not isinstance(value, Mean | int):
+                self.history.setdefault(name, []).append(self.pending[name])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stretto.data import Feed
+from stretto.data import BatchSpec, Feed
 from stretto.models import Models
 from stretto.optim import Gate
 from stretto.optim.device_scale import DeviceScaler
@@ -46,6 +46,7 @@ class Current:
     """What the trainer has in hand. Each step fills it anew.
 
     Attributes:
+        samples: Those of the latest microbatch, or of the batch that is being evaluated.
         gate: That of the phase that is under way, or of the latest. There is none until INIT is over.
         recompute: Runs that phase's passes again, if an algorithm has declared that it may ask for that.
         thread: The one that is at work on the model, if one is.
@@ -54,6 +55,7 @@ class Current:
     batch: Any = None
     outputs: Any = None
     loss: Any = None
+    samples: int = 1
     gate: Gate | None = None
     recompute: Callable[[], None] | None = None
     last_batch_size: int = 0
@@ -79,6 +81,7 @@ class Surroundings:
     eval_dataloader: Any
     eval_feeds: Mapping[str, Feed]
     run_dir: str | None
+    batch_spec: BatchSpec
     ignore_index: int
     weight_facts: frozenset[str]
     description: dict[str, Any]

@@ -221,7 +221,8 @@ class State:
     @property
     def targets(self) -> Any:
         """The second of a pair; of a dict or a dataclass, the field called `labels`, `targets`..."""
-        return self._part("targets")
+        find = self._around.batch_spec.targets
+        return self._part("targets") if find is None or self._current.batch is None else find(self._current.batch)
 
     @targets.setter
     def targets(self, targets: Any) -> None:

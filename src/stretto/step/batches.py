@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from stretto.data import Feed
 from stretto.data.batch import describe, host_copy, map_tensors, move
+from stretto.data.samples import Collated
 from stretto.data.spec import Count
 from stretto.data.upload import Upload
 from stretto.errors import DataError
 from stretto.events import Event
 from stretto.objective.objective import Objective
+from stretto.objective.splitting import Portion
 from stretto.objective.weighting import zero_weight
 from stretto.parallel import Strategy
 from stretto.plugins.assumptions import check_loaded_facts
@@ -29,6 +32,7 @@ class Drawn(NamedTuple):
     tokens: int
     ends_epoch: bool
     seconds: float | None = None
+    collated: Collated | None = None
 
 
 class Filler:
@@ -70,8 +74,8 @@ class BatchSource:
         self._upload = Upload(parallel.device)
         self._unchecked: Plan | None = plan
         self._written = bool(plan.writers(Event, "batch", "inputs", "targets"))
-        counted = ("batch", "targets") if objective.spec.count_terms is None else ("batch", "targets", "inputs")
-        self._counts_loaded = self._moves and not plan.writers(Event.AFTER_DATALOADER, *counted)
+        self._changes_targets = bool(plan.writers(Event.AFTER_DATALOADER, "batch", "targets"))
+        self._changes_inputs = bool(plan.writers(Event.AFTER_DATALOADER, "inputs"))
         self._last_tick = 0.0
         self._uncounted: Any = None  # Kept in case the user's counting fails, since the feed has moved on.
         self._unfinished: Drawn | None = None  # After an exception, the next `fit` begins with it.
@@ -119,32 +123,42 @@ class BatchSource:
             batch = map_tensors(lambda tensor: tensor.clone() if tensor.device == device else tensor, batch)
         return self._upload(batch) if self._moves else batch
 
-    def host_batch(self) -> Any:
-        """The batch as it was loaded, if the step's is a copy on a device with the same counts. Else None."""
-        return self._unfinished.batch if self._counts_loaded and self._unfinished is not None else None
+    def portion(self, batch: Any, objective: Objective) -> Portion:
+        """The step's batch, as algorithms have left it."""
+        drawn = self._unfinished
+        assert drawn is not None
+        if self._changes_targets or (self._changes_inputs and objective.counting.reads_inputs(batch)):
+            return Portion(batch, batch, objective.count_samples(batch))
+        return Portion(batch, drawn.batch if self._moves else batch, drawn.samples, drawn.collated)
 
-    def agree(self, terms: Count, microbatches: Sequence[Any]) -> tuple[Count, int]:
-        """Trade this step's counts in one exchange. Returns the global batch's terms, and how many fillers to run."""
+    @property
+    def drawn_samples(self) -> int | None:
+        """How many samples the loader collated into the step's batch, if that is known and still holds."""
+        return None if self._changes_targets else self.feed.drawn_samples
+
+    def agree(self, samples: int, terms: Sequence[Count], microbatches: Sequence[Any]) -> tuple[int, list[Count], int]:
+        """Trade this step's counts in one exchange. Returns the global samples and terms, and the fillers to run."""
         parallel, own, parts = self._parallel, self._unfinished, len(microbatches)
         assert own is not None
         seconds = self.lap(own) if self._agreed is None else self._agreed.seconds or 0.0
-        on_device = isinstance(terms, Tensor)
         numbers = [
             *(own.samples, own.tokens, own.ends_epoch, seconds, _as_number(self.feed.steps_per_epoch)),
-            *(parts, self.filler.batch is None, on_device, 0 if isinstance(terms, Tensor) else terms),
+            *(parts, self.filler.batch is None, samples, any(isinstance(each, Tensor) for each in terms)),
+            *(0 if isinstance(each, Tensor) else each for each in terms),
         ]
-        samples, tokens, ended, clocks, lengths, all_parts, lacking, elsewhere, counts = self._channel.exchange(numbers)
-        self._agreed = Drawn(own.batch, int(sum(samples)), int(sum(tokens)), all(ended), clocks[0])
+        answers = self._channel.exchange(numbers)
+        loaded, tokens, ended, clocks, lengths, all_parts, lacking, all_samples, on_device, *counts = answers
+        self._agreed = Drawn(own.batch, int(sum(loaded)), int(sum(tokens)), all(ended), clocks[0])
         self._clock.steps_per_epoch = _longest(lengths)
         parallel.leader = next(rank for rank, count in enumerate(all_parts) if count)
         fillers = 0
         if parallel.lockstep:
             self.filler.borrow(microbatches[0] if parts else None, all_parts, lacking)
             fillers = int(max(all_parts)) - parts
-        if not any(elsewhere):
-            return sum(counts), fillers
-        local = terms.float() if isinstance(terms, Tensor) else zero_weight(parallel.device) + terms
-        return parallel.total(local), fillers
+        totals: list[Count] = [sum(each) for each in counts]
+        if any(on_device):
+            totals = list(parallel.total(torch.stack([zero_weight(parallel.device) + each for each in terms])))
+        return int(sum(all_samples)), totals, fillers
 
     def finish(self) -> None:
         self.finished, self._unfinished, self._agreed = self._agreed or self._unfinished, None, None
@@ -162,6 +176,7 @@ class BatchSource:
             clock.steps_per_epoch = feed.steps_per_epoch
         if batch is None:
             return Drawn(None, 0, 0, feed.exhausted)
+        collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
         tokens = objective.count_tokens(batch)
         if tokens is None and clock.uses_tokens:
             raise DataError(
@@ -169,7 +184,8 @@ class BatchSource:
                 "attention_mask, input_ids or integer inputs. Use another unit, or pass "
                 "batch_spec=BatchSpec(count_tokens=lambda batch: ...)."
             )
-        return Drawn(batch, objective.count_samples(batch), tokens or 0, feed.exhausted)
+        samples = objective.count_samples(batch) if collated is None else len(collated.samples)
+        return Drawn(batch, samples, tokens or 0, feed.exhausted, None, collated)
 
 
 def _as_number(length: int | None) -> int:

@@ -9,10 +9,11 @@ from torch.nn.parameter import is_lazy
 
 from stretto.data import WeightedTargets
 from stretto.data.batch import find, map_tensors, tensors_in
-from stretto.data.spec import Count
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
+from stretto.modules import is_compiled
 from stretto.objective.objective import Objective
-from stretto.objective.weighting import is_known_empty
+from stretto.objective.watching import Watch
+from stretto.objective.weighting import Microbatch, is_known_empty
 from stretto.parallel import Strategy
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
@@ -21,19 +22,51 @@ from stretto.step import dynamo
 
 
 class Calls:
-    """The objective's own forward pass and loss."""
+    """The objective's own forward pass and loss. Until its terms are known, a whole batch's are watched as they run."""
+
+    draws_alike_without_gradients = True
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
+        self._watch: Watch | None = None
 
     def begin(self, batch: Any) -> None:
         """Take note of a step's whole batch."""
+        self._watch = None
 
-    def forward(self, batch: Any, weight: Count) -> Any:
-        return self._objective.forward(batch)
+    def watch_next(self, batch: Any) -> bool:
+        """Watch the step's one pass, if that can't change its bits, and so save a trial. Returns whether it will."""
+        objective = self._objective
+        # Mixed targets are weighted by the counts. Under a watch, torch leaves its fast paths and compiles anew.
+        modules = (
+            [each for root in objective.models.values() for each in root.modules()] if objective.in_forward else []
+        )
+        if type(find(batch, "targets")) is WeightedTargets or any(
+            not each.training or is_compiled(each) for each in modules
+        ):
+            return False
+        self._watch = Watch(batch)
+        return True
 
-    def loss(self, outputs: Any, batch: Any) -> Any:
-        return self._objective.loss(outputs, batch)
+    @property
+    def is_watching(self) -> bool:
+        return self._watch is not None
+
+    def forward(self, microbatch: Microbatch, batch: Any) -> Any:
+        """The outputs for `batch`, which is what algorithms have made of the microbatch."""
+        if self._watch is None or not self._objective.in_forward:
+            return self._objective.forward(batch)
+        with self._watch:
+            return self._objective.forward(batch)
+
+    def loss(self, microbatch: Microbatch, outputs: Any, batch: Any) -> Any:
+        watch, self._watch = self._watch, None
+        if watch is None:
+            return self._objective.loss(outputs, batch)
+        with watch:
+            loss = self._objective.loss(outputs, batch)
+        self._objective.counting.learn(watch, loss, microbatch.batch, microbatch.samples)
+        return loss
 
     def explain(self) -> list[str]:
         return []
@@ -48,6 +81,8 @@ class Calls:
 class CompiledCalls(Calls):
     """The forward pass and the loss as one graph, or the forward pass alone where something comes between them."""
 
+    draws_alike_without_gradients = False  # That would be another graph.
+
     def __init__(
         self, objective: Objective, saved: RunState, plugins: Dispatcher, parallel: Strategy, eager: Passes
     ) -> None:
@@ -59,6 +94,7 @@ class CompiledCalls(Calls):
             for event in BETWEEN_FORWARD_AND_LOSS
             for plugin in plugins.at([event])
         ]
+        self._between += ["the loss is over the whole batch"] * objective.over_batch
         self._parameters = list(saved.models.parameter_names())
         self._lazy = [each for each in (*self._parameters, *saved.models.main.buffers()) if is_lazy(each)]
         self._on_cuda = parallel.device.type == "cuda"
@@ -80,24 +116,30 @@ class CompiledCalls(Calls):
             self._trainable = trainable
             self._graphs.clear()
 
-    def forward(self, batch: Any, weight: Count) -> Any:
+    def watch_next(self, batch: Any) -> bool:
+        return False
+
+    def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         """A microbatch's outputs. Where the loss is a part of the same graph, it is kept for `loss`."""
-        objective, self._loss = self._objective, None
-        if self._shapes is None or is_known_empty(weight):
+        objective, counting, self._loss = self._objective, self._objective.counting, None
+        counts = [each.count for each in (microbatch.terms or {}).values()]
+        if self._shapes is None or any(map(is_known_empty, counts)):
             return objective.forward(batch)
         # The weights of mixed targets are numbers that change with every batch, and would be compiled every time.
         self._weighted = type(find(batch, "targets")) is WeightedTargets
-        if self._between or self._weighted or (isinstance(weight, Tensor) and not objective.safe_when_empty):
+        may_be_empty = any(isinstance(each, Tensor) for each in counts) and not counting.safe_when_empty
+        if self._between or self._weighted or counting.uses_means or may_be_empty:
             return self._run(_forward, batch)
         outputs, self._loss = self._run(_forward_and_loss, batch)
         return outputs
 
-    def loss(self, outputs: Any, batch: Any) -> Any:
+    def loss(self, microbatch: Microbatch, outputs: Any, batch: Any) -> Any:
         loss, self._loss = self._loss, None
         return self._objective.loss(outputs, batch) if loss is None else loss
 
     def explain(self) -> list[str]:
         splits = self._between + ["the targets are weighted"] * self._weighted
+        splits += ["the loss returns a Mean"] * self._objective.counting.uses_means
         parts = "the forward pass and its backward pass. The loss, the" if splits else "forward, loss and backward. The"
         return [
             f"Compiled: {parts} screen and the update run eagerly",

@@ -8,30 +8,33 @@ from torch import Tensor
 
 from stretto.data.spec import split_batch
 from stretto.objective.objective import Objective
-from stretto.objective.weighting import total_and_parts
 from stretto.optim.buffers import buffers_untouched
-from stretto.parallel import autocast
+from stretto.parallel import Strategy, autocast
 from stretto.state import RunState
-from stretto.step.inputs import Preparer
+from stretto.step.preparing import parts_for
 
 
 @dataclass(frozen=True)
 class ExtraPasses:
     objective: Objective
     saved: RunState
-    prepare: Preparer
-    device: torch.device
+    parallel: Strategy
 
     def loss(self, batch: Any) -> Tensor:
-        with buffers_untouched(self.saved.models), autocast(self.saved.precision, self.device):
+        with buffers_untouched(self.saved.models), autocast(self.saved.precision, self.parallel.device):
             return self._loss(self.objective.forward(batch), batch)
 
     def sample_losses(self, batch: Any) -> Tensor:
-        with torch.no_grad(), buffers_untouched(self.saved.models), autocast(self.saved.precision, self.device):
-            return torch.cat([self._sample_losses(each) for each in self.prepare.split(self.objective, batch)])
+        with (
+            torch.no_grad(),
+            buffers_untouched(self.saved.models),
+            autocast(self.saved.precision, self.parallel.device),
+        ):
+            parts = parts_for(self.objective.count_samples(batch), self.saved, self.parallel)
+            return torch.cat([self._sample_losses(each) for each in self.objective.split(batch, parts)])
 
     def _loss(self, outputs: Any, batch: Any) -> Tensor:
-        return total_and_parts(self.objective.loss(outputs, batch))[0]
+        return self.objective.total(self.objective.loss(outputs, batch), self.saved.clock)
 
     def _sample_losses(self, batch: Any) -> Tensor:
         objective = self.objective
@@ -45,5 +48,5 @@ class ExtraPasses:
                 return losses.float()
             samples, outputs = objective.split(batch, count), split_batch(whole, count, count)
         losses = torch.stack([self._loss(*pair).float() for pair in zip(outputs, samples, strict=True)])
-        terms = torch.stack([losses.new_zeros(()) + objective.count_terms(sample) for sample in samples])
-        return losses.where(terms > 0, 0)
+        terms = torch.stack([losses.new_zeros(()) + objective.count_terms(sample, 1) for sample in samples])
+        return losses.where((terms > 0) | losses.isfinite(), 0)

@@ -1,6 +1,5 @@
 """Running a step's passes again as if for the first time: after running out of memory, or because an algorithm asks."""
 
-import copy
 import gc
 import warnings
 from collections.abc import Callable
@@ -8,15 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from stretto.data.batch import map_tensors
 from stretto.events import IN_MICROBATCH
 from stretto.modules import training_batch_norms
+from stretto.objective.weighting import LossSums
 from stretto.optim.buffers import buffers_untouched
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Current, Logger, RunState
-from stretto.step.inputs import Backpropagate, Losses, Phase, Preparer, StepInputs
+from stretto.step.inputs import Backpropagate, Phase, StepInputs
+from stretto.step.preparing import Preparer
+from stretto.step.trials import own_copy, plugin_mark
 
 
 @dataclass(frozen=True)
@@ -26,28 +27,26 @@ class Rewinder:
     saved: RunState
     current: Current
     plugins: Dispatcher
+    logger: Logger
     prepare: Preparer
 
     def mark(self) -> Callable[[], None]:
-        """Returns what puts back the batch, the random streams, and the plug-ins that see microbatches."""
-        saved, batch, plugins = self.saved, self.current.batch, self.plugins.at(IN_MICROBATCH)
-        states = copy.deepcopy([plugin.state_dict() for plugin in plugins])
-        randomness, streams = saved.randomness.state_dict(), saved.streams.state_dict(own=True)
+        """Returns what puts back the batch, the random streams, the log and the plug-ins that see microbatches."""
+        batch, randomness = self.current.batch, self.saved.randomness.state_dict()
+        rewind_plugins = plugin_mark(self.plugins.at(IN_MICROBATCH), self.saved, self.logger)
 
         def rewind() -> None:
             self.current.batch = batch
-            saved.randomness.load_state_dict(randomness)
-            saved.streams.load_state_dict(streams)
-            for plugin, state in zip(plugins, states, strict=True):
-                plugin.load_state_dict(copy.deepcopy(state))
+            self.saved.randomness.load_state_dict(randomness)
+            rewind_plugins()
 
         return rewind
 
     def lend(self, phase: Phase, inputs: StepInputs) -> StepInputs:
         """`inputs` for one attempt: split as `grad_accum` now says, and copied if an algorithm might write to them."""
         if self.plugins.plan.writers(IN_MICROBATCH, "batch", "inputs", "targets"):
-            return self.prepare(phase.objective, map_tensors(Tensor.clone, inputs.batch), inputs)
-        return inputs if inputs.parts == self.saved.grad_accum else self.prepare(phase.objective, inputs.batch, inputs)
+            return self.prepare(phase, own_copy(inputs.batch), inputs)
+        return inputs if inputs.parts == self.saved.grad_accum else self.prepare(phase, inputs.batch, inputs)
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class FinerSplits:
     note: Callable[[str], None]
     changes_buffers: bool = True
 
-    def __call__(self, phase: Phase, inputs: StepInputs) -> Losses:
+    def __call__(self, phase: Phase, inputs: StepInputs) -> LossSums:
         saved, current, rewind = self.rewinder.saved, self.rewinder.current, self.rewinder.mark()
         while True:
             try:
@@ -67,7 +66,7 @@ class FinerSplits:
             except RuntimeError as error:
                 if not _is_out_of_memory(error):
                     raise
-                samples = phase.objective.count_samples(inputs.batch)
+                samples = sum(each.samples for each in inputs.microbatches)
                 if saved.grad_accum >= samples:
                     error.add_note('grad_accum="auto" is down to one sample at a time. Use a smaller model or "bf16".')
                     raise
@@ -93,10 +92,9 @@ class Recomputable:
     first: Backpropagate
     again: Backpropagate
     rewinder: Rewinder
-    logger: Logger
     _least_split: int = 1
 
-    def __call__(self, phase: Phase, inputs: StepInputs) -> Losses:
+    def __call__(self, phase: Phase, inputs: StepInputs) -> LossSums:
         saved, current = self.rewinder.saved, self.rewinder.current
         saved.grad_accum = max(saved.grad_accum, self._least_split)
         current.recompute = partial(self._recompute, phase, inputs, self.rewinder.mark())
@@ -104,7 +102,7 @@ class Recomputable:
 
     def _recompute(self, phase: Phase, inputs: StepInputs, to_the_start: Callable[[], None]) -> None:
         saved, current, plugins = self.rewinder.saved, self.rewinder.current, self.rewinder.plugins
-        to_now, logged = self.rewinder.mark(), dict(self.logger.pending)
+        to_now = self.rewinder.mark()
         outputs, loss, split = current.outputs, current.loss, saved.grad_accum
         try:
             to_the_start()
@@ -114,13 +112,13 @@ class Recomputable:
             self._least_split = saved.grad_accum if saved.grad_accum > split else 1
         finally:
             to_now()
-            current.outputs, current.loss, saved.grad_accum, self.logger.pending = outputs, loss, split, logged
+            current.outputs, current.loss, saved.grad_accum = outputs, loss, split
         phase.gate.collect()
         phase.gate.screen_again()  # At once, since clipping can hide an overflow.
 
 
 def on_copies_of_buffers(passes: Backpropagate, saved: RunState) -> Backpropagate:
-    def run(phase: Phase, inputs: StepInputs) -> Losses:
+    def run(phase: Phase, inputs: StepInputs) -> LossSums:
         with buffers_untouched(saved.models):
             return passes(phase, inputs)
 

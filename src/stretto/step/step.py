@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stretto.events import Event
-from stretto.objective.weighting import LOSS, add_losses, backward, total_and_parts, zero_weight
+from stretto.objective.weighting import LossSums, Microbatch, backward, weightless
 from stretto.optim.buffers import buffers_untouched
 from stretto.parallel import Strategy, autocast
 from stretto.schedules import LearningRates
 from stretto.seeding import GlobalGenerators
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
-from stretto.step.inputs import Backpropagate, Losses, Microbatch, Phase, Preparer, StepInputs, StepResult
+from stretto.step.inputs import Backpropagate, Phase, StepInputs, StepResult
+from stretto.step.preparing import Preparer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,7 +22,7 @@ class Step:
     """Trains each phase on one batch.
 
     Attributes:
-        backpropagate: `Passes`, inside whatever from `repeats.py` may have to run them again.
+        backpropagate: `Passes`, inside whatever from `repeats.py` and `gradient_cache.py` runs them again.
         batch_loss: Makes what plug-ins see as `state.loss` out of this process's part of it.
         report: Copies a result into the queue that the log and the loss scaler read.
     """
@@ -49,7 +50,7 @@ class Step:
         for phase in self.phases:
             current.gate = phase.gate
             phase.calls.begin(current.batch)
-            result = self.learn(phase, self.prepare(phase.objective, current.batch))
+            result = self.learn(phase, self.prepare(phase, current.batch))
             self.source.finish()
             self.report(result)
             fire(Event.AFTER_STEP)
@@ -57,10 +58,10 @@ class Step:
     def learn(self, phase: Phase, inputs: StepInputs) -> StepResult:
         """The device's half, from tensors to tensors: the passes, the screen and the gated update."""
         losses = self.backpropagate(phase, inputs)
-        self.current.loss = self.batch_loss(losses.get(LOSS))
+        self.current.loss = self.batch_loss(losses.loss)
         phase.gate.screen()  # Before the algorithms, since clipping can hide an overflow.
         self.fire(Event.BEFORE_STEP)
-        return StepResult(losses, inputs.terms, phase.gate.update())
+        return StepResult(losses, phase.gate.update())
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,49 +73,47 @@ class Passes:
     parallel: Strategy
     fire: Callable[[Event], None]
 
-    def __call__(self, phase: Phase, inputs: StepInputs) -> Losses:
-        losses: Losses = {}
+    def __call__(self, phase: Phase, inputs: StepInputs) -> LossSums:
+        losses = LossSums(phase.objective.counting, inputs.totals, self.saved.clock)
         phase.gate.gradients.clear()
         for index in range(passes := len(inputs.microbatches) + inputs.fillers):
             self.parallel.before_microbatch(last=index == passes - 1)
             if index < len(inputs.microbatches):
-                self._accumulate(phase, inputs.microbatches[index], inputs, losses)
+                self._accumulate(phase, inputs.microbatches[index], losses)
+                inputs.filler.remember(self.current.batch)
             else:
                 self._run_filler(phase, inputs.filler.batch)
         self.parallel.finish_gradients()
+        losses.finish(phase.gate.gradients, self.parallel)
         self.current.batch = inputs.batch
         return losses
 
-    def _accumulate(self, phase: Phase, microbatch: Microbatch, inputs: StepInputs, losses: Losses) -> None:
+    def _accumulate(self, phase: Phase, microbatch: Microbatch, losses: LossSums) -> None:
         """Add one microbatch's share to the gradients and to `losses`."""
         current, fire, precision, device = self.current, self.fire, self.saved.precision, self.parallel.device
-        current.batch, weight = microbatch
+        current.batch, current.samples = microbatch.batch, microbatch.samples
         current.outputs = current.loss = None  # Frees the last ones before the next are made.
 
         fire(Event.BEFORE_FORWARD)
         with autocast(precision, device):
-            current.outputs = phase.calls.forward(current.batch, weight)
+            current.outputs = phase.calls.forward(microbatch, current.batch)
         fire(Event.AFTER_FORWARD)
-        phase.objective.silence_if_empty(current.outputs, weight)
 
         fire(Event.BEFORE_LOSS)
         with autocast(precision, device):
-            current.loss = phase.calls.loss(current.outputs, current.batch)
+            current.loss = as_returned = phase.calls.loss(microbatch, current.outputs, current.batch)
         fire(Event.AFTER_LOSS)
 
         fire(Event.BEFORE_BACKWARD)
-        loss = add_losses(losses, LOSS, current.loss, weight)
-        backward(loss, current.outputs, weight * self.parallel.gradient_factor, phase.gate.scaler)
+        parts = losses.add(current.loss, microbatch, as_returned)
+        backward(parts, current.outputs, self.parallel.gradient_factor, phase.gate.scaler)
         fire(Event.AFTER_BACKWARD)
-        inputs.filler.remember(current.batch)
 
     def _run_filler(self, phase: Phase, batch: object) -> None:
         """Go through the collectives of a microbatch that only other processes have, and leave no trace."""
-        objective, device = phase.objective, self.parallel.device
-        weight = zero_weight(device)
+        device = self.parallel.device
         with self.parallel.filling(), buffers_untouched(self.saved.models), GlobalGenerators(device).seeded(0):
             with autocast(self.saved.precision, device):
-                outputs = objective.forward(batch)
-                objective.silence_if_empty(outputs, weight)
-                loss, _ = total_and_parts(objective.loss(outputs, batch))
-            backward(loss, outputs, weight, phase.gate.scaler)
+                outputs = phase.objective.forward(batch)
+                loss = 0.0 if phase.objective.over_batch else phase.objective.loss(outputs, batch)
+            backward(weightless(loss, device), outputs, 1, phase.gate.scaler)

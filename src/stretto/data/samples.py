@@ -1,0 +1,58 @@
+"""`BatchSpec(split="samples")`: a loader that hands on its samples, so that any share of them can be collated again."""
+
+import copy
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from stretto.data.loader import Loader
+from stretto.data.workers import is_stock
+from stretto.seeding import GlobalGenerators, derive_seed
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Collated:
+    """A batch, and the samples that it was made of. It is no container, so nothing on the way looks into it."""
+
+    def __init__(self, batch: Any, samples: list[Any], seed: int) -> None:
+        self.batch, self.samples, self.seed = batch, samples, seed
+
+    def rows(self, rows: slice, collate: Collate) -> "Collated":
+        """Some of the samples, collated by themselves under a seed of their own."""
+        samples, seed = self.samples[rows], derive_seed(self.seed, rows.start, rows.stop)
+        with GlobalGenerators().seeded(seed):
+            return Collated(collate(_copies(samples)), samples, seed)
+
+
+@dataclass(frozen=True)
+class _KeepingSamples:
+    collate: Collate
+
+    def __call__(self, samples: list[Any]) -> Collated | None:
+        batch = self.collate(_copies(samples))
+        return None if batch is None else Collated(batch, list(samples), random.getrandbits(63))
+
+
+def collator_of(loader: Any) -> Collate | None:
+    """What `loader` makes batches of samples with, or None if its batches come ready made."""
+    if isinstance(loader, Loader):
+        return loader.collate_fn or default_collate
+    return loader.collate_fn if is_stock(loader) and loader.batch_sampler is not None else None
+
+
+def keeping_samples(loader: Any) -> Any:
+    """A copy of `loader` that gives `Collated` batches, if it collates."""
+    if (collate := collator_of(loader)) is None:
+        return loader
+    twin = copy.copy(loader)
+    twin.collate_fn = _KeepingSamples(collate)
+    return twin
+
+
+def _copies(samples: list[Any]) -> list[Any]:
+    """Many collators take fields out of the samples that they are given."""
+    return [copy.copy(sample) if hasattr(sample, "pop") else sample for sample in samples]

@@ -1,0 +1,96 @@
+"""The parts of what a loss returned: their names, which of them are trained, and with what weight."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto.data import batch as batches
+from stretto.errors import ConfigError
+from stretto.mean import Mean
+from stretto.time import Clock
+
+WHOLE = ""
+"""The key of a loss that has no parts."""
+TOTAL = "loss"
+"""The key of a dict's total, beside which the other parts are only logged."""
+
+_JOINS = ("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Mean", "Sum", "Alias", "View", "ToCopy")
+
+
+def parts_of(loss: Any) -> dict[str, Tensor]:
+    """Each part as a 0-dim tensor, which may be a `Mean`."""
+    if type(loss) is Tensor and not loss.ndim:
+        return {WHOLE: loss}
+    items = None if isinstance(loss, Tensor) else batches.children(loss)
+    if not items:
+        return {WHOLE: _scalar(loss, "The loss")}
+    return {str(key): _scalar(part, f"The loss's part {key!r}") for key, part in items.items()}
+
+
+def is_metric(part: Tensor) -> bool:
+    """Whether a part has the weight 0, so that it is logged under its own name and never trained."""
+    return isinstance(part, Mean) and not callable(part.weight) and not part.weight
+
+
+def trained_parts(parts: Mapping[str, Tensor], has_total: bool) -> dict[str, Tensor]:
+    if has_total and TOTAL in parts:
+        return {TOTAL: parts[TOTAL]}
+    return {key: part for key, part in parts.items() if not is_metric(part)}
+
+
+def weight_of(part: Tensor, clock: Clock) -> float:
+    if not isinstance(part, Mean):
+        return 1
+    return part.weight(clock) if callable(part.weight) else part.weight
+
+
+def value_of(part: Tensor) -> Tensor:
+    return part.value if isinstance(part, Mean) else part
+
+
+def name_of(key: str, part: Tensor) -> str:
+    """What a part is logged as, after `train/` or `eval/`."""
+    return "loss" if key == WHOLE else key if is_metric(part) else f"loss/{key}"
+
+
+def stands_apart(parts: Mapping[str, Tensor]) -> list[str]:
+    """The parts with a gradient, if the one called "loss" was made from none of them, and so is no total."""
+    inside = set(_nodes(value_of(parts[TOTAL]).grad_fn))
+    others = {key: value_of(part).grad_fn for key, part in parts.items() if key != TOTAL and not is_metric(part)}
+    others = {key: node for key, node in others.items() if node is not None}
+    return [] if any(_is_made_from(node, inside) for node in others.values()) else list(others)
+
+
+def _is_made_from(node: Any, inside: set[Any]) -> bool:
+    if node in inside:
+        return True
+    sources = [each for each, _ in node.next_functions if each is not None]
+    is_plain = node.name().partition("Backward")[0] in _JOINS and is_scalar(node)
+    return is_plain and bool(sources) and all(_is_made_from(each, inside) for each in sources)
+
+
+def is_scalar(node: Any) -> bool:
+    """Whether a node of the autograd graph is that of a 0-dim result."""
+    return not any(each.shape for each in node._input_metadata)
+
+
+def _nodes(root: Any) -> Iterator[Any]:
+    seen, waiting = {None}, [root]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += [each for each, _ in node.next_functions]
+
+
+def _scalar(loss: Any, what: str) -> Tensor:
+    if isinstance(loss, float | int):
+        return torch.tensor(float(loss))
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ConfigError(
+            f"{what} is {batches.describe(loss)}, not a scalar. "
+            "Return a mean, such as losses.mean(), or a tuple or dict of means."
+        )
+    return loss.reshape(()) if loss.ndim else loss

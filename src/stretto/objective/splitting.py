@@ -1,0 +1,52 @@
+"""Divides a batch into microbatches: by cutting its tensors, or by collating shares of its samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from stretto.data.batch import move
+from stretto.data.samples import Collated
+from stretto.data.spec import even_slices
+from stretto.objective.objective import Objective
+
+
+class Portion(NamedTuple):
+    """Some samples of a batch, or all of them.
+
+    Attributes:
+        batch: On the device.
+        host: The same, or a copy on the host that gives the same counts with no kernel launched.
+        collated: The samples themselves, under `BatchSpec(split="samples")`.
+    """
+
+    batch: Any
+    host: Any
+    samples: int
+    collated: Collated | None = None
+
+
+@dataclass(frozen=True)
+class Splitter:
+    objective: Objective
+    collate: Callable[[list[Any]], Any] | None
+    device: torch.device
+
+    def __call__(self, whole: Portion, parts: int) -> list[Portion]:
+        """At most `parts` portions, none empty."""
+        if parts == 1:
+            return [whole]
+        if whole.collated is not None and self.collate is not None:
+            shares = [whole.collated.rows(rows, self.collate) for rows in even_slices(whole.samples, parts)]
+            return [Portion(move(each.batch, self.device), each.batch, len(each.samples), each) for each in shares]
+        cut = self.objective.split(whole.batch, parts)
+        on_host = cut if whole.host is whole.batch else self.objective.split(whole.host, parts)
+        return [
+            Portion(batch, host, self.objective.count_samples(host)) for batch, host in zip(cut, on_host, strict=True)
+        ]
+
+    def cuts_other_rows(self, whole: Portion, drawn: int | None) -> bool:
+        """Whether slicing would cut rows that are not the `drawn` samples, since the collator made more of them."""
+        spec = self.objective.spec
+        return spec.split is None and spec.count_samples is None and drawn is not None and whole.samples > drawn

@@ -1,0 +1,125 @@
+"""`loss_over="batch"`: the gradient of a loss of the whole global batch, at the memory of one microbatch.
+
+Gao, Zhang, Han and Callan, "Scaling Deep Contrastive Learning Batch Size under Memory Limited Setup", 2021.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto.data.batch import tensors_in
+from stretto.errors import ConfigError
+from stretto.objective.counting import Terms
+from stretto.objective.parts import WHOLE
+from stretto.objective.weighting import LossSums, Microbatch, scaled_sum
+from stretto.objective.whole_batch import Piece, detached, everyones, joined
+from stretto.parallel import autocast
+from stretto.state import RunState
+from stretto.step.compiled import Calls
+from stretto.step.inputs import Backpropagate, Phase, StepInputs
+from stretto.step.trials import Trials, own_copy
+
+
+@dataclass
+class GradientCache:
+    """A pass without gradients, the loss and its gradient at the outputs, and then `passes` with the same draws.
+
+    Attributes:
+        unchecked: Whether it has yet to be seen that the second pass gives the outputs of the first.
+    """
+
+    passes: Backpropagate
+    saved: RunState
+    trials: Trials
+    unchecked: bool
+
+    def __call__(self, phase: Phase, inputs: StepInputs) -> LossSums:
+        if inputs.totals is None:
+            return self.passes(phase, inputs)
+        objective, parallel, scaler = phase.objective, self.trials.parallel, phase.gate.scaler
+        own = self._first_pass(phase, inputs.microbatches)
+        pieces = everyones(own, parallel)
+        entries = [each.requires_grad_() for piece in own for each in _floats(piece.outputs)]
+        whole = joined(pieces)
+        with autocast(self.saved.precision, parallel.device):
+            loss = objective.loss_of_whole(whole.outputs, whole.targets)
+        losses = LossSums(objective.counting, None, self.saved.clock)
+        parts = losses.add(loss, Microbatch(None, whole.samples, {WHOLE: Terms(whole.samples, stated=True)}))
+
+        # All have taken the whole loss, so only one logs it, and passes on the gradient of the loss's own weights.
+        leads = parallel.channel.rank == parallel.leader
+        weights = [
+            each for each in phase.gate.parameters.values() if each.requires_grad and leads and not parallel.sharded
+        ]
+        gradients: Sequence[Tensor | None] = []
+        if entries and (seed := scaled_sum(parts, 1, scaler)) is not None:
+            found = torch.autograd.grad(seed, [*entries, *weights], allow_unused=True)
+            gradients = [None if each is None else _widened(each) / scaler.factor[0] for each in found]
+        assert losses.loss is not None
+        second = _SecondPass(phase.calls, losses.loss, own, iter(gradients), self.unchecked)
+        second.of_weights = list(zip(weights, gradients[len(entries) :], strict=False))
+        unweighted = [each._replace(terms={WHOLE: Terms(1, stated=True)}) for each in inputs.microbatches]
+        self.passes(replace(phase, calls=second), inputs._replace(microbatches=unweighted, totals=None))
+        self.unchecked &= not own
+        if not leads:
+            losses.loss, losses.parts = None, []
+        return losses
+
+    def _first_pass(self, phase: Phase, microbatches: Sequence[Microbatch]) -> list[Piece]:
+        trials, waiting = self.trials, iter(microbatches)
+
+        def run(batch: Any) -> Piece:
+            microbatch = next(waiting)
+            outputs, batch = trials.forward(partial(phase.calls.forward, microbatch), own_copy(batch))
+            return Piece(microbatch.samples, detached(outputs), detached(phase.objective.targets(batch)))
+
+        with trials.traceless(), torch.set_grad_enabled(not phase.calls.draws_alike_without_gradients):
+            return trials.on_each([each.batch for each in microbatches], run, phase.objective.forward)
+
+
+class _SecondPass(Calls):
+    """Gives the whole batch's loss for each microbatch's, with the gradient that was found for its outputs."""
+
+    def __init__(
+        self, calls: Calls, loss: Tensor, pieces: Sequence[Piece], gradients: Iterator[Tensor | None], check: bool
+    ) -> None:
+        self._calls, self._loss, self._pieces, self._gradients, self._check = (
+            calls,
+            loss,
+            iter(pieces),
+            gradients,
+            check,
+        )
+        self.of_weights: list[tuple[Tensor, Tensor | None]] = []
+
+    def forward(self, microbatch: Microbatch, batch: Any) -> Any:
+        return self._calls.forward(microbatch, batch)
+
+    def loss(self, microbatch: Microbatch, outputs: Any, batch: Any) -> Tensor:
+        now, before = _floats(outputs), _floats(next(self._pieces).outputs)
+        if self._check and not all(map(_agree, now, before)):
+            raise ConfigError(
+                'loss_over="batch" runs each microbatch twice, but the model gave other outputs the second time, so '
+                "the gradient would be wrong. Keep its state in buffers, and draw its noise with torch."
+            )
+        pairs, self.of_weights = [*zip(now, self._gradients, strict=False), *self.of_weights], []
+        pull = sum((_widened(each) * gradient).sum() for each, gradient in pairs if gradient is not None)
+        return self._loss + (pull - pull.detach()) if isinstance(pull, Tensor) else self._loss
+
+
+def _floats(outputs: Any) -> list[Tensor]:
+    return [each for each in tensors_in(outputs) if each.is_floating_point()]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    """Loosely, since kernels may differ with and without gradients. What is not finite is the gate's business."""
+    first, second = _widened(first.detach()), _widened(second.detach())
+    return not bool((first - second).norm() > 0.02 * second.norm())

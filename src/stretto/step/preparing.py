@@ -1,0 +1,167 @@
+"""The host's work before a step: splitting the batch, and counting the loss terms in agreement with the others."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from stretto.data.batch import find, replace
+from stretto.data.spec import Count
+from stretto.data.targets import WeightedTargets
+from stretto.modules import training_batch_norms
+from stretto.objective.counting import Terms
+from stretto.objective.objective import Objective
+from stretto.objective.parts import TOTAL, parts_of
+from stretto.objective.splitting import Portion, Splitter
+from stretto.objective.weighting import Microbatch, Totals, is_known_empty
+from stretto.parallel import Strategy
+from stretto.state import RunState
+from stretto.step.batches import BatchSource
+from stretto.step.inputs import Phase, StepInputs
+from stretto.step.split_check import SplitCheck
+from stretto.step.trials import Trials, own_copy
+
+
+@dataclass(frozen=True)
+class Preparer:
+    saved: RunState
+    source: BatchSource
+    trials: Trials
+    check: SplitCheck
+    parallel: Strategy
+
+    def __call__(self, phase: Phase, batch: Any, earlier: StepInputs | None = None) -> StepInputs:
+        """To split a batch again, pass the `earlier` inputs, and the processes need not trade their counts anew."""
+        objective, counting, source, parts = (
+            phase.objective,
+            phase.objective.counting,
+            self.source,
+            self.saved.grad_accum,
+        )
+        whole = None if batch is None else source.portion(batch, objective)
+        if whole is not None and parts == 1 and self.parallel.topology.data_size == 1:
+            if not counting.settled and not phase.calls.watch_next(batch):
+                self._learn(objective, [whole])
+            terms = None if phase.calls.is_watching else counting.count(whole.host, whole.samples)
+            return StepInputs(batch, parts, [Microbatch(batch, whole.samples, terms)], None, 0, source.filler)
+
+        split = Splitter(objective, source.feed.collate, self.parallel.device)
+        portions = [] if whole is None else split(whole, parts_for(whole.samples, self.saved, self.parallel))
+        if not counting.settled and (earlier is None or self.parallel.channel.size == 1):
+            self._learn(objective, portions)
+        if earlier is None:
+            self.check.before_step(split, whole, len(portions), source.drawn_samples)
+        inputs = self._counted(objective, portions, None if self.parallel.channel.size == 1 else earlier)
+        return inputs._replace(batch=batch)
+
+    def arithmetic(self) -> str:
+        """How a batch is divided. Other trainers multiply by grad_accum, so this is always spelt out."""
+        feed, parts, shares = self.saved.feed, self.saved.grad_accum, self.parallel.topology.data_size
+        size = None if feed is None else feed.batch_size
+        parts = parts if size is None else min(parts, -(-size // shares))
+        division = f"{shares} process{'es' * (shares > 1)} x {parts} microbatch{'es' * (parts > 1)}"
+        if size is None:
+            return f"each loader batch is one step: {division}"
+        each, rest = divmod(size, shares * parts)
+        return f"batch {size} = {division} x {each}" + (f" or {each + 1}" if rest else "")
+
+    def _counted(self, objective: Objective, portions: list[Portion], earlier: StepInputs | None) -> StepInputs:
+        """The microbatches with their terms, and the totals of those over the global batch."""
+        counting, source, channel = objective.counting, self.source, self.parallel.channel
+        terms: list[Mapping[str, Terms]] = [counting.count(each.host, each.samples) for each in portions]
+        keys, measured, late = counting.keys, counting.stated, None
+        unknown = [key for key in counting.trained if key in counting.means | counting.unseen and key not in measured]
+        # Dividing late saves the pass, but until then the gradients are too large for fp16.
+        if unknown and unknown == counting.trained[:1] == counting.trained and unknown[0] in counting.means:
+            late = None if self.saved.scaler.scaling else unknown[0]
+        if unknown and late is None:
+            terms = [{**told, **seen} for told, seen in zip(terms, self._measure(objective, portions), strict=True)]
+            keys = sorted(
+                {key for share in channel.gather([*keys, *(key for each in terms for key in each)]) for key in share}
+            )
+            measured = frozenset(keys)
+        microbatches = [Microbatch(each.batch, each.samples, own) for each, own in zip(portions, terms, strict=True)]
+        if earlier is not None:
+            return earlier._replace(microbatches=microbatches)
+        sums: list[Count] = [sum(each[key].count for each in terms if key in each) for key in keys]
+        samples, fillers = sum(each.samples for each in portions), 0
+        if channel.size > 1:
+            samples, sums, fillers = source.agree(samples, sums, [each.batch for each in portions])
+        totals = Totals(samples, dict(zip(keys, sums, strict=True)), measured, late)
+        return StepInputs(None, self.saved.grad_accum, microbatches, totals, fillers, source.filler)
+
+    def _measure(self, objective: Objective, portions: list[Portion]) -> list[dict[str, Terms]]:
+        """The terms that only taking the loss can tell, from trials that draw as the real passes will."""
+        trials, waiting = self.trials, iter(portions)
+
+        def measure(batch: Any) -> dict[str, Terms]:
+            portion, (loss, watch) = next(waiting), trials.loss(objective, batch)
+            measured = objective.counting.measure(loss, portion.host, portion.samples, watch)
+            return {key: terms for key, (_, terms) in measured.items()}
+
+        with trials.traceless():
+            return trials.on_each(
+                [each.batch for each in portions], measure, lambda batch: trials.loss(objective, batch)
+            )
+
+    def _learn(self, objective: Objective, portions: list[Portion]) -> None:
+        """Watch the loss of one microbatch, one with terms if there is any."""
+        counting, trials, channel = objective.counting, self.trials, self.parallel.channel
+        portions = [
+            each._replace(batch=_with_plain_targets(each.batch), host=_with_plain_targets(each.host))
+            for each in portions
+        ]
+        chosen = sorted(portions, key=lambda each: is_known_empty(objective.count_terms(each.host, each.samples)))[:1]
+        if chosen:
+            _initialise_lazy_modules(objective, chosen[0].batch)
+
+        def look(batch: Any) -> Any:
+            # A real fault comes up again in the step, with its events and its notes.
+            with suppress(Exception):
+                return trials.loss(objective, batch)
+            return None
+
+        needed = trials.needs_gradients
+        for trials.needs_gradients in dict.fromkeys((needed, True)):
+            with trials.traceless(seed=0):
+                seen = next(iter(trials.on_each([each.batch for each in chosen], look, look)), None)
+            # Only a graph tells whether a part called "loss" is the total of the others.
+            parts = {} if seen is None else parts_of(seen[0])
+            failed, needs_graph = channel.exchange([bool(chosen) and seen is None, TOTAL in parts and len(parts) > 1])
+            if not any(failed) and not any(needs_graph):
+                break
+            needed = needed or (any(failed) and not trials.needs_gradients)
+        trials.needs_gradients = needed and not any(failed)
+        if seen is not None:
+            counting.learn(seen[1], seen[0], chosen[0].host, chosen[0].samples)
+        counting.agree(channel)
+
+
+def parts_for(samples: int, saved: RunState, parallel: Strategy) -> int:
+    """`grad_accum`, or fewer where that saves a short batch from showing BatchNorm a single sample."""
+    parts = saved.grad_accum
+    size = None if parts == 1 or saved.feed is None else saved.feed.batch_size
+    usual = 1 if size is None else -(-size // (parallel.topology.data_size * parts))
+    if usual > 1 and samples < 2 * parts and list(training_batch_norms(saved.models.main)):
+        return max(samples // 2, -(-samples // usual), 1)
+    return parts
+
+
+def _with_plain_targets(batch: Any) -> Any:
+    targets = find(batch, "targets")
+    return replace(batch, "targets", targets.shares[0].indices) if type(targets) is WeightedTargets else batch
+
+
+def _initialise_lazy_modules(objective: Objective, batch: Any) -> None:
+    """This must last, so it can't be left to a trial. In eval mode no statistics change, and dropout is idle."""
+    model = objective.model
+    if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+        modes = {module: module.training for module in model.modules()}
+        model.eval()
+        with torch.no_grad(), suppress(Exception):
+            objective.forward(own_copy(batch))
+        for module, training in modes.items():
+            module.training = training

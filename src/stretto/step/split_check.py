@@ -1,0 +1,213 @@
+"""Tests on the running job that the weighted losses of some samples' parts add up to their loss together."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto.models import Models
+from stretto.modules import batch_norms
+from stretto.objective.counting import Counting
+from stretto.objective.parts import WHOLE, trained_parts, value_of
+from stretto.objective.splitting import Portion, Splitter
+from stretto.parallel import Precision
+from stretto.state import Logger, RunState
+from stretto.state.logger import MeanSums
+from stretto.step.trials import Trials
+
+_GROWTH = 8
+_ROUNDS = 8
+"""Noise in the model gives differences of either sign and any size. A fault gives much the same one this often."""
+
+_REMEDIES = (
+    "Return a stretto.Mean that has the loss's own count, or pass BatchSpec(count_terms=...). For a loss that compares "
+    'samples with each other, pass loss_over="batch". For a batch that slicing breaks, pass BatchSpec(split="samples").'
+)
+
+
+class _Way(NamedTuple):
+    """How to run the passes. Eval mode does away with dropout, and fp32 with most of the rounding."""
+
+    eval_mode: bool
+    precision: Precision
+
+
+class _Gap(NamedTuple):
+    key: str
+    together: float
+    apart: float
+
+    @property
+    def size(self) -> float:
+        return self.apart - self.together if math.isfinite(self.apart) else math.inf
+
+
+class Growing:
+    """Due the first time that it is asked, and then at each power of `_GROWTH`."""
+
+    def __init__(self) -> None:
+        self._next = 0
+
+    def due(self, count: int) -> bool:
+        if count < self._next:
+            return False
+        self._next = _GROWTH ** (int(math.log(count + 0.5, _GROWTH)) + 1)
+        return True
+
+
+class SplitCheck:
+    """Each of its warnings is given once. All processes must call `before_step` and `after_evaluation` alike."""
+
+    def __init__(self, saved: RunState, trials: Trials, logger: Logger, enabled: bool) -> None:
+        self._saved, self._trials, self._logger, self._enabled = saved, trials, logger, enabled
+        self._steps, self._evaluations, self._evaluated = Growing(), Growing(), 0
+        self._is_first_batch, self._microbatches = True, 0
+        self._warned: set[str] = set()
+
+    def before_step(self, split: Splitter, whole: Portion | None, parts: int, drawn: int | None) -> None:
+        """Check a batch that was cut into `parts`, and of which the loader made `drawn` samples, if that is known."""
+        if not self._enabled:
+            return
+        wanted, is_first, self._is_first_batch = self._saved.grad_accum, self._is_first_batch, False
+        has_other_rows = whole is not None and split.cuts_other_rows(whole, drawn)
+        if whole is not None and wanted > 1:
+            if has_other_rows:
+                self.warn(
+                    "weighting",
+                    f"The loader drew {drawn} samples, but the batch has {whole.samples} rows, so grad_accum={wanted} "
+                    "splits rows that are not samples. If rows belong together, as chosen and rejected ones do, pass "
+                    'batch_spec=BatchSpec(split="samples"). If each stands alone, say so with '
+                    "BatchSpec(count_samples=...).",
+                )
+            elif parts == 1 and (whole.samples == 1 < drawn if drawn is not None else is_first):
+                self.warn(
+                    "unsplit",
+                    f"grad_accum={wanted} can't split this batch, which has one row, so it saves no memory. If a "
+                    'collator has put several samples into that row, pass batch_spec=BatchSpec(split="samples").',
+                )
+        step = self._saved.clock.timer.counts.batch + 1
+        if (parts > 1 or self._trials.parallel.topology.data_size > 1) and self._steps.due(step):
+            self._microbatches, self._logger.history = parts, {}
+            if not split.objective.over_batch:
+                self._compare(
+                    split, split.objective.counting, None if has_other_rows else whole, parts, in_training=True
+                )
+
+    def after_step(self) -> None:
+        """Look for a value that was logged for each microbatch, of which only the last would be kept."""
+        history, self._logger.history = self._logger.history, None
+        for name, values in history.items() if history else ():
+            if len(values) >= self._microbatches > 1 and len({str(float(each)) for each in values}) > 1:
+                self.warn(
+                    "logged",
+                    f"{name!r} is logged for each microbatch, so with grad_accum the log has only the last value. "
+                    f"For the whole batch's, log a mean: logger.log_metrics({{{name!r}: stretto.Mean(value)}}).",
+                )
+
+    def evaluation_is_due(self) -> bool:
+        self._evaluated += 1
+        return self._enabled and self._evaluations.due(self._evaluated)
+
+    def after_evaluation(self, split: Splitter, counting: Counting, batch: Portion | None) -> None:
+        """Check one of the batches whose losses an evaluation has combined."""
+        self._compare(split, counting, batch, parts=2, in_training=False)
+
+    def warn(self, kind: str, message: str) -> None:
+        if self._enabled and kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=2)
+
+    def _compare(
+        self, split: Splitter, counting: Counting, whole: Portion | None, parts: int, in_training: bool
+    ) -> None:
+        parallel, chosen = self._trials.parallel, None
+        if whole is not None and "weighting" not in self._warned and not _always_normalises_batches(self._saved.models):
+            with suppress(Exception):  # An evaluation's batches need not be such as can be split.
+                chosen = _most_telling(split, counting, whole, parts)
+        anyone, everyone = self._agreeing(any), self._agreeing(all)
+        if not (everyone if parallel.lockstep else anyone)(chosen is not None):
+            return
+
+        def gaps(way: _Way, seed: int) -> list[_Gap] | None:
+            with suppress(Exception):  # The model may have no loss in eval mode, or take only batches of one size.
+                return [] if chosen is None else self._gaps(split, counting, chosen, way, seed, in_training)
+            return None
+
+        own = self._saved.precision
+        ways = [_Way(True, Precision.FP32), _Way(True, own), _Way(False, own)][: 2 + in_training]
+        for way in dict.fromkeys(ways):
+            if everyone((found := gaps(way, 0)) is not None):
+                break
+        else:
+            return
+        for seed in range(1, _ROUNDS):
+            if not anyone(bool(found)):
+                return
+            again = {gap.key: gap for gap in gaps(way, seed) or ()}
+            found = [gap for gap in found or () if gap.key in again and _alike(gap.size, again[gap.key].size)]
+        if found and chosen:
+            gap, harm = found[0], "the gradient and the logged loss depend" if in_training else "eval/loss depends"
+            self.warn(
+                "weighting",
+                f"The loss{f' {gap.key!r}' * (gap.key != WHOLE)} of {chosen[0].samples} samples is {gap.together:.7g} "
+                f"together, but {gap.apart:.7g} from two parts of them, weighted as grad_accum, several processes and "
+                f"evaluation weight their parts. So {harm} on how the data is divided.\n{_REMEDIES}",
+            )
+
+    def _agreeing(self, how: Callable[[list[float]], bool]) -> Callable[[bool], bool]:
+        return lambda flag: how(self._trials.parallel.channel.exchange([flag])[0])
+
+    def _gaps(
+        self, split: Splitter, counting: Counting, portions: list[Portion], way: _Way, seed: int, in_training: bool
+    ) -> list[_Gap]:
+        """The parts of the loss for which the first portion disagrees with the others, which make it up."""
+        together, apart, largest, models = MeanSums(), MeanSums(), dict[str, float](), self._saved.models
+        for index, portion in enumerate(portions):
+            with self._trials.traceless(seed=seed * len(portions) + index, shaped=in_training):
+                for root in models.values():
+                    for module in root.modules() if way.eval_mode else dict(batch_norms(root)).values():
+                        module.training = False
+                loss, watch = self._trials.loss(split.objective, portion.batch, way.precision)
+            measured = counting.measure(loss, portion.host, portion.samples, watch)
+            for key in trained_parts({key: part for key, (part, _) in measured.items()}, counting.has_total):
+                part, terms = measured[key]
+                value = float(value_of(part).detach())
+                (apart if index else together).add(key, value, float(terms.count), portion.samples * (not terms.stated))
+                largest[key] = max(largest.get(key, 0.0), abs(value) if math.isfinite(value) else 0)
+        tolerance, merged = _tolerance(models, way.precision, self._trials.parallel.device), apart.means()
+        gaps = [_Gap(key, value, merged[key]) for key, value in together.means().items() if key in merged]
+        return [
+            gap for gap in gaps if math.isfinite(gap.together) and abs(gap.size) > tolerance * (largest[gap.key] + 0.1)
+        ]
+
+
+def _most_telling(split: Splitter, counting: Counting, whole: Portion, parts: int) -> list[Portion] | None:
+    """Two microbatches' worth of samples and then its halves, chosen so that those differ most in their terms."""
+
+    def unevenness(portions: list[Portion]) -> float:
+        first, second = (float(counting.count(each.host, each.samples)[WHOLE].count) for each in portions[1:])
+        return abs(first - second) / (first + second) if first and second else -1
+
+    candidates = [[each, *split(each, 2)] for each in split(whole, -(-parts // 2))]
+    return max((each for each in candidates if len(each) == 3), key=unevenness, default=None)
+
+
+def _alike(first: float, second: float) -> bool:
+    return first == second or 0.5 < second / first < 2
+
+
+def _always_normalises_batches(models: Models) -> bool:
+    """Without running statistics, BatchNorm ties the samples together in eval mode too. That has its own warning."""
+    return any(module.running_mean is None for root in models.values() for _, module in batch_norms(root))
+
+
+def _tolerance(models: Mapping[str, torch.nn.Module], precision: Precision, device: torch.device) -> float:
+    weights: list[Tensor] = [each for root in models.values() for each in root.parameters()]
+    if precision is not Precision.FP32 or any(each.is_floating_point() and each.itemsize < 4 for each in weights):
+        return 3e-2
+    # A GPU's convolutions round to TensorFloat-32 by default, and so may any matrix product that is asked to.
+    return 1e-5 if device.type == "cpu" and torch.get_float32_matmul_precision() == "highest" else 3e-3

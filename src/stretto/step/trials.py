@@ -1,0 +1,149 @@
+"""Passes through the model that leave no trace: to learn about the loss, to count, to check, or to look ahead."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from stretto.access import BATCH_KEYS
+from stretto.data.batch import map_tensors
+from stretto.events import Event, between
+from stretto.objective.objective import Objective
+from stretto.objective.watching import Watch, watching
+from stretto.optim.buffers import buffers_untouched
+from stretto.parallel import Precision, Strategy, autocast
+from stretto.plugins.dispatch import Dispatcher
+from stretto.seeding import GlobalGenerators
+from stretto.state import Current, Logger, Plugin, RunState
+from stretto.step.batches import Filler
+
+T = TypeVar("T")
+
+_UP_TO_THE_LOSS = between(Event.BEFORE_FORWARD, Event.BEFORE_LOSS)
+
+
+def plugin_mark(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> Callable[[], None]:
+    """Returns what puts back these plug-ins' state and random streams, and forgets what is logged from now on."""
+    states, streams = copy.deepcopy([plugin.state_dict() for plugin in plugins]), saved.streams.state_dict(own=True)
+    pending, means = dict(logger.pending), list(logger.means)
+
+    def rewind() -> None:
+        saved.streams.load_state_dict(streams)
+        for plugin, state in zip(plugins, states, strict=True):
+            plugin.load_state_dict(copy.deepcopy(state))
+        logger.pending, logger.means = dict(pending), list(means)
+
+    return rewind
+
+
+class Trials:
+    """Runs the model without gradients. Of the plug-ins, only algorithms that just shape the data or outputs take part.
+
+    Attributes:
+        needs_gradients: Whether the model takes gradients of its own as it runs, as for a penalty or a PDE.
+    """
+
+    def __init__(
+        self, saved: RunState, current: Current, plugins: Dispatcher, logger: Logger, filler: Filler, parallel: Strategy
+    ) -> None:
+        self._saved, self._current, self._plugins, self._logger = saved, current, plugins, logger
+        self._filler, self.parallel = filler, parallel
+        self._generators = GlobalGenerators(parallel.device)
+        declared = [pair for event in _UP_TO_THE_LOSS for pair in plugins.plan.handlers[event].items()]
+        reach_further = {name for name, access in declared if not access.writes <= {*BATCH_KEYS, "outputs"}}
+        self._shapers = sorted({name for name, access in declared if access.writes} - reach_further)
+        self.needs_gradients = False
+
+    @contextmanager
+    def traceless(self, seed: int | None = None, shaped: bool = True) -> Iterator[None]:
+        """Afterwards buffers, modules' attributes and modes, and every generator are as they were.
+
+        Without a `seed` the passes inside draw what the next real ones will.
+        """
+        saved, current = self._saved, self._current
+        with ExitStack() as held:
+            held.callback(self._generators.restore, self._generators.capture())
+            if seed is not None:
+                self._generators.seed(seed)
+            for name in ("batch", "outputs", "loss"):
+                held.callback(setattr, current, name, getattr(current, name))
+            shapers = self._shapers if shaped else []
+            held.callback(plugin_mark([saved.algorithms[name] for name in shapers], saved, self._logger))
+            held.enter_context(self._plugins.without_callbacks(only=shapers))
+            attributes = [(vars(each), dict(vars(each))) for root in saved.models.values() for each in root.modules()]
+            held.callback(_put_back, attributes)
+            held.enter_context(buffers_untouched(saved.models))
+            held.callback(self.parallel.release)
+            held.enter_context(torch.set_grad_enabled(self.needs_gradients))
+            held.callback((own := _OwnGenerators()).rewind)
+            held.enter_context(own)
+            yield
+
+    def forward(self, call: Callable[[Any], Any], batch: Any, precision: Precision | None = None) -> tuple[Any, Any]:
+        """The outputs, and the batch, as the loss would be given them."""
+        current, fire = self._current, self._plugins.fire
+        current.batch, current.outputs, current.loss = batch, None, None
+        fire(Event.BEFORE_FORWARD)
+        with autocast(precision or self._saved.precision, self.parallel.device):
+            current.outputs = call(current.batch)
+        fire(Event.AFTER_FORWARD)
+        fire(Event.BEFORE_LOSS)
+        return current.outputs, current.batch
+
+    def loss(self, objective: Objective, batch: Any, precision: Precision | None = None) -> tuple[Any, Watch]:
+        """The loss of a copy of `batch`, and what was seen as it was taken."""
+        with watching(watch := Watch(batch := own_copy(batch))):
+            outputs, batch = self.forward(objective.forward, batch, precision)
+            with autocast(precision or self._saved.precision, self.parallel.device):
+                return objective.loss(outputs, batch), watch
+
+    def on_each(self, batches: Sequence[Any], work: Callable[[Any], T], idle: Callable[[Any], object]) -> list[T]:
+        """`work` on each batch. Where passes hold collectives, a process with fewer makes that up with `idle`."""
+        fillers = 0
+        if self.parallel.lockstep:
+            counts, lacking = self.parallel.channel.exchange([len(batches), self._filler.batch is None])
+            if any(counts):
+                self._filler.borrow(batches[0] if batches else None, counts, lacking)
+            fillers = int(max(counts)) - len(batches)
+        results = list(map(work, batches))
+        for _ in range(fillers):
+            idle(batches[-1] if batches else self._filler.batch)
+        return results
+
+
+def own_copy(batch: Any) -> Any:
+    """The model or the loss may write to a batch in place."""
+    return map_tensors(Tensor.clone, batch)
+
+
+def _put_back(attributes: Sequence[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for now, before in attributes:
+        for name in now.keys() - before.keys():
+            if isinstance(
+                now[name], Tensor | int | float
+            ):  # Anything else may be a library's record of its own set-up.
+                del now[name]
+        now.update(before)
+
+
+class _OwnGenerators(TorchFunctionMode):
+    """Notes the state of each generator that a function is handed, before its first draw."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._states: dict[torch.Generator, Tensor] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if kwargs and (generator := kwargs.get("generator")) is not None and generator not in self._states:
+            self._states[generator] = generator.get_state()
+        return func(*args, **kwargs or {})
+
+    def rewind(self) -> None:
+        for generator, state in self._states.items():
+            generator.set_state(state)
