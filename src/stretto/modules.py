@@ -1,6 +1,9 @@
 """Kinds of layer, and what torch keeps private about modules: torch.compile's wrapper and the base of batch norms."""
 
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -31,3 +34,29 @@ def training_batch_norms(model: nn.Module) -> Iterator[str]:
 
 def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, _WRAPPED) or getattr(module, "_compiled_call_impl", None) is not None
+
+
+@contextmanager
+def attributes_restored(roots: Iterable[nn.Module]) -> Iterator[None]:
+    """Afterwards every module has the attributes that it had, and its lists, dicts and sets their contents.
+
+    It is all of them, hooks included, since a flag often stands for what a first pass has set up. Only the hooks on a
+    `state_dict` stay, because FSDP adds them in its first pass and keeps its record of that elsewhere.
+    """
+    holders: list[Any] = [vars(module) for root in roots for module in root.modules()]
+    holders += [
+        value
+        for attributes in holders
+        for name, value in attributes.items()
+        if type(value) in (list, dict, set, OrderedDict) and "state_dict" not in name
+    ]
+    contents = [holder.copy() if holder else () for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, before in zip(holders, contents, strict=True):
+            if isinstance(holder, list):
+                holder[:] = before
+            elif holder or before:
+                holder.clear()
+                holder.update(before)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from stretto import Access, BatchSpec, ConfigError, Event
 from stretto.algorithms import LabelSmoothing, MixUp
 from stretto.data import WeightedTargets
-from stretto.objective import objective
+from stretto.objective import counting
 from stretto.objective.smoothing import smoothed
 from tests.objective.test_hugging_face import build, encoded
 from tests.support import Do, Watch, batches, make_trainer, mlp, samples
@@ -25,8 +25,8 @@ each_kind = pytest.mark.parametrize(("mixes", "smoothing"), KINDS.values(), ids=
 def counted_on(request, monkeypatch):
     """On an accelerator, counts are tensors, and nothing can branch on them."""
     if request.param == "device":
-        count = objective.count_targets
-        monkeypatch.setattr(objective, "count_targets", lambda *given: torch.tensor(count(*given)))
+        count = counting.count_targets
+        monkeypatch.setattr(counting, "count_targets", lambda *given: torch.tensor(count(*given)))
 
 
 def weighting(mixes, smoothing):

@@ -14,7 +14,7 @@ def limited(model, most, also_on_call=None, error=torch.OutOfMemoryError, messag
     sizes = []
 
     def check(module, inputs, outputs):
-        if module.training:
+        if torch.is_grad_enabled():
             sizes.append(len(outputs))
             if len(outputs) > most or len(sizes) == also_on_call:
                 raise error(message)

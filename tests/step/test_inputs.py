@@ -9,8 +9,9 @@ from torch.nn import functional as F
 from stretto import Access, Event
 from stretto.algorithms import MixUp
 from stretto.data.targets import Share
+from stretto.objective.counting import Terms
 from stretto.schedules import Cosine
-from stretto.step.inputs import Preparer
+from stretto.step.preparing import Preparer
 from tests.support import Do, batches, make_trainer, weights
 
 
@@ -21,9 +22,12 @@ def test_microbatch_weights_rates_and_mixing_shares_can_all_be_tensors(monkeypat
 
     def weights_as_tensors(*arguments):
         inputs = prepare(*arguments)
-        weighted = [each._replace(weight=torch.as_tensor(each.weight)) for each in inputs.microbatches]
+        weighted = [
+            each._replace(terms={"": Terms(torch.tensor(each.terms[""].count))}) for each in inputs.microbatches
+        ]
+        totals = inputs.totals._replace(terms={"": torch.tensor(inputs.totals.terms[""])})
         converted.extend(weighted)
-        return inputs._replace(microbatches=weighted)
+        return inputs._replace(microbatches=weighted, totals=totals)
 
     def fit(rate, *algorithms):
         trainer = make_trainer(

@@ -94,7 +94,8 @@ class Tally:
 
     def add_nothing(self) -> None:
         """Take the turn of a process that has no batch."""
-        self._show_all([])
+        if self._unmerged:
+            self._show_all([])
 
     def _show_all(self, own: list[tuple[Any, Any]]) -> None:
         for share in self._channel.gather(own):

@@ -99,7 +99,7 @@ class Counting:
         return is_custom or any(path != (batches.key_of(batch, "targets"),) for path in paths)
 
     def learn(self, watch: Watch, loss: Any, batch: Any, samples: int) -> None:
-        """Take the rules from one call. One on a batch with no terms may have taken a short cut, and settles nothing."""
+        """Take the rules from one call. One on a batch with no terms may take a short cut, and settles nothing."""
         parts = parts_of(loss)
         if TOTAL in parts and parts[TOTAL].requires_grad and self.has_total and (apart := stands_apart(parts)):
             self.has_total = False

@@ -7,6 +7,7 @@ from stretto.checkpoint.policy import unknown_best
 from stretto.data import BatchSpec, Feed, open_feed
 from stretto.data.samples import collator_of, keeping_samples
 from stretto.errors import ConfigError, DataError
+from stretto.events import IN_EVALUATION
 from stretto.parallel import Strategy
 from stretto.run.settings import Settings
 from stretto.seeding import derive_seed
@@ -68,5 +69,14 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
         clock.check(parse_time(settings.checkpoints.every, "Checkpoints.every"), "Checkpoints.every", continuous=False)
         results = [f"{prefix}/{name}" for prefix in eval_feeds for name in ("loss", *settings.metrics)]
         best = settings.checkpoints.best
-        if best is not None and not any(best == name or best.startswith(f"{name}/") for name in results):
+        is_known = any(best == name or str(best).startswith(f"{name}/") for name in results)
+        if best is not None and not is_known and not (eval_feeds and _may_name_results(settings)):
             raise unknown_best(best, results)
+
+
+def _may_name_results(settings: Settings) -> bool:
+    """Whether evaluation may give results that only running it will show: a loss's metrics, or what plug-ins log."""
+    listed = settings.plugins
+    logs = any(hasattr(each, event.value) for each in listed.callbacks.values() for event in IN_EVALUATION)
+    logs |= any(event in each.access for each in listed.algorithms.values() for event in IN_EVALUATION)
+    return logs or not getattr(settings.loss, "__module__", "").startswith("torch.")

@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from stretto.data.batch import find
 from stretto.data.spec import split_batch
+from stretto.data.targets import WeightedTargets
 from stretto.objective.objective import Objective
+from stretto.objective.watching import Watch, watching
 from stretto.optim.buffers import buffers_untouched
 from stretto.parallel import Strategy, autocast
 from stretto.state import RunState
 from stretto.step.preparing import parts_for
+from stretto.step.trials import leaving_no_trace, own_copy, with_plain_targets
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class ExtraPasses:
     parallel: Strategy
 
     def loss(self, batch: Any) -> Tensor:
+        if type(find(batch, "targets")) is WeightedTargets:
+            self._learn_terms(batch)
         with buffers_untouched(self.saved.models), autocast(self.saved.precision, self.parallel.device):
             return self._loss(self.objective.forward(batch), batch)
 
@@ -31,7 +38,23 @@ class ExtraPasses:
             autocast(self.saved.precision, self.parallel.device),
         ):
             parts = parts_for(self.objective.count_samples(batch), self.saved, self.parallel)
-            return torch.cat([self._sample_losses(each) for each in self.objective.split(batch, parts)])
+            microbatches = self.objective.split(batch, parts)
+            self._learn_terms(microbatches[0])
+            return torch.cat([self._sample_losses(each) for each in microbatches])
+
+    def _learn_terms(self, batch: Any) -> None:
+        """Before a process's first step too, or a resumed run would count otherwise than an unbroken one."""
+        objective = self.objective
+        if not objective.counting.settled and not any(map(is_lazy, self.saved.models.parameter_names())):
+            batch = own_copy(with_plain_targets(batch))
+            with (
+                leaving_no_trace(self.saved.models, self.parallel),
+                autocast(self.saved.precision, self.parallel.device),
+                watching(watch := Watch(batch)),
+            ):
+                loss = objective.loss(objective.forward(batch), batch)
+                objective.counting.learn(watch, loss, batch, objective.count_samples(batch))
+            objective.counting.settled = False  # That is for the processes to agree on.
 
     def _loss(self, outputs: Any, batch: Any) -> Tensor:
         return self.objective.total(self.objective.loss(outputs, batch), self.saved.clock)

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from stretto.data.batch import find, replace
 from stretto.data.spec import Count
-from stretto.data.targets import WeightedTargets
 from stretto.modules import training_batch_norms
 from stretto.objective.counting import Terms
 from stretto.objective.objective import Objective
@@ -22,7 +20,7 @@ from stretto.state import RunState
 from stretto.step.batches import BatchSource
 from stretto.step.inputs import Phase, StepInputs
 from stretto.step.split_check import SplitCheck
-from stretto.step.trials import Trials, own_copy
+from stretto.step.trials import Needs, Trials, own_copy, with_plain_targets
 
 
 @dataclass(frozen=True)
@@ -111,8 +109,7 @@ class Preparer:
         """Watch the loss of one microbatch, one with terms if there is any."""
         counting, trials, channel = objective.counting, self.trials, self.parallel.channel
         portions = [
-            each._replace(batch=_with_plain_targets(each.batch), host=_with_plain_targets(each.host))
-            for each in portions
+            each._replace(batch=with_plain_targets(each.batch), host=with_plain_targets(each.host)) for each in portions
         ]
         chosen = sorted(portions, key=lambda each: is_known_empty(objective.count_terms(each.host, each.samples)))[:1]
         if chosen:
@@ -121,22 +118,26 @@ class Preparer:
         def look(batch: Any) -> Any:
             # A real fault comes up again in the step, with its events and its notes.
             with suppress(Exception):
-                return trials.loss(objective, batch)
+                loss, watch = trials.loss(objective, batch)
+                return parts_of(loss), watch
             return None
 
-        needed = trials.needs_gradients
-        for trials.needs_gradients in dict.fromkeys((needed, True)):
-            with trials.traceless(seed=0):
+        def look_with(needs: Needs) -> tuple[Any, bool]:
+            trials.needs = needs
+            with trials.traceless(seed=0, shaped=needs.algorithms):
                 seen = next(iter(trials.on_each([each.batch for each in chosen], look, look)), None)
-            # Only a graph tells whether a part called "loss" is the total of the others.
-            parts = {} if seen is None else parts_of(seen[0])
-            failed, needs_graph = channel.exchange([bool(chosen) and seen is None, TOTAL in parts and len(parts) > 1])
-            if not any(failed) and not any(needs_graph):
+                if seen is not None:  # In here, the buffers are those that were seen.
+                    counting.learn(seen[1], seen[0], chosen[0].host, chosen[0].samples)
+            return seen, any(channel.exchange([bool(chosen) and seen is None])[0])
+
+        for needs in (Needs(), Needs(gradients=True), Needs(algorithms=True), Needs(True, True)):
+            seen, failed = look_with(needs)
+            if not failed:
                 break
-            needed = needed or (any(failed) and not trials.needs_gradients)
-        trials.needs_gradients = needed and not any(failed)
-        if seen is not None:
-            counting.learn(seen[1], seen[0], chosen[0].host, chosen[0].samples)
+        # Only a graph tells whether a part called "loss" is the total of the others.
+        if any(channel.exchange([seen is not None and TOTAL in seen[0]])[0]):
+            look_with(needs._replace(gradients=True))
+        trials.needs = Needs() if failed else needs
         counting.agree(channel)
 
 
@@ -148,11 +149,6 @@ def parts_for(samples: int, saved: RunState, parallel: Strategy) -> int:
     if usual > 1 and samples < 2 * parts and list(training_batch_norms(saved.models.main)):
         return max(samples // 2, -(-samples // usual), 1)
     return parts
-
-
-def _with_plain_targets(batch: Any) -> Any:
-    targets = find(batch, "targets")
-    return replace(batch, "targets", targets.shares[0].indices) if type(targets) is WeightedTargets else batch
 
 
 def _initialise_lazy_modules(objective: Objective, batch: Any) -> None:

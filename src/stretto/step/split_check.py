@@ -167,7 +167,9 @@ class SplitCheck:
         """The parts of the loss for which the first portion disagrees with the others, which make it up."""
         together, apart, largest, models = MeanSums(), MeanSums(), dict[str, float](), self._saved.models
         for index, portion in enumerate(portions):
-            with self._trials.traceless(seed=seed * len(portions) + index, shaped=in_training):
+            with self._trials.traceless(
+                seed=seed * len(portions) + index, shaped=in_training and self._trials.needs.algorithms
+            ):
                 for root in models.values():
                     for module in root.modules() if way.eval_mode else dict(batch_norms(root)).values():
                         module.training = False

@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stretto.access import BATCH_KEYS
-from stretto.data.batch import map_tensors
+from stretto.data.batch import find, map_tensors, replace
+from stretto.data.targets import WeightedTargets
 from stretto.events import Event, between
+from stretto.models import Models
+from stretto.modules import attributes_restored
 from stretto.objective.objective import Objective
 from stretto.objective.watching import Watch, watching
 from stretto.optim.buffers import buffers_untouched
@@ -40,11 +43,37 @@ def plugin_mark(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> C
     return rewind
 
 
+@contextmanager
+def leaving_no_trace(models: Models, parallel: Strategy, seed: int | None = None) -> Iterator[None]:
+    """Afterwards buffers, modules' attributes and modes, and every generator are as they were.
+
+    Without a `seed` the passes inside draw what the next real ones will.
+    """
+    generators = GlobalGenerators(parallel.device)
+    with ExitStack() as held:
+        held.callback(generators.restore, generators.capture())
+        if seed is not None:
+            generators.seed(seed)
+        held.enter_context(attributes_restored(models.values()))
+        held.enter_context(buffers_untouched(models))
+        held.callback(parallel.release)
+        held.callback((own := _OwnGenerators()).rewind)
+        held.enter_context(own)
+        yield
+
+
+class Needs(NamedTuple):
+    """A model may take gradients of its own, as for a penalty or a PDE, and its loss may rely on algorithms' writes."""
+
+    gradients: bool = False
+    algorithms: bool = False
+
+
 class Trials:
-    """Runs the model without gradients. Of the plug-ins, only algorithms that just shape the data or outputs take part.
+    """Runs the model without gradients. Of the plug-ins, only algorithms that just shape the data or outputs can join.
 
     Attributes:
-        needs_gradients: Whether the model takes gradients of its own as it runs, as for a penalty or a PDE.
+        needs: What the loss has proved unable to do without.
     """
 
     def __init__(
@@ -52,35 +81,23 @@ class Trials:
     ) -> None:
         self._saved, self._current, self._plugins, self._logger = saved, current, plugins, logger
         self._filler, self.parallel = filler, parallel
-        self._generators = GlobalGenerators(parallel.device)
         declared = [pair for event in _UP_TO_THE_LOSS for pair in plugins.plan.handlers[event].items()]
         reach_further = {name for name, access in declared if not access.writes <= {*BATCH_KEYS, "outputs"}}
         self._shapers = sorted({name for name, access in declared if access.writes} - reach_further)
-        self.needs_gradients = False
+        self.needs = Needs()
 
     @contextmanager
     def traceless(self, seed: int | None = None, shaped: bool = True) -> Iterator[None]:
-        """Afterwards buffers, modules' attributes and modes, and every generator are as they were.
-
-        Without a `seed` the passes inside draw what the next real ones will.
-        """
+        """As `leaving_no_trace`, and the State and the algorithms that took part are put back too."""
         saved, current = self._saved, self._current
         with ExitStack() as held:
-            held.callback(self._generators.restore, self._generators.capture())
-            if seed is not None:
-                self._generators.seed(seed)
             for name in ("batch", "outputs", "loss"):
                 held.callback(setattr, current, name, getattr(current, name))
             shapers = self._shapers if shaped else []
             held.callback(plugin_mark([saved.algorithms[name] for name in shapers], saved, self._logger))
             held.enter_context(self._plugins.without_callbacks(only=shapers))
-            attributes = [(vars(each), dict(vars(each))) for root in saved.models.values() for each in root.modules()]
-            held.callback(_put_back, attributes)
-            held.enter_context(buffers_untouched(saved.models))
-            held.callback(self.parallel.release)
-            held.enter_context(torch.set_grad_enabled(self.needs_gradients))
-            held.callback((own := _OwnGenerators()).rewind)
-            held.enter_context(own)
+            held.enter_context(leaving_no_trace(saved.models, self.parallel, seed))
+            held.enter_context(torch.set_grad_enabled(self.needs.gradients))
             yield
 
     def forward(self, call: Callable[[Any], Any], batch: Any, precision: Precision | None = None) -> tuple[Any, Any]:
@@ -115,19 +132,14 @@ class Trials:
         return results
 
 
+def with_plain_targets(batch: Any) -> Any:
+    targets = find(batch, "targets")
+    return replace(batch, "targets", targets.shares[0].indices) if type(targets) is WeightedTargets else batch
+
+
 def own_copy(batch: Any) -> Any:
     """The model or the loss may write to a batch in place."""
     return map_tensors(Tensor.clone, batch)
-
-
-def _put_back(attributes: Sequence[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-    for now, before in attributes:
-        for name in now.keys() - before.keys():
-            if isinstance(
-                now[name], Tensor | int | float
-            ):  # Anything else may be a library's record of its own set-up.
-                del now[name]
-        now.update(before)
 
 
 class _OwnGenerators(TorchFunctionMode):
