@@ -25,7 +25,7 @@ class DataError(StrettoError):
 
 
 class NonFiniteError(StrettoError):
-    """So many steps in a row were discarded that the run is no longer training."""
+    """The run is no longer training: its weights are not finite, or too many steps in a row were discarded."""
 
 
 class CheckpointError(StrettoError):

@@ -44,6 +44,11 @@ def plain_weights(model: nn.Module) -> dict[str, Any]:
     return {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
 
 
+def all_weights(models: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """The `plain_weights` of every module, after its prefix."""
+    return {prefix + name: each for prefix, module in models.items() for name, each in plain_weights(module).items()}
+
+
 def whole_weights(model: nn.Module, keep: bool = True) -> dict[str, Any]:
     """A copy of `plain_weights` on the CPU, in which tied weights stay tied.
 

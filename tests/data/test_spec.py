@@ -118,3 +118,29 @@ def test_what_cannot_be_split_names_the_fix(batch):
 def test_a_spec_takes_only_functions():
     with pytest.raises(ConfigError, match="count_terms"):
         BatchSpec(count_terms=5)
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("hidden", ["keys", "queries", "both", "keys, in one row", "keys, after a prefix"])
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda mask: mask,
+        lambda mask: mask[:, 0].long(),
+        lambda mask: mask.expand(-1, 2, -1, -1).float(),
+        lambda mask: torch.where(mask, 0, -torch.inf),
+        lambda mask: torch.where(mask, 0, -1e4).bfloat16(),
+    ],
+)
+def test_a_mask_of_queries_by_keys_leaves_out_padding(encode, hidden, left):
+    real = torch.arange(5) < torch.tensor([[5], [2], [3]])
+    real, causal = real.flip(1) if left else real, torch.ones(5, 5, dtype=torch.bool).tril()
+    keys, queries = real[:, None, None, :], real[:, None, :, None]
+    mask = {
+        "keys": causal & keys,
+        "queries": causal & queries,
+        "both": causal & keys & queries,
+        "keys, in one row": keys,
+        "keys, after a prefix": torch.cat([torch.ones(3, 1, 5, 2, dtype=torch.bool), causal & keys], dim=-1),
+    }[hidden]
+    assert count_tokens({"input_ids": torch.ones(3, 5, dtype=torch.long), "attention_mask": encode(mask)}) == 10

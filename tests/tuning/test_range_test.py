@@ -220,3 +220,29 @@ def test_a_model_that_cannot_be_copied_is_refused():
     model.lock = threading.Lock()
     with pytest.raises(ConfigError, match="deepcopy failed"):
         search(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:The loss did not fall")
+@pytest.mark.parametrize("normalise", [torch.nn.utils.weight_norm, torch.nn.utils.spectral_norm])
+def test_a_model_that_keeps_a_computed_weight_is_copied(normalise):
+    model, data = mlp(), batches(1)
+    normalise(model[0])
+    for _ in range(50):  # Until the power iteration has settled.
+        expected = F.cross_entropy(model(data[0][0]), data[0][1]).item()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    found = find_learning_rate(model=model, loss=F.cross_entropy, optimizers=optimizer, train_dataloader=data, steps=20)
+    assert found.losses[0] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The loss did not fall")
+def test_a_rate_that_ruins_the_weights_only_ends_the_sweep():
+    model = torch.nn.Linear(6, 3)
+    found = find_learning_rate(
+        model=model,
+        loss=lambda outputs, targets: 1e9 * outputs.mean(),
+        optimizers=torch.optim.SGD(model.parameters(), lr=0.1),
+        train_dataloader=batches(1),
+        lowest=1e31,
+        highest=1e38,
+    )
+    assert found.rates == (1e31,)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stretto.checkpoint.non_finite import count_non_finite, inexact_values, listed
 from stretto.checkpoint.pretrained import ADAPTER_FILE, has_adapter, is_pretrained, load_pretrained, save_adapters
-from stretto.checkpoint.reader import open_tensors
+from stretto.checkpoint.reader import Checkpoint, open_tensors
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, NonFiniteError
 from stretto.models import plain_weights
 from stretto.modules import uncompiled
 from stretto.parallel import shards
@@ -47,6 +48,19 @@ def write_export(
         if configs and not single:
             for name, data in configs.items():
                 (draft / name).write_bytes(data)
+
+
+def exportable_weights(checkpoint: Checkpoint) -> Any:
+    """Its evaluation weights. Of those saved without a check, infinities are taken for masks, and NaNs are refused."""
+    weights = checkpoint.read(checkpoint.evaluation_part)
+    unchecked = inexact_values(weights) if checkpoint.non_finite is None else {}
+    if spoilt := [name for name, values in unchecked.items() if count_non_finite(values)[0]]:
+        raise NonFiniteError(
+            f"'{checkpoint.place}' has NaN in {listed(spoilt)}, so nothing was exported. Build a Trainer with "
+            "Checkpoints(weights_from=...) on an earlier checkpoint, or on this one if the NaN is a buffer's "
+            "placeholder, and call its export."
+        )
+    return weights
 
 
 def read_export(source: Place, model: nn.Module) -> dict[str, Tensor]:
@@ -113,7 +127,8 @@ def _write_pretrained(folder: Path, weights: dict[str, Tensor], model: Any) -> N
         reloaded = load_pretrained(folder, model)
     except (RuntimeError, ValueError, TypeError) as error:
         raise _misread(f"the model ({error})") from error
-    _compare(weights, reloaded)
+    # from_pretrained chooses the types. It has widened what it changed, so casting back is exact.
+    _compare(weights, {name: each.to(weights.get(name, each).dtype) for name, each in reloaded.items()})
 
 
 def _compare(written: Mapping[str, Tensor], read: Mapping[str, Tensor]) -> None:

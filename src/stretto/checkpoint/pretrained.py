@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,15 @@ def configs_of(model: Any) -> dict[str, str]:
 
 def load_pretrained(folder: Path, model: nn.Module, strict: bool = False) -> _Weights:
     """The weights that `from_pretrained` gives a model of this class. If `strict`, it may not make up or drop any."""
+    # It casts all to one type, which for a model of several must be one that rounds none of them.
+    tensors = [each for each in model.state_dict().values() if isinstance(each, Tensor) and each.is_floating_point()]
+    types = {each.dtype for each in tensors if each.element_size() > 1}
+    options = {"dtype": reduce(torch.promote_types, types)} if len(types) > 1 else {}
+    load = partial(_own_class(model).from_pretrained, folder, **options)
     with torch.random.fork_rng(devices=[]):
         if not strict:
-            return dict(_own_class(model).from_pretrained(folder).state_dict())
-        loaded, report = _own_class(model).from_pretrained(folder, use_safetensors=True, output_loading_info=True)
+            return dict(load().state_dict())
+        loaded, report = load(use_safetensors=True, output_loading_info=True)
     if any(report.values()):
         raise ValueError(report)
     return dict(loaded.state_dict())

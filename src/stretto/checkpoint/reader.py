@@ -85,6 +85,14 @@ class Checkpoint:
             stored = self._trees.get("configs", {})
             return {name: stored[name].encode() for name in _CONFIGS if name in stored}
 
+    @property
+    def non_finite(self) -> dict[str, tuple[int, int]] | None:
+        """The NaNs and infinities that each tensor was allowed. None if the weights were saved without a check."""
+        if "non_finite" not in self._trees:
+            return None
+        with self._parsing():
+            return {name: (int(nans), int(others)) for name, (nans, others) in self._trees["non_finite"].items()}
+
     def frozen_files(self) -> dict[str, FrozenFile]:
         """Those that it lists, for the next checkpoint to list again."""
         found = {}

@@ -50,12 +50,12 @@ def _best_name(folder: RunFolder) -> str:
 
 
 def _export(source: Place, target: Place) -> None:
-    from stretto.checkpoint.export import write_export
+    from stretto.checkpoint.export import exportable_weights, write_export
     from stretto.checkpoint.reader import open_checkpoint
     from stretto.parallel import Channel
 
     with open_checkpoint(source, Channel()) as checkpoint:
-        weights = checkpoint.read(checkpoint.evaluation_part)
+        weights = exportable_weights(checkpoint)
     write_export(target, weights, configs=checkpoint.configs)
 
 

@@ -101,7 +101,7 @@ def _leading(node: Any) -> int | None:
 
 
 def count_tokens(batch: Any) -> int | None:
-    """`attention_mask.sum()`, else the elements of `input_ids` or of integer inputs. None for data without tokens."""
+    """The tokens that `attention_mask` leaves, else the elements of `input_ids` or of integer inputs, else None."""
     inputs = find(batch, "inputs")
     if type(inputs) is Tensor and is_pair(batch):
         return inputs.numel() if inputs.dtype in _INTEGERS else None
@@ -112,10 +112,23 @@ def count_tokens(batch: Any) -> int | None:
             view = on_host(mask) if mask.dtype is not torch.bfloat16 else None
             return int(mask.count_nonzero() if view is None else np.count_nonzero(view))
         if isinstance(ids := items.get("input_ids"), Tensor):
-            return ids.numel()
+            return _tokens_under(mask, ids) if isinstance(mask, Tensor) else ids.numel()
     if isinstance(inputs, PackedSequence):
         inputs = inputs.data
     return inputs.numel() if is_integer(inputs) else None
+
+
+def _tokens_under(mask: Tensor, ids: Tensor) -> int:
+    """The tokens that a mask of queries by keys lets attend to themselves. Padding is hidden as one or the other."""
+    length = ids.shape[-1] if ids.ndim == 2 else 0
+    if not length or mask.shape[-2] not in (1, length) or mask.shape[-1] < length or len(mask) not in (1, len(ids)):
+        return ids.numel()
+    pairs = mask.detach()[..., -length:].expand(len(ids), *mask.shape[1:-2], length, length)  # Less a cached prefix.
+    own = pairs.diagonal(dim1=-2, dim2=-1).reshape(len(ids), -1, length)[:, 0].float().cpu()
+    values = np.from_dlpack(own)
+    is_additive = values.min(initial=0) < 0 or (mask.is_floating_point() and not values.any())
+    # Where none does, the mask hides every token from itself, and says nothing of padding.
+    return int(np.count_nonzero(values > -1e3 if is_additive else values)) or ids.numel()
 
 
 def count_targets(targets: Tensor, ignore_index: int, class_weights: Tensor | None = None) -> Count:

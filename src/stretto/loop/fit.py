@@ -8,6 +8,7 @@ from stretto.loop.evaluate import evaluate
 from stretto.loop.session import session, why_stopped
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.run import Intervals, PendingWork, Run
+from stretto.run.train_mode import warn_of_training_in_eval_mode
 from stretto.state import Algorithm, Callback
 from stretto.time import Interval
 
@@ -29,6 +30,8 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
     run.step.source.start_clock()
     run.plugins.failed = None
     over = _start(run)
+    run.finite.begin()
+    first_step = saved.clock.timer.counts.batch + 1
     try:
         if run.pending is not None:  # An exception cut it short.
             over = _do_what_is_due(run, checkpointer) or over
@@ -37,6 +40,8 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
             run.snapshots.serve()
             _begin_periods(run)
             _step(run, intervals)
+            if saved.clock.timer.counts.batch == first_step and run.parallel.topology.rank == 0:
+                warn_of_training_in_eval_mode(saved.models.main)
             over = _do_what_is_due(run, checkpointer)
     except BaseException:
         _after_failure(run)
@@ -124,9 +129,10 @@ def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
         run.step.rates.step(epoch_ended=pending.ends_epoch, metrics=pending.results)
 
     finished = clock.finished  # An algorithm may have answered the evaluation by changing max_duration.
-    if not pending.logged and (pending.intervals.logging.due() or finished or pending.results is not None):
-        pending.logged = True
-        _write_line(run, pending.results)
+    if finished or stop:
+        run.finite.check_training_weights(meanwhile=lambda: _log_if_due(run, pending, finished))
+    else:
+        _log_if_due(run, pending, finished)
 
     if checkpointer is not None and pending.intervals.saving is not None:
         checkpointer.check()
@@ -176,12 +182,20 @@ def _end_epoch(run: Run) -> None:
     run.plugins.fire(Event.EPOCH_END)
 
 
+def _log_if_due(run: Run, pending: PendingWork, finished: bool) -> None:
+    if not pending.logged and (pending.intervals.logging.due() or finished or pending.results is not None):
+        pending.logged = True
+        _write_line(run, pending.results)
+
+
 def _write_line(run: Run, results: dict[str, float] | None) -> None:
     line = run.log.line(results)
     if run.files is not None:
         run.files.write(line)
     run.progress.update(line)
     run.plugins.share_line(line)
+    if "discarded" in line:  # Weights that are not finite spoil every gradient, and are then the cause to report.
+        run.finite.check_training_weights()
     if report := run.log.report_discards(line):
         run.progress.note(report)
 

@@ -9,9 +9,13 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 
 from stretto.errors import CheckpointError, ConfigError
+from stretto.events import AFTER_INIT
+from stretto.objective.packing import documents_apart
+from stretto.optim.gate import held_by
 from stretto.parallel import on_device
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.run import Run
+from stretto.run.train_mode import wake_loaded
 from stretto.state import RunState
 from stretto.state.requests import Requests
 from stretto.time import Clock
@@ -37,10 +41,8 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
             held.enter_context(checkpointer.held())
             held.enter_context(_recorded(run, checkpointer))
         held.enter_context(saved.randomness)
-        if (
-            not saved.models.main.training
-        ):  # Otherwise a submodule in eval mode, such as a frozen BatchNorm, was meant so.
-            saved.models.main.train()
+        held.enter_context(documents_apart(saved.models.values()))
+        _set_train_mode(run)
         try:
             yield
         except Exception as error:
@@ -61,6 +63,15 @@ def noting_step(method: str, clock: Clock) -> Iterator[None]:
 
 def why_stopped(requests: Requests) -> str:
     return signal.Signals(requests.signal).name if requests.signal else requests.stop or ""
+
+
+def _set_train_mode(run: Run) -> None:
+    """Inside a model in train mode, a submodule in eval mode was meant so, unless it was only loaded that way."""
+    model = run.saved.models.main
+    if not model.training:
+        model.train()
+    elif not (run.saved.clock.timer.counts.batch and run.plugins.plan.writers(AFTER_INIT, "trainable")):
+        wake_loaded(model, held_by(*run.saved.optimizers))  # Otherwise the modes are as an algorithm has left them.
 
 
 def _require_training_arguments(saved: RunState) -> None:

@@ -121,7 +121,7 @@ class BufferGuard:
         self._seen = [None if buffer is None or is_lazy(buffer) else buffer for buffer in now]
         kinds: dict[object, dict[str, Tensor]] = {}
         for name, buffer in zip(self.places, self._seen, strict=True):
-            if buffer is not None and _is_writable(buffer):
+            if buffer is not None and is_writable(buffer):
                 kinds.setdefault((buffer.dtype, buffer.device, name in self._unsaved), {})[name] = buffer
         known = {(tuple(block.names), _layout(block.before)): block for block in self._blocks}
         saved = {name: copy for block in self._blocks for name, copy in zip(block.names, block.before, strict=True)}
@@ -141,7 +141,7 @@ class BufferGuard:
         """Give reassigned buffers memory of their own: after `self.last = x`, restoring would overwrite the batch."""
         copies: dict[int, Tensor] = {}
         for (holder, name), buffer, earlier in zip(self.places.values(), now, self._seen, strict=True):
-            if buffer is not None and buffer is not earlier and not is_lazy(buffer) and _is_writable(buffer):
+            if buffer is not None and buffer is not earlier and not is_lazy(buffer) and is_writable(buffer):
                 if id(buffer) not in copies:
                     copies[id(buffer)] = buffer.clone()
                 holder[name] = copies[id(buffer)]
@@ -181,7 +181,7 @@ def _layout(tensors: list[Tensor]) -> tuple[object, ...]:
     return tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
 
 
-def _is_writable(buffer: Tensor) -> bool:
+def is_writable(buffer: Tensor) -> bool:
     """A sparse buffer, or one expanded so that its elements share memory, is a constant."""
     if buffer.layout is not torch.strided or buffer.is_quantized or buffer.is_inference() or buffer.is_meta:
         return False

@@ -12,6 +12,7 @@ from stretto.optim.buffers import BufferGuard
 from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.fused import FusedStep
 from stretto.optim.gradients import Gradients, norm_limit
+from stretto.optim.half_weights import HalfWeights
 from stretto.parallel import Strategy
 
 
@@ -42,6 +43,7 @@ class Gate:
         device = parallel.device
         self._models, self.scaler, self._parallel, self._late_writes = models, scaler, parallel, late_writes
         self._steps = [FusedStep(optimizer, device) for optimizer in optimizers]
+        self._own_steps = {step: HalfWeights(step, parallel.channel) for step in self._steps}
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         self._limits: dict[torch.dtype, Tensor] = {}
         self._norm: Tensor | None = None
@@ -124,7 +126,7 @@ class Gate:
                 if self._takes_sparse(step.optimizer) or not step.try_step(self.finite, found_inf):
                     passed = bool(self.finite) if passed is None else passed  # The one host read of this path.
                     if passed:
-                        step.own_step()
+                        self._own_steps[step].update(self.parameters)
         self.scaler.advance(found_inf)
         return found_inf
 

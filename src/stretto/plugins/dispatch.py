@@ -14,10 +14,10 @@ from stretto.events import Event
 from stretto.parallel import Strategy
 from stretto.plugins.audit import changed, fingerprints
 from stretto.plugins.eval_weights import EvalWeights
+from stretto.plugins.isolation import Isolation
 from stretto.plugins.listing import PluginList
 from stretto.plugins.plan import Plan
 from stretto.plugins.views import make_view, undeclared
-from stretto.seeding import RandomStream
 from stretto.state import Algorithm, Callback, Current, Logger, Plugin, State
 
 _AUDITED_CALLS = {"first": 3, "strict": math.inf, "off": 0}
@@ -69,7 +69,7 @@ class Dispatcher:
         if audit not in _AUDITED_CALLS:
             raise ConfigError(f'audit={audit!r} is unknown. Use "first", "strict" or "off".')
         self._state, self._parallel, self._logger, self._audits = state, parallel, logger, _AUDITED_CALLS[audit]
-        self._callback_randomness = RandomStream(state.device)
+        self._isolation = Isolation(state._saved.models, state.device)
         self.plan = plan
         self.failed: Plugin | None = None
         self.watching: object = None
@@ -108,7 +108,7 @@ class Dispatcher:
                     for follow_up in follow_ups:
                         follow_up()
             if callbacks:
-                with self._callback_randomness:
+                with self._isolation.of(self._watchers[event]):
                     self.watching = object()
                     for handler in callbacks:
                         handler.call()
@@ -131,12 +131,13 @@ class Dispatcher:
 
     def share_line(self, line: Mapping[str, Any]) -> None:
         for callback, view in self._line_readers:
-            with self._callback_randomness, raised_by(callback.name, "metrics_line"):
+            with self._isolation.of([callback.name]), raised_by(callback.name, "metrics_line"):
                 callback.metrics_line(view, MappingProxyType(line))
 
     @contextmanager
     def closing(self) -> Iterator[None]:
         """Close the callbacks however the block ends. If both fail, the first error is the one to report."""
+        self._isolation.traces.forget()
         try:
             yield
         except BaseException as error:
@@ -149,7 +150,9 @@ class Dispatcher:
 
     def _close_all(self) -> None:
         """Let every callback release what it holds, even if one of them fails."""
-        with self._callback_randomness, ExitStack() as closing:
+        with ExitStack() as closing:
+            closing.callback(self._isolation.traces.forget)
+            closing.enter_context(self._isolation.randomness)
             for callback in self._callbacks:
                 closing.callback(_close, callback)
 

@@ -86,13 +86,13 @@ class TrainingLog:
         if in_a_row >= _MOST_DISCARDED_IN_A_ROW:
             raise NonFiniteError(
                 f"{in_a_row} steps in a row were discarded, the last of them step {steps[-1]}, for {cause}. "
-                "The weights are those of the last good step. Check the data for NaN, lower the learning rate, or use "
+                "Their updates were not applied. Check the data for NaN, lower the learning rate, or use "
                 'precision="bf16" or "fp32".'
             )
         report = f"Discarded step{'s' * (len(steps) > 1)} {_some(steps)} for {cause}."
         if self._saved.scaler.scaling or self._channel.rank:
             return report
-        warnings.warn(f"{report} The weights were not touched.", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"{report} No update was made from those gradients.", RuntimeWarning, stacklevel=2)
         return None
 
     def state_dict(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from stretto.run import agreement
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.description import describe_arguments, describe_optimizers
 from stretto.run.feeds import check_times, open_eval_feeds, open_share
+from stretto.run.finite_weights import FiniteWeights
 from stretto.run.optimizers import as_optimizers, check_coverage, is_factory, make_optimizers, move_state, rebind
 from stretto.run.run import Run
 from stretto.run.settings import Settings
@@ -111,6 +112,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
         objective=objective,
         step=step,
         snapshots=Snapshots(saved, current, parallel.sharded, lambda: plugins.watching),
+        finite=FiniteWeights(saved, results, channel),
         log=log,
         files=None if settings.run_dir is None or channel.rank else RunFiles(settings.run_dir, around.description),
         progress=progress,

@@ -11,7 +11,7 @@ from stretto.checkpoint.optimizer_state import capture_optimizer
 from stretto.checkpoint.pretrained import configs_of
 from stretto.checkpoint.staging import OWN_PART, Staged, check_can_be_stored
 from stretto.errors import raised_by
-from stretto.models import plain_weights
+from stretto.models import all_weights, plain_weights
 from stretto.modules import plain_name
 from stretto.optim.gate import parameter_names
 from stretto.run.description import writable_settings
@@ -23,8 +23,9 @@ from stretto.state import Plugin, RunState
 def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Staged:
     """Copy the state of a run that is between two steps, but for what the `frozen` files already hold."""
     model, channel = run.saved.models.main, run.parallel.channel
+    run.finite.check_training_weights()
     staged = Staged(channel.rank, memory, frozen)
-    staged.share_frozen(_all_weights(run.saved), channel)
+    staged.share_frozen(all_weights(run.saved.models), channel)
     staged.add("weights", plain_weights(model))
     staged.add("training", _shared_state(run))
     staged.add(OWN_PART, _own_state(run))
@@ -32,8 +33,10 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
         staged.add("configs", configs)
     if has_eval_weights(run):
         with evaluation_mode(run):
-            staged.share_frozen(_all_weights(run.saved), channel)
+            run.finite.check("evaluation weights")
+            staged.share_frozen(all_weights(run.saved.models), channel)
             staged.add("eval_weights", plain_weights(model))
+    staged.add("non_finite", run.finite.state_dict())
     return staged
 
 
@@ -45,12 +48,6 @@ def check_storable(saved: RunState) -> None:
 def plain_names(saved: RunState) -> dict[Tensor, str]:
     """The name under which each trained tensor is stored."""
     return {each: plain_name(name) for each, name in parameter_names(saved.models, saved.optimizers).items()}
-
-
-def _all_weights(saved: RunState) -> dict[str, Any]:
-    return {
-        prefix + name: each for prefix, module in saved.models.items() for name, each in plain_weights(module).items()
-    }
 
 
 def _shared_state(run: Run) -> dict[str, Any]:

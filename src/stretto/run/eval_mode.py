@@ -1,17 +1,20 @@
 """Puts a run in the state that is evaluated, predicted with and exported, and back again to the bit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
+from stretto.events import IN_EVALUATION
+from stretto.objective.packing import documents_apart
 from stretto.optim.gate import held_by
+from stretto.optim.traces import Traces
 from stretto.parallel import on_device
 from stretto.parallel.shards import local
 from stretto.run.optimizers import with_modes
 from stretto.run.run import Run
+from stretto.run.spectral_norms import SpectralNorms
 from stretto.seeding import GlobalGenerators, derive_seed
 
 
@@ -22,7 +25,7 @@ def has_eval_weights(run: Run) -> bool:
 
 @contextmanager
 def evaluation_mode(run: Run) -> Iterator[None]:
-    """The evaluation weights, eval mode, no gradients, and a random stream of its own."""
+    """The evaluation weights, eval mode, no gradients, a random stream of its own, and no trace in the model."""
     saved, parallel = run.saved, run.parallel
     seed = derive_seed(run.settings.seed, "eval", parallel.topology.data_rank)
     with ExitStack() as held:
@@ -33,15 +36,21 @@ def evaluation_mode(run: Run) -> Iterator[None]:
         held.enter_context(torch.no_grad())
         for name in ("batch", "outputs", "loss"):
             held.callback(setattr, run.current, name, getattr(run.current, name))
+        norms = SpectralNorms(saved.models.main) if has_eval_weights(run) else None
         if has_eval_weights(run):
             held.callback(setattr, run.snapshots, "unsettled", run.snapshots.unsettled)
             run.snapshots.unsettled = "while the evaluation weights are in the model"
             for optimizer in with_modes(saved.optimizers):
                 held.enter_context(_in_eval_mode(optimizer))
         held.enter_context(run.plugins.eval_weights())
+        if norms is not None:
+            held.enter_context(norms.refitted())
         held.callback(parallel.release)
+        # What an algorithm has declared that it writes there is meant to last.
+        keeps_buffers = run.plugins.plan.writers(IN_EVALUATION, "buffers")
+        held.enter_context(Traces(saved.models, buffers=not keeps_buffers).removed())
+        held.enter_context(documents_apart(saved.models.values()))
         for root in saved.models.values():
-            held.callback(_restore_modes, {module: module.training for module in root.modules()})
             root.eval()
         yield
 
@@ -58,9 +67,3 @@ def _in_eval_mode(optimizer: Any) -> Iterator[None]:
         optimizer.train()
         for weight, before in zip(held, own, strict=True):
             weight.copy_(before)
-
-
-def _restore_modes(modes: Mapping[nn.Module, bool]) -> None:
-    for module, training in modes.items():  # Parents first, and through train(), which a module may override.
-        if module.training != training:
-            module.train(training)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from stretto.checkpoint.export import write_export
+from stretto.checkpoint.export import exportable_weights, write_export
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.policy import no_best
 from stretto.checkpoint.reader import open_checkpoint
@@ -24,7 +24,9 @@ def export(run: Run, checkpointer: Checkpointer | None, path: str | os.PathLike[
         source = checkpointer.best()
         channel.on_first(lambda: write_export(target, _weights_in(source), model))
         return
+    run.finite.begin_once()
     with evaluation_mode(run):
+        run.finite.check("weights to export")
         weights = whole_weights(model, keep=channel.rank == 0)
     channel.on_first(lambda: write_export(target, weights, model))
 
@@ -32,7 +34,7 @@ def export(run: Run, checkpointer: Checkpointer | None, path: str | os.PathLike[
 def _weights_in(source: Place) -> Any:
     try:
         with open_checkpoint(source, Channel()) as checkpoint:
-            return checkpoint.read(checkpoint.evaluation_part)
+            return exportable_weights(checkpoint)
     except DamagedError as error:
         raise CheckpointError(
             f"The best checkpoint, '{source}', is damaged: {error}. Restore it from a backup, or leave out best=True."

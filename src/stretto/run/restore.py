@@ -38,6 +38,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
         )
 
     load_weights(model, weights)
+    run.finite.load_state_dict(checkpoint.non_finite or {})
     for name, entry in stored["other_modules"].items():
         if name in saved.models:
             load_weights(saved.models[name], check_weights(saved.models[name], entry, checkpoint.place))

@@ -9,6 +9,7 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.reporting.files import RunFiles
 from stretto.reporting.log import TrainingLog
 from stretto.reporting.progress import Display
+from stretto.run.finite_weights import FiniteWeights
 from stretto.run.settings import Settings
 from stretto.state import Current, RunState, State, Surroundings
 from stretto.state.snapshots import Snapshots
@@ -61,6 +62,7 @@ class Run:
     objective: Objective
     step: Step
     snapshots: Snapshots
+    finite: FiniteWeights
     log: TrainingLog
     files: RunFiles | None
     progress: Display

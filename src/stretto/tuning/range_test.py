@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stretto import Access, Algorithm, ConfigError, Event, State, Trainer, arguments
+from stretto import Access, Algorithm, ConfigError, Event, NonFiniteError, State, Trainer, arguments
 from stretto.state import Logger
 from stretto.tuning.trial import trial_arguments
 
@@ -62,7 +62,11 @@ def find_learning_rate(
         warnings.filterwarnings("ignore", "Discarded step")  # The test is meant to end in divergence.
         given = trial.pop("algorithms", None) or []
         algorithms = [*(given if isinstance(given, Iterable) else [given]), sweep]
-        Trainer(**trial, algorithms=algorithms, max_duration=_ENDLESS).fit()
+        try:
+            Trainer(**trial, algorithms=algorithms, max_duration=_ENDLESS).fit()
+        except NonFiniteError:
+            if not sweep.losses:  # Then it was no rate that did it.
+                raise
     rates = tuple(sweep.rates[: len(sweep.losses)])
     if (index := _halfway_down(sweep.losses)) is None:
         warnings.warn(

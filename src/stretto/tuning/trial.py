@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -46,6 +46,10 @@ def _copies(originals: dict[str, Any]) -> dict[str, Any]:
     if isinstance(originals.get("algorithms"), Iterator):
         raise ConfigError("algorithms is an iterator, which a trial run would use up. Pass a list.")
     given, memo = originals["optimizers"], dict[int, Any]()
+    for root in (each for each in originals.values() if isinstance(each, nn.Module)):
+        # deepcopy refuses a tensor that was computed from parameters, such as the weight that `weight_norm` keeps.
+        held = (value for module in root.modules() for value in (*vars(module).values(), *module._buffers.values()))
+        memo |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
     try:
         for optimizer in given if isinstance(given, list | tuple) else [given]:
             if isinstance(optimizer, Optimizer):

@@ -1,0 +1,81 @@
+"""Keeps documents that are packed into one row from attending to each other.
+
+transformers finds their edges in `position_ids`, but only in a call with no attention mask and no key-value cache, and
+by default a call makes a cache.
+"""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CACHES = ("cache", "past_key_values", "cache_params")
+
+
+@contextmanager
+def documents_apart(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside it, a call on packed documents makes no cache unless it asks for one. It may nest."""
+    warned: list[bool] = []
+    with ExitStack() as hooks:
+        for module in (module for model in models for module in model.modules()):
+            names = _arguments(module)
+            if "use_cache" in names and not any(type(each) is _NoCache for each in module._forward_pre_hooks.values()):
+                hooks.enter_context(module.register_forward_pre_hook(_NoCache(names, warned), with_kwargs=True))
+        yield
+
+
+def _arguments(module: nn.Module) -> tuple[str, ...]:
+    """Those of a whole model whose config decides on a cache. Its layers share the config, but make none."""
+    if not hasattr(vars(module).get("config"), "use_cache") or not hasattr(module, "save_pretrained"):
+        return ()
+    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+
+class _NoCache:
+    """A forward pre-hook. It holds plain data, since a callback may copy or pickle the model."""
+
+    def __init__(self, names: tuple[str, ...], warned: list[bool]) -> None:
+        self._names, self._warned = names, warned
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {**dict(zip(self._names, args, strict=False)), **kwargs}
+        positions, asked = given.get("position_ids"), given.get("use_cache")
+        if not isinstance(positions, Tensor) or given.get("attention_mask") is not None:
+            return None
+        if any(given.get(name) is not None for name in _CACHES) or asked:
+            if not torch.compiler.is_compiling():
+                self._warn_if_packed(module, positions)
+            return None
+        # A graph can't look at the positions. In an eager call, transformers is about to read them itself.
+        if asked is None and module.config.use_cache and (torch.compiler.is_compiling() or _restart(positions)):
+            if (place := self._names.index("use_cache")) < len(args):
+                return (*args[:place], False, *args[place + 1 :]), kwargs
+            return args, {**kwargs, "use_cache": False}
+        return None
+
+    def _warn_if_packed(self, module: Any, positions: Tensor) -> None:
+        if not self._warned and not _drops_cache(module) and _restart(positions):
+            self._warned.append(True)
+            warnings.warn(
+                f"position_ids start again within a row, as packed documents' do, but {type(module).__name__} is "
+                "called with a cache or with use_cache=True, so the documents attend to each other. Leave those "
+                "out, pass a 4D attention_mask, or pad the documents instead.",
+                stacklevel=1,
+            )
+
+
+def _drops_cache(model: nn.Module) -> bool:
+    """With its own activation checkpointing, a model that is training makes no cache whatever it is asked."""
+    return model.training and any(vars(each).get("gradient_checkpointing") for each in model.modules())
+
+
+def _restart(positions: Tensor) -> bool:
+    """Positions that only skip ahead are one document's, though with no cache transformers would cut them apart."""
+    rows = positions[0] if positions.ndim > 2 else positions  # With images, the first kind is the text's.
+    if not rows.ndim or rows.shape[-1] < 2:
+        return False
+    return bool(((rows[..., 1:] < rows[..., :-1]) | (rows[..., 1:] == 0)).any())

@@ -1,0 +1,70 @@
+"""Spectral normalisation under other weights than those that its power iteration has followed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+from stretto.checksums import checksum
+from stretto.parallel.shards import whole
+
+_MOST_ITERATIONS = 100
+_TOLERANCE = 1e-5
+
+
+class _Layer(NamedTuple):
+    matrix: Tensor
+    left: Tensor
+    right: Tensor
+
+
+class SpectralNorms:
+    """Takes note of a model's normalised weights. In eval mode torch divides them by what old singular vectors give."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._before = [checksum(layer.matrix) for layer in _layers(model)]
+
+    @contextmanager
+    def refitted(self) -> Iterator[None]:
+        """Inside it, each layer whose weight has changed since has the singular vectors of the new one."""
+        with ExitStack() as held:
+            for layer, before in zip(_layers(self._model), self._before, strict=False):
+                if checksum(layer.matrix) != before:
+                    for vector in (layer.left, layer.right):
+                        held.callback(vector.copy_, vector.clone())
+                    _iterate(layer)
+            yield
+
+
+def _iterate(layer: _Layer) -> None:
+    wide = torch.promote_types(layer.matrix.dtype, torch.float32)
+    matrix, left, largest = layer.matrix.to(wide), layer.left.to(wide), 0.0
+    for _ in range(_MOST_ITERATIONS):
+        right = F.normalize(matrix.H @ left, dim=0)
+        image = matrix @ right
+        left, earlier, largest = F.normalize(image, dim=0), largest, float(image.norm())
+        if largest - earlier <= _TOLERANCE * largest:
+            break
+    layer.left.copy_(left)
+    layer.right.copy_(right)
+
+
+def _layers(model: nn.Module) -> Iterator[_Layer]:
+    """Those of both of torch's `spectral_norm`s. Under FSDP every process must go through them."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                weight, left, right = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
+                yield _Layer(hook.reshape_weight_to_matrix(whole(weight)), left, right)
+        if isinstance(module, ParametrizationList) and module.is_tensor:
+            first: Any = module[0]
+            if isinstance(first, _SpectralNorm) and module.original.ndim > 1:
+                vectors = first.get_buffer("_u"), first.get_buffer("_v")
+                yield _Layer(first._reshape_weight_to_matrix(whole(module.original)), *vectors)

@@ -1,0 +1,79 @@
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+from stretto import Event
+from tests.hugging_face.tiny import LENGTHS, build, examples, loss_by_hand, sgd, trainer_for
+from tests.support import Watch, assert_same_bits
+
+pytestmark = pytest.mark.filterwarnings("error:position_ids", "ignore:fan_in_fan_out")
+
+DOCUMENTS = [each["input_ids"] for each in examples("causal")]
+IDS, POSITIONS = torch.cat(DOCUMENTS)[None], torch.cat([torch.arange(length) for length in LENGTHS])[None]
+PACKED = {"input_ids": IDS, "position_ids": POSITIONS, "labels": IDS.masked_fill(POSITIONS == 0, -100)}
+
+
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids, labels, position_ids=None, attention_mask=None):
+        return self.inner(input_ids, None, attention_mask, None, position_ids, labels=labels)
+
+
+WRAPS = {
+    "bare": lambda model: model,
+    "lora": lambda model: peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM")),
+    "wrapper": Wrapper,
+}
+
+
+def packed(model, batch=PACKED, **arguments):
+    return trainer_for(model, "causal", optimizers=sgd, train_dataloader=[batch], eval_dataloader=[batch], **arguments)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "compile"), [*((name, False) for name in WRAPS), pytest.param("lora", True, marks=pytest.mark.compiler)]
+)
+def test_packed_documents_give_what_each_gives_alone(wrap, compile):
+    model = WRAPS[wrap](inner := build("causal", initializer_range=0.5))
+    reference, trainer = copy.deepcopy(model), packed(model, compile=compile)
+    alone = torch.cat([reference(input_ids=ids[None], labels=ids[None]).logits for ids in DOCUMENTS], dim=1)
+    torch.testing.assert_close(trainer.predict([PACKED])[0].logits, alone)
+    (loss := loss_by_hand(reference, "causal")).backward()
+    sgd(reference).step()
+    assert trainer.evaluate()["eval/loss"] == pytest.approx(loss.item(), rel=1e-5)
+    trainer.fit()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    assert inner.config.use_cache and not any(module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_one_document_keeps_its_cache_and_its_attention(stride):
+    model, ids = build("causal"), DOCUMENTS[0][None]
+    batch = {"input_ids": ids, "position_ids": stride * torch.arange(ids.shape[1])[None], "labels": ids}
+    expected = model(**batch).logits
+    seen = Watch(Event.AFTER_FORWARD, lambda state: (state.outputs.logits, state.outputs.past_key_values))
+    packed(model, batch, callbacks=seen).fit()
+    ((logits, cache),) = seen.seen
+    assert torch.equal(logits, expected) and cache.get_seq_length() == ids.shape[1]
+
+
+def test_a_callback_can_generate_and_pickle_as_outside_fit():
+    def generate(model):
+        return model.generate(IDS[:, :3], max_new_tokens=4, min_new_tokens=4, do_sample=False)
+
+    seen = Watch(Event.FIT_END, lambda state: (generate(state.model), pickle.loads(pickle.dumps(state.model))))
+    packed(model := build("causal"), callbacks=seen).fit()
+    assert_same_bits([seen.seen[0][0], generate(seen.seen[0][1])], [generate(model)] * 2)
+
+
+def test_asking_for_a_cache_of_packed_documents_is_warned_of_once():
+    with pytest.warns(UserWarning, match="documents attend to each other") as said:
+        packed(build("causal"), PACKED | {"use_cache": True}, max_duration="3ba").fit()
+    assert sum("position_ids" in str(each.message) for each in said) == 1
