@@ -39,12 +39,13 @@ def is_compiled(module: nn.Module) -> bool:
 
 @contextmanager
 def attributes_restored(roots: Iterable[nn.Module]) -> Iterator[None]:
-    """Afterwards every module has the attributes that it had, and its lists, dicts and sets their contents.
+    """Afterwards every module has the class and attributes that it had, and its lists, dicts and sets their contents.
 
     It is all of them, hooks included, since a flag often stands for what a first pass has set up. Only the hooks on a
     `state_dict` stay, because FSDP adds them in its first pass and keeps its record of that elsewhere.
     """
-    holders: list[Any] = [vars(module) for root in roots for module in root.modules()]
+    classes = {module: type(module) for root in roots for module in root.modules()}
+    holders: list[Any] = list(map(vars, classes))
     holders += [
         value
         for attributes in holders
@@ -55,6 +56,9 @@ def attributes_restored(roots: Iterable[nn.Module]) -> Iterator[None]:
     try:
         yield
     finally:
+        for module, kind in classes.items():
+            if type(module) is not kind:  # A lazy module changes it in its first pass.
+                module.__class__ = kind
         for holder, before in zip(holders, contents, strict=True):
             if isinstance(holder, list):
                 holder[:] = before

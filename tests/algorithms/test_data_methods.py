@@ -96,7 +96,8 @@ def given_to_the_loss(algorithms, **arguments):
     images = F.one_hot(classes).float()[:, :, None, None].repeat(1, 1, 16, 12)
 
     def loss(scores, targets):
-        probabilities.append(targets)
+        if scores.requires_grad:  # Not the trial that learns how the loss counts.
+            probabilities.append(targets)
         return F.cross_entropy(scores, targets)
 
     arguments |= {"train_dataloader": [(images, classes)] * 6, "algorithms": algorithms, "loss": loss}
