@@ -184,3 +184,15 @@ def test_mixed_targets_under_hidden_class_weights_resume_to_the_same_bits(tmp_pa
         return trainer.state.model
 
     assert_same_bits(run(tmp_path, "2ba", "4ba"), run(None, "4ba"))
+
+
+def test_ctc_counts_samples_even_if_the_first_batch_has_one_label_for_each():
+    def ctc(outputs, targets):
+        lengths = [torch.full((len(targets),), size) for size in (outputs.shape[1], targets.shape[1])]
+        return F.ctc_loss(outputs.log_softmax(-1).transpose(0, 1), targets, *lengths)
+
+    torch.manual_seed(0)
+    model = nn.Linear(5, 4)
+    data = [(torch.randn(4, 12, 5), torch.randint(1, 4, (4, labels))) for labels in (1, 5)]
+    expected = sum(ctc(model(inputs), targets).item() for inputs, targets in data) / 2
+    assert make_trainer(model, loss=ctc).evaluate(data)["eval/loss"] == pytest.approx(expected)

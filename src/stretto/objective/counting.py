@@ -196,6 +196,8 @@ class Counting:
         if isinstance(found, CrossEntropy) and found.labels is not None:
             return _Scored(found.labels, found.ignore_index, self._class_weights(found.weights))
         if isinstance(found, Average) and not isinstance(found.count, Tensor) and found.count == samples:
+            if found.of_samples:
+                return _SAMPLES
             # With one label for each sample, such a mean may be of the labelled ones, which were all of them by chance.
             targets = self._targets(batch)
             if is_integer(targets) and targets.numel() != samples:

@@ -57,9 +57,10 @@ class CrossEntropy:
 
 @dataclass(frozen=True)
 class Average:
-    """Any other mean: that of so many elements, or a sum over a divisor."""
+    """Any other mean: that of so many elements, or a sum over a divisor. Some functions always count `samples`."""
 
     count: Count
+    of_samples: bool = False
 
 
 class _Sum(NamedTuple):
@@ -125,7 +126,7 @@ class Watch(TorchFunctionMode):
                 return self._cross_entropy(args[1], options["ignore_index"], options["weight"])
             return Average(first.numel() // first.shape[min(1, first.ndim - 1)])
         if func is F.ctc_loss and takes_mean:
-            return Average(first.shape[1] if first.ndim == 3 else 1)
+            return Average(first.shape[1] if first.ndim == 3 else 1, of_samples=True)
         if isinstance(first, Tensor) and first.ndim:
             if name == "mean" or (name in _ELEMENTWISE_LOSSES and takes_mean):
                 return Average(first.numel())
