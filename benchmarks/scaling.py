@@ -1,9 +1,10 @@
-"""Whether a step's cost stays flat over a long run, and grows no faster than the number of parameter tensors."""
+"""Whether a step's cost stays flat over a long run, and grows no faster than the number of tensors or plug-ins."""
 
 import argparse
 import statistics
 import tempfile
 import time
+import timeit
 from functools import partial
 
 import contenders
@@ -13,7 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 from workloads import Workload
 
-from stretto import Callback
+from stretto import Access, Callback, Event
+from stretto.plugins.plan import Declaration, make_plan
 
 WIDTH, WINDOW = 8, 200
 
@@ -76,6 +78,18 @@ def many_tensors(folder: str, rounds: int) -> None:
         print(f"{tensors:>8}{added:>22.0f}{added / tensors:>14.2f}")
 
 
+def many_plugins(rounds: int) -> None:
+    """Independent algorithms: each reads the weights, requires a fact and owns a hyperparameter."""
+
+    def seconds(count: int) -> float:
+        accesses = (Access({"parameters"}, {f"optimizer.option{n}"}, {"inputs:floats"}) for n in range(count))
+        declared = [Declaration(f"Plugin{n}", {Event.AFTER_DATALOADER: access}) for n, access in enumerate(accesses)]
+        return min(timeit.repeat(partial(make_plan, declared), timer=time.process_time, number=1, repeat=rounds))
+
+    few, many = seconds(100), seconds(1000)
+    print(f"\nPlanning 100 plug-ins: {few * 1000:.0f} ms of CPU time. Ten times as many: x {many / few:.1f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000)
@@ -87,6 +101,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         long_run(folder, options.steps)
         many_tensors(folder, options.rounds)
+    many_plugins(options.rounds)
 
 
 if __name__ == "__main__":

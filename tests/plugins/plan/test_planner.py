@@ -4,6 +4,7 @@ from stretto.access import Access
 from stretto.errors import ConfigError, ConflictError
 from stretto.events import Event
 from stretto.plugins.plan import Declaration, make_plan
+from stretto.plugins.plan.search import Search
 
 SPARSE, PARAMETERS = {"parameters:sparse"}, {"parameters"}
 
@@ -196,3 +197,12 @@ def test_explain_gives_each_order_and_its_reasons():
         "Checked on the first batch: Smooth requires 'targets:indices' at AFTER_DATALOADER",
     ]
     assert make_plan([]).explain({}) == "No algorithms or callbacks."
+
+
+def test_independent_algorithms_are_never_compared_with_each_other(monkeypatch):
+    sizes, find = [], Search.find
+    monkeypatch.setattr(Search, "find", lambda *given: sizes.append(len(order := find(*given))) or order)
+    names = [f"Reader{number:03}" for number in range(200)]
+    access = {Event.AFTER_DATALOADER: Access(reads={"parameters"}, requires={"inputs:floats"})}
+    assert make_plan(Declaration(name, access) for name in names[::-1]).order(Event.AFTER_DATALOADER) == tuple(names)
+    assert set(sizes) == {1}

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -61,9 +62,10 @@ def follow_facts(handlers: Handlers, chained: Collection[tuple[str, str]], sched
     """
     tracer = _Tracer(handlers, scheduled)
     for event in Event:
+        sources = cache(partial(_sources, handlers[event]))
         for name, access in handlers[event].items():
             for fact in sorted(access.requires):
-                if all((name, source) in chained for source in _sources(handlers[event], fact)):
+                if all((name, source) in chained for source in sources(fact)):
                     tracer.trace(fact, Need(name, event))
     _check_can_be_loaded(tracer.demands.loaded)
     return tracer.demands

@@ -1,6 +1,7 @@
 """The rules that order the algorithms of one event."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations, permutations
 
@@ -8,7 +9,7 @@ from stretto.access import Access, covered, key_of
 from stretto.errors import ConflictError
 from stretto.events import Event
 from stretto.plugins.plan.declaration import ROLES
-from stretto.plugins.plan.facts import Demands, drops
+from stretto.plugins.plan.facts import Demands, Need, drops
 from stretto.plugins.plan.refusals import chain_line, no_order
 from stretto.plugins.plan.search import Edge, Search
 
@@ -19,6 +20,58 @@ class Ordering:
 
     names: tuple[str, ...]
     reasons: Mapping[Edge, str]
+
+
+def order_event(
+    event: Event,
+    accesses: Mapping[str, Access],
+    roles: Mapping[str, str | None],
+    demands: Demands,
+    chained: Collection[Edge],
+) -> Ordering:
+    """The rules ask about every pair, so each group of algorithms that bear on each other is ordered by itself."""
+    runs: list[tuple[str, ...]] = []
+    reasons: dict[Edge, str] = {}
+    leaving = demands.leaving[event]
+    chains = [edge for edge in chained if all(name in accesses for name in edge)]
+    for names in _groups(accesses, leaving, chains):
+        own = {name: accesses[name] for name in names}
+        at_stake = {fact: need for fact, need in leaving.items() if any(_changes(each, fact) for each in own.values())}
+        ordering = _EventRules(event, own, roles, demands.entering[event], at_stake).order(chains)
+        runs += _runs(ordering.names)
+        reasons |= ordering.reasons
+    return Ordering(tuple(name for run in sorted(runs, key=min) for name in run), reasons)
+
+
+def _changes(access: Access, fact: str) -> bool:
+    return fact in access.establishes or (bool(access.writes) and drops(access, fact))
+
+
+def _groups(accesses: Mapping[str, Access], leaving: Collection[str], chains: Iterable[Edge]) -> list[list[str]]:
+    """Algorithms belong together if a Chain orders them, or if one changes a key or a fact that the other uses."""
+    facts = set(leaving).union(*(access.requires for access in accesses.values()))
+    users, changed = defaultdict[str, list[str]](list), set[str]()
+    for name, access in accesses.items():
+        changes = covered(access.writes, writing=True) | access.establishes
+        changes |= {fact for fact in facts if drops(access, fact)} if access.writes else set()
+        changed |= changes
+        for word in changes | covered(access.reads) | access.requires:
+            users[word].append(name)
+    groups = {name: [name] for name in accesses}
+    for first, second in (*chains, *((users[word][0], name) for word in changed for name in users[word])):
+        smaller, larger = sorted((groups[first], groups[second]), key=len)
+        if smaller is not larger:
+            larger += smaller
+            groups.update(dict.fromkeys(smaller, larger))
+    return sorted(map(sorted, {id(group): group for group in groups.values()}.values()))
+
+
+def _runs(order: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """The first name goes as early as it can, behind only those that must precede it. So on with the rest."""
+    while order:
+        end = order.index(min(order)) + 1
+        yield order[:end]
+        order = order[end:]
 
 
 class _Orders:
@@ -51,16 +104,21 @@ class _Orders:
         return True
 
 
-class EventRules:
+class _EventRules:
     """Facts and chains come first. Roles and writers-before-readers order what they leave open, and names the rest."""
 
     def __init__(
-        self, event: Event, accesses: Mapping[str, Access], roles: Mapping[str, str | None], demands: Demands
+        self,
+        event: Event,
+        accesses: Mapping[str, Access],
+        roles: Mapping[str, str | None],
+        entering: Collection[str],
+        leaving: Mapping[str, Need],
     ) -> None:
         self._event, self._accesses, self._roles = event, accesses, roles
         self._writes = {name: covered(access.writes, writing=True) for name, access in accesses.items()}
-        self._leaving = demands.leaving[event]
-        self._search = Search(accesses, demands.entering[event], self._leaving)
+        self._leaving = leaving
+        self._search = Search(accesses, entering, leaving)
 
     def order(self, chained: Collection[Edge]) -> Ordering:
         names = sorted(self._accesses)

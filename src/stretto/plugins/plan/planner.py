@@ -10,7 +10,7 @@ from stretto.errors import ConfigError, ConflictError
 from stretto.events import IN_EVALUATION, Event
 from stretto.plugins.plan.declaration import Declaration
 from stretto.plugins.plan.facts import Demands, Handlers, Need, follow_facts
-from stretto.plugins.plan.ordering import EventRules, Ordering
+from stretto.plugins.plan.ordering import Ordering, order_event
 from stretto.plugins.plan.search import Edge
 
 
@@ -74,7 +74,7 @@ def make_plan(
     chained = _closure(chains)
     demands = follow_facts(handlers, frozenset(chained), scheduled)
     roles = {declaration.name: declaration.role for declaration in declarations}
-    orderings = {event: EventRules(event, handlers[event], roles, demands).order(chained) for event in Event}
+    orderings = {event: order_event(event, handlers[event], roles, demands, chained) for event in Event}
     plan = Plan(handlers, orderings, demands.loaded, _weight_facts(handlers, demands))
     _check_eval_weights([each for each in declarations if each.has_eval_weights], plan)
     return plan
