@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, takewhile
 from typing import Any
@@ -14,6 +15,9 @@ from stretto.reporting.history import open_to_read
 from stretto.state import Logger
 from stretto.storage import Place
 from stretto.time.units import COUNTERS
+
+_FORMULA = r"(?=['\s]*[=+\-@])"
+"""How a name begins if a spreadsheet would compute it, or if it would read back as one that was escaped."""
 
 
 class CSVLogger(TrackerLogger):
@@ -71,7 +75,7 @@ class _Table(Destination):
 
     def _rewrite(self, columns: dict[str, None], records: Iterable[Mapping[str, Any]]) -> None:
         draft = self._file.parent / f"{self._file.name}.tmp"
-        draft.create(_encoded(columns, chain([{name: name for name in columns}], records)))
+        draft.create(_encoded(columns, chain([{name: re.sub(f"^{_FORMULA}", "'", name) for name in columns}], records)))
         size = draft.size()
         draft.move_to(self._file)
         self._columns, self._size = columns, size
@@ -80,7 +84,9 @@ class _Table(Destination):
         """The rows in the file, but for a last one that a kill cut short."""
         if self._file.exists():
             with io.TextIOWrapper(open_to_read(self._file), "utf-8-sig", "replace", newline="") as text:
-                yield from csv.DictReader(line for line in text if line.endswith(("\n", "\r")))
+                rows = csv.DictReader(line for line in text if line.endswith(("\n", "\r")))
+                rows.fieldnames = [re.sub(f"^'{_FORMULA}", "", name) for name in rows.fieldnames or ()]
+                yield from rows
 
 
 def _encoded(columns: Iterable[str], records: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:

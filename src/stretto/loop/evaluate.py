@@ -23,6 +23,7 @@ from stretto.parallel import autocast
 from stretto.run.eval_mode import evaluation_mode
 from stretto.run.feeds import open_eval_feeds
 from stretto.run.run import Run
+from stretto.state.logger import merged
 
 
 def evaluate_loaders(run: Run, loaders: Any) -> dict[str, float]:
@@ -52,9 +53,9 @@ def evaluate(run: Run, feeds: Mapping[str, Feed]) -> dict[str, float]:
         fire(Event.EVAL_START)
         for prefix, feed in feeds.items():
             scores = _LoaderEvaluation(run, feed, checks).results(logged)
-            results |= {f"{prefix}/{name}": value for name, value in scores.items()}
+            results = merged(results, {f"{prefix}/{name}": value for name, value in scores.items()})
         logged.add_logged(logger._take_means())
-        results |= logged.results()
+        results = merged(results, logged.results())
         run.saved.eval_metrics = dict(results)
         fire(Event.EVAL_END)
     return results

@@ -14,7 +14,7 @@ from stretto.loop.torchmetrics import compute_together, is_torchmetric
 from stretto.mean import Mean
 from stretto.objective.watching import Watch, watching
 from stretto.parallel import Strategy
-from stretto.state.logger import Logged, MeanSums
+from stretto.state.logger import Logged, MeanSums, merged
 
 
 def is_stateful(metric: Any) -> bool:
@@ -70,6 +70,11 @@ class Tally:
                 metric.reset()
 
     def add_mean(self, name: str, mean: Any, count: Count, fallback: int = 0) -> None:
+        if name in self._functions:
+            raise ConfigError(f"A metric and a part of the loss are both called {name!r}. Rename one of them.")
+        self._add(name, mean, count, fallback)
+
+    def _add(self, name: str, mean: Any, count: Count, fallback: int) -> None:
         self._queue.put((_number(name, mean), count), lambda read: self._sums.add(name, read[0], read[1], fallback))
 
     def add_logged(self, means: Iterable[Logged]) -> None:
@@ -82,7 +87,7 @@ class Tally:
         for name, function in self._functions.items():
             with _raised_by(name):
                 mean, count = _measured(function, outputs, targets, samples, terms)
-            self.add_mean(name, mean, *count)
+            self._add(name, mean, *count)
         if self._functions and self._warn is not None and self._first is None:
             self._first = outputs, targets, samples, terms
         self._batches += 1
@@ -118,7 +123,7 @@ class Tally:
             merges = self._channel.size > 1 and is_torchmetric(metric)
             with _raised_by(name):
                 value = compute_together(metric, self._channel, self._has_data) if merges else metric.compute()
-            results.update(_scalars(name, value))
+            results = merged(results, dict(_scalars(name, value)))
         return results
 
     def has_terms(self, name: str) -> bool:

@@ -15,7 +15,7 @@ from stretto.errors import NonFiniteError
 from stretto.optim import Gate
 from stretto.parallel import Channel
 from stretto.state import Logger, RunState
-from stretto.state.logger import Logged, MeanSums
+from stretto.state.logger import Logged, MeanSums, merged
 
 _MOST_DISCARDED_IN_A_ROW = 50
 _SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row")
@@ -73,9 +73,7 @@ class TrainingLog:
         """The next metrics line. A value that is not finite is None."""
         self._settle()
         counts = self._saved.clock.timer.counts
-        values = self._sums.means()
-        values |= self._latest
-        values |= evaluation or {}
+        values = merged(self._sums.means(), self._latest, evaluation or {})
         line: dict[str, Any] = {
             "batch": counts.batch,
             "epoch": counts.epoch,

@@ -1,6 +1,7 @@
 """The logger that plug-ins are handed."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from torch import Tensor
 from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.time.units import COUNTERS
+
+_RESERVED = (*COUNTERS, "discarded", "discarded_steps")
 
 
 class Logged(NamedTuple):
@@ -24,6 +27,21 @@ class Logged(NamedTuple):
 def terms_of(value: float, count: float, fallback: float) -> float:
     """A mean of no terms is 0 or NaN. Any other value shows that a count which was only inferred is false."""
     return count or (fallback if value and math.isfinite(value) else 0)
+
+
+def merged(*sources: Mapping[str, float]) -> dict[str, float]:
+    """All the values by name. Of two that differ under one name the later stands, and a warning says so."""
+    values: dict[str, float] = {}
+    for source in sources:
+        for name, value in source.items():
+            if name in values and math.isfinite(value) and not math.isclose(values[name], value, rel_tol=1e-6):
+                warnings.warn(
+                    f"Two different values are logged as {name!r}, and one hides the other. Give the one that you "
+                    "log a name of its own.",
+                    stacklevel=1,
+                )
+            values[name] = value
+    return values
 
 
 class MeanSums(dict[str, list[float]]):
@@ -63,10 +81,12 @@ class Logger:
         A `Mean` is averaged over the microbatches, processes and steps of the line, or over an evaluation.
         """
         for name, value in metrics.items():
-            if not isinstance(name, str) or name in COUNTERS:
-                raise ConfigError(f"A metric can't be called {name!r}. Use a string other than {', '.join(COUNTERS)}.")
+            if not isinstance(name, str) or name in _RESERVED:
+                raise ConfigError(f"A metric can't be called {name!r}. Use a string other than {', '.join(_RESERVED)}.")
             # Tensors are copied, since their owner may write to them before the line is written.
             if isinstance(value, Mean):
+                if name == "train/loss":
+                    raise ConfigError("A Mean called 'train/loss' would be averaged into the Trainer's own. Rename it.")
                 count = self._samples() if value.count is None else value.count
                 self.means.append(
                     Logged(name, value.detach().clone(), count.clone() if isinstance(count, Tensor) else count)
