@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
 from stretto.data.loader import Loader
-from stretto.errors import CheckpointError, ConfigError, DataError
+from stretto.errors import CheckpointError, ConfigError
 from tests.data.sources import Noisy, epochs, feed_of, rest, resumed, run, run_with_restarts, started, take
 
 
@@ -118,8 +118,3 @@ def test_a_transform_can_be_given_to_tensors_and_taken_away():
         seen += feed.draw()[0].tolist()
         assert loader.transform is None
     assert seen == [0, 1, -2, -3, 4, 5]
-
-
-def test_a_batch_of_none_is_not_taken_for_an_empty_share():
-    with pytest.raises(DataError, match="collate_fn of train_dataloader returned None"):
-        started(Loader(range(2), 2, collate_fn=lambda samples: None)).draw()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stretto.errors import CheckpointError, DataError
+from stretto.errors import CheckpointError
 from tests.data.sources import (
     draws,
     epochs,
@@ -205,11 +205,6 @@ def test_an_error_is_not_taken_for_the_end_of_the_epoch():
     with pytest.raises(OSError, match="try again"):
         feed.draw()
     assert first + rest(feed) == rest(started(Plain()))
-
-
-def test_a_batch_of_none_is_refused():
-    with pytest.raises(DataError, match="None in place of batch 0"):
-        started(iter([None]))
 
 
 class Refilling:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stretto.errors import CheckpointError, ConfigError
+from stretto.errors import CheckpointError, ConfigError, DataError
 
 Transform = Callable[[Any], Any]
 
@@ -39,7 +39,7 @@ class Feed(ABC):
 
     @abstractmethod
     def draw(self) -> Any:
-        """This process's share of the next global batch, or None if that share is empty or the epoch is over."""
+        """This process's share of the next global batch, or None if it is empty or dropped, or the epoch is over."""
 
     @property
     @abstractmethod
@@ -81,6 +81,12 @@ class Feed(ABC):
 
     def close(self) -> None:  # noqa: B027
         """End any worker processes. The position is kept, and a later `draw` carries on from it."""
+
+    def all_dropped(self) -> DataError:
+        return DataError(
+            f"{self.name} gave None in place of every batch. Check that its collate_fn returns the batch, and that "
+            "its samples can be read."
+        )
 
     def _cannot_resize(self) -> ConfigError:
         return ConfigError(

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from stretto.arguments import count
 from stretto.data.feed import Feed, Transform, call_set_epoch, length_of
 from stretto.data.order import Indices, Order, SamplerOrder
 from stretto.data.reading import SampleReader, TensorReader
 from stretto.data.workers import ReadingWorkers, Task, WorkerOptions, pinned
-from stretto.errors import ConfigError, DataError
+from stretto.errors import ConfigError
 from stretto.seeding import GlobalGenerators, derive_seed
 
 
@@ -78,8 +80,6 @@ class IndexedFeed(Feed):
             batch = self._read(start, share) if self._tensors is None else self._tensors.read(share)
             if self._pin:
                 batch = self._pinned(batch)
-        if batch is None and len(share):
-            raise DataError(f"The collate_fn of {self.name} returned None. It must return a batch.")
         self._position, self.drawn_samples = end, len(share) if self._reader.batched else None
         self._drawn += 1
         self._order.advance(end)

@@ -34,7 +34,8 @@ class _KeepingSamples:
 
     def __call__(self, samples: list[Any]) -> Collated | None:
         batch = self.collate(_copies(samples))
-        return None if batch is None else Collated(batch, list(samples), random.getrandbits(63))
+        kept = [sample for sample in samples if sample is not None]  # One that couldn't be read has no weight.
+        return None if batch is None else Collated(batch, kept, random.getrandbits(63))
 
 
 def collator_of(loader: Any) -> Collate | None:

@@ -12,7 +12,7 @@ from stretto.data.batch import map_tensors, tensors_in
 from stretto.data.feed import Feed, call_set_epoch, length_of
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, is_stock, iterate_afresh
-from stretto.errors import CheckpointError, DataError
+from stretto.errors import CheckpointError
 from stretto.seeding import GlobalGenerators, derive_seed
 
 _END: Any = object()
@@ -73,6 +73,8 @@ class StreamedFeed(Feed):
         self._drawn += 1
         if self._length is not None and (self._drawn >= self._length) != self.exhausted:
             self._warn_of_length()
+        if batch is None or self._ahead is None:  # A dropped batch tells nothing.
+            return spared
         if self._refills is None and not self.exhausted:
             self._refills = bool(_addresses(batch) & _addresses(self._ahead))
         return spared if self._refills else batch
@@ -201,8 +203,6 @@ class StreamedFeed(Feed):
         if index and self.keep_state and self._stateful is not None:
             kept = {"epoch": self._epoch, "batch": index, "state": deepcopy(self._stateful.state_dict())}
         batch = next(self._iterator, _END)
-        if batch is None:
-            raise DataError(f"{self.name} gave None in place of batch {index}. Leave out what is not a batch.")
         self._ahead, self._kept = batch, kept
         if batch is _END:
             self.exhausted = True

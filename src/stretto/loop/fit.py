@@ -86,6 +86,10 @@ def _step(run: Run, intervals: Intervals) -> None:
             clock.timer.on_batch_complete(done.samples, done.tokens, run.step.source.lap(done))
             clock.advance()
             run.pending = PendingWork(intervals, done.ends_epoch)
+    if run.step.source.is_dropped:
+        counts, ends_epoch = clock.timer.counts, done is not None and done.ends_epoch
+        if (ends_epoch and not counts.sample_in_epoch) or (clock.finished and not counts.sample):
+            raise run.step.source.feed.all_dropped()
 
 
 def _after_failure(run: Run) -> None:

@@ -53,13 +53,16 @@ def _passes(run: Run, feed: Feed, together: bool, is_watched: Callable[[], bool]
     feed.start_epoch(0)  # The same order and the same augmentation every time, so that scores compare.
     if all(channel.exchange([feed.exhausted])[0]):
         raise DataError(feed.why_empty())
-    over = False
+    over = had_data = False
     while not over:
         batch, over, loaded = feed.draw(), feed.exhausted, None
         collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
+        had_data |= batch is not None
         if together or parallel.sharded:
             ended, has_data, lacks_filler = channel.exchange([over, batch is not None, filler.batch is None])
             over = all(ended)
+            if not any(has_data):
+                continue
             if parallel.sharded:
                 filler.borrow(batch, has_data, lacks_filler)
         current.batch = current.outputs = current.loss = None
@@ -76,5 +79,6 @@ def _passes(run: Run, feed: Feed, together: bool, is_watched: Callable[[], bool]
                 run.objective.forward(filler.batch)
         if loaded is not None or together:
             yield loaded
-    if parallel.sharded:
-        channel.exchange([])  # It finds out whether all ran the same blocks for the last batch.
+    # Under FSDP this also finds out whether all ran the same blocks for the last batch.
+    if not any(channel.exchange([had_data])[0]):
+        raise feed.all_dropped()

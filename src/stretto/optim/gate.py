@@ -137,6 +137,11 @@ class Gate:
             self.buffers.keep_if(torch.zeros_like(self.finite))
         self._is_open = False
 
+    def skip(self) -> None:
+        """End a step that had no data. No update is applied, and nothing counts as having overflowed."""
+        self.undo()
+        self.finite, self._norm = torch.zeros_like(self.finite), None
+
     def take_non_finite(self) -> list[str]:
         """What was non-finite in the steps since the last call. It reads the device."""
         return self.gradients.take_non_finite() + self.buffers.take_non_finite()

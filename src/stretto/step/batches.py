@@ -53,7 +53,7 @@ class Filler:
     def borrow(self, loaded: Any, has_data: Sequence[float], lacks_filler: Sequence[float]) -> None:
         """Lend a batch to the processes that have never had one. All must call it, with the same two lists."""
         channel = self._parallel.channel
-        if any(lacks and not has for has, lacks in zip(has_data, lacks_filler, strict=True)):
+        if any(has_data) and any(lacks and not has for has, lacks in zip(has_data, lacks_filler, strict=True)):
             lender = list(map(bool, has_data)).index(True)
             lent = channel.gather(host_copy(loaded) if channel.rank == lender else None)[lender]
             self.batch = move(lent, self._parallel.device) if self.batch is None else self.batch
@@ -63,6 +63,7 @@ class BatchSource:
     """
     Attributes:
         finished: The batch of the latest update, with the counts of all processes.
+        is_dropped: Whether no process has data for this step, because the loader gave None.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class BatchSource:
         self._agreed: Drawn | None = None
         self.filler = Filler(parallel)
         self.finished: Drawn | None = None
+        self.is_dropped = False
 
     @property
     def feed(self) -> Feed:
@@ -115,6 +117,8 @@ class BatchSource:
         if self._unfinished is None:
             self._unfinished, self._uncounted = self._load(), None
         batch, self._current.last_batch_size = self._unfinished.batch, self._unfinished.samples
+        if self._channel.size == 1:
+            self.is_dropped = batch is None
         if self._unchecked is not None and batch is not None:
             check_loaded_facts(self._unchecked, batch)
             self._unchecked = None
@@ -150,7 +154,8 @@ class BatchSource:
         loaded, tokens, ended, clocks, lengths, all_parts, lacking, all_samples, on_device, *counts = answers
         self._agreed = Drawn(own.batch, int(sum(loaded)), int(sum(tokens)), all(ended), clocks[0])
         self._clock.steps_per_epoch = _longest(lengths)
-        parallel.leader = next(rank for rank, count in enumerate(all_parts) if count)
+        self.is_dropped = not any(all_parts)
+        parallel.leader = next((rank for rank, count in enumerate(all_parts) if count), 0)
         fillers = 0
         if parallel.lockstep:
             self.filler.borrow(microbatches[0] if parts else None, all_parts, lacking)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from stretto.events import Event
@@ -50,10 +51,20 @@ class Step:
         for phase in self.phases:
             current.gate = phase.gate
             phase.calls.begin(current.batch)
-            result = self.learn(phase, self.prepare(phase, current.batch))
-            self.source.finish()
-            self.report(result)
+            inputs = self.prepare(phase, current.batch)
+            if self.source.is_dropped:
+                self._pass_over(phase)
+            else:
+                result = self.learn(phase, inputs)
+                self.source.finish()
+                self.report(result)
             fire(Event.AFTER_STEP)
+
+    def _pass_over(self, phase: Phase) -> None:
+        """A dropped batch keeps its place in time, so that the epoch has the length that schedules were told."""
+        phase.gate.skip()
+        self.source.finish()
+        self.current.outputs, self.current.loss = None, torch.full((), torch.nan, device=phase.gate.finite.device)
 
     def learn(self, phase: Phase, inputs: StepInputs) -> StepResult:
         """The device's half, from tensors to tensors: the passes, the screen and the gated update."""
