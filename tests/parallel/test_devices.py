@@ -135,3 +135,26 @@ def test_the_chosen_gpu_is_the_current_one_during_set_up():
     seen = []
     make_trainer(device="cuda:1", callbacks=Watch(Event.INIT, lambda state: seen.append(torch.cuda.current_device())))
     assert (seen, torch.cuda.current_device()) == ([1], 0)
+
+
+def waits_in_two_steps(grad_accum):
+    with mock.patch("torch.cpu.synchronize") as wait:
+        make_trainer(train_dataloader=batches(2), parallel="fsdp", grad_accum=grad_accum).fit()
+    return wait.call_count
+
+
+@pytest.mark.parametrize(("grad_accum", "waits"), [(1, 0), (3, 6)])
+def test_under_fsdp_the_host_waits_after_each_pass_of_a_split_step(grad_accum, waits):
+    assert run_on(1, even_alone, waits_in_two_steps, grad_accum, backend=None) == [waits]
+
+
+def train_six_times():
+    return [train("fsdp", "cuda")[0] for _ in range(6)]
+
+
+@pytest.mark.cuda
+@two_gpus
+def test_equal_runs_of_fsdp_with_accumulation_give_one_result_over_nccl():
+    runs, _ = run_on(2, train_six_times, backend=None)
+    assert_same_bits(runs, runs[:1] * 6)
+    assert_close(runs[0], by_hand(Tagger(), in_batches(sentences(15), 7) * 2, clip=0.5)[0])

@@ -118,8 +118,8 @@ class Reaching(nn.Module):
 def misuse(kind):
     model, arguments = mlp(), {"parallel": "fsdp"}
     match kind:
-        case "has no dimension":
-            model.scalar = nn.Parameter(torch.tensor(1.0))
+        case "is not contiguous":
+            model.turned = nn.Parameter(torch.ones(2, 3).t())
         case "parameters of a loss module":
             arguments["loss"] = nn.Bilinear(3, 1, 1)
         case "can't be replicated":
@@ -133,7 +133,7 @@ def misuse(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["has no dimension", "parameters of a loss module", "can't be replicated", "not by rows over all 2"]
+    "kind", ["is not contiguous", "parameters of a loss module", "can't be replicated", "not by rows over all 2"]
 )
 def test_what_cannot_be_sharded_is_refused(kind):
     with pytest.raises(ConfigError, match=kind):

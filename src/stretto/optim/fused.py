@@ -111,7 +111,7 @@ class FusedStep:
         steps = [state["step"] for state in states] if counts_steps else []
         tensors = [[local(state[slot]) for state in states] for slot in slots]
         arguments = Arguments(list(map(local, parameters)), tensors, steps)
-        return Bucket(parameters, slots, arguments, counter, is_sharded(parameters[0]))
+        return Bucket(parameters, slots, arguments, counter, any(map(is_sharded, parameters)))
 
     def _fits(self, parameter: Tensor) -> bool:
         # Only fp32: on the CPU, fused SGD silently skips most elements of a half-precision parameter.

@@ -26,6 +26,7 @@ class Gradients:
         self._has_half = any(parameter.dtype in _HALF for parameter in self._parameters)
         self._largest_norms: dict[tuple[str, ...], Tensor] = {}  # By the parameters that had gradients.
         self.present: list[Tensor] = []
+        self._copies: list[int] = []  # Those of `present` that the first process holds too, and counts for all.
         self.sparse = False
 
     def clear(self) -> None:
@@ -37,6 +38,8 @@ class Gradients:
         """Find the gradients that the backward pass left."""
         self.present = [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
         if self._parallel.sharded:
+            if self._parallel.topology.rank:
+                self._copies = [index for index, each in enumerate(self.present) if not shards.is_sharded(each)]
             self.present = list(map(shards.local, self.present))
         self.sparse = any([gradient.is_sparse for gradient in self.present])  # noqa: C419 (a list is faster)
 
@@ -72,6 +75,8 @@ class Gradients:
         else:
             norms = torch.stack(torch._foreach_norm(values))
         if self._parallel.sharded:
+            for index in self._copies:
+                norms[index].zero_()
             norms = self._parallel.total(norms.square()).sqrt()
         self._keep(norms if counts_if is None else norms.where(counts_if, 0))
         return torch.linalg.vector_norm(norms)  # type: ignore[no-any-return]

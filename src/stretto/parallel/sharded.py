@@ -55,6 +55,8 @@ class Sharded(Grouped):
         self._blocks = blocks
         self._units: list[Any] = []
         self._hooks: list[Any] = []
+        self._whole: list[Tensor] = []
+        self._accumulates = False
         self.gradient_factor = self.topology.data_size
 
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
@@ -64,19 +66,26 @@ class Sharded(Grouped):
         self._equalise(modules)
         if not isinstance(model, FSDPModule):  # Otherwise the user, or an earlier Trainer, has done it.
             mesh = DeviceMesh.from_group(self.group, self.device.type)
+            scalars = {each for each in before.values() if not each.ndim}  # They have no rows to cut.
+            for scalar in scalars:
+                scalar.data = scalar.data.to(self.device)
             for block in reversed(choose_blocks(model, self._blocks)):  # Inner ones first.
                 if not isinstance(block, FSDPModule):
-                    fully_shard(block, mesh=mesh)
-            fully_shard(model, mesh=mesh)
+                    fully_shard(block, mesh=mesh, ignored_params=scalars)
+            fully_shard(model, mesh=mesh, ignored_params=scalars)
         for module in others:
             module.to(self.device)
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self.release()
-        self._usage = Usage(model, self._units)
+        parameters: list[Tensor] = list(dict.fromkeys(each for root in modules.values() for each in root.parameters()))
+        self._whole = [each for each in parameters if not is_sharded(each)]
+        self._usage = Usage(parameters, self._units)
         after = dict(model.named_parameters())
         return {parameter: after[name] for name, parameter in before.items() if after[name] is not parameter}
 
     def before_microbatch(self, last: bool) -> None:
+        self._wait_for_pass()
+        self._accumulates |= not last
         self._usage.watch()
         self._units[0].set_requires_gradient_sync(last)
 
@@ -89,7 +98,26 @@ class Sharded(Grouped):
             self._usage.filling = False
 
     def finish_gradients(self) -> None:
+        self._wait_for_pass()
+        self._accumulates = False
+        self._average_whole_gradients()
         self._usage.drop_unused(self.total, self.device)
+
+    def _wait_for_pass(self) -> None:
+        """Over NCCL, steps of several passes have given wrong weights unless the host waited for the device.
+
+        It is a race between streams, whose cause is not known.
+        """
+        if self._accumulates:
+            torch.get_device_module(self.device).synchronize(self.device)
+
+    def _average_whole_gradients(self) -> None:
+        """Do for the parameters that every process holds whole what FSDP does for the rest."""
+        if trained := [each for each in self._whole if each.requires_grad]:
+            own = [torch.zeros_like(each) if each.grad is None else each.grad for each in trained]
+            means = self.total(torch.cat([each.flatten() for each in own])) / self.gradient_factor
+            for each, gradient, mean in zip(trained, own, means.split([each.numel() for each in own]), strict=True):
+                each.grad = gradient.copy_(mean.view_as(gradient))
 
     def release(self) -> None:
         # The root stays gathered after a forward pass, and until then `model.parameters()` gives temporary copies.
@@ -168,8 +196,7 @@ def _check_can_shard(parameters: Mapping[str, Tensor], others: list[nn.Module], 
                 f"{name} is already sharded, but not by rows over all {size} processes, which is the one layout that "
                 "is supported. Call fully_shard with its default mesh and placement, or leave it to the Trainer."
             )
-        if not torch.nn.parameter.is_lazy(parameter) and (not parameter.ndim or not parameter.is_contiguous()):
-            problem = "is not contiguous" if parameter.ndim else "has no dimension (give it the shape (1,))"
-            raise ConfigError(f'FSDP can\'t cut {name} into rows, because it {problem}. Mend it, or use "ddp".')
-    if any(next(module.parameters(), None) is not None for module in others):
+        if not torch.nn.parameter.is_lazy(parameter) and not parameter.is_contiguous():
+            raise ConfigError(f'FSDP can\'t cut {name} into rows, because it is not contiguous. Mend it, or use "ddp".')
+    if any(parameter.ndim for module in others for parameter in module.parameters()):
         raise ConfigError('FSDP can\'t shard the parameters of a loss module. Keep it as model.loss, or use "ddp".')

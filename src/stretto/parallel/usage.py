@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule, _common_utils
 from torch.utils._pytree import tree_leaves
 
 from stretto.errors import ConfigError
+from stretto.parallel.shards import is_sharded
 
 
 class Usage:
@@ -23,8 +24,9 @@ class Usage:
         filling: Whether this pass is a filler's, whose gradients count for nothing even if they are not finite.
     """
 
-    def __init__(self, model: nn.Module, units: list[nn.Module]) -> None:
-        self._shards: list[Tensor] = list(model.parameters())
+    def __init__(self, parameters: list[Tensor], units: list[nn.Module]) -> None:
+        self._shards = parameters
+        self._whole = {number: each for number, each in enumerate(parameters) if not is_sharded(each)}
         numbers = {shard: number for number, shard in enumerate(self._shards)}
         self._slots = {
             unit: [(module, name, numbers[shard]) for module, name, shard in _own_parameters(unit)] for unit in units
@@ -38,6 +40,7 @@ class Usage:
         if not self._hooks:  # Ahead of FSDP's own hook, which puts the shards back.
             hook = torch.compiler.disable(self._after_forward)
             self._hooks = [unit.register_forward_hook(hook, prepend=True) for unit in self._slots]
+        self._watch_gradients({number: each for number, each in self._whole.items() if each.requires_grad})
 
     def drop_unused(self, total: Callable[[Tensor], Tensor], device: torch.device) -> None:
         """What no process used keeps no gradient, as in one process, so that it isn't decayed."""
@@ -66,10 +69,13 @@ class Usage:
             )
         gathered = {number: module._parameters[name] for module, name, number in self._slots[unit]} if entries else {}
         trained = {number: each for number, each in gathered.items() if each is not None and each.requires_grad}
-        for number in trained.keys() - self._watched.keys():
-            self._watched[number] = trained[number].register_hook(partial(self._on_gradient, number))
+        self._watch_gradients(trained)
         for entry in entries:  # No sooner than the block's backward pass, or the whole model's would be held at once.
             entry.register_hook(partial(_start_from_zero, list(trained.values())))
+
+    def _watch_gradients(self, trained: Mapping[int, Tensor]) -> None:
+        for number in trained.keys() - self._watched.keys():
+            self._watched[number] = trained[number].register_hook(partial(self._on_gradient, number))
 
     def _on_gradient(self, number: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is not None and self.filling:
@@ -92,7 +98,7 @@ def _start_from_zero(parameters: list[nn.Parameter], _gradient: Tensor) -> None:
 
 def _own_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Those that are gathered with `module`, and not with a block inside it."""
-    yield from ((module, name, parameter) for name, parameter in module.named_parameters(recurse=False))
+    yield from ((module, name, each) for name, each in module.named_parameters(recurse=False) if is_sharded(each))
     for child in module.children():
         if not isinstance(child, FSDPModule):
             yield from _own_parameters(child)

@@ -18,6 +18,7 @@ from stretto.objective.parts import WHOLE
 from stretto.objective.weighting import LossSums, Microbatch, scaled_sum
 from stretto.objective.whole_batch import Piece, detached, everyones, joined
 from stretto.parallel import autocast
+from stretto.parallel.shards import is_sharded
 from stretto.state import RunState
 from stretto.step.compiled import Calls
 from stretto.step.inputs import Backpropagate, Phase, StepInputs
@@ -53,7 +54,7 @@ class GradientCache:
         # All have taken the whole loss, so only one logs it, and passes on the gradient of the loss's own weights.
         leads = parallel.channel.rank == parallel.leader
         weights = [
-            each for each in phase.gate.parameters.values() if each.requires_grad and leads and not parallel.sharded
+            each for each in phase.gate.parameters.values() if each.requires_grad and leads and not is_sharded(each)
         ]
         gradients: Sequence[Tensor | None] = []
         if entries and (seed := scaled_sum(parts, 1, scaler)) is not None:
