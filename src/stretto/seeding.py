@@ -7,14 +7,15 @@ contents, so that what one draws never shifts what another sees.
 import ctypes
 import hashlib
 import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _MT19937_BYTES = 625 * 4
 
 
@@ -82,7 +83,7 @@ class Contents(NamedTuple):
 class GlobalGenerators:
     """The global generators of NumPy, Python, and torch on the CPU and on `device`."""
 
-    def __init__(self, device: torch.device = _CPU) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
         self._torch = [torch.default_generator]
         if device.type == "cuda":
             torch.cuda.init()
@@ -145,7 +146,7 @@ class RandomStream:
     With no seed it starts from whatever the generators hold, and costs almost nothing until something draws from it.
     """
 
-    def __init__(self, device: torch.device = _CPU, seed: int | None = None) -> None:
+    def __init__(self, device: torch.device = CPU, seed: int | None = None) -> None:
         self._generators = GlobalGenerators(device)
         self._inner: Contents | None = None
         self._outer: list[Contents] = []
@@ -196,3 +197,22 @@ class TrainingStream(RandomStream):
         self._inner = contents
         if self._outer:
             self._generators.restore(contents)
+
+
+@contextmanager
+def repeatable_rnn_dropout(roots: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
+    """Inside it, the dropout of recurrent layers follows from the device's generator, as all other dropout does.
+
+    cuDNN keeps a state of its own for it, which can't be saved. torch seeds that from the generator in the first pass
+    after the generator has been set, as an evaluation or a resume does. So here it is set before every pass.
+    """
+    layers = {each for root in roots for each in root.modules() if isinstance(each, nn.RNNBase)}
+    with ExitStack() as held:
+        for layer in layers if device.type == "cuda" else ():
+            held.enter_context(layer.register_forward_pre_hook(_reseed_cudnn))
+        yield
+
+
+def _reseed_cudnn(layer: nn.RNNBase, _inputs: object) -> None:
+    if layer.training and layer.dropout:
+        torch.cuda.set_rng_state(torch.cuda.get_rng_state())

@@ -54,3 +54,34 @@ def test_a_steady_step_on_large_batches_never_waits_for_the_gpu(precision):
         assert trainer.fit().batch == 10
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_an_unpinned_batch_under_a_megabyte_does_not_wait_for_earlier_work():
+    upload, batch = Upload(torch.device("cuda", 0)), torch.randn(8, 30_000)
+    for _ in range(2):  # The first time, memory is allocated.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(1_000_000_000)
+        busy = torch.cuda.current_stream().record_event()
+        moved = [upload(batch) for _ in range(8)]
+        is_ahead = not busy.query()
+        assert torch.equal(moved.pop().cpu(), batch)
+        del moved
+    assert is_ahead
+
+
+def test_a_window_of_a_large_tensor_pins_only_the_window(monkeypatch):
+    pinned, pin = [], torch.Tensor.pin_memory
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(pin(tensor)) or pinned[-1])
+    window = torch.randn(64, 2**16)[:, :8192]
+    assert torch.equal(Upload(torch.device("cuda", 0))(window).cpu(), window)
+    assert [each.untyped_storage().nbytes() for each in pinned] == [window.nbytes]
+
+
+def test_batches_do_not_pile_up_behind_slow_steps():
+    upload, batch = Upload(torch.device("cuda", 0)), torch.zeros(2**23).pin_memory()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in range(30):
+        upload(batch)
+        torch.cuda._sleep(50_000_000)
+    assert torch.cuda.memory_reserved() - before <= 5 * batch.nbytes

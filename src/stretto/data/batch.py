@@ -94,6 +94,17 @@ def host_copy(node: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), node)
 
 
+def is_strided(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it has gaps or overlaps. Pinning takes in a view's whole span, and refuses an overlap."""
+    if not is_strided(tensor) or tensor.is_contiguous():
+        return tensor
+    return tensor if torch.empty_like(tensor, device="meta").stride() == tensor.stride() else tensor.clone()
+
+
 def move(node: Any, device: torch.device, copy: Callable[[Tensor], Tensor] | None = None) -> Any:
     """`node` on `device`, each tensor by `copy` if that is given. A copy to a GPU is queued, not waited for."""
     if isinstance(node, Tensor):  # Only CUDA: a queued copy to MPS may read its source after that has been freed.

@@ -39,6 +39,7 @@ class IndexedFeed(Feed):
         rank: int,
         world_size: int,
         pin_memory: bool,
+        device: torch.device,
     ) -> None:
         super().__init__(name)
         self.can_resize, self.can_transform = batch_size is not None, can_transform
@@ -46,7 +47,7 @@ class IndexedFeed(Feed):
         self._size = world_size if batch_size is None else batch_size
         self._drop_last, self._pin = drop_last, pin_memory
         self._seed, self._rank, self._world_size = seed, rank, world_size
-        self._generators = GlobalGenerators()
+        self._generators = GlobalGenerators(device)
         self._length = length_of(reader.dataset)
         self._epoch: int | None = None
         self._position = self._drawn = 0

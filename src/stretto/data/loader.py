@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from stretto.arguments import count
@@ -12,6 +13,7 @@ from stretto.data.order import DatasetOrder
 from stretto.data.reading import SampleReader
 from stretto.data.workers import WorkerOptions
 from stretto.errors import ConfigError
+from stretto.seeding import CPU
 
 
 class Loader:
@@ -68,7 +70,9 @@ class Loader:
         return _rest_of_epoch(feed)
 
 
-def loader_feed(loader: Loader, *, seed: int, name: str, rank: int, world_size: int, pin_memory: bool) -> Feed:
+def loader_feed(
+    loader: Loader, *, seed: int, name: str, rank: int, world_size: int, pin_memory: bool, device: torch.device = CPU
+) -> Feed:
     collate_fn = default_collate if loader.collate_fn is None else loader.collate_fn
     return IndexedFeed(
         SampleReader(loader.dataset, collate_fn, loader.transform),
@@ -82,13 +86,15 @@ def loader_feed(loader: Loader, *, seed: int, name: str, rank: int, world_size: 
         rank=rank,
         world_size=world_size,
         pin_memory=pin_memory,
+        device=device,
     )
 
 
 def _rest_of_epoch(feed: Feed) -> Iterator[Any]:
     try:
         while not feed.exhausted:
-            yield feed.draw()
+            if (batch := feed.draw()) is not None:
+                yield batch
     finally:
         feed.close()
 

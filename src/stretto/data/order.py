@@ -79,8 +79,8 @@ class SamplerOrder(Order):
     _start: int
     _ended: bool
 
-    def __init__(self, sampler: Iterable[Any], seed: int) -> None:
-        self._sampler, self._seed = sampler, seed
+    def __init__(self, sampler: Iterable[Any], seed: int, device: torch.device) -> None:
+        self._sampler, self._seed, self._device = sampler, seed, device
         self._reset(0)
 
     def begin(self, epoch: int) -> None:
@@ -113,7 +113,7 @@ class SamplerOrder(Order):
     def _reset(self, epoch: int, set_epoch: bool = False) -> None:
         seed = derive_seed(self._seed, "order", epoch)
         samplers = nested_samplers(self._sampler)
-        self._stream = RandomStream(seed=seed)
+        self._stream = RandomStream(self._device, seed)
         self._stand_ins = [
             (vars(sampler), name, stand_in)
             for depth, sampler in enumerate(samplers)

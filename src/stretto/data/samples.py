@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
 from stretto.data.loader import Loader
@@ -21,10 +22,10 @@ class Collated:
     def __init__(self, batch: Any, samples: list[Any], seed: int) -> None:
         self.batch, self.samples, self.seed = batch, samples, seed
 
-    def rows(self, rows: slice, collate: Collate) -> "Collated":
+    def rows(self, rows: slice, collate: Collate, device: torch.device) -> "Collated":
         """Some of the samples, collated by themselves under a seed of their own."""
         samples, seed = self.samples[rows], derive_seed(self.seed, rows.start, rows.stop)
-        with GlobalGenerators().seeded(seed):
+        with GlobalGenerators(device).seeded(seed):
             return Collated(collate(_copies(samples)), samples, seed)
 
 

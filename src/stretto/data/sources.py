@@ -23,27 +23,46 @@ from stretto.data.loader import Loader, loader_feed
 from stretto.data.order import BatchSamplerOrder, DatasetOrder, Order, SamplerOrder, nested_samplers
 from stretto.data.reading import SampleReader
 from stretto.data.streamed import StreamedFeed
-from stretto.data.workers import WorkerOptions, can_pin, is_stock
+from stretto.data.workers import WorkerOptions, can_pin, is_stock, keep_garbage_from_forks
 from stretto.errors import ConfigError
+from stretto.seeding import CPU
 
 
 def open_feed(
-    source: Any, *, seed: int, name: str, rank: int = 0, world_size: int = 1, pin_memory: bool = False
+    source: Any,
+    *,
+    seed: int,
+    name: str,
+    rank: int = 0,
+    world_size: int = 1,
+    pin_memory: bool = False,
+    device: torch.device = CPU,
 ) -> Feed:
-    """This process's feed from `source`, the argument called `name`. No sample is read."""
+    """This process's feed from `source`, the argument called `name`. No sample is read.
+
+    What the source draws on `device` is seeded as its draws on the host are.
+    """
     _check_source(source, name)
+    if device.type == "cuda":
+        keep_garbage_from_forks()
     if type(source) in (list, tuple):
         return ListFeed(source, name)
     pin = (pin_memory or (is_stock(source) and source.pin_memory)) and can_pin()
     if _iterates_like(source, Loader):
-        return loader_feed(source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=pin)
+        return loader_feed(
+            source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=pin, device=device
+        )
     if not is_stock(source):
-        return StreamedFeed(source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=False)
+        return StreamedFeed(
+            source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=False, device=device
+        )
     if isinstance(source.dataset, IterableDataset):
         # Only workers' batches are sure to be on the host; others are pinned if the user asked for it.
         pin = pin and bool(source.num_workers or source.pin_memory)
-        return StreamedFeed(source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=pin)
-    order, batch_size, drop_last = _batching(source, seed, name, world_size)
+        return StreamedFeed(
+            source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=pin, device=device
+        )
+    order, batch_size, drop_last = _batching(source, seed, name, world_size, device)
     return IndexedFeed(
         SampleReader(source.dataset, source.collate_fn, batched=source.batch_sampler is not None),
         order,
@@ -56,23 +75,26 @@ def open_feed(
         rank=rank,
         world_size=world_size,
         pin_memory=pin,
+        device=device,
     )
 
 
-def _batching(loader: DataLoader[Any], seed: int, name: str, world_size: int) -> tuple[Order, int | None, bool]:
+def _batching(
+    loader: DataLoader[Any], seed: int, name: str, world_size: int, device: torch.device
+) -> tuple[Order, int | None, bool]:
     """A stock loader's order, global batch size and drop_last."""
     batches: Any = loader.batch_sampler
     if batches is None:
-        return _order(loader.sampler, seed, name, world_size), None, False
+        return _order(loader.sampler, seed, name, world_size, device), None, False
     if type(batches) is not BatchSampler:
         _check_global(batches, name, world_size)
-        return BatchSamplerOrder(batches, seed), None, False
+        return BatchSamplerOrder(batches, seed, device), None, False
     per_process = loader.batch_size is not None or _iterates_like(batches.sampler, DistributedSampler)
     batch_size = batches.batch_size * (world_size if per_process else 1)
-    return _order(batches.sampler, seed, name, world_size), batch_size, batches.drop_last
+    return _order(batches.sampler, seed, name, world_size, device), batch_size, batches.drop_last
 
 
-def _order(sampler: Any, seed: int, name: str, world_size: int) -> Order:
+def _order(sampler: Any, seed: int, name: str, world_size: int, device: torch.device) -> Order:
     if _iterates_like(sampler, SequentialSampler):
         return DatasetOrder(sampler.data_source, False, seed)
     if _iterates_like(sampler, DistributedSampler):
@@ -80,7 +102,7 @@ def _order(sampler: Any, seed: int, name: str, world_size: int) -> Order:
     if _iterates_like(sampler, RandomSampler) and not sampler.replacement and len(sampler) == len(sampler.data_source):
         return DatasetOrder(sampler.data_source, True, seed)
     _check_global(sampler, name, world_size)
-    return SamplerOrder(sampler, seed)
+    return SamplerOrder(sampler, seed, device)
 
 
 def _iterates_like(value: object, stock: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor, strided
 from torch.utils.data import DataLoader
 
@@ -26,7 +27,15 @@ class StreamedFeed(Feed):
     """
 
     def __init__(
-        self, source: Iterable[Any], *, seed: int, name: str, rank: int, world_size: int, pin_memory: bool
+        self,
+        source: Iterable[Any],
+        *,
+        seed: int,
+        name: str,
+        rank: int,
+        world_size: int,
+        pin_memory: bool,
+        device: torch.device,
     ) -> None:
         super().__init__(name)
         self._is_cursor = _is_cursor(source)
@@ -35,7 +44,7 @@ class StreamedFeed(Feed):
         self._source, self._loader = source, source if isinstance(source, DataLoader) else None
         self._stateful = _state_holder(source)
         self._seed, self._rank, self._world_size, self._pin = seed, rank, world_size, pin_memory
-        self._generators = GlobalGenerators()
+        self._generators = GlobalGenerators(device)
         with self._generators.seeded(seed):
             self._length = length_of(source)
         self._warned = False

@@ -6,6 +6,7 @@ when their owner is collected, at exit, and by themselves if the main process is
 """
 
 import copy
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -26,7 +27,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data._utils.signal_handling import _remove_worker_pids  # type: ignore[attr-defined]
 
-from stretto.data.batch import map_tensors, tensors_in
+from stretto.data.batch import compact, map_tensors, tensors_in
 from stretto.data.order import Indices
 from stretto.data.reading import SampleReader
 from stretto.data.worker_errors import send_errors_whole
@@ -118,7 +119,7 @@ def can_pin() -> bool:
 
 def pinned(batch: Any) -> Any:
     """A copy of `batch` in page-locked memory. RuntimeError if some of it is already on the device."""
-    return pin_memory(batch)
+    return pin_memory(_compacted(batch))
 
 
 @dataclass
@@ -149,15 +150,33 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _pinnable(collate: Callable[[Any], Any], samples: Any) -> Any:
-    """torch can't pin an expanded tensor, such as a mask that all rows share, so that is written out in full."""
-    batch = collate(samples)
-    if not any(map(_is_expanded, tensors_in(batch))):
-        return batch
-    return map_tensors(lambda tensor: tensor.contiguous() if _is_expanded(tensor) else tensor, batch)
+    return _compacted(collate(samples))
 
 
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and not all(tensor.stride())
+def _compacted(batch: Any) -> Any:
+    copies = {id(tensor): dense for tensor in tensors_in(batch) if (dense := compact(tensor)) is not tensor}
+    return map_tensors(lambda tensor: copies.get(id(tensor), tensor), batch) if copies else batch
+
+
+@cache
+def keep_garbage_from_forks() -> None:
+    """From now on, a forked process collects none of the objects that it inherits.
+
+    Among them may be a dropped Trainer with a pinned batch. Freeing that calls CUDA, which aborts a forked process.
+    """
+    were_collecting: list[bool] = []
+
+    def pause() -> None:
+        were_collecting.append(gc.isenabled())
+        gc.disable()
+
+    def resume() -> None:
+        if were_collecting.pop():
+            gc.enable()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=gc.freeze)
+        os.register_at_fork(after_in_child=resume)
 
 
 @contextmanager

@@ -76,7 +76,13 @@ def _move(averages: list[Tensor], weights: list[Tensor], share: float | Tensor) 
     first = averages[0]
     share = share.to(first) if isinstance(share, Tensor) else first.new_full((), share)
     if weights[0].dtype is first.dtype:
-        torch._foreach_lerp_(averages, weights, [share] * len(averages))
+        torch._foreach_lerp_(averages, weights, [share] * len(averages) if first.is_cpu else _spread(share, averages))
         return
     for each, weight in zip(averages, weights, strict=True):  # Widened one at a time, to spare memory.
         each.lerp_(weight.to(each.dtype), share)
+
+
+def _spread(share: Tensor, like: list[Tensor]) -> list[Tensor]:
+    """`share` in the layout of each, as views of one buffer. Only with equal layouts is a foreach call one launch."""
+    filled = share.expand(max(map(Tensor.numel, like))).contiguous()
+    return [filled.as_strided(each.shape, each.stride()) for each in like]

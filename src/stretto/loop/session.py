@@ -16,6 +16,7 @@ from stretto.parallel import on_device
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.run import Run
 from stretto.run.train_mode import wake_loaded
+from stretto.seeding import repeatable_rnn_dropout
 from stretto.state import RunState
 from stretto.state.requests import Requests
 from stretto.time import Clock
@@ -41,6 +42,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
             held.enter_context(checkpointer.held())
             held.enter_context(_recorded(run, checkpointer))
         held.enter_context(saved.randomness)
+        held.enter_context(repeatable_rnn_dropout(saved.models.values(), parallel.device))
         held.enter_context(documents_apart(saved.models.values()))
         _set_train_mode(run)
         try:

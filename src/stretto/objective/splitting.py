@@ -38,7 +38,10 @@ class Splitter:
         if parts == 1:
             return [whole]
         if whole.collated is not None and self.collate is not None:
-            shares = [whole.collated.rows(rows, self.collate) for rows in even_slices(whole.samples, parts)]
+            shares = [
+                whole.collated.rows(rows, self.collate, self.device) for rows in even_slices(whole.samples, parts)
+            ]
+            shares = [each for each in shares if each.batch is not None] or [whole.collated]
             return [Portion(move(each.batch, self.device), each.batch, len(each.samples), each) for each in shares]
         cut = self.objective.split(whole.batch, parts)
         on_host = cut if whole.host is whole.batch else self.objective.split(whole.host, parts)

@@ -162,6 +162,25 @@ def buffers_untouched(modules: Mapping[str, nn.Module]) -> Iterator[None]:
             holder[name] = buffer
 
 
+@contextmanager
+def buffers_put_back(modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Undo what whole passes do to the buffers, in place. A CUDA graph is recorded anew for each new address."""
+    originals = [(holder, name, holder.get(name)) for holder, name in _places(modules).values()]
+    buffers = {buffer for _, _, buffer in originals if buffer is not None and not is_lazy(buffer)}
+    values = [(buffer, buffer.detach().clone()) for buffer in buffers if is_writable(buffer)]
+    try:
+        yield
+    finally:
+        for holder, name, original in originals:
+            if original is not None:
+                holder[name] = original
+        for buffer, value in values:
+            if _layout([buffer]) == _layout([value]):
+                buffer.detach().copy_(value)
+            else:
+                buffer.data = value
+
+
 def _owners(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
     for prefix, root in modules.items():
         for path, module in root.named_modules(prefix=prefix):

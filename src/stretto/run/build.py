@@ -42,7 +42,7 @@ from stretto.step.extra_passes import ExtraPasses
 from stretto.step.gradient_cache import GradientCache
 from stretto.step.inputs import Backpropagate, Phase, StepResult
 from stretto.step.preparing import Preparer
-from stretto.step.repeats import FinerSplits, Recomputable, Rewinder, on_copies_of_buffers, warn_of_split_batch_norm
+from stretto.step.repeats import FinerSplits, Recomputable, Rewinder, keeping_buffers, warn_of_split_batch_norm
 from stretto.step.split_check import SplitCheck
 from stretto.step.step import Passes, Step
 from stretto.step.trials import Trials
@@ -199,7 +199,7 @@ def _late_writes(saved: RunState, plan: Plan) -> LateWrites:
 
 def _with_repeats(passes: Backpropagate, rewinder: Rewinder, settings: Settings, progress: Display) -> Backpropagate:
     """Only a run that may need to go back pays for marking the way."""
-    first, again = passes, on_copies_of_buffers(passes, rewinder.saved)
+    first, again = passes, keeping_buffers(passes, rewinder.saved)
     if settings.grad_accum == "auto":
         first = FinerSplits(first, rewinder, progress.note)
         again = FinerSplits(again, rewinder, progress.note, changes_buffers=False)

@@ -17,7 +17,15 @@ from stretto.time import Clock, TimeUnit, parse_time
 def open_share(loader: Any, name: str, seed: int, spec: BatchSpec, parallel: Strategy) -> Feed:
     place, pin = parallel.topology, parallel.device.type == "cuda"
     source = keeping_samples(loader) if spec.split == "samples" else loader
-    feed = open_feed(source, seed=seed, name=name, rank=place.data_rank, world_size=place.data_size, pin_memory=pin)
+    feed = open_feed(
+        source,
+        seed=seed,
+        name=name,
+        rank=place.data_rank,
+        world_size=place.data_size,
+        pin_memory=pin,
+        device=parallel.device,
+    )
     feed.collate = None if source is loader else collator_of(loader)
     return feed
 

@@ -12,7 +12,7 @@ from torch import nn
 from stretto.events import IN_MICROBATCH
 from stretto.modules import training_batch_norms
 from stretto.objective.weighting import LossSums
-from stretto.optim.buffers import buffers_untouched
+from stretto.optim.buffers import buffers_put_back
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Current, Logger, RunState
 from stretto.step.inputs import Backpropagate, Phase, StepInputs
@@ -117,9 +117,9 @@ class Recomputable:
         phase.gate.screen_again()  # At once, since clipping can hide an overflow.
 
 
-def on_copies_of_buffers(passes: Backpropagate, saved: RunState) -> Backpropagate:
+def keeping_buffers(passes: Backpropagate, saved: RunState) -> Backpropagate:
     def run(phase: Phase, inputs: StepInputs) -> LossSums:
-        with buffers_untouched(saved.models):
+        with buffers_put_back(saved.models):
             return passes(phase, inputs)
 
     return run
