@@ -38,6 +38,7 @@ def evaluate_loaders(run: Run, loaders: Any) -> dict[str, float]:
     with ExitStack() as held:
         for feed in feeds.values():
             held.callback(feed.close)
+        held.callback(setattr, run.logger, "_media", run.logger._media)  # Only a fit writes to the log.
         if loaders is not None:  # Scores on other data must not pass for the run's own.
             held.callback(setattr, run.saved, "eval_metrics", run.saved.eval_metrics)
         return evaluate(run, feeds)

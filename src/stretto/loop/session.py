@@ -105,6 +105,7 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
         return
     files.open(timer.counts.batch, None if source is None else str(source))
     try:
+        run.log.rewind_media(files.flush)
         yield
     except BaseException as error:
         checkpointer.settle(abandon=isinstance(error, KeyboardInterrupt))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -10,6 +11,8 @@ from stretto.storage import Place
 from stretto.time.units import COUNTERS
 
 FACTS, METRICS = "run.json", "metrics.jsonl"
+MEDIA, MEDIA_KEY = "media", "media_files"
+MEDIA_FILE = re.compile(r"media/[\w-]+/(?P<step>\d{12})-[0-9a-f]{12}\.(png|json)", re.ASCII)
 
 
 def open_to_read(file: Place) -> BinaryIO:
@@ -35,6 +38,19 @@ def recorded_lines(run_dir: Place) -> Iterator[dict[str, Any] | None]:
             line = _parsed(text)
             if line is not None or (text.endswith(b"\n") and text.strip()):
                 yield line
+
+
+def media_of(line: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A recorded line's images and tables. A folder may come from anyone, so no path but the run's own form passes."""
+    entries = line.get(MEDIA_KEY)
+    return [
+        entry
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict)
+        and [type(entry.get(key)) for key in ("name", "step", "count", "file")] == [str, int, int, str]
+        and entry.get("kind") in ("images", "table")
+        and MEDIA_FILE.fullmatch(entry["file"])
+    ]
 
 
 def as_object(data: bytes) -> dict[str, Any]:

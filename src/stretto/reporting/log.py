@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from stretto.device_queue import DeviceQueue
 from stretto.errors import NonFiniteError
 from stretto.optim import Gate
 from stretto.parallel import Channel
+from stretto.reporting.history import MEDIA_KEY
+from stretto.reporting.media import MediaFiles
 from stretto.state import Logger, RunState
 from stretto.state.logger import Logged, MeanSums, merged
 
@@ -36,9 +38,17 @@ class TrainingLog:
     """The values since the last metrics line."""
 
     def __init__(
-        self, saved: RunState, logger: Logger, results: DeviceQueue, gates: Sequence[Gate], channel: Channel
+        self,
+        saved: RunState,
+        logger: Logger,
+        results: DeviceQueue,
+        gates: Sequence[Gate],
+        channel: Channel,
+        media: MediaFiles,
     ) -> None:
         self._saved, self._logger, self._results, self._gates, self._channel = saved, logger, results, gates, channel
+        self._media_files = media
+        self._media: list[dict[str, Any]] = []
         self._has_unsettled_steps = False
         self._steps: list[_Step] = []
         self._sums = MeanSums()
@@ -65,9 +75,12 @@ class TrainingLog:
 
     @property
     def has_news(self) -> bool:
-        return bool(
-            self._has_unsettled_steps or self._sums or self._latest or self._logger.pending or self._logger.means
-        )
+        logged = self._logger.pending or self._logger.means or self._logger._media
+        return bool(self._has_unsettled_steps or self._sums or self._latest or self._media or logged)
+
+    def rewind_media(self, flush_log: Callable[[], None]) -> None:
+        """Remove the files of the steps that are about to be trained again."""
+        self._media_files.rewind(self._saved.clock.timer.counts.batch, self._media, flush_log)
 
     def line(self, evaluation: Mapping[str, float] | None = None) -> dict[str, Any]:
         """The next metrics line. A value that is not finite is None."""
@@ -86,6 +99,8 @@ class TrainingLog:
         line["discarded_steps"] = self._total_discarded
         if self._discarded:
             line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
+        if self._media:
+            line[MEDIA_KEY], self._media = self._media, []
         self._sums, self._latest, self._discarded, self._culprits = MeanSums(), {}, [], []
         return line
 
@@ -114,7 +129,9 @@ class TrainingLog:
     def state_dict(self) -> dict[str, Any]:
         """What has been gathered since the last line. It reads the device."""
         self._settle()
-        return copy.deepcopy({name: getattr(self, f"_{name}") for name in _SAVED} | {"sums": dict(self._sums)})
+        return copy.deepcopy(
+            {name: getattr(self, f"_{name}") for name in _SAVED} | {"sums": dict(self._sums), "media": self._media}
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._results.read()
@@ -122,6 +139,7 @@ class TrainingLog:
         for name in _SAVED:
             setattr(self, f"_{name}", copy.deepcopy(state[name]))
         self._sums, self._logger.means = MeanSums(self._sums), []
+        self._media, self._logger._media = copy.deepcopy(state.get("media", [])), []
 
     def _settle(self) -> None:
         """Read everything that waits on the device, and fold it into the sums."""
@@ -130,15 +148,17 @@ class TrainingLog:
         self._results.put([*latest.values(), *_numbers(means)], logged.extend)
         self._results.read()
         steps, self._steps, self._has_unsettled_steps, known = self._steps, [], False, len(self._discarded)
-        own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :])
+        media, self._logger._media = [each.on_host() for each in self._logger._media], []
+        own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :]), media
         shares = self._channel.gather(own) if steps else [own]
-        for step, *others in zip(*(each for each, _, _ in shares), strict=True):
+        for step, *others in zip(*(each for each, *_ in shares), strict=True):
             self._count(step.number, step.discarded)
             loss = Logged("train/loss", sum(each.loss for each in (step, *others)), step.terms, step.samples)
             self._add([loss, *(mean for each in (step, *others) for mean in each.means)], step.discarded)
-        self._add([mean for _, _, later in shares for mean in later], discarded=False)
-        for _, values, _ in reversed(shares):  # Where processes log under one name, the first one's value stands.
+        self._add([mean for _, _, later, _ in shares for mean in later], discarded=False)
+        for _, values, *_ in reversed(shares):  # Where processes log under one name, the first one's value stands.
             self._latest.update(values)
+        self._media += self._media_files.add([each for *_, each in shares])
         if len(self._discarded) > known:
             own_names = [name for gate in self._gates for name in gate.take_non_finite()]
             found = [name for names in self._channel.gather(own_names) for name in names]

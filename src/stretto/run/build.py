@@ -20,6 +20,7 @@ from stretto.plugins.plan import Plan, make_plan
 from stretto.plugins.views import can_recompute_gradients
 from stretto.reporting.files import RunFiles
 from stretto.reporting.log import TrainingLog
+from stretto.reporting.media import MediaFiles
 from stretto.reporting.progress import Display
 from stretto.run import agreement
 from stretto.run.checkpointer import Checkpointer
@@ -71,8 +72,8 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     # What plug-ins can reach, from INIT on.
     objective = Objective(settings.model, settings.loss, settings.batch_spec, settings.loss_over == "batch")
     results, current = DeviceQueue(settings.device), Current()
-    logger = Logger(lambda: current.samples)
     saved = _initial_state(settings, objective.models, results, parallel)
+    logger = Logger(lambda: current.samples, lambda: saved.clock.timer.counts.batch)
     check_writes_take_effect(plan, saved.feed, objective.in_forward)
     check_writes_fit_batches(plan, settings.batch_spec, objective.over_batch)
     source = BatchSource(saved.feed, saved.clock, current, objective, plan, parallel)
@@ -93,7 +94,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
     gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, _late_writes(saved, plan))
     calls = CompiledCalls(objective, saved, plugins, parallel, around.passes) if settings.compile else Calls(objective)
-    log = TrainingLog(saved, logger, results, [gate], channel)
+    log = TrainingLog(saved, logger, results, [gate], channel, MediaFiles(settings.run_dir, writes=channel.rank == 0))
     progress = Display(settings.progress and channel.rank == 0, saved.clock)
     trials = Trials(saved, current, plugins, logger, source.filler, parallel)
     check = SplitCheck(saved, trials, logger, enabled=settings.audit != "off")

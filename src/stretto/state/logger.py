@@ -4,15 +4,17 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from stretto.errors import ConfigError
+from stretto.extras import require
 from stretto.mean import Mean
+from stretto.state.media import MOST_IMAGES, Media, as_images, as_rows
 from stretto.time.units import COUNTERS
 
-_RESERVED = (*COUNTERS, "discarded", "discarded_steps")
+_RESERVED = (*COUNTERS, "discarded", "discarded_steps", "media_files")
 
 
 class Logged(NamedTuple):
@@ -65,8 +67,10 @@ class MeanSums(dict[str, list[float]]):
 class Logger:
     """What a plug-in is handed to log with. The next metrics line gets the latest value of each name, or a mean."""
 
-    def __init__(self, samples: Callable[[], int] = lambda: 1) -> None:
-        self._samples = samples
+    def __init__(self, samples: Callable[[], int] = lambda: 1, step: Callable[[], int] = lambda: 0) -> None:
+        self._samples, self._step = samples, step
+        self._media: list[Media] = []
+        self._media_kinds: dict[str, str] = {}
         self.pending: dict[str, float | Tensor] = {}
         self.means: list[Logged] = []
         self.history: dict[str, list[float | Tensor]] | None = None  # Kept only for a step that is being checked.
@@ -102,3 +106,26 @@ class Logger:
                 raise ConfigError(f"The metric {name!r} is {found}. Log a number or a one-element tensor.")
             if self.history is not None and not isinstance(value, Mean | int):
                 self.history.setdefault(name, []).append(self.pending[name])
+
+    def log_images(self, name: str, images: Any) -> None:
+        """Log one image, a batch or a list of them, as a grid under `state.step`. It needs Pillow.
+
+        An image is a tensor or an array with 1, 3 or 4 channels, or one of Pillow's. Bytes are kept as they are. Other
+        values are taken to run from 0 to 1, and that range is widened to hold any that don't.
+        """
+        require("PIL", "images", "log_images")
+        media = Media(name, "images", self._step(), as_images(name, images))
+        if sum(len(each.items) for each in self._media if each[:3] == media[:3]) <= MOST_IMAGES:
+            self._add_media(media)
+
+    def log_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Log a list of dicts as a table under `state.step`. A cell is text, a number, a tensor, or a list or dict."""
+        self._add_media(Media(name, "table", self._step(), as_rows(name, rows)))
+
+    def _add_media(self, media: Media) -> None:
+        if not isinstance(media.name, str) or not media.name:
+            raise ConfigError(f'Images and tables need a name, such as "samples", but got {media.name!r}.')
+        if self._media_kinds.setdefault(media.name, media.kind) != media.kind:
+            raise ConfigError(f"{media.name!r} is the name of both images and a table. Give each its own.")
+        if any(map(len, media.items)):
+            self._media = [*self._media, media]  # A new list, so that the old one serves as a mark to go back to.

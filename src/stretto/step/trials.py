@@ -32,13 +32,13 @@ _UP_TO_THE_LOSS = between(Event.BEFORE_FORWARD, Event.BEFORE_LOSS)
 def plugin_mark(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> Callable[[], None]:
     """Returns what puts back these plug-ins' state and random streams, and forgets what is logged from now on."""
     states, streams = copy.deepcopy([plugin.state_dict() for plugin in plugins]), saved.streams.state_dict(own=True)
-    pending, means = dict(logger.pending), list(logger.means)
+    pending, means, media = dict(logger.pending), list(logger.means), logger._media
 
     def rewind() -> None:
         saved.streams.load_state_dict(streams)
         for plugin, state in zip(plugins, states, strict=True):
             plugin.load_state_dict(copy.deepcopy(state))
-        logger.pending, logger.means = dict(pending), list(means)
+        logger.pending, logger.means, logger._media = dict(pending), list(means), media
 
     return rewind
 
