@@ -53,7 +53,8 @@ class TrackerLogger(Callback):
             self._warn(self._sender.problem)
 
     def fit_end(self, state: State, logger: Logger) -> None:
-        self._outcome = "finished" if state.clock.finished else "stopped"
+        # A signal may have left the last evaluation, and its line, to the next fit.
+        self._outcome = "finished" if state.clock.finished and self._logged == state.step else "stopped"
 
     def close(self) -> None:
         sender, self._sender = self._sender, None

@@ -86,13 +86,14 @@ class BackgroundSender:
         self.problem: str | None = None
 
     def put(self, row: Row) -> None:
-        self._start()
         with self._lock:
+            self._missed = min(self._missed, row.batch - 1)  # The first line may be for the step that was resumed at.
             self._waiting.append(row)
             if len(self._waiting) > _MOST_WAITING:
                 self._missed = self._waiting.popleft().batch
                 if self._run_dir is None:
                     self._note(f"is more than {_MOST_WAITING:,} lines behind")
+        self._start()
 
     def close(self, outcome: Outcome, timeout: float) -> None:
         """Deliver what is left, or give it up after `timeout` seconds."""

@@ -11,7 +11,7 @@ from stretto.data import Feed
 from stretto.data.spec import targets_of
 from stretto.errors import ConfigError
 from stretto.events import Event
-from stretto.loop.inference import Loaded, forward_passes
+from stretto.loop.inference import Interrupted, Loaded, forward_passes
 from stretto.loop.metrics import Tally
 from stretto.mean import Mean
 from stretto.objective.counting import Terms
@@ -24,6 +24,7 @@ from stretto.run.eval_mode import evaluation_mode
 from stretto.run.feeds import open_eval_feeds
 from stretto.run.run import Run
 from stretto.state.logger import merged
+from stretto.step.trials import plugin_mark
 
 
 def evaluate_loaders(run: Run, loaders: Any) -> dict[str, float]:
@@ -44,7 +45,20 @@ def evaluate_loaders(run: Run, loaders: Any) -> dict[str, float]:
         return evaluate(run, feeds)
 
 
-def evaluate(run: Run, feeds: Mapping[str, Feed]) -> dict[str, float]:
+def evaluate_unless_signalled(run: Run, feeds: Mapping[str, Feed]) -> dict[str, float] | None:
+    """None if a signal cuts it short. The run is then as it was before, so that it can be saved."""
+    before_the_end = (Event.EVAL_START, Event.EVAL_BATCH_END)
+    if any(access.writes for event in before_the_end for access in run.plugins.plan.handlers[event].values()):
+        return evaluate(run, feeds)  # What an algorithm writes can't be taken back.
+    rewind = plugin_mark(run.plugins.at(before_the_end), run.saved, run.logger)
+    try:
+        return evaluate(run, feeds, interruptible=True)
+    except Interrupted:
+        rewind()
+        return None
+
+
+def evaluate(run: Run, feeds: Mapping[str, Feed], interruptible: bool = False) -> dict[str, float]:
     """The loss and the metrics on each feed."""
     fire, logger = run.plugins.fire, run.logger
     results: dict[str, float] = {}
@@ -53,7 +67,7 @@ def evaluate(run: Run, feeds: Mapping[str, Feed]) -> dict[str, float]:
         held.callback(lambda: setattr(logger, "means", earlier + logger.means))  # Training's belong to its next line.
         fire(Event.EVAL_START)
         for prefix, feed in feeds.items():
-            scores = _LoaderEvaluation(run, feed, checks).results(logged)
+            scores = _LoaderEvaluation(run, feed, checks).results(logged, interruptible)
             results = merged(results, {f"{prefix}/{name}": value for name, value in scores.items()})
         logged.add_logged(logger._take_means())
         results = merged(results, logged.results())
@@ -73,10 +87,12 @@ class _LoaderEvaluation:
         self._weights: dict[str, float] = {}
         self._first: tuple[Portion, int | None] | None = None
 
-    def results(self, logged: Tally) -> dict[str, float]:
+    def results(self, logged: Tally, interruptible: bool) -> dict[str, float]:
         run, counting, batches = self._run, self._counting, 0
         together = self._tally.needs_every_batch or self._objective.over_batch
-        with forward_passes(run, self._feed, together, lambda: not counting.settled or bool(counting.unseen)) as passes:
+        with forward_passes(
+            run, self._feed, together, lambda: not counting.settled or bool(counting.unseen), interruptible
+        ) as passes:
             for loaded in passes:
                 if loaded is not None and loaded.portion.collated is None:
                     samples = self._objective.count_samples(loaded.portion.host)

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from stretto.errors import DataError
 from stretto.events import Event, between
-from stretto.loop.evaluate import evaluate
+from stretto.loop.evaluate import evaluate, evaluate_unless_signalled
 from stretto.loop.session import session, why_stopped
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.run import Intervals, PendingWork, Run
@@ -26,20 +26,21 @@ def fit(run: Run, checkpointer: Checkpointer | None) -> None:
 def _train(run: Run, checkpointer: Checkpointer | None) -> None:
     saved, fire = run.saved, run.plugins.fire
     run.progress.note(run.step.prepare.arithmetic())
-    intervals = _intervals(run, checkpointer) if run.pending is None else run.pending.intervals
+    if run.pending is None or run.intervals is None:
+        run.intervals = _intervals(run, checkpointer)
     run.step.source.start_clock()
     run.plugins.failed = None
     over = _start(run)
     run.finite.begin()
     first_step = saved.clock.timer.counts.batch + 1
     try:
-        if run.pending is not None:  # An exception cut it short.
+        if run.pending is not None:  # An exception or a signal cut it short.
             over = _do_what_is_due(run, checkpointer) or over
         while not over:
             run.pending = None
             run.snapshots.serve()
             _begin_periods(run)
-            _step(run, intervals)
+            _step(run)
             if saved.clock.timer.counts.batch == first_step and run.parallel.topology.rank == 0:
                 warn_of_training_in_eval_mode(saved.models.main)
             over = _do_what_is_due(run, checkpointer)
@@ -48,13 +49,15 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
         raise
     if checkpointer is not None:
         checkpointer.wait()
-    run.pending = None
-    if not saved.clock.finished:
+    if run.pending is not None and not run.pending.postponed:
+        run.pending = None
+    if not run.finished:
         run.progress.note(
             f"Stopped after step {saved.clock.timer.counts.batch}. {why_stopped(run.around.requests)}".strip()
         )
     fire(Event.FIT_END)
-    _write_provisional_line(run)
+    if run.pending is None:
+        _write_provisional_line(run)
 
 
 def _intervals(run: Run, checkpointer: Checkpointer | None) -> Intervals:
@@ -74,7 +77,7 @@ def _start(run: Run) -> bool:
     return bool(reasons)
 
 
-def _step(run: Run, intervals: Intervals) -> None:
+def _step(run: Run) -> None:
     """Train on a batch and advance time. An update that was made is counted, even if a plug-in then fails."""
     clock = run.saved.clock
     run.snapshots.unsettled, run.step.source.finished = "in the middle of a step", None
@@ -85,7 +88,7 @@ def _step(run: Run, intervals: Intervals) -> None:
         if (done := run.step.source.finished) is not None:
             clock.timer.on_batch_complete(done.samples, done.tokens, run.step.source.lap(done))
             clock.advance()
-            run.pending = PendingWork(intervals, done.ends_epoch)
+            run.pending = PendingWork(done.ends_epoch)
     if run.step.source.is_dropped:
         counts, ends_epoch = clock.timer.counts, done is not None and done.ends_epoch
         if (ends_epoch and not counts.sample_in_epoch) or (clock.finished and not counts.sample):
@@ -124,25 +127,26 @@ def _begin_periods(run: Run) -> None:
 
 def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
     """End the step and its periods, evaluate, log and save, each if it is due. Returns whether `fit` is over."""
-    clock, pending = run.saved.clock, run.pending
-    assert pending is not None
+    clock, pending, intervals = run.saved.clock, run.pending, run.intervals
+    assert pending is not None and intervals is not None
     _end_periods(run, pending)
-    stop = _evaluate_if_due(run, pending)
+    stop = _evaluate_if_due(run, pending, intervals.evaluation, can_postpone=checkpointer is not None)
+    if checkpointer is not None and pending.postponed:
+        checkpointer.save(None)
+        return True
     if not pending.rates_stepped:
         pending.rates_stepped = True
         run.step.rates.step(epoch_ended=pending.ends_epoch, metrics=pending.results)
 
     finished = clock.finished  # An algorithm may have answered the evaluation by changing max_duration.
     if finished or stop:
-        run.finite.check_training_weights(meanwhile=lambda: _log_if_due(run, pending, finished))
+        run.finite.check_training_weights(meanwhile=lambda: _log_if_due(run, pending, intervals.logging, finished))
     else:
-        _log_if_due(run, pending, finished)
+        _log_if_due(run, pending, intervals.logging, finished)
 
-    if checkpointer is not None and pending.intervals.saving is not None:
+    if checkpointer is not None and intervals.saving is not None:
         checkpointer.check()
-        pending.save_due |= (
-            pending.intervals.saving.due() or finished or stop or checkpointer.is_new_best(pending.results)
-        )
+        pending.save_due |= intervals.saving.due() or finished or stop or checkpointer.is_new_best(pending.results)
         if pending.save_due:
             checkpointer.save(pending.results)
     return finished or stop
@@ -161,14 +165,17 @@ def _end_periods(run: Run, pending: PendingWork) -> None:
         run.plugins.fire(Event.ITERATION_END)
 
 
-def _evaluate_if_due(run: Run, pending: PendingWork) -> bool:
+def _evaluate_if_due(run: Run, pending: PendingWork, interval: Interval, can_postpone: bool) -> bool:
     """Also takes in the requests. Returns whether one is to stop."""
     requests, channel, feeds = run.around.requests, run.parallel.channel, run.around.eval_feeds
     asked = requests.take(channel)
     pending.save_due |= asked.checkpoint
-    pending.evaluation_due |= pending.intervals.evaluation.due() or run.saved.clock.finished or asked.evaluation
+    pending.evaluation_due |= interval.due() or run.saved.clock.finished or asked.evaluation
     if pending.evaluation_due and pending.results is None and feeds:
-        pending.results = evaluate(run, feeds)
+        if not (can_postpone and asked.signalled):
+            pending.results = (evaluate_unless_signalled if can_postpone else evaluate)(run, feeds)
+        pending.postponed = pending.results is None
+        pending.save_due |= pending.postponed  # Again once it has results, which may make it the best.
         asked = requests.take(channel, earlier=asked)  # What the evaluation led plug-ins to ask for.
         pending.save_due |= asked.checkpoint
     return asked.stop
@@ -186,8 +193,8 @@ def _end_epoch(run: Run) -> None:
     run.plugins.fire(Event.EPOCH_END)
 
 
-def _log_if_due(run: Run, pending: PendingWork, finished: bool) -> None:
-    if not pending.logged and (pending.intervals.logging.due() or finished or pending.results is not None):
+def _log_if_due(run: Run, pending: PendingWork, interval: Interval, finished: bool) -> None:
+    if not pending.logged and (interval.due() or finished or pending.results is not None):
         pending.logged = True
         _write_line(run, pending.results)
 

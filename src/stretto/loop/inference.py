@@ -15,6 +15,10 @@ from stretto.run.run import Run
 from stretto.step.batches import Filler
 
 
+class Interrupted(BaseException):
+    """A signal has come to some process, and all leave at the same batch. It is no failure, so it is no Exception."""
+
+
 class Loaded(NamedTuple):
     """A batch that the model has taken, and what was seen of that pass if it was watched.
 
@@ -27,7 +31,7 @@ class Loaded(NamedTuple):
 
 @contextmanager
 def forward_passes(
-    run: Run, feed: Feed, together: bool, is_watched: Callable[[], bool] = lambda: False
+    run: Run, feed: Feed, together: bool, is_watched: Callable[[], bool] = lambda: False, interruptible: bool = False
 ) -> Iterator[Iterator[Loaded | None]]:
     """Gives this process's batches, each while it and its outputs are in the State.
 
@@ -37,7 +41,7 @@ def forward_passes(
 
     def counted() -> Iterator[Loaded | None]:
         nonlocal done
-        for loaded in _passes(run, feed, together, is_watched):
+        for loaded in _passes(run, feed, together, is_watched, interruptible):
             yield loaded
             done += 1
 
@@ -48,7 +52,9 @@ def forward_passes(
         raise
 
 
-def _passes(run: Run, feed: Feed, together: bool, is_watched: Callable[[], bool]) -> Iterator[Loaded | None]:
+def _passes(
+    run: Run, feed: Feed, together: bool, is_watched: Callable[[], bool], interruptible: bool
+) -> Iterator[Loaded | None]:
     current, parallel, channel, filler = run.current, run.parallel, run.parallel.channel, Filler(run.parallel)
     feed.start_epoch(0)  # The same order and the same augmentation every time, so that scores compare.
     if all(channel.exchange([feed.exhausted])[0]):
@@ -58,8 +64,11 @@ def _passes(run: Run, feed: Feed, together: bool, is_watched: Callable[[], bool]
         batch, over, loaded = feed.draw(), feed.exhausted, None
         collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
         had_data |= batch is not None
-        if together or parallel.sharded:
-            ended, has_data, lacks_filler = channel.exchange([over, batch is not None, filler.batch is None])
+        if together or parallel.sharded or interruptible:
+            own = [over, batch is not None, filler.batch is None, run.around.requests.signal]
+            ended, has_data, lacks_filler, signals = channel.exchange(own)
+            if interruptible and any(signals):
+                raise Interrupted
             over = all(ended)
             if not any(has_data):
                 continue

@@ -94,7 +94,7 @@ def _refuse_outer_autocast() -> None:
 @contextmanager
 def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
     """Keep `run.json` and `metrics.jsonl`, on the one process that has them."""
-    clock, files, timer = run.saved.clock, run.files, run.saved.clock.timer
+    files, timer = run.files, run.saved.clock.timer
     source, checkpointer.resumed_from = checkpointer.resumed_from, None
     if source is not None and not run.finished:
         run.progress.note(f"Resuming after step {timer.counts.batch}, from '{source}'.")
@@ -112,7 +112,7 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
         with suppress(CheckpointError):  # The first error is the one to report.
             files.close("failed", f"{type(error).__name__}: {error}", timer.state_dict())
         raise
-    status, reason = ("finished", "max_duration") if clock.finished else ("stopped", why_stopped(run.around.requests))
+    status, reason = ("finished", "max_duration") if run.finished else ("stopped", why_stopped(run.around.requests))
     files.close(status, reason, timer.state_dict())
 
 

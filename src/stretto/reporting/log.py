@@ -84,6 +84,7 @@ class TrainingLog:
 
     def line(self, evaluation: Mapping[str, float] | None = None) -> dict[str, Any]:
         """The next metrics line. A value that is not finite is None."""
+        self._has_unsettled_steps |= evaluation is not None  # A save may have come between it and its step.
         self._settle()
         counts = self._saved.clock.timer.counts
         values = merged(self._sums.means(), self._latest, evaluation or {})
@@ -147,10 +148,11 @@ class TrainingLog:
         means, self._logger.pending, logged = self._logger._take_means(), {}, list[float]()
         self._results.put([*latest.values(), *_numbers(means)], logged.extend)
         self._results.read()
+        together = self._has_unsettled_steps
         steps, self._steps, self._has_unsettled_steps, known = self._steps, [], False, len(self._discarded)
         media, self._logger._media = [each.on_host() for each in self._logger._media], []
         own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :]), media
-        shares = self._channel.gather(own) if steps else [own]
+        shares = self._channel.gather(own) if together else [own]
         for step, *others in zip(*(each for each, *_ in shares), strict=True):
             self._count(step.number, step.discarded)
             loss = Logged("train/loss", sum(each.loss for each in (step, *others)), step.terms, step.samples)

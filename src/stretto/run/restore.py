@@ -16,7 +16,7 @@ from stretto.modules import plain_name
 from stretto.optim.gate import held_by
 from stretto.run.capture import plain_names
 from stretto.run.description import guarded_changes, writable_settings
-from stretto.run.run import Run
+from stretto.run.run import PendingWork, Run
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
 
@@ -54,6 +54,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
         _restore_rates_and_scale(run, stored, changes)
         _restore_randomness(saved, stored, own, changes)
         run.log.load_state_dict(stored["log"])
+        _restore_pending_work(run, stored, changes)
         if own is not None and own.get("compiled_shapes"):
             run.step.phases[0].calls.load_state_dict(own["compiled_shapes"])
     elif not run.plugins.has_eval_weights and checkpoint.evaluation_part != "weights":
@@ -107,9 +108,17 @@ def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any
         )
     saved.in_epoch, saved.in_iteration = stored["in_epoch"], stored["in_iteration"]
     run.step.source.forget_batch()
-    run.pending = None
     run.step.source.measure_epoch()
     saved.clock.load_state_dict(stored["clock"])
+
+
+def _restore_pending_work(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
+    run.intervals = run.pending = None
+    if postponed := stored.get("postponed"):
+        caught_up = _is_rescheduled(changes)
+        run.pending = PendingWork(
+            postponed["ends_epoch"], announced=True, evaluation_due=True, rates_stepped=caught_up, save_due=True
+        )
 
 
 def _restore_optimizers(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:

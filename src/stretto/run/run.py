@@ -31,9 +31,9 @@ class PendingWork:
 
     Attributes:
         results: Those of this step's evaluation, once it has succeeded.
+        postponed: Whether a signal has left that evaluation, and all that follows it, to the next `fit`.
     """
 
-    intervals: Intervals
     ends_epoch: bool
     announced: bool = False
     evaluation_due: bool = False
@@ -41,6 +41,7 @@ class PendingWork:
     rates_stepped: bool = False
     logged: bool = False
     save_due: bool = False
+    postponed: bool = False
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -67,6 +68,7 @@ class Run:
     log: TrainingLog
     files: RunFiles | None
     progress: Display
+    intervals: Intervals | None = None
     pending: PendingWork | None = None
 
     @property

@@ -12,6 +12,7 @@ class Asked(NamedTuple):
     stop: bool = False
     evaluation: bool = False
     checkpoint: bool = False
+    signalled: bool = False
 
 
 _NOTHING = Asked()
@@ -40,4 +41,4 @@ class Requests:
                 self.signal = signal
         if not (stop or evaluation or checkpoint or signal):
             return earlier
-        return Asked(stop or bool(signal), evaluation, checkpoint or earlier.checkpoint)
+        return Asked(stop or bool(signal), evaluation, checkpoint or earlier.checkpoint, bool(signal))

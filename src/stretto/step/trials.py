@@ -31,7 +31,8 @@ _UP_TO_THE_LOSS = between(Event.BEFORE_FORWARD, Event.BEFORE_LOSS)
 
 def plugin_mark(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> Callable[[], None]:
     """Returns what puts back these plug-ins' state and random streams, and forgets what is logged from now on."""
-    states, streams = copy.deepcopy([plugin.state_dict() for plugin in plugins]), saved.streams.state_dict(own=True)
+    states = copy.deepcopy([plugin.state_dict() for plugin in plugins])
+    streams = saved.streams.state_dict(own=True) | saved.streams.state_dict(own=False)
     pending, means, media = dict(logger.pending), list(logger.means), logger._media
 
     def rewind() -> None:
