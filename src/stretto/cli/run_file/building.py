@@ -11,10 +11,12 @@ from torch import nn
 
 from stretto import ConfigError, ConflictError, DataError, StrettoError, Trainer
 from stretto.cli.run_file.annotations import NO_FIT, Wanted
-from stretto.cli.run_file.checking import FAILED, Call, Group, check
+from stretto.cli.run_file.checking import FAILED, Call, Group, Optimizers, check, is_built_in
 from stretto.cli.run_file.document import Document
 from stretto.cli.run_file.nodes import Scalar
+from stretto.cli.run_file.overrides import ANCHORS_PREFIX
 from stretto.cli.run_file.problems import Problems, RunFileError, Where
+from stretto.cli.run_file.references import Reference
 from stretto.cli.tracebacks import arose_in_users_code
 from stretto.run.settings import checked_seed, instance_of
 from stretto.seeding import GlobalGenerators
@@ -35,14 +37,12 @@ class Builder:
 
     def arguments(self) -> dict[str, Any]:
         """The Trainer's arguments. Each starts from the seed, so none depends on which others the file has."""
-        for name in sorted(self._arguments, key=lambda name: (name != "model", name == "optimizers", name)):
+        for name, given in self._arguments.items():
             if name not in self._built:
                 self._reseed()
-                given = self._arguments[name]
-                # The Trainer makes the optimizers, once algorithms have changed the model and it has been sharded.
-                self._built[name] = self._make_optimizers if name == "optimizers" else self._build(given)
+                self._built[name] = self._build(given)
         self._problems.raise_any()
-        return dict(self._built)
+        return {name: each for name, each in self._built.items() if not name.startswith(ANCHORS_PREFIX)}
 
     def trainer(self, arguments: Mapping[str, Any]) -> Trainer:
         try:
@@ -57,16 +57,31 @@ class Builder:
         if isinstance(given, Group):
             values = self._build_each(given.values, model)
             return values if values is FAILED or given.kind is dict else given.kind(values.values())
-        if not isinstance(given, Call):
-            return given
-        args, kwargs = self._build_each(dict(enumerate(given.args))), self._build_each(given.kwargs)
+        if isinstance(given, Reference):
+            return self._follow(given)
+        if isinstance(given, Optimizers):
+            # One that exists already is passed as it is, for the Trainer to point at the sharded parameters.
+            exists = any(isinstance(each, Reference) for each in given.each)
+            return self._optimizers_now(given) if exists else partial(self._make_optimizers, given)
+        return self._call(given, model) if isinstance(given, Call) else given
+
+    def _call(self, call: Call, model: nn.Module | None) -> Any:
+        target = self._build(call.target)
+        args, kwargs = self._build_each(dict(enumerate(call.args))), self._build_each(call.kwargs)
         # Once the file is known to be wrong, no data is loaded. Built-ins are cheap, and check their own arguments.
-        is_built_in = str(getattr(given.target, "__module__", "")).startswith("stretto.")
-        if args is FAILED or kwargs is FAILED or (self._problems and not is_built_in):
+        if args is FAILED or kwargs is FAILED or (self._problems and not is_built_in(target)):
             return FAILED
-        if given.partial:
-            return partial(given.target, *args.values(), **kwargs) if args or kwargs else given.target
-        return self._attempt(given.where, lambda: given.target(*self._first(given, model), *args.values(), **kwargs))
+        if call.partial:
+            return partial(target, *args.values(), **kwargs) if args or kwargs else target
+        return self._attempt(call.where, lambda: target(*self._first(call, model), *args.values(), **kwargs))
+
+    def _follow(self, reference: Reference) -> Any:
+        if (found := self._built.get(reference.key, FAILED)) is FAILED:
+            return FAILED
+        if reference.key == "optimizers":
+            found = self._runs_optimizers()
+            found = found[0] if len(found) == 1 and not "".join(reference.steps[:1]).isdecimal() else found
+        return self._attempt(reference.where, lambda: reference.follow(found))
 
     def _build_each(self, given: Mapping[Any, Any], model: nn.Module | None = None) -> Any:
         """In sorted order, so that moving a key in the file moves no random draw."""
@@ -94,18 +109,30 @@ class Builder:
         return [model.parameters() if call.first == "parameters" else model]
 
     def _only_optimizer(self) -> Any:
-        """A torch scheduler needs it now, so the Trainer gets the optimizer and not the means to make it."""
-        if "optimizers" not in self._built:
-            self._built["optimizers"] = self._make_optimizers(instance_of(nn.Module, self._built["model"], "model"))
-        if len(optimizers := self._built["optimizers"]) != 1:
-            raise ConfigError("A torch scheduler in a run file needs exactly one optimizer. Use stretto's schedules.")
+        if len(optimizers := self._runs_optimizers()) != 1:
+            raise ConfigError(
+                "A torch scheduler in a run file needs exactly one optimizer. Use stretto's schedules, or give it "
+                "optimizer: {_ref_: ...}."
+            )
         return optimizers[0]
 
-    def _make_optimizers(self, model: nn.Module) -> list[Any]:
-        given = self._arguments["optimizers"]
+    def _runs_optimizers(self) -> Any:
+        """They are needed now, so the Trainer gets them and not the means to make them."""
+        if not isinstance(given := self._arguments.get("optimizers"), Optimizers):
+            return []
+        if not isinstance(self._built.get("optimizers"), list):
+            self._built["optimizers"] = self._optimizers_now(given)
+        return self._built["optimizers"]
+
+    def _optimizers_now(self, given: Optimizers) -> list[Any]:
+        self._problems.raise_any()
+        return self._make_optimizers(given, instance_of(nn.Module, self._built.get("model"), "model"))
+
+    def _make_optimizers(self, given: Optimizers, model: nn.Module) -> list[Any]:
         optimizers: list[Any] = []
-        for each in given.values.values() if isinstance(given, Group) else [given]:
-            made = each(model) if callable(each) else self._build(each, model)
+        for each in given.each:
+            made = self._build(each, model)
+            made = made(model) if callable(made) else made
             optimizers += made if isinstance(made, Sequence) else [made]
         self._problems.raise_any()
         return optimizers

@@ -14,8 +14,10 @@ from stretto import ConfigError, Trainer
 from stretto.cli.run_file.annotations import ANYTHING, NO_FIT, Wanted
 from stretto.cli.run_file.document import Document
 from stretto.cli.run_file.names import UnknownNameError, find, is_name
-from stretto.cli.run_file.nodes import Fields, Items, Node, Scalar, Value, describe
+from stretto.cli.run_file.nodes import REF, Fields, Items, Node, Scalar, Value, describe, referred_keys
+from stretto.cli.run_file.overrides import ANCHORS_PREFIX
 from stretto.cli.run_file.problems import Problems, Where, closest
+from stretto.cli.run_file.references import Reference, building_order
 
 FAILED: Any = object()
 """Stands for a value whose problem has been noted."""
@@ -37,7 +39,7 @@ class Call:
     """
 
     where: Where
-    target: Callable[..., Any]
+    target: Callable[..., Any] | Reference
     args: list[Any]
     kwargs: dict[str, Any]
     partial: bool = False
@@ -52,20 +54,67 @@ class Group:
     values: dict[Any, Any]
 
 
+@dataclass(frozen=True)
+class Optimizers:
+    """Those of the run or of a phase. They wait until algorithms have changed the model and it has been sharded."""
+
+    each: list[Any]
+
+
 def check(document: Document, problems: Problems) -> dict[str, Any]:
-    """The Trainer's arguments: values, `Group`s, `Call`s, and FAILED where `problems` says why."""
-    return _Checker(document.modules, problems).trainer(document.root)
+    """What each key is made from, in the order to build them. It is FAILED where `problems` says why."""
+    checker = _Checker(document, problems)
+    checked = checker.trainer()
+    keys = sorted(checked, key=lambda key: (key != "model", key != "optimizers", key))
+    return {key: checked.get(key, FAILED) for key in building_order(keys, checker.references, problems)}
 
 
 class _Checker:
-    def __init__(self, modules: Path, problems: Problems) -> None:
-        self._modules, self._problems = modules, problems
+    def __init__(self, document: Document, problems: Problems) -> None:
+        self._root, self._modules, self._problems = document.root, document.modules, problems
+        self.references: list[Reference] = []
 
-    def trainer(self, root: Fields) -> dict[str, Any]:
-        parameters = dict(inspect.signature(Trainer).parameters)
+    def trainer(self) -> dict[str, Any]:
+        parameters, fields = dict(inspect.signature(Trainer).parameters), dict(self._root.fields)
         for name in _NEEDED_TO_FIT:
-            parameters[name] = parameters[name].replace(default=Parameter.empty)
-        return self._keywords(Trainer, list(parameters.values()), root.fields, root.where, ())
+            if name != "optimizers" or "phases" not in fields:
+                parameters[name] = parameters[name].replace(default=Parameter.empty)
+        shared = [key for key in fields if isinstance(key, str) and key.startswith(ANCHORS_PREFIX)]
+        checked = {key: self._value(fields.pop(key), ANYTHING) for key in shared}
+        return checked | self._keywords(Trainer, list(parameters.values()), fields, self._root.where, ())
+
+    def _argument(self, target: Any, parameter: Parameter, node: Node) -> Any:
+        wanted = (_NARROWER.get(parameter.name) if target is Trainer else None) or Wanted.by(parameter, target)
+        is_null = isinstance(node, Scalar) and node.value is None
+        if parameter.name != "optimizers" or not is_built_in(target) or is_null:
+            return self._value(node, wanted)
+        each = [self._optimizer(item, wanted) for item in (node.items if isinstance(node, Items) else [node])]
+        return FAILED if any(item is FAILED for item in each) else Optimizers(each)
+
+    def _optimizer(self, node: Node, wanted: Wanted) -> Any:
+        if not isinstance(node, Fields) or _TARGET not in node.fields:
+            return self._value(node, wanted)
+        target = self._target(node.fields[_TARGET])
+        if isinstance(target, Reference):  # A method of the model needs no model.
+            return self._call(node, target)
+        return self._call(node, target, "parameters" if _is_a(target, Optimizer) else "model")
+
+    def _reference(self, node: Fields) -> Any:
+        path = node.fields[REF]
+        if len(node.fields) > 1:
+            return self._fail(node.where, f"{REF} stands alone. To call it, write {_TARGET}: {{{REF}: ...}}.")
+        if not isinstance(path, Scalar):
+            return self._fail(path.where, f"Expected a path, such as model.critic, but got {describe(path)}.")
+        try:
+            reference = Reference.parse(path.text, path.where)
+        except ConfigError as error:
+            return self._fail(path.where, str(error))
+        if reference.key not in self._root.fields:
+            near = closest(reference.key, map(str, self._root.fields))
+            fix = f"Did you mean {near}?" if near else "A reference starts with one, as in model.critic."
+            return self._fail(path.where, f"The file has no top-level key '{reference.key}'. {fix}")
+        self.references.append(reference)
+        return reference
 
     def _value(self, node: Node, wanted: Wanted) -> Any:
         if isinstance(node, Scalar):
@@ -74,12 +123,14 @@ class _Checker:
             if (fit := wanted.items(len(node.items))) is None:
                 return self._mismatch(node, wanted)
             return Group(fit[0], dict(enumerate(map(self._value, node.items, fit[1]))))
+        if REF in node.fields:
+            return self._reference(node)
         if _TARGET in node.fields:
             return self._call(node, self._target(node.fields[_TARGET]))
         values = wanted.values()
         for key, field in node.fields.items():
-            if closest(key, [_TARGET]) and (values is None or str(key).startswith("_")):
-                return self._fail(field.where, f"Unknown key. Did you mean {_TARGET}?")
+            if (near := closest(key, [_TARGET, REF])) and (values is None or str(key).startswith("_")):
+                return self._fail(field.where, f"Unknown key. Did you mean {near}?")
         if wanted.options_class is not None:
             return self._call(node, wanted.options_class)
         if values is None or _ARGS in node.fields or _PARTIAL in node.fields:
@@ -107,6 +158,8 @@ class _Checker:
         return self._mismatch(node, wanted)
 
     def _target(self, node: Node) -> Any:
+        if isinstance(node, Fields) and REF in node.fields:
+            return self._reference(node)
         if not isinstance(node, Scalar) or node.value is None:
             return self._fail(node.where, f"Expected the name of a class or a function, but got {describe(node)}.")
         try:
@@ -115,17 +168,21 @@ class _Checker:
             return self._fail(node.where, str(error))
         return found if callable(found) else self._fail(node.where, f"{node.text} is no class and no function.")
 
-    def _call(self, node: Fields, target: Any) -> Any:
-        parameters, first = _parameters(target), _first_argument(target, node.where)
+    def _call(self, node: Fields, target: Any, first: str | None = None) -> Any:
+        parameters, first = _parameters(target), "optimizer" if _is_a(target, LRScheduler) else first
         fields = {key: field for key, field in node.fields.items() if key not in _RESERVED}
         partial = _PARTIAL in node.fields and self._value(node.fields[_PARTIAL], Wanted.of(bool))
         positional = node.fields.get(_ARGS, Items(node.where, []))
         if not isinstance(positional, Items):
             return self._mismatch(positional, Wanted.of(list))
         slots = [each for each in parameters if each.kind in _POSITIONAL]
-        if first is not None and slots and (given := fields.pop(slots[0].name, None)) is not None:
-            fix = "To choose parameters or groups, name a function of the model." if first == "parameters" else ""
-            self._fail(given.where, f"The run passes the {first} itself. Delete this key. {fix}".strip())
+        if first is not None and slots:
+            chosen = [fields[slots[0].name]] if slots[0].name in fields else positional.items[: first != "model"]
+            if any(key for each in chosen for key in referred_keys(each)):
+                first, partial = None, False
+            elif (given := fields.pop(slots[0].name, None)) is not None:
+                fix = f" To choose some, write {{{REF}: model.head.parameters()}}." * (first == "parameters")
+                self._fail(given.where, f"The run passes the {first} itself. Delete this key.{fix}")
         skipped = int(first is not None)
         args = self._positional(target, parameters, slots[skipped:], positional)
         taken = [each.name for each in slots[: skipped + len(args)]]
@@ -138,7 +195,7 @@ class _Checker:
         slots = slots + [each for each in parameters if each.kind is Parameter.VAR_POSITIONAL] * len(node.items)
         if len(node.items) > len(slots):
             return [self._fail(node.where, f"{_name(target)} takes at most {len(slots)} by position.")]
-        return [self._value(item, Wanted.by(slot, target)) for item, slot in zip(node.items, slots, strict=False)]
+        return [self._argument(target, slot, item) for item, slot in zip(node.items, slots, strict=False)]
 
     def _keywords(
         self,
@@ -158,8 +215,7 @@ class _Checker:
             if name in taken and name in named:
                 kwargs[name] = self._fail(field.where, f"This is also given in {_ARGS}. Keep one.")
             elif (parameter := named.get(name, None if name.startswith("_") else others)) is not None:
-                narrower = _NARROWER.get(name) if target is Trainer else None
-                kwargs[name] = self._value(field, narrower or Wanted.by(parameter, target))
+                kwargs[name] = self._argument(target, parameter, field)
             else:
                 kwargs[self._unknown(target, name, field, [each for each in named if each not in taken])] = FAILED
         needed = (each for each in parameters if each.default is Parameter.empty and each.kind in _POSITIONAL + _NAMED)
@@ -193,10 +249,12 @@ def _parameters(target: Any) -> list[Parameter]:
         return [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 
 
-def _first_argument(target: Any, where: Where) -> str | None:
-    if where.key.rstrip("0123456789").removesuffix(".") == "optimizers":
-        return "parameters" if isinstance(target, type) and issubclass(target, Optimizer) else "model"
-    return "optimizer" if isinstance(target, type) and issubclass(target, LRScheduler) else None
+def is_built_in(target: Any) -> bool:
+    return not isinstance(target, Reference) and str(getattr(target, "__module__", "")).startswith("stretto.")
+
+
+def _is_a(target: Any, kind: type) -> bool:
+    return isinstance(target, type) and issubclass(target, kind)
 
 
 def _name(target: Any) -> str:

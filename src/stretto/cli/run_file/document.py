@@ -9,7 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 
-from stretto.cli.run_file.nodes import Fields, Items, Node, Scalar, describe, unquoted_value
+from stretto.cli.run_file.nodes import Fields, Items, Node, Scalar, Value, describe, referred_keys, unquoted_value
 from stretto.cli.run_file.overrides import ANCHORS_PREFIX, apply_override
 from stretto.cli.run_file.parsing import MOST_BYTES, parse
 from stretto.cli.run_file.problems import Problems, Where, shorten
@@ -24,7 +24,7 @@ _MODULES = "_modules_"
 class Document:
     """
     Attributes:
-        root: The Trainer's arguments.
+        root: The Trainer's arguments, and the `x-` keys that they refer to.
         modules: The folder that the user's modules are imported from.
     """
 
@@ -48,7 +48,7 @@ def read_document(path: Path, overrides: Sequence[str], problems: Problems) -> D
         raise problems.error()
     for override in overrides:
         apply_override(root, override, problems)
-    fields = {key: node for key, node in root.fields.items() if not str(key).startswith(ANCHORS_PREFIX)}
+    fields = _in_use(root)
     modules = path.resolve().parent
     if (given := fields.pop(_MODULES, None)) is not None:
         if isinstance(given, Scalar) and os.path.isdir(folder := modules / os.path.expanduser(given.text)):
@@ -57,6 +57,14 @@ def read_document(path: Path, overrides: Sequence[str], problems: Problems) -> D
             # An absolute one is passed over: a run that was moved to another machine finds its modules beside it.
             problems.add(given.where, f"{describe(given)} is no folder. Name the one that holds your modules.")
     return Document(Fields(root.where, fields), modules)
+
+
+def _in_use(root: Fields) -> dict[Value, Node]:
+    """Every key, less those that only hold anchors."""
+    used = [key for key in root.fields if not str(key).startswith(ANCHORS_PREFIX)]
+    for key in used:
+        used += {*referred_keys(root.fields[key])}.intersection(root.fields).difference(used)
+    return {key: node for key, node in root.fields.items() if key in used}
 
 
 def to_yaml(root: Node) -> str:

@@ -1,6 +1,7 @@
 """A run file as a tree. A scalar keeps its text, so that `run_dir: 1.10` is still "1.10" where text is wanted."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stretto.cli.run_file.problems import Where, shorten
@@ -16,6 +17,8 @@ _WORDS = {
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
+
+REF = "_ref_"
 
 Value = str | int | float | bool | None
 
@@ -44,6 +47,15 @@ class Fields:
 
 
 Node = Scalar | Items | Fields
+
+
+def referred_keys(node: Node) -> Iterator[str]:
+    """The top-level key that each reference in `node` starts from."""
+    if isinstance(node, Fields) and isinstance(path := node.fields.get(REF), Scalar):
+        yield path.text.partition(".")[0]
+    elif not isinstance(node, Scalar):
+        for child in node.fields.values() if isinstance(node, Fields) else node.items:
+            yield from referred_keys(child)
 
 
 def unquoted_value(text: str) -> Value:

@@ -3,12 +3,12 @@
 import re
 from dataclasses import replace
 
-from stretto.cli.run_file.nodes import Fields, Node, Scalar, describe, likely_mistake
+from stretto.cli.run_file.nodes import Fields, Node, Scalar, describe, likely_mistake, referred_keys
 from stretto.cli.run_file.parsing import DEEPEST, parse
 from stretto.cli.run_file.problems import Problems, RunFileError, Where, shorten
 
 ANCHORS_PREFIX = "x-"
-"""A top-level key that starts with this only holds anchors."""
+"""A top-level key that starts with this is no argument. It holds anchors, or an object to refer to."""
 
 _STEP = r"\w[\w/-]{0,199}"
 _PATH = re.compile(rf"{_STEP}(\.{_STEP}|\[[0-9]{{1,9}}\])*")
@@ -25,7 +25,7 @@ def apply_override(root: Fields, override: str, problems: Problems) -> None:
         problems.add(where, "It has no value. Write null for none.")
     elif len(steps) > DEEPEST:
         problems.add(where, f"This is nested more than {DEEPEST} deep, which is the limit.")
-    elif path.startswith(ANCHORS_PREFIX):
+    elif path.startswith(ANCHORS_PREFIX) and steps[0] not in referred_keys(root):
         problems.add(where, "Aliases are expanded before overrides, so this would change nothing. Set each use.")
     else:
         try:
