@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
+from stretto.errors import ConfigError
+
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -22,6 +24,17 @@ def plain_name(name: str) -> str:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, _WRAPPED, model)
+
+
+def submodule(model: nn.Module, name: str | None) -> nn.Module:
+    """The part that `module=name` means, or with None the whole."""
+    if name is None:
+        return model
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        parts = ", ".join(part for part, _ in uncompiled(model).named_children()) or "none"
+        raise ConfigError(f"module={name!r} names no part of the model. Its submodules are: {parts}.") from None
 
 
 def batch_norms(model: nn.Module) -> Iterator[tuple[str, _BatchNorm]]:

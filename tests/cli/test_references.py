@@ -44,7 +44,10 @@ def test_references_train_as_the_script_does(command, run_file, overrides, chang
 
 def test_a_reference_is_the_very_object_and_survives_in_the_resolved_file(command, run_file):
     run_file.write_text(RUN + "x-data: {_target_: project.data, size: 16}\nx-unused: {_target_: no.such}\n")
-    overrides = ["train_dataloader.dataset={_ref_: x-data}", "eval_dataloader.dataset={_ref_: train_dataloader.dataset}"]
+    overrides = [
+        "train_dataloader.dataset={_ref_: x-data}",
+        "eval_dataloader.dataset={_ref_: train_dataloader.dataset}",
+    ]
     first = trained(command, run_file, *overrides, "x-data.size=24")
     arguments = built(run_file.parent.parent / "run" / "resolved.yaml")
     assert arguments["train_dataloader"].dataset is arguments["eval_dataloader"].dataset

@@ -8,17 +8,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto import Access, Algorithm, Event, State, arguments
+from stretto import Access, Event, State, arguments
+from stretto.algorithms.clipping import PARTLY_BOUNDED
+from stretto.algorithms.parts import check_part, restrict
 from stretto.functional.averaging import averaged_weights, update_average
+from stretto.modules import submodule
+from stretto.plugins.eval_weights import _Average
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time
 
 _SPARSE = "parameters:sparse"
-_RANGES = {"parameters:magnitude_bounded", "parameters:away_from_zero"}  # An average stays within what it averages.
+# An average stays within what it averages.
+_RANGES = {"parameters:magnitude_bounded", "parameters:away_from_zero", *PARTLY_BOUNDED}
 _WEIGHTS = {"parameters", "buffers", "trainable"}
 
 
-class WeightAveraging(Algorithm):
+class _Updates:
+    """Whether one module's weights have been updated, by whichever phase gave them gradients."""
+
+    def __init__(self, module: str) -> None:
+        self._module, self._under_way = module, False
+        self.made: Tensor | None = None
+
+    def before_step(self, state: State) -> None:
+        self._under_way = any(each.grad is not None for each in submodule(state.model, self._module).parameters())
+
+    def after_step(self, state: State) -> None:
+        if self._under_way:
+            applied, self._under_way = state.step_applied, False
+            self.made = applied.clone() if self.made is None else self.made.to(applied.device) | applied
+
+    def take(self, state: State) -> Tensor | None:
+        """Since the last call: None if no update was tried, and else a device boolean."""
+        self.after_step(state)  # In case a failure at AFTER_STEP came first.
+        made, self.made = self.made, None
+        return None if made is None else made.to(state.device)
+
+
+class WeightAveraging(_Average):
     """An average of the weights from `start` on, which evaluation uses and training never does."""
 
     access = {
@@ -29,49 +56,83 @@ class WeightAveraging(Algorithm):
         Event.FIT_END: Access(),
     }
     _average: dict[str, Tensor]
+    _count: Tensor | None
 
-    def __init__(self, start: TimeLike, every: TimeLike) -> None:
+    def __init__(self, start: TimeLike, every: TimeLike, module: str | None) -> None:
         self.start = parse_time(start, "start", allow_zero=True)
         self.every = parse_time(every, "every")
+        self.module = restrict(self, module)
+        if module is not None:
+            self.access = {**self.access, Event.BEFORE_STEP: Access(reads={"gradients"}), Event.AFTER_STEP: Access()}
         self._ranges: list[str] = []
-        self._reset()
+        self._begin()
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event is Event.INIT:
-            self._reset()
+            self._begin()
         elif event is Event.FIT_START:
             self._prepare(state)
         elif event is Event.FIT_END:
             self._warn_if_unused(state)
-        elif not state.clock.reached(self.start):
-            self._interval.due()
-            self._reset()  # A longer max_duration can put the start ahead again, and an old average would go stale.
-        elif self._interval.due():
-            applied = state.step_applied
-            # After a discarded step the share is 0. The weights that it multiplies are the last good step's.
-            update_average(self._average, state.model, torch.where(applied, self._share(applied), 0))
+        elif self._updates is not None and event is Event.BEFORE_STEP:
+            self._updates.before_step(state)
+        elif self._updates is not None and event is Event.AFTER_STEP:
+            self._updates.after_step(state)
+        else:
+            self._update_if_due(state)
 
     def eval_weights(self, state: State) -> AbstractContextManager[None]:
         return averaged_weights(state.model, self._average, keep_zeros=_SPARSE in state.weight_facts)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"average": dict(self._average), "ranges": list(self._ranges)}
+        updated = {} if self._updates is None else {"updated": self._updates.made}
+        return {"average": dict(self._average), "ranges": list(self._ranges), "count": self._count, **updated}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._begin()
         self._average = {name: tensor.clone() for name, tensor in state["average"].items()}
-        self._ranges = list(state["ranges"])
+        self._ranges, self._count = list(state["ranges"]), state.get("count")
+        if self._updates is not None:
+            self._updates.made = state.get("updated")
+
+    def _update_if_due(self, state: State) -> None:
+        assert self._interval is not None
+        applied = None
+        if self._interval.due():
+            applied = state.step_applied if self._updates is None else self._updates.take(state)
+        if not state.clock.reached(self.start):
+            self._reset()  # A longer max_duration can put the start ahead again, and an old average would go stale.
+        elif applied is not None:
+            # After a discarded step the share is 0. The weights that it multiplies are the last good step's.
+            share = torch.where(applied, self._share(applied), 0)
+            update_average(self._average, state.model, share, module=self.module)
 
     def _share(self, applied: Tensor) -> float | Tensor:
         """How far to move towards the latest weights. It is called once for each update, `applied` or not."""
         raise NotImplementedError
 
+    def _counted(self, applied: Tensor) -> Tensor:
+        """The updates so far. They are counted on the device, since the host doesn't know which were discarded."""
+        self._count = applied.long() if self._count is None else self._count.to(applied.device) + applied
+        return self._count
+
+    def _begin(self) -> None:
+        self._interval: Interval | None = None
+        self._updates = None if self.module is None else _Updates(self.module)
+        self._reset()
+
+    def _is_empty(self) -> bool:
+        return not self._average
+
     def _reset(self) -> None:
-        self._average = {}
+        self._average, self._count = {}, None
 
     def _prepare(self, state: State) -> None:
+        check_part(self, WeightAveraging, state)
         state.clock.check(self.start, f"{self.name}'s start", continuous=False)
         state.clock.check(self.every, f"{self.name}'s every", continuous=False)
-        self._interval = Interval(self.every, state.clock)
+        if self._interval is None:  # Kept from fit to fit: a step that failed after its update is still to be taken in.
+            self._interval = Interval(self.every, state.clock)
         ranges = state.weight_facts - {_SPARSE}
         if not ranges.issubset(self._ranges):  # A bound that is new on a resume doesn't hold of the average so far.
             self._reset()
@@ -95,48 +156,45 @@ class EMA(WeightAveraging):
         decay: What each update keeps. The average remembers about `1 / (1 - decay)` updates.
         start: The average begins as the weights of this moment. Until then the training weights are evaluated.
         every: How often it is updated.
+        warmup: Whether the n-th update's decay is at most `(1 + n) / (10 + n)`, which soon forgets the first weights.
+        module: The name of the one submodule to average, after the steps that update it.
     """
 
-    def __init__(self, decay: float = 0.999, *, start: TimeLike = "0ba", every: TimeLike = "1ba") -> None:
+    def __init__(
+        self,
+        decay: float = 0.999,
+        *,
+        start: TimeLike = "0ba",
+        every: TimeLike = "1ba",
+        warmup: bool = False,
+        module: str | None = None,
+    ) -> None:
         self.decay = arguments.share(decay, "EMA's decay")
-        super().__init__(start, every)
+        self.warmup = arguments.flag(warmup, "EMA's warmup")
+        super().__init__(start, every, module)
 
-    def _share(self, applied: Tensor) -> float:
-        return 1 - self.decay
+    def _share(self, applied: Tensor) -> float | Tensor:
+        return (9 / (10 + self._counted(applied))).clamp(min=1 - self.decay) if self.warmup else 1 - self.decay
 
     def _prepare(self, state: State) -> None:
         super()._prepare(state)
         # A bound holds only once a step has been made, so under one the average waits for that step's weights.
         if not self._average and not self._ranges and state.clock.reached(self.start):
-            update_average(self._average, state.model, 0)
+            update_average(self._average, state.model, 0, module=self.module)
 
 
 class SWA(WeightAveraging):
     """Evaluates and exports the plain mean of the weights at each multiple of `every`, from `start` on.
 
     The learning rate is left to the run's schedule, which should stay well above zero after `start`.
+    With `module`, only the submodule of that name is averaged, after the steps that update it.
 
     Izmailov, Podoprikhin, Garipov, Vetrov and Wilson, "Averaging Weights Leads to Wider Optima and Better
     Generalization", 2018.
     """
 
-    _count: Tensor | None
-
-    def __init__(self, *, start: TimeLike = "0.75dur", every: TimeLike = "1ba") -> None:
-        super().__init__(start, every)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"count": self._count}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._count = state["count"]
+    def __init__(self, *, start: TimeLike = "0.75dur", every: TimeLike = "1ba", module: str | None = None) -> None:
+        super().__init__(start, every, module)
 
     def _share(self, applied: Tensor) -> Tensor:
-        # Counted on the device, since the host doesn't know which steps were discarded.
-        self._count = applied.long() if self._count is None else self._count.to(applied.device) + applied
-        return self._count.clamp(min=1).float().reciprocal()
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._count = None
+        return self._counted(applied).clamp(min=1).float().reciprocal()

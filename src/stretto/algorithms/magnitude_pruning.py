@@ -14,7 +14,7 @@ from stretto.modules import plain_name
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time
 
-_SPARSE, _BOUNDED = {"parameters:sparse"}, {"parameters:magnitude_bounded"}
+_SPARSE, _BOUNDED = {"parameters:sparse"}, {"parameters:magnitude_bounded", "parameters:partly_magnitude_bounded"}
 
 
 class MagnitudePruning(Algorithm):

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stretto.modules import plain_name
+from stretto.modules import plain_name, submodule
 from stretto.parallel.shards import local
 
 _STATISTICS = ("running_mean", "running_var")
 
 
 @torch.no_grad()
-def update_average(average: dict[str, Tensor], model: nn.Module, share: float | Tensor) -> None:
+def update_average(
+    average: dict[str, Tensor], model: nn.Module, share: float | Tensor, *, module: str | None = None
+) -> None:
     """Move `average` a `share` of the way to the model's weights: `average += share * (weights - average)`.
 
     A share of `1 - decay` gives an exponential average, and `1 / n` at the n-th call the plain mean. Begin with an
@@ -22,10 +24,11 @@ def update_average(average: dict[str, Tensor], model: nn.Module, share: float | 
 
     It takes in each parameter from when it is first seen to be trainable, and the running statistics of norm layers,
     which must match the weights. Other buffers are counters, masks and caches, and have no meaningful average.
+    With `module`, it takes in only those of the submodule of that name.
     """
     averages: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     weights: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
-    for name, tensor in _averageable(model):
+    for name, tensor in _averageable(model, module):
         if (kept := average.get(name)) is None:
             if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
                 average[name] = _laid_out_like(tensor).copy_(tensor)
@@ -45,7 +48,9 @@ def averaged_weights(model: nn.Module, average: Mapping[str, Tensor], *, keep_ze
 
     With `keep_zeros`, a parameter's elements that are zero now, as pruned ones are, stay zero.
     """
-    tensors = {name: tensor for name, tensor in _averageable(model) if name in average}
+    # Under every name, since a tied weight may have been averaged under its name in one submodule.
+    named = _averageable(model, remove_duplicate=False)
+    tensors = {name: tensor for name, tensor in named if name in average}
     own = {name: local(tensor).detach().clone() for name, tensor in tensors.items()}
     try:
         with torch.no_grad():
@@ -61,9 +66,12 @@ def averaged_weights(model: nn.Module, average: Mapping[str, Tensor], *, keep_ze
                 local(tensor).copy_(own[name])
 
 
-def _averageable(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    statistics = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(_STATISTICS)]
-    for name, tensor in (*model.named_parameters(), *statistics):
+def _averageable(
+    model: nn.Module, module: str | None = None, remove_duplicate: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    part, options = submodule(model, module), (module or "", True, remove_duplicate)
+    statistics = [(name, buffer) for name, buffer in part.named_buffers(*options) if name.endswith(_STATISTICS)]
+    for name, tensor in (*part.named_parameters(*options), *statistics):
         if not is_lazy(tensor):
             yield plain_name(name), tensor
 

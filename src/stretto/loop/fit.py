@@ -19,7 +19,7 @@ def fit(run: Run, checkpointer: Checkpointer | None) -> None:
         if run.finished:
             run.progress.note(f'The run has finished: it reached max_duration="{run.saved.clock.max_duration}".')
             return
-        with run.plugins.closing():
+        with run.plugins.closing(), run.plugins.training():
             _train(run, checkpointer)
 
 

@@ -1,8 +1,8 @@
 """Calls the plug-ins of each event, from a table that is built once."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -85,8 +85,8 @@ class Dispatcher:
             for event in Event
             if plan.order(event) or self._watchers[event]
         }
-        swapper = next((listed.algorithms[each.name] for each in listed.declarations if each.has_eval_weights), None)
-        self._eval_weights = None if swapper is None else EvalWeights(swapper, state, parallel, self._audits)
+        swappers = sorted(each.name for each in listed.declarations if each.has_eval_weights)
+        self._eval_weights = [EvalWeights(listed.algorithms[name], state, parallel, self._audits) for name in swappers]
         callbacks = sorted(listed.callbacks.items())
         self._callbacks = [callback for _, callback in callbacks]
         self._line_readers = [
@@ -162,14 +162,33 @@ class Dispatcher:
 
     @property
     def has_eval_weights(self) -> bool:
-        return self._eval_weights is not None
+        return bool(self._eval_weights)
 
-    def eval_weights(self) -> AbstractContextManager[Any]:
+    def eval_weights(self) -> AbstractContextManager[None]:
         """Inside it, the model holds the weights that are to be evaluated and exported."""
-        if self._eval_weights is None:
-            return nullcontext()
-        self.watching = None
-        return self._eval_weights.swapped_in()
+        return self._swapped_in([each for each in self._eval_weights if not each.is_outdated()])
+
+    def leave_weights(self) -> None:
+        """From now until `training`, the script may put other weights into the model."""
+        for each in self._eval_weights:
+            each.leave()
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        for each in self._eval_weights:
+            each.take_back()
+        try:
+            yield
+        finally:
+            self.leave_weights()
+
+    @contextmanager
+    def _swapped_in(self, swappers: Sequence[EvalWeights]) -> Iterator[None]:
+        with ExitStack() as held:
+            for each in swappers:
+                self.watching = None
+                held.enter_context(each.swapped_in())
+            yield
 
     def at(self, events: Iterable[Event]) -> list[Plugin]:
         """The plug-ins that are called at any of `events`."""

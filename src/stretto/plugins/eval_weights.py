@@ -1,5 +1,6 @@
-"""Calls the one algorithm that evaluates other weights than are trained."""
+"""Calls the algorithms that evaluate other weights than are trained: one, or an average for each of several modules."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,19 +8,61 @@ from stretto.access import Access
 from stretto.checksums import checksum
 from stretto.errors import StateAccessError
 from stretto.events import Event
+from stretto.modules import plain_name, submodule
 from stretto.parallel import Strategy
 from stretto.plugins.audit import changed
 from stretto.plugins.views import make_view
 from stretto.state import Algorithm, State
 
 
+class _Average(Algorithm):
+    """Its evaluation weights sum up those that training went through, and so say nothing of any loaded afterwards."""
+
+    module: str | None
+
+    def _is_empty(self) -> bool:
+        raise NotImplementedError
+
+    def _reset(self) -> None:
+        raise NotImplementedError
+
+
 class EvalWeights:
     """Its first `audits` swaps are checked: weights that the algorithm failed to put back would be trained on."""
 
     def __init__(self, algorithm: Algorithm, state: State, parallel: Strategy, audits: float) -> None:
-        self._algorithm, self._audits_left = algorithm, audits
+        self._algorithm, self._audits_left, self._channel = algorithm, audits, parallel.channel
         access = Access(writes={"parameters", "buffers"})
         self._view = make_view(state, parallel, algorithm.name, Event.EVAL_START, access, algorithm.name)
+        self._as_left: dict[str, tuple[object, object]] = {}
+
+    def leave(self) -> None:
+        """Take note of the weights as training, or a resume, hands them to the script."""
+        self._as_left = {}
+        if isinstance(self._algorithm, _Average) and not self._algorithm._is_empty():
+            self._as_left = self._averaged()
+
+    def take_back(self) -> None:
+        """Before training goes on. If the script has put in other weights, their average begins anew."""
+        if isinstance(self._algorithm, _Average) and self.is_outdated():
+            self._algorithm._reset()
+        self._as_left = {}
+
+    def is_outdated(self) -> bool:
+        """Whether the script has changed the weights that were averaged. Every process must ask."""
+        if not self._as_left:
+            return False
+        now = self._averaged()
+        own = {name for name, (form, bits) in self._as_left.items() if name in now and _differ(now[name], form, bits)}
+        moved = set().union(*self._channel.gather(own))
+        if moved and moved != self._as_left.keys():
+            warnings.warn(
+                f"{min(moved)} has changed since training, so {self._algorithm.name}'s average no longer applies, and "
+                "the weights are used as they are. To change the average, load an export first.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return bool(moved)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -47,3 +90,17 @@ class EvalWeights:
 
     def _checksums(self) -> dict[str, object]:
         return {f"model.{name}": checksum(tensor) for name, tensor in self._view.model.named_parameters()}
+
+    def _averaged(self) -> dict[str, tuple[object, object]]:
+        """The form and the bits of each parameter that trains."""
+        module = getattr(self._algorithm, "module", None)
+        return {
+            plain_name(name): ((type(each), each.dtype, each.device, each.stride()), checksum(each))
+            for name, each in submodule(self._view.model, module).named_parameters(module or "")
+            if each.requires_grad or plain_name(name) in self._as_left
+        }
+
+
+def _differ(now: tuple[object, object], form: object, bits: object) -> bool:
+    """A cast, or a move to another device or layout, gives other bits and is still the same model."""
+    return now[0] == form and now[1] != bits

@@ -37,12 +37,13 @@ def evaluation_mode(run: Run) -> Iterator[None]:
         for name in ("batch", "outputs", "loss"):
             held.callback(setattr, run.current, name, getattr(run.current, name))
         norms = SpectralNorms(saved.models.main) if has_eval_weights(run) else None
+        swap = run.plugins.eval_weights()  # It looks at the weights, so it is made before an optimizer moves them.
         if has_eval_weights(run):
             held.callback(setattr, run.snapshots, "unsettled", run.snapshots.unsettled)
             run.snapshots.unsettled = "while the evaluation weights are in the model"
             for optimizer in with_modes(saved.optimizers):
                 held.enter_context(_in_eval_mode(optimizer))
-        held.enter_context(run.plugins.eval_weights())
+        held.enter_context(swap)
         if norms is not None:
             held.enter_context(norms.refitted())
         held.callback(parallel.release)

@@ -60,6 +60,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
     elif not run.plugins.has_eval_weights and checkpoint.evaluation_part != "weights":
         entry = checkpoint.read(checkpoint.evaluation_part, tensors)
         load_weights(model, check_weights(model, entry, checkpoint.place))
+    run.plugins.leave_weights()
     if run.files is not None:
         run.files.length = stored["metrics_bytes"]
 

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
-from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer

@@ -17,6 +17,7 @@ class Declaration:
     access: Mapping[Event, Access]
     role: str | None = None
     has_eval_weights: bool = False
+    averages_a_part: bool = False
 
     def check(self) -> None:
         """Raise a ConfigError if the declaration is malformed."""

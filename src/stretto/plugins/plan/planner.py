@@ -130,14 +130,17 @@ def _closure(chains: Iterable[Sequence[str]]) -> list[Edge]:
 
 
 def _check_eval_weights(providers: Sequence[Declaration], plan: Plan) -> None:
-    if not providers:
-        return
-    provider, *rivals = providers
-    if rivals:
-        raise ConflictError(
-            f"{provider.name} and {rivals[0].name} both replace 'parameters' from EVAL_START on (eval_weights), and "
-            f"only one can.\nKeep one: algorithms=[{provider.name}(...)]"
-        )
+    for one, other in combinations(providers, 2):
+        if not (one.averages_a_part and other.averages_a_part):  # Those check that their parts are apart.
+            raise ConflictError(
+                f"{one.name} and {other.name} both replace 'parameters' from EVAL_START on (eval_weights), and "
+                f"only one can.\nKeep one: algorithms=[{one.name}(...)]"
+            )
+    for provider in providers:
+        _check_provider(provider, plan)
+
+
+def _check_provider(provider: Declaration, plan: Plan) -> None:
     for event in IN_EVALUATION:
         for name in plan.writers(event, "parameters", "buffers"):
             raise ConflictError(
