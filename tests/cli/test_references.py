@@ -31,7 +31,8 @@ SAME = {
         two_with_one_scheduled,
     ),
     "a shared optimizer": (
-        "optimizers={_ref_: x-adam};x-adam={_target_: torch.optim.AdamW, params: {_ref_: model.parameters()}, lr: 0.01}",
+        "optimizers={_ref_: x-adam};"
+        "x-adam={_target_: torch.optim.AdamW, params: {_ref_: model.parameters()}, lr: 0.01}",
         lambda project, model: {},
     ),
 }

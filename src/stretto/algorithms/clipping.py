@@ -1,6 +1,7 @@
 """Clipping the gradients before a step, or the weights after it."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -78,7 +79,7 @@ class GradientClipping(Algorithm):
         # The 1e-6 is clip_grad_norm_'s, so that the two agree to the bit.
         return torch.clamp(self.max_norm / (norm + 1e-6), max=1.0)
 
-    def _clip_each(self, parameters: list[Tensor]) -> None:
+    def _clip_each(self, parameters: Sequence[Tensor]) -> None:
         if self.max_norm < math.inf:
             (clip_gradient_values if self.mode == "value" else clip_gradients_adaptively)(parameters, self.max_norm)
 
