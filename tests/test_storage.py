@@ -44,7 +44,7 @@ def test_a_local_path_is_made_absolute(tmp_path, monkeypatch):
     assert {str(Place.of(text, "")) for text in ("run/", "~/run", f"file://{tmp_path}/run")} == {f"{tmp_path}/run"}
 
 
-@pytest.mark.parametrize("location", ["", 3, None, "nonesuch://run"])
+@pytest.mark.parametrize("location", ["", "a\0b", "memory://a\0b", 3, None, "nonesuch://run"])
 def test_what_is_no_location_is_refused(location):
     with pytest.raises(ConfigError, match="run_dir"):
         Place.of(location, "run_dir")

@@ -12,6 +12,9 @@ from typing import Any, Self
 
 from stretto.errors import CheckpointError, ConfigError, StrettoError
 
+SET_ASIDE = "set-aside"
+"""The folder of a run for what was in its way, and was not its to delete."""
+
 
 def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
@@ -30,6 +33,8 @@ class Place:
         if not isinstance(location, (str, os.PathLike)) or not os.fspath(location):
             raise ConfigError(f"{argument} must be a path or a URL, but got {location!r}.")
         text = os.fspath(location).removeprefix("file://")
+        if "\0" in text:
+            raise ConfigError(f"{argument}={text!r} holds a NUL character, which no path can. Take it out.")
         if "://" not in text:
             return cls(os.path.abspath(os.path.expanduser(text)))
         from fsspec.core import url_to_fs
@@ -62,6 +67,9 @@ class Place:
     def is_file(self) -> bool:
         return os.path.isfile(self.path) if self.remote is None else bool(self.remote.isfile(self.path))
 
+    def is_link(self) -> bool:
+        return self.remote is None and os.path.islink(self.path)
+
     def size(self) -> int:
         return os.path.getsize(self.path) if self.remote is None else int(self.remote.size(self.path))
 
@@ -78,7 +86,7 @@ class Place:
 
     def followed(self) -> Self:
         """Where this leads, if it is a link."""
-        return type(self)(os.path.realpath(self.path)) if self.remote is None and os.path.islink(self.path) else self
+        return type(self)(os.path.realpath(self.path)) if self.is_link() else self
 
     def names(self) -> list[str]:
         """What the folder holds, sorted. Nothing, if there is no such folder."""
@@ -136,7 +144,15 @@ class Place:
         """Remove a file, or a folder and all in it, if it is there."""
         with suppress(FileNotFoundError):
             if self.remote is not None:
-                self.remote.rm(self.path, recursive=True)
+                # Not rm(): it takes brackets in a name for a pattern, and on S3 it drops the errors.
+                if self.is_file():
+                    self.remote.rm_file(self.path)
+                    return
+                for path in self.remote.find(self.path):
+                    self.remote.rm_file(path)
+                if self.exists():  # An object store has no folders to remove.
+                    for path in sorted({self.path, *self.remote.find(self.path, withdirs=True)}, reverse=True):
+                        self.remote.rmdir(path)
             elif os.path.isdir(self.path) and not os.path.islink(self.path):
                 shutil.rmtree(self.path)
             else:
@@ -144,15 +160,33 @@ class Place:
 
     def move_to(self, target: Self) -> None:
         if self.remote is None:
-            os.replace(self.path, target.path)
+            try:
+                os.replace(self.path, target.path)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                shutil.move(self.path, target.path)
             target.parent.sync()
-        elif self.is_file():
-            self.remote.mv(self.path, target.path)
-        else:  # File by file: a recursive mv also tries to copy the folder itself, which S3 has no object for.
+        elif self.is_file():  # Not mv(), which takes brackets in a name for a pattern.
+            self.remote.cp_file(self.path, target.path)
+            self.remote.rm_file(self.path)
+        else:
             target.make_folder()
             for name in self.names():
                 (self / name).move_to(target / name)
             self.remove()
+
+    def unused(self) -> Self:
+        """This place or, if it is taken, the first that is free of `name.1`, `name.2` and so on."""
+        taken = set(self.parent.names())
+        names = (f"{self.name}.{number}" if number else self.name for number in range(len(taken) + 1))
+        return self.parent / next(name for name in names if name not in taken)
+
+    def move_into(self, folder: Self) -> Self:
+        """Move this into `folder`, over nothing that is there. Returns its new place."""
+        folder.make_folder()
+        self.move_to(target := (folder / self.name).unused())
+        return target
 
     @contextmanager
     def explaining(self, what: str, fix: str = "Mend that, and run again.") -> Iterator[None]:
