@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
+import threading
 from contextlib import contextmanager, suppress
 from functools import cache
 
@@ -47,6 +48,12 @@ def assert_resumes(run_dir, steps=6, **arguments):
 
 def after_step(step, action):
     return Watch("batch_end", lambda state: action(state) if state.step == step else None)
+
+
+def wait_for_saves():
+    for thread in threading.enumerate():
+        if thread.name == "stretto-checkpoint":
+            thread.join()
 
 
 def folder(run_dir, step):

@@ -17,6 +17,7 @@ from torch.utils.data import TensorDataset
 from stretto import Callback, CheckpointError, Checkpoints, DataError, Event, Loader, StrettoError
 from stretto.parallel import DDP, FSDP
 from stretto.storage import Place
+from tests.checkpoint.runs import wait_for_saves
 from tests.parallel.workloads import each_strategy, fitted
 from tests.processes import Died, outcomes_on, rank, run_on
 from tests.support import Watch, assert_same_bits, make_trainer, metrics_lines, mlp, samples
@@ -39,6 +40,8 @@ def build(parallel, folder=None, callbacks=()):
 
 
 def strike(fault):
+    if fault == signal.SIGKILL:
+        wait_for_saves()  # So that it is certain which checkpoints there are.
     if fault == "raise":
         raise KeyError("the original error")
     os.kill(os.getpid(), fault)
@@ -50,7 +53,11 @@ def train(parallel, folder=None, fault=None, victim=1, event=Event.AFTER_FORWARD
 
 
 def saved_steps(folder):
-    return [json.loads(path.read_text())["batch"] for path in sorted(folder.glob("checkpoints/*/manifest.json"))]
+    """A save that a kill cut short may have half a manifest."""
+    whole = [
+        path for path in sorted(folder.glob("checkpoints/*/manifest.json")) if not path.with_name("UNFINISHED").exists()
+    ]
+    return [json.loads(path.read_text())["batch"] for path in whole]
 
 
 @each_strategy
@@ -118,12 +125,6 @@ def fill_one_disk(folder):
             Place.create = refuse
 
     build("fsdp", folder, Watch(Event.BATCH_END, fill)).fit()
-
-
-def wait_for_saves():
-    for thread in threading.enumerate():
-        if thread.name == "stretto-checkpoint":
-            thread.join()
 
 
 def test_a_shard_that_cannot_be_written_fails_the_save_everywhere(tmp_path):
