@@ -37,7 +37,8 @@ def test_a_log_that_has_lost_its_end_keeps_its_whole_lines(tmp_path, cut, kept):
     make_run(tmp_path, stop=4, log_interval="1ba").fit()
     log = tmp_path / "metrics.jsonl"
     log.write_bytes(log.read_bytes()[:-cut]) if cut else log.unlink()
-    make_run(tmp_path, log_interval="1ba").fit()
+    with pytest.warns(RuntimeWarning, match="metrics.jsonl' had .* bytes at step 4, and only"):
+        make_run(tmp_path, log_interval="1ba").fit()
     assert [line["batch"] for line in logged(tmp_path)] == [*kept, 5, 6, 7, 8, 9, 10]
 
 

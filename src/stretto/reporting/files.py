@@ -4,16 +4,26 @@ import json
 import os
 import platform
 import tempfile
+import warnings
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from typing import Any, BinaryIO
 
 import torch
 
 from stretto import __version__
-from stretto.reporting.history import FACTS, METRICS, recorded_facts
-from stretto.storage import Place
+from stretto.reporting.history import (
+    FACTS,
+    METRICS,
+    PARTS,
+    media_of,
+    part_name,
+    recorded_blocks,
+    recorded_facts,
+    recorded_lines,
+)
+from stretto.storage import SET_ASIDE, Place
 
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -21,8 +31,8 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 class RunFiles:
     """Writes the facts and the metrics of the run in `folder`.
 
-    Remote storage can't append, so there the metrics gather in a temporary file and `flush` uploads them. A
-    failure of the storage is a CheckpointError.
+    Remote storage can't append, so there the metrics gather in a temporary file and `flush` uploads what is
+    new. A failure of the storage is a CheckpointError.
 
     Attributes:
         length: How many bytes of the metrics count. `open` drops whatever follows them.
@@ -32,7 +42,25 @@ class RunFiles:
         self._folder, self._settings = folder, settings
         self._facts: dict[str, Any] = {}
         self._metrics: BinaryIO | None = None
+        self._uploaded = 0
         self.length = 0
+
+    def had_checkpoint(self) -> bool:
+        """Whether the records are those of a run that has saved."""
+        facts = self._read_facts()
+        return facts.get("saved") is True or (facts.get("status") in ("stopped", "finished") and self._has_lines())
+
+    def set_aside(self) -> Place | None:
+        """Move an earlier attempt's records out of the way of a run that begins again. Returns their new folder."""
+        with self._writing():
+            if not (self._has_lines() or self.had_checkpoint()):
+                return None
+            aside = (self._folder / SET_ASIDE / "attempt").unused()
+            media = [entry["file"] for line in filter(None, recorded_lines(self._folder)) for entry in media_of(line)]
+            for name in (*media, PARTS, METRICS, FACTS):
+                if (self._folder / name).exists():
+                    (self._folder / name).move_into((aside / name).parent)
+        return aside
 
     def open(self, resumed_at: int, resumed_from: str | None) -> None:
         self._facts = self._read_facts()
@@ -43,8 +71,16 @@ class RunFiles:
         versions = {"stretto": __version__, "torch": torch.__version__, "python": platform.python_version()}
         self._write_facts(status="running", reason=None, settings=self._settings, versions=versions)
         with self._writing():
-            self._metrics = self._open_metrics()
-            self.length = _whole_lines(self._metrics, self.length)
+            self._join_parts()
+            self._metrics, self._uploaded = self._open_metrics(), 0
+            if (found := _whole_lines(self._metrics, self.length)) < self.length:
+                warnings.warn(
+                    f"'{self._folder / METRICS}' had {self.length:,} bytes at step {resumed_at}, and only {found:,} "
+                    "are left. Training is not affected, but the log will have a gap.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            self.length = found
             self._metrics.truncate(self.length)
 
     def write(self, line: Mapping[str, Any]) -> None:
@@ -64,20 +100,43 @@ class RunFiles:
         descriptor = self._metrics.fileno()
         if self._folder.remote is None:
             os.fsync(descriptor)
-        else:
-            with open(self._metrics.name, "rb") as spool:
-                (self._folder / METRICS).replace(spool.read())
+            return
+        with open(self._metrics.name, "rb") as spool:
+            spool.seek(self._uploaded)
+            news = spool.read()
+        if not self._uploaded:
+            (self._folder / METRICS).replace(news)
+        elif news:
+            (self._folder / PARTS).make_folder()
+            (self._folder / PARTS / part_name(self._uploaded)).replace(news)
+        self._uploaded += len(news)
+
+    def note_saved(self) -> None:
+        """Record that there is a checkpoint, so that its loss is not taken for a run that never saved."""
+        if not self._facts.get("saved"):
+            self._write_facts(saved=True)
 
     def close(self, status: str, reason: str, progress: Mapping[str, Any]) -> None:
         assert self._metrics is not None
         with self._writing(), self._metrics:
+            self._uploaded = 0
             self.flush()
+            if self._folder.remote is not None:
+                (self._folder / PARTS).remove()
         self._write_facts(status=status, reason=reason, progress=progress)
+
+    def abandon(self) -> None:
+        """Let go of the log, and write nothing more."""
+        if self._metrics is not None:
+            with suppress(OSError):
+                self._metrics.close()
 
     def confirm_finished(self, progress: Mapping[str, Any]) -> None:
         """Mend the facts of a run that was killed between its last checkpoint and its last word."""
         self._facts = self._read_facts()
         if self._facts.get("status") != "finished":
+            with self._writing():
+                self._join_parts()
             self._facts.setdefault("settings", self._settings)
             self._write_facts(status="finished", reason="max_duration", progress=progress)
 
@@ -86,6 +145,20 @@ class RunFiles:
             f"The run's records can't be written to '{self._folder}'",
             "Any checkpoints are whole. Mend that, and run again to resume.",
         )
+
+    def _has_lines(self) -> bool:
+        return any(recorded_blocks(self._folder))
+
+    def _join_parts(self) -> None:
+        """Put the log of a remote run that was killed into one file again."""
+        parts = self._folder / PARTS
+        if names := parts.names():
+            (self._folder / METRICS).replace(log := b"".join(recorded_blocks(self._folder)))
+            if names[-1] < part_name(len(log)):
+                parts.remove()
+            else:
+                aside = parts.move_into(self._folder / SET_ASIDE)
+                warnings.warn(f"A part of the log is lost. The others are in '{aside}'.", RuntimeWarning, stacklevel=1)
 
     def _open_metrics(self) -> BinaryIO:
         place = self._folder / METRICS

@@ -13,6 +13,8 @@ from stretto.time.units import COUNTERS
 FACTS, METRICS = "run.json", "metrics.jsonl"
 MEDIA, MEDIA_KEY = "media", "media_files"
 MEDIA_FILE = re.compile(r"media/[\w-]+/(?P<step>\d{12})-[0-9a-f]{12}\.(png|json)", re.ASCII)
+PARTS = "metrics-parts"
+"""Remote storage can't append. During a fit the log goes on here, in files named for the byte that they begin at."""
 
 
 def open_to_read(file: Place) -> BinaryIO:
@@ -29,15 +31,41 @@ def recorded_facts(run_dir: Place) -> dict[str, Any]:
 
 def recorded_lines(run_dir: Place) -> Iterator[dict[str, Any] | None]:
     """Each line of `metrics.jsonl`, or None for a damaged one. A last line that is still being written is left out."""
-    try:
-        file = open_to_read(run_dir / METRICS)
-    except FileNotFoundError:
-        return
-    with file:
-        for text in _lines(file):
-            line = _parsed(text)
-            if line is not None or (text.endswith(b"\n") and text.strip()):
-                yield line
+    for text in recorded_text(run_dir):
+        line = _parsed(text)
+        if line is not None or (text.endswith(b"\n") and text.strip()):
+            yield line
+
+
+def recorded_text(run_dir: Place) -> Iterator[bytes]:
+    """The log's lines, unparsed. The last is what follows the last newline."""
+    rest = b""
+    for block in recorded_blocks(run_dir):  # Not fsspec's readline, which copies its whole buffer for each line.
+        *whole, rest = (rest + block).split(b"\n")
+        for text in whole:
+            yield text + b"\n"
+    yield rest
+
+
+def recorded_blocks(run_dir: Place) -> Iterator[bytes]:
+    """The bytes of `metrics.jsonl`, and of the parts that follow on from it."""
+    position, parts = 0, set((run_dir / PARTS).names())
+    for block in _blocks(run_dir / METRICS):
+        position += len(block)
+        yield block
+    while (name := part_name(position)) in parts:
+        parts.remove(name)
+        try:
+            block = (run_dir / PARTS / name).read()
+        except FileNotFoundError:  # The fit has just ended, and joined them.
+            yield from _blocks(run_dir / METRICS, position)
+            return
+        position += len(block)
+        yield block
+
+
+def part_name(position: int) -> str:
+    return f"{position:015d}.jsonl"
 
 
 def media_of(line: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -75,14 +103,11 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _lines(file: BinaryIO) -> Iterator[bytes]:
-    """In blocks, because fsspec's own readline copies its whole buffer for each line."""
-    rest = b""
-    while block := file.read(2**20):
-        *whole, rest = (rest + block).split(b"\n")
-        for text in whole:
-            yield text + b"\n"
-    yield rest
+def _blocks(file: Place, start: int = 0) -> Iterator[bytes]:
+    with suppress(FileNotFoundError), open_to_read(file) as stream:
+        stream.seek(start)
+        while block := stream.read(2**20):
+            yield block
 
 
 def _parsed(text: bytes) -> dict[str, Any] | None:
