@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 from contextlib import contextmanager
 from functools import cache
 
@@ -212,7 +213,30 @@ def test_damage_to_a_shared_file_falls_back_to_a_checkpoint_without_it_or_is_ref
 
     first.unlink()
     with pytest.raises(CheckpointError, match=f"(?s)No checkpoint.*{first.name} is missing from beside its folder"):
-        make_run(tmp_path)
+        make_run(tmp_path, seed=1)
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda path: path.write_bytes(flip(path.read_bytes(), 900))])
+def test_a_damaged_shared_file_is_written_again_from_a_base_that_matches(tmp_path, damage):
+    fitted(tmp_path, 4)
+    (file,) = shared(tmp_path)
+    whole = file.read_bytes()
+    damage(file)
+    with pytest.warns(RuntimeWarning, match=f"{file.name}.*written again"):
+        assert make_run(tmp_path).state.step == 4
+    assert file.read_bytes() == whole
+    assert_same_bits(fitted(tmp_path), unbroken())
+
+
+def test_a_shared_file_is_kept_when_its_checkpoints_are_gone(tmp_path):
+    fitted(tmp_path, 2)
+    (file,) = shared(tmp_path)
+    folder(tmp_path, 2).rename(tmp_path / "elsewhere")
+    with pytest.warns(RuntimeWarning, match="are gone"):
+        fitted(tmp_path, 2)
+    (tmp_path / "elsewhere").rename(back := tmp_path / "set-aside" / "attempt" / "back")
+    assert back.with_name(file.name).exists()
+    assert_same_bits(weights_in(back), unbroken(2))
 
 
 def test_nothing_is_cleared_while_a_manifest_cannot_be_read(tmp_path):
@@ -271,7 +295,7 @@ def test_a_shared_file_may_not_lie_outside_the_checkpoints_folder(tmp_path):
             Manifest.from_bytes(signed(content | {"files": content["files"] | {name: content["files"][file.name]}}), "")
     file.symlink_to(file.rename(tmp_path / "outside"))
     with pytest.raises(CheckpointError, match="points outside"):
-        make_run(tmp_path)
+        make_run(tmp_path, seed=1)
 
 
 def test_inspect_and_export_follow_the_shared_file(tmp_path, capsys):
@@ -300,6 +324,10 @@ def save_resume_and_change(run_dir, parallel):
         return fitted(run_dir, steps, parallel=parallel, algorithms=algorithms, **options)
 
     run(run_dir, 3, keep=None)
+    if torch.distributed.get_rank() == 0:
+        shared(run_dir)[-1].write_bytes(b"damaged")  # Whichever process wrote it writes it again.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        run(run_dir, 3, keep=None)
     return run(run_dir, 8, seed=1, keep=None), run(None, 8)
 
 

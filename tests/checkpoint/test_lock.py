@@ -1,10 +1,12 @@
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
-from stretto import CheckpointError, ConfigError
-from tests.checkpoint.runs import after_step, assert_resumes, live_run, make_run
+from stretto import Callback, CheckpointError, ConfigError
+from tests.checkpoint.runs import after_step, assert_resumes, live_run, make_run, wait_for_saves
 
 
 def test_a_second_run_in_this_process_is_refused_under_any_name(tmp_path):
@@ -42,3 +44,35 @@ def test_a_run_dir_that_is_a_file_is_a_config_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match="can't be written"):
         make_run(tmp_path / "file").fit()
+
+
+@pytest.mark.parametrize(
+    "meddle", [lambda lock: lock.read_bytes(), lambda lock: lock.unlink()], ids=["read", "deleted"]
+)
+def test_the_lock_outlasts_a_backup_or_a_cleaning(tmp_path, meddle):
+    def probe(state):
+        wait_for_saves()
+        attempt = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        return subprocess.run([sys.executable, "-Sc", attempt, tmp_path / ".lock"], capture_output=True).stderr
+
+    class Meddle(Callback):
+        def fit_start(self, state, logger):
+            meddle(tmp_path / ".lock")
+
+    assert_resumes(tmp_path, callbacks=[Meddle(), watch := after_step(3, probe)])
+    assert b"BlockingIOError" in watch.seen[2]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_folder_that_is_moved_stops_the_run_and_nothing_is_written_at_its_old_path(tmp_path, replaced):
+    def move(state):
+        wait_for_saves()
+        old.rename(new)
+        if replaced:
+            old.mkdir()
+
+    old, new = tmp_path / "old", tmp_path / "new"
+    with pytest.raises(CheckpointError, match="old' was moved or deleted"):
+        make_run(old, callbacks=[after_step(3, move)]).fit()
+    assert old.exists() == replaced and not list(old.glob("*"))
+    assert assert_resumes(new) == 2

@@ -1,62 +1,115 @@
-"""Keeps two live runs out of one local `run_dir`."""
+"""Keeps two live runs out of one local `run_dir`, and notices when that folder is taken away."""
 
 import errno
 import os
+import struct
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from stretto.errors import CheckpointError
 from stretto.storage import Place
 
-# A POSIX lock dies with its process and, unlike flock, is not inherited by loader workers, which outlive a killed run
-# for a moment. But it doesn't exclude its own process, so the process has to remember what it holds.
-_held: set[tuple[int, str]] = set()
-_changing = threading.Lock()
+_F_OFD_SETLK = 37  # A Python that was built against an old glibc has no name for it.
+_descriptors: set[int] = set()
 
 
-@contextmanager
-def locked(folder: Place) -> Iterator[None]:
-    if folder.remote is not None or sys.platform == "win32":
-        yield
-        return
-    path = os.path.realpath((folder / ".lock").path)
-    claim = (os.getpid(), path)  # A forked process inherits the set, but not the locks.
-    with _changing:
-        if claim in _held:
-            raise _in_use(folder)
-        descriptor = _acquire(path, folder)
-        _held.add(claim)
-    try:
-        yield
-    finally:
-        with _changing:
-            if descriptor is not None:
-                os.close(descriptor)
-            _held.remove(claim)
+class FolderLock:
+    """A lock that belongs to an open file.
+
+    A POSIX lock belongs to the process, which loses it on closing any descriptor of the file, as a backup does.
+    """
+
+    def __init__(self, folder: Place) -> None:
+        self._folder, self._path = folder, (folder / ".lock").path
+        self._descriptor: int | None = None
+        self._status: os.stat_result
+        self._changing = threading.Lock()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        if self._folder.remote is None and sys.platform != "win32":
+            self._status = os.stat(self._folder.path)
+            self._descriptor = self._acquire()
+        try:
+            yield
+        finally:
+            with self._changing:
+                _release(self._descriptor)
+                self._descriptor = None
+
+    def confirm(self) -> None:
+        """Raise unless the path still leads to the folder that was locked. Any thread may call it."""
+        with self._changing:
+            if self._descriptor is None or _leads_to(self._path, os.fstat(self._descriptor)):
+                return
+            if not _leads_to(self._folder.path, self._status):
+                raise MovedError(
+                    f"run_dir '{self._folder}' was moved or deleted during the run, so nothing more can be saved. Move "
+                    "it back, or give its new place as run_dir, and run again to resume from its last checkpoint."
+                )
+            lost, self._descriptor = self._descriptor, self._acquire()  # Only the lock's file was deleted.
+            _release(lost)
+
+    def _acquire(self) -> int | None:
+        try:
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            if error.errno in (errno.EROFS, errno.EACCES):
+                return None  # The run can be read, and an attempt to write will say what is wrong.
+            raise
+        _descriptors.add(descriptor)
+        try:
+            _set_lock(descriptor, True)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other error is a file system without locks.
+                _release(descriptor)
+                raise CheckpointError(
+                    f"run_dir '{self._folder}' is in use by another live run. Wait for it to end, or choose another "
+                    "run_dir. To use its weights meanwhile, pass Checkpoints(weights_from=...)."
+                ) from None
+        return descriptor
 
 
-def _acquire(path: str, folder: Place) -> int | None:
+class MovedError(CheckpointError):
+    """Whatever is at the run's path now is not this run's to change."""
+
+
+def locked(folder: Place) -> AbstractContextManager[None]:
+    return FolderLock(folder).held()
+
+
+def _set_lock(descriptor: int, on: bool) -> None:
     import fcntl
 
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        if error.errno in (errno.EROFS, errno.EACCES):
-            return None  # The run can be read, and an attempt to write will say what is wrong.
-        raise
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other error is a file system without locks.
-            os.close(descriptor)
-            raise _in_use(folder) from None
-    return descriptor
+    if sys.platform == "linux":  # There flock wouldn't exclude the POSIX lock of a run on an earlier release.
+        whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK if on else fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
+        fcntl.fcntl(descriptor, _F_OFD_SETLK, whole_file)
+    else:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
 
 
-def _in_use(folder: Place) -> CheckpointError:
-    return CheckpointError(
-        f"run_dir '{folder}' is in use by another live run. Wait for it to end, or choose another run_dir. To use its "
-        "weights meanwhile, pass Checkpoints(weights_from=...)."
-    )
+def _release(descriptor: int | None) -> None:
+    if descriptor is not None and descriptor in _descriptors:
+        with suppress(OSError):
+            _set_lock(descriptor, False)  # Closing isn't enough while a process that was just forked has a copy.
+        _descriptors.remove(descriptor)
+        os.close(descriptor)
+
+
+def _leads_to(path: str, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), status)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _leave_to_parent() -> None:
+    """Loader workers outlive a killed run for a moment, and must not keep its lock alive."""
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -3,34 +3,69 @@
 A folder holds the marker file from before its first file is written until after its manifest is, and again from the
 moment its deletion begins. So a kill at any point leaves either a whole checkpoint or a marked leftover, and a folder
 that is neither has been damaged. A file of frozen parameters lies beside the folders while a manifest lists it.
+
+Only files that a save writes are ever deleted, and never through a link.
 """
 
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from stretto.checkpoint.manifest import MANIFEST, DamagedError, Manifest, is_frozen
 from stretto.checkpoint.policy import Checkpoints
 from stretto.errors import CheckpointError
-from stretto.storage import Place
+from stretto.storage import SET_ASIDE, Place
 
 _MARKER = "UNFINISHED"
 _NAME = re.compile(r"ba[0-9]{12}(-[0-9]{3,})?")
+_WRITTEN = re.compile(r"manifest\.json|state\.json|[a-z_]+-[0-9]{5,}\.(json|safetensors)")
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What pruning needs of a manifest."""
+
+    metrics: Mapping[str, float]
+    frozen: frozenset[str]
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "_Summary":
+        return cls(manifest.metrics, frozenset(filter(is_frozen, manifest.files)))
 
 
 class CheckpointStore:
+    """From `clear_leftovers` on it remembers what it holds, so that a save doesn't list or read it all again."""
+
     def __init__(self, folder: Place) -> None:
         self.folder = folder
-        self._aside = folder.parent / "damaged"
+        self.damaged = folder.parent / "damaged"
+        self._held: dict[str, _Summary | None] = {}
 
     def names(self) -> list[str]:
         """The finished checkpoints, oldest first, whether or not they verify."""
-        return [name for name in self._all_names() if not self._is_leftover(name)]
+        listed = self._all_names()
+        while True:
+            finished = [name for name in listed if not self.is_leftover(name)]
+            # A live run may have pruned the newest in favour of one that the listing was too early for.
+            if finished[-1:] == listed[-1:] or listed == (listed := self._all_names()):
+                return finished
+
+    def is_leftover(self, name: str) -> bool:
+        """Whether it is not whole yet, or is being deleted, or is gone."""
+        folder = self.folder / name
+        if folder.is_link():  # No save makes a link, or a file under a checkpoint's name.
+            return False
+        files = folder.names()
+        return _MARKER in files if files else not folder.is_file()
 
     def begin(self, batch: int) -> str:
         """Make a marked folder under a name that is not in use."""
-        taken = [name for name in self._all_names() if name.startswith(f"ba{batch:012d}")]
-        name = f"ba{batch:012d}" + (f"-{int(taken[-1].partition('-')[2] or 0) + 1:03d}" if taken else "")
+        name = stem = f"ba{batch:012d}"
+        last = max((other for other in self._held if other.startswith(stem)), default="")
+        while name <= last or (self.folder / name).exists():
+            name = f"{stem}-{int(max(name, last).partition('-')[2] or 0) + 1:03d}"
         self._mark(name)
         return name
 
@@ -42,79 +77,119 @@ class CheckpointStore:
         folder.sync()
         (folder / _MARKER).remove()
         folder.sync()
+        self._held[name] = _Summary.of(manifest)
 
     def discard(self, name: str) -> None:
         folder = self.folder / name
+        self._held.pop(name, None)
+        if folder.is_link():
+            _warn(f"The link '{folder}' is no longer needed. It was moved to '{self._put_away(folder)}'.")
+            return
         if not (folder / _MARKER).exists():
             self._mark(name)
-        for file in folder.names():
-            if file != _MARKER:
-                (folder / file).remove()
+        for file in (folder / each for each in folder.names() if each != _MARKER):
+            if _WRITTEN.fullmatch(file.name):
+                file.remove()
+            else:
+                _warn(f"'{file}' is no part of its checkpoint. It was moved to '{self._put_away(file, name)}'.")
         folder.remove()
 
     def clear_leftovers(self) -> None:
+        self._held = {}
         for name in self._all_names():
-            if self._is_leftover(name):
+            if self.is_leftover(name):
                 self.discard(name)
+            else:
+                self._held[name] = None
         self._clear_unlisted()
 
     def set_aside(self, name: str) -> Place:
-        """Move a damaged checkpoint to the run's `damaged/` folder."""
-        aside = self._aside
-        aside.make_folder()
-        earlier = sum(other.startswith(name) for other in aside.names())
-        target = aside / (f"{name}.{earlier}" if earlier else name)
-        (self.folder / name).move_to(target)
-        return target
+        """Move a damaged checkpoint, or frozen file, to the run's `damaged/` folder."""
+        self._held.pop(name, None)
+        return (self.folder / name).move_into(self.damaged)
+
+    def frozen_files(self) -> list[Place]:
+        return [self.folder / name for name in self.folder.names() if is_frozen(name)]
 
     def scores(self, metric: str) -> dict[str, float]:
         """The checkpoints that were evaluated, oldest first, with their results."""
+        return self._scores(self.names(), metric)
+
+    def prune(self, policy: Checkpoints, newest: str) -> None:
+        """Delete all but the newest and the best. Call it only once `newest` is whole."""
+        if policy.keep is None:
+            return
+        names = sorted(name for name in self._held if name <= newest)
+        best = None if policy.best is None else best_of(self._scores(names, policy.best), policy.mode)
+        released: set[str] = set()
+        for name in names[: -policy.keep]:
+            if name != best:
+                released |= self._retire(name)
+        if released - self._summary(newest).frozen:
+            self._clear_unlisted()
+
+    def _retire(self, name: str) -> frozenset[str]:
+        """Delete a checkpoint if its manifest shows it to be one. Returns the frozen files that it listed."""
+        folder = self.folder / name
+        try:
+            summary = _Summary.of(Manifest.read(folder))
+        except DamagedError as error:
+            if folder.exists():  # It may have been the best.
+                _warn(f"The checkpoint {name} is damaged: {error}. It was moved to '{self.set_aside(name)}'.")
+            self._held.pop(name, None)
+            return frozenset()
+        self.discard(name)
+        return summary.frozen
+
+    def _summary(self, name: str) -> _Summary:
+        summary = self._held.get(name) or _Summary.of(Manifest.read(self.folder / name))
+        if name in self._held:
+            self._held[name] = summary
+        return summary
+
+    def _scores(self, names: list[str], metric: str) -> dict[str, float]:
         scores = {}
-        for name in self.names():
-            with suppress(DamagedError):
-                if (score := Manifest.read(self.folder / name).metrics.get(metric)) is not None:
+        for name in names:
+            with suppress(DamagedError, FileNotFoundError):
+                if (score := self._summary(name).metrics.get(metric)) is not None:
                     scores[name] = score
         return scores
 
-    def prune(self, policy: Checkpoints) -> None:
-        """Delete all but the newest and the best. Call it only once the newest is whole."""
-        if policy.keep is not None:
-            best = None if policy.best is None else best_of(self.scores(policy.best), policy.mode)
-            for name in self.names()[: -policy.keep]:
-                if name != best:
-                    self.discard(name)
-            self._clear_unlisted()
-
     def _clear_unlisted(self) -> None:
         """Delete the frozen files that no checkpoint lists, whether it is here or was set aside."""
-        unlisted = set(filter(is_frozen, self.folder.names()))
+        unlisted = {file.name for file in self.frozen_files()}
         if not unlisted:
             return
         for name in reversed(self.names()):
             try:
-                unlisted -= Manifest.read(self.folder / name).files.keys()
+                unlisted -= self._summary(name).frozen
             except CheckpointError:  # It may list any of them, and may yet be mended.
                 return
             if not unlisted:
                 return
-        for name in self._aside.names():
-            with suppress(CheckpointError):
-                unlisted -= Manifest.read(self._aside / name).files.keys()
+        for aside in (self.damaged, self.folder.parent / SET_ASIDE):
+            for name in aside.names():
+                with suppress(CheckpointError):
+                    unlisted -= Manifest.read(aside / name).files.keys()
         for name in sorted(unlisted):
             (self.folder / name).remove()
 
+    def _put_away(self, place: Place, within: str = "") -> Place:
+        aside = self.folder.parent / SET_ASIDE
+        return place.move_into(aside / within if within else aside)
+
     def _all_names(self) -> list[str]:
         return [name for name in self.folder.names() if _NAME.fullmatch(name)]
-
-    def _is_leftover(self, name: str) -> bool:
-        files = (self.folder / name).names()
-        return not files or _MARKER in files
 
     def _mark(self, name: str) -> None:
         folder = self.folder / name
         folder.make_folder()
         (folder / _MARKER).create([])
         folder.sync()
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 def best_of(scores: Mapping[str, float], mode: str) -> str | None:

@@ -2,11 +2,12 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from stretto.checkpoint.frozen import FrozenFile
+from stretto.checkpoint.lock import FolderLock, MovedError
 from stretto.checkpoint.manifest import Manifest, folder_of, is_frozen
 from stretto.checkpoint.policy import Checkpoints
 from stretto.checkpoint.staging import Staged
@@ -16,6 +17,14 @@ from stretto.parallel import Channel
 from stretto.storage import Place, is_full
 
 
+class Records(Protocol):
+    """The run's log and facts, on the process that keeps them."""
+
+    def flush(self) -> None: ...
+
+    def note_saved(self) -> None: ...
+
+
 class Writer:
     """
     Attributes:
@@ -23,8 +32,11 @@ class Writer:
         frozen: The frozen files that it lists, by name.
     """
 
-    def __init__(self, store: CheckpointStore, policy: Checkpoints, channel: Channel) -> None:
+    def __init__(
+        self, store: CheckpointStore, policy: Checkpoints, channel: Channel, lock: FolderLock, records: Records | None
+    ) -> None:
         self._store, self._policy, self._channel = store, policy, channel
+        self._lock, self._records = lock, records
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         self._error: CheckpointError | None = None
@@ -32,13 +44,11 @@ class Writer:
         self.newest: str | None = None
         self.frozen: dict[str, FrozenFile] = {}
 
-    def start(
-        self, staged: Staged, batch: int, metrics: Mapping[str, float], before_commit: Callable[[], None]
-    ) -> None:
+    def start(self, staged: Staged, batch: int, metrics: Mapping[str, float]) -> None:
         """Begin a save. Call `wait` before staging it, so that there is never more than one copy in memory."""
         assert self._thread is None
         self._abandoned = False
-        arguments = (staged, batch, metrics, before_commit)
+        arguments = (staged, batch, metrics)
         self._ended.clear()
         thread = threading.Thread(target=self._save, args=arguments, name="stretto-checkpoint")
         thread.start()
@@ -60,31 +70,49 @@ class Writer:
         if error is not None:
             raise error
 
-    def _save(
-        self, staged: Staged, batch: int, metrics: Mapping[str, float], before_commit: Callable[[], None]
-    ) -> None:
+    def _save(self, staged: Staged, batch: int, metrics: Mapping[str, float]) -> None:
         store, channel, name = self._store, self._channel, ""
 
+        def begin() -> str:
+            self._lock.confirm()
+            return store.begin(batch)
+
+        def tidy() -> None:
+            if self._records is not None:
+                self._records.note_saved()
+            store.prune(self._policy, name)
+
         def commit() -> None:
-            before_commit()
+            self._lock.confirm()
+            if self._records is not None:
+                self._records.flush()
             store.commit(name, Manifest(batch, channel.size, metrics, files))
 
         try:
-            name = channel.on_first(lambda: store.begin(batch))
+            name = channel.on_first(begin)
             written = channel.on_each(lambda: self._write_files(staged, store.folder / name))
             frozen = staged.reused | {file: each for _, share in written for file, each in share.items()}
             files = {file: entry for share, _ in written for file, entry in share.items()}
             files |= {file: dict(each.entry) for file, each in frozen.items()}
             channel.on_first(commit)
             self.newest, self.frozen = name, frozen
-            channel.on_first(lambda: store.prune(self._policy))
+            channel.on_first(tidy)
         except Exception as error:
             if channel.rank == 0:
-                with suppress(Exception):  # What can't be cleared now is cleared by the next fit.
-                    store.clear_leftovers()
+                error = self._clear_up_after(error)
             self._error = self._explained(error, batch, saved=self.newest == name)
         finally:
             self._ended.set()
+
+    def _clear_up_after(self, error: Exception) -> Exception:
+        """Returns the error to report."""
+        with suppress(Exception):  # What can't be cleared now is cleared by the next fit.
+            try:
+                self._lock.confirm()
+            except MovedError as cause:
+                return cause
+            self._store.clear_leftovers()
+        return error
 
     def _write_files(self, staged: Staged, folder: Place) -> tuple[dict[str, dict[str, Any]], dict[str, FrozenFile]]:
         """The manifest's entries for this process's files in `folder`, and the frozen file that it wrote beside it."""
@@ -110,6 +138,8 @@ class Writer:
         entry["sha256"] = digest.hexdigest()
 
     def _explained(self, error: Exception, batch: int, saved: bool) -> CheckpointError:
+        if isinstance(error, MovedError):
+            return error
         folder = self._store.folder
         if saved:
             what = f"The checkpoint of step {batch} is whole, but older ones in '{folder}' could not be deleted"

@@ -107,10 +107,13 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
     try:
         run.log.rewind_media(files.flush)
         yield
+        checkpointer.confirm_folder()
     except BaseException as error:
         checkpointer.settle(abandon=isinstance(error, KeyboardInterrupt))
         with suppress(CheckpointError):  # The first error is the one to report.
+            checkpointer.confirm_folder()
             files.close("failed", f"{type(error).__name__}: {error}", timer.state_dict())
+        files.abandon()
         raise
     status, reason = ("finished", "max_duration") if run.finished else ("stopped", why_stopped(run.around.requests))
     files.close(status, reason, timer.state_dict())

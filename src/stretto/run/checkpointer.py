@@ -1,6 +1,7 @@
 """Looks after a run's folder: resumes from it, holds it during `fit`, and saves to it."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,13 +10,15 @@ from typing import TypeVar
 from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.frozen import untouched
 from stretto.checkpoint.host_memory import HostMemory
-from stretto.checkpoint.lock import locked
+from stretto.checkpoint.lock import FolderLock
 from stretto.checkpoint.manifest import DamagedError
+from stretto.checkpoint.mending import mend_frozen
 from stretto.checkpoint.policy import no_best, unknown_best
-from stretto.checkpoint.reader import open_checkpoint
+from stretto.checkpoint.reader import Checkpoint, open_checkpoint
 from stretto.checkpoint.store import CheckpointStore, best_of
 from stretto.checkpoint.writer import Writer
 from stretto.errors import CheckpointError, ConfigError
+from stretto.models import all_weights
 from stretto.run.capture import check_storable, stage
 from stretto.run.restore import restore
 from stretto.run.run import Run
@@ -24,6 +27,8 @@ from stretto.storage import Place
 from stretto.time import parse_time
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_LOOKS = 1
 
 
 class Checkpointer:
@@ -35,7 +40,8 @@ class Checkpointer:
     def __init__(self, run: Run, folder: Place, policy: Checkpoints) -> None:
         self._run, self.folder, self._policy, self._channel = run, folder, policy, run.parallel.channel
         self._store = CheckpointStore(folder / "checkpoints")
-        self._writer = Writer(self._store, policy, run.parallel.background)
+        self._lock, self._next_look = FolderLock(folder), 0.0
+        self._writer = Writer(self._store, policy, run.parallel.background, self._lock, run.files)
         self._memory = HostMemory()
         self._best: dict[str, float] = {}
         self.every = parse_time(policy.every, "Checkpoints.every")
@@ -59,6 +65,8 @@ class Checkpointer:
             names = self._in_store(self._store.names)
             if names and names[-1] != self._writer.newest:  # Another Trainer has moved the run on since.
                 self._restore_newest()
+            if not names and not self._run.finished:
+                self._in_store(self._set_aside_earlier_attempt)
             self._in_store(self._store.clear_leftovers)
             if (metric := self._policy.best) is not None:
                 self._best = self._in_store(lambda: self._store.scores(metric))
@@ -92,10 +100,9 @@ class Checkpointer:
             assert results is not None and self._policy.best is not None
             self._best = {"best": results[self._policy.best]}
         metrics = {name: value for name, value in (results or {}).items() if math.isfinite(value)}
-        flush = (lambda: None) if run.files is None else run.files.flush
         frozen = self._writer.frozen and self._in_store(lambda: untouched(self._writer.frozen, self._store.folder))
         staged = stage(run, self._memory, frozen)
-        self._writer.start(staged, run.saved.clock.timer.counts.batch, metrics, before_commit=flush)
+        self._writer.start(staged, run.saved.clock.timer.counts.batch, metrics)
 
     def best(self) -> Place:
         """The folder of the best checkpoint."""
@@ -109,6 +116,14 @@ class Checkpointer:
 
     def check(self) -> None:
         self._writer.check()
+        if (now := time.monotonic()) > self._next_look:
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS
+            self.confirm_folder()
+
+    def confirm_folder(self) -> None:
+        """Raise if the folder was moved or deleted since the fit began."""
+        with self.folder.explaining(f"run_dir '{self.folder}' can't be reached"):
+            self._lock.confirm()
 
     def wait(self) -> None:
         self._writer.wait()
@@ -124,7 +139,7 @@ class Checkpointer:
             def lock() -> None:
                 try:
                     self.folder.make_folder()
-                    held.enter_context(locked(self.folder))
+                    held.enter_context(self._lock.held())
                 except OSError as error:
                     raise ConfigError(f"run_dir '{self.folder}' can't be written: {error}. Choose another.") from error
 
@@ -135,7 +150,7 @@ class Checkpointer:
         damaged: dict[str, DamagedError] = {}
         for name in reversed(self._in_store(self._store.names)):
             try:
-                with open_checkpoint(self._store.folder / name, self._channel) as checkpoint:
+                with self._opened(name) as checkpoint:
                     restore(self._run, checkpoint, self._policy.allow_changes)
                     self._writer.frozen = self._channel.on_first(checkpoint.frozen_files)
             except DamagedError as error:
@@ -149,6 +164,36 @@ class Checkpointer:
             f"No checkpoint in '{self._store.folder}' verifies:"
             + "".join(f"\n  {name}: {error}" for name, error in damaged.items())
             + "\nRestore one from a backup or, to start afresh, choose a new run_dir."
+        )
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Checkpoint]:
+        place = self._store.folder / name
+        with ExitStack() as held:
+            try:
+                checkpoint = held.enter_context(open_checkpoint(place, self._channel))
+            except DamagedError:
+                if not mend_frozen(self._store, name, all_weights(self._run.saved.models), self._channel):
+                    raise
+                checkpoint = held.enter_context(open_checkpoint(place, self._channel))
+            yield checkpoint
+
+    def _set_aside_earlier_attempt(self) -> None:
+        """With no checkpoint the run begins again, and would write over the records that it finds."""
+        files = self._run.files
+        if files is None or files.length:
+            return
+        lost = files.had_checkpoint()
+        if (aside := files.set_aside()) is None:
+            return
+        outcome = f"so it starts from step {self._run.state.step}. Its earlier records were moved to '{aside}'."
+        if not lost:
+            self._run.progress.note(f"The run ended before its first checkpoint, {outcome}")
+            return
+        for file in self._store.frozen_files():  # The checkpoints need them, if they turn up again.
+            file.move_into(aside)
+        warnings.warn(
+            f"The checkpoints of the run in '{self.folder}' are gone, {outcome}", RuntimeWarning, stacklevel=1
         )
 
     def _set_aside(self, damaged: Mapping[str, DamagedError]) -> None:
