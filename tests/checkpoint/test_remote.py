@@ -7,9 +7,12 @@ import pytest
 from safetensors.torch import load
 
 from stretto import CheckpointError, Checkpoints
+from stretto.cli.run_folder import RunFolder
+from stretto.reporting.files import RunFiles
+from stretto.reporting.history import recorded_lines
 from stretto.storage import Place
-from tests.checkpoint.runs import assert_resumes, flip, make_run, unbroken
-from tests.support import assert_same_bits
+from tests.checkpoint.runs import assert_resumes, flip, make_run, unbroken, wait_for_saves
+from tests.support import Watch, assert_same_bits
 
 
 @pytest.fixture(scope="module")
@@ -116,3 +119,64 @@ def test_storage_that_is_out_of_reach_is_not_taken_for_a_new_run(monkeypatch):
     monkeypatch.setattr(type(fsspec.filesystem("memory")), "ls", fail)
     with pytest.raises(CheckpointError, match="memory://.*Unable to locate credentials"):
         make_run("memory://bucket/run")
+
+
+def test_a_name_is_never_taken_for_a_pattern(remote):
+    (system, url), name = remote, "lr=[12]*"
+    make_run(f"{url}/lr=1", 4).fit()
+    neighbour = system.find(f"{url}/lr=1")
+    make_run(f"{url}/{name}", 4, keep=2).fit()
+    system.pipe_file(f"{url}/{name}/checkpoints/ba000000000004/state.json", b"")
+    with pytest.warns(RuntimeWarning, match="04 is damaged"):
+        assert assert_resumes(f"{url}/{name}", keep=1) == 2
+    assert listed(system, f"{url}/{name}/checkpoints") == ["ba000000000006"]
+    assert system.find(f"{url}/lr=1") == neighbour
+
+
+def test_a_refused_delete_is_an_error(s3, monkeypatch):
+    call = type(s3)._call_s3
+
+    async def refusing(system, method, *arguments, **options):
+        if method == "delete_objects":
+            return {"Errors": [{"Code": "AccessDenied"}]}
+        if method == "delete_object" and "02/weights" in options["Key"]:
+            raise PermissionError("Access Denied")
+        return await call(system, method, *arguments, **options)
+
+    monkeypatch.setattr(type(s3), "_call_s3", refusing)
+    with pytest.raises(CheckpointError, match="step 4 is whole, but older ones.*Access Denied"):
+        make_run(f"s3://bucket/{uuid.uuid4().hex}", 4, keep=1).fit()
+
+
+def killed_after_its_last_save(url, steps, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFiles, "close", lambda files, *arguments: files.abandon())
+        make_run(url, steps, callbacks=[Watch("batch_start", lambda state: wait_for_saves())]).fit()
+
+
+def logged_steps(system, url):
+    return [json.loads(line)["batch"] for line in system.cat_file(f"{url}/metrics.jsonl").splitlines()]
+
+
+@pytest.mark.parametrize("steps", [6, 8], ids=["finished", "carried on"])
+def test_a_save_uploads_only_new_lines_and_readers_join_them(remote, monkeypatch, steps):
+    system, url = remote
+    killed_after_its_last_save(url, 6, monkeypatch)
+    files = [f"{url}/metrics.jsonl", *system.find(f"{url}/metrics-parts")]
+    whole = [1, 2, 3, 4, 5, 6]
+    assert [json.loads(line)["batch"] for file in files for line in system.cat_file(file).splitlines()] == whole
+    assert [line["batch"] for line in recorded_lines(Place.of(url, ""))] == whole
+    assert len(files) > 1 and list(RunFolder(url).lines())[-1]["batch"] == 6
+
+    reading = recorded_lines(Place.of(url, ""))
+    first = next(reading)
+    assert assert_resumes(url, steps) == 6
+    assert logged_steps(system, url) == list(range(1, steps + 1))
+    assert not system.exists(f"{url}/metrics-parts")
+    assert [line["batch"] for line in (first, *reading)] == list(range(1, steps + 1))
+
+
+def test_a_killed_remote_run_resumes_from_a_local_copy(tmp_path, monkeypatch):
+    killed_after_its_last_save(url := f"memory://{uuid.uuid4().hex}", 6, monkeypatch)
+    fsspec.filesystem("memory").get(url, str(tmp_path / "run"), recursive=True)
+    assert assert_resumes(tmp_path / "run", 8) == 6

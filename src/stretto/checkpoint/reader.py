@@ -1,8 +1,9 @@
 """Opens a checkpoint, once it has verified, and puts its tensors together from however many shards."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,22 @@ from torch import Tensor
 
 from stretto.checkpoint import codec
 from stretto.checkpoint.frozen import FrozenFile
-from stretto.checkpoint.manifest import MANIFEST, Manifest, folder_of, is_frozen
+from stretto.checkpoint.manifest import MANIFEST, DamagedError, Manifest, folder_of, is_frozen
 from stretto.checkpoint.staging import OWN_PART, json_name
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 
+ATTEMPTS = 5
+"""How often a reader turns to a newer checkpoint of a live run, because the last was pruned under it."""
+
 _CONFIGS = ("config.json", "generation_config.json")
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, SafetensorError, TypeError, ValueError)
+
+
+class PrunedError(DamagedError):
+    """A live run deleted the checkpoint while it was being opened."""
 
 
 class StoredTensors:
@@ -58,20 +66,23 @@ class StoredTensors:
 @contextmanager
 def open_tensors(paths: list[Path]) -> Iterator[StoredTensors]:
     with ExitStack() as held:
-        try:
-            files = [held.enter_context(safe_open(path, framework="pt")) for path in paths]
-        except SafetensorError as error:
-            raise CheckpointError(f"'{paths[0].parent}' holds a damaged safetensors file: {error}") from error
-        yield StoredTensors(files)
+        yield StoredTensors([_mapped(path, held) for path in paths])
+
+
+def _mapped(path: Path, held: ExitStack) -> Any:
+    try:
+        return held.enter_context(safe_open(path, framework="pt"))
+    except SafetensorError as error:
+        raise CheckpointError(f"'{path.parent}' holds a damaged safetensors file: {error}") from error
 
 
 class Checkpoint:
-    """A verified checkpoint. `paths` has a local copy of each of its files, by name."""
+    """A verified checkpoint. `file` gives a JSON file's bytes, or an open safetensors file, by name."""
 
-    def __init__(self, place: Place, manifest: Manifest, paths: Mapping[str, Path]) -> None:
-        self.place, self.manifest, self._paths = place, manifest, paths
+    def __init__(self, place: Place, manifest: Manifest, file: Callable[[str], Any]) -> None:
+        self.place, self.manifest, self._file = place, manifest, file
         with self._parsing():
-            self._trees: dict[str, Any] = dict(json.loads(paths[json_name()].read_bytes()))
+            self._trees: dict[str, Any] = dict(json.loads(file(json_name())))
 
     @property
     def evaluation_part(self) -> str:
@@ -96,8 +107,9 @@ class Checkpoint:
     def frozen_files(self) -> dict[str, FrozenFile]:
         """Those that it lists, for the next checkpoint to list again."""
         found = {}
-        for name in filter(is_frozen, self._paths):
-            with self._parsing(), open_tensors([self._paths[name]]) as stored, _reading(self.place):
+        for name in filter(is_frozen, self.manifest.files):
+            with self._parsing(), _reading(self.place):
+                stored = StoredTensors([self._file(name)])
                 stamp = (folder_of(name, self.place) / name).stamp()
                 found[name] = FrozenFile(self.manifest.files[name], frozenset(stored.shapes), stamp)
         return found
@@ -112,15 +124,15 @@ class Checkpoint:
         """What the process of this rank saved of its own."""
         names = [name for name in self.manifest.files if name == f"{OWN_PART}-{rank:05d}.safetensors"]
         with self._parsing():
-            return self._decode(json.loads(self._paths[json_name(rank)].read_bytes()), names, {})
+            return self._decode(json.loads(self._file(json_name(rank))), names, {})
 
     def _decode(self, tree: Any, names: list[str], parameters: Mapping[str, Tensor]) -> Any:
-        with open_tensors([self._paths[name] for name in names]) as stored:
+        stored = StoredTensors([self._file(name) for name in names])
 
-            def get(path: codec.Path, key: str) -> Tensor:
-                return stored.get(key, next((parameters[step] for step in reversed(path) if step in parameters), None))
+        def get(path: codec.Path, key: str) -> Tensor:
+            return stored.get(key, next((parameters[step] for step in reversed(path) if step in parameters), None))
 
-            return codec.decode(tree, get)
+        return codec.decode(tree, get)
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
@@ -136,21 +148,35 @@ class Checkpoint:
 def open_checkpoint(place: Place, channel: Channel) -> Iterator[Checkpoint]:
     """Verify and open a checkpoint on every process. Each checks a share of the files, and all get one verdict."""
     with ExitStack() as held:
-        with _reading(place):
-            manifest = channel.on_first(lambda: Manifest.read(place))
-        names = sorted(manifest.files)
         paths: dict[str, Path] = {}
 
-        def verify() -> None:
-            for index, name in enumerate(names):
+        @cache
+        def file(name: str) -> Any:
+            return paths[name].read_bytes() if name.endswith(".json") else _mapped(paths[name], held)
+
+        def verify(manifest: Manifest) -> None:
+            for index, name in enumerate(sorted(manifest.files)):
                 local = held.enter_context(folder_of(name, place).fetched([name]))
                 paths[name] = local / name
                 if place.remote is not None or index % channel.size == channel.rank:
                     manifest.verify(local, [name])
 
+        def pin() -> None:
+            """Once open, a file outlasts its deletion by a live run."""
+            for name in paths:
+                if not name.startswith(f"{OWN_PART}-") or name.startswith(f"{OWN_PART}-{channel.rank:05d}."):
+                    file(name)
+
         with _reading(place):
-            channel.on_each(verify)
-        yield Checkpoint(place, manifest, paths)
+            try:
+                manifest = channel.on_first(lambda: Manifest.read(place))
+                channel.on_each(lambda: verify(manifest))
+                channel.on_each(pin)
+            except Exception as error:
+                if channel.on_first(lambda: CheckpointStore(place.parent).is_leftover(place.name)):
+                    raise PrunedError("it is unfinished, or was deleted while it was being read") from error
+                raise
+        yield Checkpoint(place, manifest, file)
 
 
 def locate(place: Place) -> Place | None:
@@ -162,6 +188,22 @@ def locate(place: Place) -> Place | None:
             if names := CheckpointStore(folder).names():
                 return folder / names[-1]
     return None
+
+
+@contextmanager
+def open_newest(given: Place, place: Place, channel: Channel) -> Iterator[Checkpoint]:
+    """Open `place`, which `locate` found at `given`, or else its successor if a live run prunes it meanwhile."""
+    with ExitStack() as held:
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                checkpoint = held.enter_context(open_checkpoint(place, channel))
+                break
+            except PrunedError:
+                newer = channel.on_first(lambda: locate(given))
+                if newer is None or attempt == ATTEMPTS:
+                    raise
+                place = newer
+        yield checkpoint
 
 
 def _reading(place: Place) -> AbstractContextManager[None]:

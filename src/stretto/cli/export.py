@@ -1,5 +1,6 @@
 """`stretto export`: a checkpoint's evaluation weights, with no model and none of the user's code."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -19,6 +20,17 @@ def export(
 ) -> None:
     """Write the evaluation weights of a run's newest checkpoint that verifies."""
     folder, target = RunFolder(run_dir), Place.of(path, "PATH")
+    from stretto.checkpoint.reader import ATTEMPTS, PrunedError
+
+    for _ in range(ATTEMPTS):
+        with suppress(PrunedError):
+            return _export_first_whole(folder, target, best)
+    raise CheckpointError("The run deletes its checkpoints faster than they can be read. Raise Checkpoints(keep=...).")
+
+
+def _export_first_whole(folder: RunFolder, target: Place, best: bool) -> None:
+    from stretto.checkpoint.reader import PrunedError
+
     with folder.reading():
         names = [_best_name(folder)] if best else folder.store.names()[::-1]
     if not names:
@@ -26,6 +38,8 @@ def export(
     for name in names:
         try:
             _export(folder.store.folder / name, target)
+        except PrunedError:
+            raise
         except DamagedError as error:
             _warn(name, error)
         else:
@@ -42,8 +56,9 @@ def _best_name(folder: RunFolder) -> str:
     for name in folder.store.names():  # One with no readable score may have been the best.
         try:
             Manifest.read(folder.store.folder / name)
-        except DamagedError as error:
-            _warn(name, error)
+        except (DamagedError, FileNotFoundError) as error:
+            if not folder.store.is_leftover(name):
+                _warn(name, error)
     if (best := best_of(folder.store.scores(metric), mode)) is None:
         raise CheckpointError(f"No checkpoint has a score for {metric} yet. Leave out --best for the newest.")
     return best
@@ -59,5 +74,5 @@ def _export(source: Place, target: Place) -> None:
     write_export(target, weights, configs=checkpoint.configs)
 
 
-def _warn(name: str, error: DamagedError) -> None:
+def _warn(name: str, error: Exception) -> None:
     typer.echo(f"Warning: The checkpoint {name} is damaged: {error}.", err=True)

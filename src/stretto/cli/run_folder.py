@@ -11,7 +11,7 @@ from typing import Any
 from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
-from stretto.reporting.history import FACTS, METRICS, as_object, recorded_facts
+from stretto.reporting.history import FACTS, METRICS, as_object, recorded_facts, recorded_text
 from stretto.storage import Place
 
 
@@ -59,21 +59,22 @@ class RunFolder:
     def lines(self) -> Iterator[dict[str, Any]]:
         """The metrics lines that hold an evaluation, and the last whole line. Others aren't worth parsing."""
         recent = [b"", b""]  # The very last may be half written.
-        with self.place.fetched([METRICS]) as local, suppress(FileNotFoundError), open(local / METRICS, "rb") as file:
-            for line in file:
-                recent = [recent[1], line]
-                if b'"eval/' in line:
-                    yield as_object(line)
+        for line in filter(None, recorded_text(self.place)):
+            recent = [recent[1], line]
+            if b'"eval/' in line:
+                yield as_object(line)
         yield as_object(recent[1]) or as_object(recent[0])
 
     def checkpoints(self) -> list[Saved]:
         """Each one, oldest first, with its files held against their checksums."""
         found = [self._verified(name) for name in self.store.names()]
-        remaining = self.store.names()  # What a live run has pruned meanwhile is gone, and not damaged.
-        return [each for each in found if each.name in remaining]
+        remaining = self.store.names()  # A live run saves meanwhile, and what it prunes is gone, not damaged.
+        kept = {each.name: each for each in found}
+        found = [kept.get(name) or self._verified(name) for name in remaining]
+        return [each for each in found if each.problem is None or not self.store.is_leftover(each.name)]
 
     def set_aside(self) -> list[str]:
-        return (self.place / "damaged").names()
+        return self.store.damaged.names()
 
     def _verified(self, name: str) -> Saved:
         folder, manifest = self.store.folder / name, None

@@ -3,7 +3,7 @@
 from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.export import read_export
 from stretto.checkpoint.manifest import DamagedError
-from stretto.checkpoint.reader import locate, open_checkpoint
+from stretto.checkpoint.reader import locate, open_newest
 from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import CheckpointError
 from stretto.models import plain_weights
@@ -29,7 +29,8 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
         load_weights(model, check_weights(model, read_export(given, model), given))
         return None
     try:
-        with open_checkpoint(place, channel) as checkpoint:
+        with open_newest(given, place, channel) as checkpoint:
+            place = checkpoint.place
             if argument == "weights_from":
                 load_weights(model, check_weights(model, checkpoint.read(checkpoint.evaluation_part, tensors), place))
                 return None
