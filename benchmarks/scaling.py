@@ -1,10 +1,17 @@
-"""Whether a step's cost stays flat over a long run, and grows no faster than the number of tensors or plug-ins."""
+"""Whether a step's cost stays flat over a long run, and grows no faster than its tensors, plug-ins or saves."""
 
 import argparse
+import logging
+import os
 import statistics
+import sys
 import tempfile
+import threading
 import time
 import timeit
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import contenders
@@ -14,7 +21,7 @@ from torch import nn
 from torch.nn import functional as F
 from workloads import Workload
 
-from stretto import Access, Callback, Event
+from stretto import Access, Callback, Checkpoints, Event
 from stretto.plugins.plan import Declaration, make_plan
 
 WIDTH, WINDOW = 8, 200
@@ -90,6 +97,76 @@ def many_plugins(rounds: int) -> None:
     print(f"\nPlanning 100 plug-ins: {few * 1000:.0f} ms of CPU time. Ten times as many: x {many / few:.1f}")
 
 
+def growth(unit: str, sizes: tuple[int, int], prepare, counts: Counter) -> None:
+    """Print what a fit of each size adds to `counts`, and its CPU time on all threads."""
+    rows = []
+    for size in (sizes[0] // 5, *sizes):  # The first only warms up.
+        fit = prepare(size)
+        counts.clear()
+        started = time.process_time()
+        fit()
+        rows.append({"ms of CPU time": round((time.process_time() - started) * 1000), **counts})
+    print(f"\nFrom {sizes[0]:,} to {sizes[1]:,} {unit}")
+    for name, few in rows[1].items():
+        print(f"{name:>26}{few:>12,}{rows[2][name]:>12,}   x {rows[2][name] / few:.1f}")
+
+
+def many_checkpoints(folder: str) -> None:
+    """Every one is kept, and has a score that pruning has to weigh."""
+    counts, names = Counter(), {"open": "files opened", "os.listdir": "folders listed"}
+
+    def count(event: str, arguments: tuple) -> None:
+        if event in names and str(arguments[0]).startswith(folder):
+            counts[names[event]] += 1
+
+    def prepare(steps: int):
+        work, policy = stack(4, steps), Checkpoints(every="1ba", keep=1000, best="eval/loss")
+        options = {"checkpoints": policy, "eval_dataloader": work.data[:1], "eval_interval": "1ba"}
+        return contenders.stretto(work, "cpu", folder, **options)[1]
+
+    sys.addaudithook(count)
+    growth("checkpoints", (60, 600), prepare, counts)
+
+
+@contextmanager
+def s3_on_loopback(counts: Counter) -> Iterator[None]:
+    """moto's server, with none of this machine's AWS settings in reach. It counts what it is sent."""
+    import fsspec
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
+
+    moto = DomainDispatcherApplication(create_backend_app)
+
+    def counting(request, respond):
+        counts.update({"requests": 1, "bytes uploaded": int(request.get("CONTENT_LENGTH") or 0)})
+        return moto(request, respond)
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", 0, counting, threaded=True)
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ.update(dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull))
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULT_REGION="us-east-1")
+    fsspec.config.conf["s3"] = {"endpoint_url": f"http://127.0.0.1:{server.port}", "key": "dummy", "secret": "dummy"}
+    threading.Thread(target=server.serve_forever).start()
+    try:
+        fsspec.filesystem("s3").mkdir("bucket")
+        yield
+    finally:
+        server.shutdown()
+
+
+def long_run_on_s3(folder: str) -> None:
+    """A line at each step and a save at each hundredth. The CPU time includes the server's."""
+
+    def prepare(steps: int):
+        options = {"run_dir": f"s3://bucket/{steps}", "checkpoints": Checkpoints(every="100ba", keep=1)}
+        return contenders.stretto(stack(4, steps), "cpu", folder, log_interval="1ba", **options)[1]
+
+    with s3_on_loopback(counts := Counter()):
+        growth("steps on S3", (500, 5000), prepare, counts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000)
@@ -101,6 +178,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         long_run(folder, options.steps)
         many_tensors(folder, options.rounds)
+        long_run_on_s3(folder)
+        many_checkpoints(folder)  # Its hook can't be removed, so nothing that opens files comes after.
     many_plugins(options.rounds)
 
 
