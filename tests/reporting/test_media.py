@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import shutil
 import sys
 
 import fsspec
@@ -152,3 +153,16 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(ConfigError, match=r"stretto\[images\]"):
         logger.log_images("x", shade(1))
+
+
+def test_a_log_that_is_set_aside_takes_its_files_along(tmp_path):
+    def fit(value):
+        logs = Logs("batch_end", lambda state, logger: logger.log_images("shade", shade(value)))
+        make_trainer(max_duration="2ba", run_dir=tmp_path, callbacks=[logs]).fit()
+        return stored(tmp_path)
+
+    first = fit(1)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.warns(RuntimeWarning, match="are gone"):
+        assert fit(2) != first
+    assert stored(tmp_path / "set-aside" / "attempt") == first != []
