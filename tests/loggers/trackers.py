@@ -106,9 +106,17 @@ def read_wandb(folder):
             if row := _wandb_items(record.history.item):
                 steps[path.name].append(row["_step"])
                 for name, value in row.items():
-                    held.curves[name].append((row["batch"], float(value)))
+                    if isinstance(value, int | float) or value == "NaN":
+                        held.curves[name].append((row["batch"], float(value)))
     assert all(each == sorted(set(each)) for each in steps.values()), "W&B drops a step that does not rise"
     return list(runs.values())
+
+
+def wandb_rows(folder):
+    """Each row of the history, with the file that holds it."""
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns):
+        rows = (_wandb_items(record.history.item) for record in _wandb_records(path.read_bytes()))
+        yield from ((path, row) for row in rows if row)
 
 
 def _wandb_items(items):

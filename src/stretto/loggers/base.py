@@ -47,7 +47,7 @@ class TrackerLogger(Callback):
         if self._outcome != "stopped":  # The line after a stop is one that the next fit takes back.
             self._logged = line["batch"]
         if self._sender is not None:
-            row = Row.of(line)
+            row = Row.of(line, self._run_dir)
             self._sender.put(row.without(self._previous))
             self._previous = row
             self._warn(self._sender.problem)

@@ -2,28 +2,58 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
+
+from stretto.reporting.history import MEDIA_KEY, media_of
+from stretto.storage import Place
 
 Outcome = Literal["finished", "stopped", "failed"]
 
 
+class Attachment(NamedTuple):
+    """A grid of images as PNG, or a table as JSON. `source` is the file, or in a run with no folder its bytes."""
+
+    name: str
+    kind: str
+    step: int
+    source: Place | bytes
+
+
 class Row(NamedTuple):
-    """The numbers of a metrics line, and the wall-clock time at which it was taken."""
+    """The numbers and the media of a metrics line, and the wall-clock time at which it was taken."""
 
     batch: int
     values: dict[str, float]
     time: float
+    media: tuple[Attachment, ...] = ()
 
     @classmethod
-    def of(cls, line: Mapping[str, Any]) -> Self:
+    def of(cls, line: Mapping[str, Any], run_dir: Place | None) -> Self:
         values = {
             name: math.nan if value is None else value
             for name, value in line.items()
             if name != "batch" and isinstance(value, int | float | None)
         }
-        return cls(line["batch"], values, time.time())
+        media = tuple(
+            Attachment(
+                # A tracker has one set of names for both.
+                ("media/" * (each["name"] in line) + each["name"]).encode(errors="replace").decode(),
+                each["kind"],
+                each["step"],
+                each["data"] if run_dir is None else run_dir / each["file"],
+            )
+            for each in (line.get(MEDIA_KEY, ()) if run_dir is None else media_of(line))
+        )
+        return cls(line["batch"], values, time.time(), media)
+
+    def attachments(self) -> Iterator[tuple[Attachment, bytes]]:
+        """Each with its bytes. A file that has been deleted is passed over."""
+        for each in self.media:
+            with suppress(FileNotFoundError):
+                yield each, each.source if isinstance(each.source, bytes) else each.source.read()
 
     def without(self, earlier: Self | None) -> Self:
         """What is logged at `FIT_END` makes a second line for the last batch. A tracker needs only the new names."""
@@ -58,7 +88,8 @@ class Destination:
         """Begin or continue the run. Returns the last batch that the tracker holds; only later ones will be sent."""
         raise NotImplementedError
 
-    def send(self, rows: Sequence[Row]) -> None:
+    def send(self, rows: Sequence[Row]) -> Exception | None:
+        """Media that the tracker refuses must not hold up the numbers, so that error is returned, not raised."""
         raise NotImplementedError
 
     def close(self, outcome: Outcome) -> None:

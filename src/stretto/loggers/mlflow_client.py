@@ -1,5 +1,7 @@
 """The script that `MLflowLogger` runs: it answers one line of JSON with another. It imports nothing of Stretto."""
 
+import base64
+import io
 import json
 import os
 import re
@@ -10,8 +12,10 @@ from contextlib import suppress
 from typing import Any
 
 _IDENTITY, _LAST_BATCH = "stretto.identity", "stretto.last_batch"
+_TABLES = "mlflow.loggedArtifacts"
 # MLflow's limits.
 _METRICS_AT_ONCE, _LONGEST_NAME, _LONGEST_VALUE = 900, 240, 6000
+_LONGEST_TAG, _LONGEST_FILE_NAME = 5000, 100
 
 
 class _Run:
@@ -33,6 +37,8 @@ class _Run:
         found = client.search_runs([experiment_id], f"tags.`{_IDENTITY}` = '{identity}'", max_results=1)
         run = found[0] if found else client.create_run(experiment_id, tags={_IDENTITY: identity}, run_name=name)
         self._id, self._last_batch = run.info.run_id, int(run.data.tags.get(_LAST_BATCH, 0))
+        self._tables: list[dict[str, str]] = json.loads(run.data.tags.get(_TABLES, "[]"))
+        self._images: set[str] | None = None
         client.update_run(self._id, status="RUNNING")
         self._describe(settings, tags, run.data)
 
@@ -49,6 +55,32 @@ class _Run:
                 # The mark travels with the metrics, so it is right even if the training process is killed now.
                 self._client.log_batch(self._id, metrics, tags=[RunTag(_LAST_BATCH, str(batch))], synchronous=True)
                 metrics = []
+
+    def send_image(self, name: str, step: int, png: str) -> None:
+        """MLflow gives each upload a random name, so one that is sent again would be there twice."""
+        from PIL import Image
+
+        if self._images is None:
+            files = self._client.list_artifacts(self._id, "images")
+            self._images = {file.path.partition("+timestamp+")[0] for file in files}
+        key = re.sub(r"[^ -~]", "_", _legal(name[:_LONGEST_FILE_NAME]))
+        if (stem := f"images/{key.replace('/', '~')}+step+{step}") not in self._images:
+            image = Image.open(io.BytesIO(base64.b64decode(png)))
+            self._client.log_image(self._id, image, key=key, step=step, synchronous=True)
+            self._images.add(stem)
+
+    def send_table(self, name: str, step: int, columns: list[str], rows: list[list[Any]]) -> None:
+        """What MLflow's `log_table` writes. That needs pandas, and appends the rows again if it is repeated."""
+        path = f"tables/{_legal(name[:_LONGEST_FILE_NAME])}/{step:012}.json"
+        self._client.log_text(self._id, json.dumps({"columns": columns, "data": rows}), path)
+        if (listed := {"path": path, "type": "table"}) not in self._tables:
+            self._tables.append(listed)
+        while len(tag := json.dumps(self._tables)) > _LONGEST_TAG:  # The oldest are still among the artifacts.
+            del self._tables[0]
+        self._client.set_tag(self._id, _TABLES, tag, synchronous=True)
+
+    def ping(self) -> None:
+        self._client.get_run(self._id)
 
     def close(self, status: str) -> None:
         self._client.set_terminated(self._id, status)

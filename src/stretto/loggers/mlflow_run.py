@@ -1,5 +1,6 @@
 """`MLflowLogger`."""
 
+import base64
 import json
 import os
 import subprocess
@@ -13,14 +14,14 @@ from typing import Any
 from stretto.errors import ConfigError
 from stretto.extras import require
 from stretto.loggers.base import TrackerLogger
-from stretto.loggers.destination import Destination, Outcome, Row, Start
-from stretto.reporting.history import flattened
+from stretto.loggers.destination import Attachment, Destination, Outcome, Row, Start
+from stretto.reporting.history import as_table, flattened
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
 class MLflowLogger(TrackerLogger):
-    """Logs each metric against the batch, and the run's settings as parameters, to one MLflow run across resumes.
+    """Logs metrics against the batch, media as artifacts and settings as parameters, to one MLflow run across resumes.
 
     Args:
         experiment: Its name; it is created if need be. By default `MLFLOW_EXPERIMENT_NAME`, else "Default".
@@ -72,8 +73,23 @@ class _ClientProcess(Destination):
         self._run = {"identity": start.identity, "name": self._run_name or start.name, "settings": settings}
         return int(self._call("last_batch"))
 
-    def send(self, rows: Sequence[Row]) -> None:
-        self._call("send", rows=rows)
+    def send(self, rows: Sequence[Row]) -> Exception | None:
+        refusal = None
+        for media, data in (each for row in rows for each in row.attachments()):
+            try:
+                self._send_media(media, data)
+            except (OSError, ValueError) as error:
+                self._call("ping")  # If the whole server is down, everything is tried again later.
+                refusal = error
+        self._call("send", rows=[(row.batch, row.values, row.time) for row in rows])
+        return refusal
+
+    def _send_media(self, media: Attachment, data: bytes) -> None:
+        if media.kind == "images":
+            self._call("send_image", name=media.name, step=media.step, png=base64.b64encode(data).decode())
+        else:
+            columns, rows = as_table(data)
+            self._call("send_table", name=media.name, step=media.step, columns=columns, rows=rows)
 
     def close(self, outcome: Outcome) -> None:
         self._call("close", status=_STATUS[outcome])

@@ -5,9 +5,8 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from stretto.loggers.destination import Destination, Outcome, Row, Start
@@ -17,7 +16,7 @@ from stretto.storage import Place
 # A run that starts over with nothing but these changed would log the same values again.
 _IGNORED_SETTINGS = ("callbacks", "checkpoints")
 _MOST_WAITING = 10_000
-_ROWS_AT_ONCE = 1000
+_ROWS_AT_ONCE, _MEDIA_AT_ONCE = 1000, 20
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
@@ -139,10 +138,10 @@ class BackgroundSender:
             self._held = self._already_there = self._open()
         while not self._abandoned:
             with self._lock:
-                missed, rows = self._missed, list(islice(self._waiting, _ROWS_AT_ONCE))
+                missed, rows, waiting = self._missed, _chunk(self._waiting), len(self._waiting)
             if self._held < missed:
                 recorded = self._recorded(self._held, missed)
-                while not self._abandoned and (chunk := list(islice(recorded, _ROWS_AT_ONCE))):
+                while not self._abandoned and (chunk := _chunk(recorded)):
                     self._send(chunk)
                 self._held = missed
                 continue
@@ -151,7 +150,7 @@ class BackgroundSender:
                 for row in rows:
                     if self._waiting and self._waiting[0] is row:  # Some may have been pushed out meanwhile.
                         self._waiting.popleft()
-            if len(rows) < _ROWS_AT_ONCE:
+            if len(rows) == waiting:
                 return
 
     def _open(self) -> int:
@@ -163,7 +162,8 @@ class BackgroundSender:
 
     def _send(self, rows: Sequence[Row]) -> None:
         if rows:
-            self._destination.send(rows)
+            if (refusal := self._destination.send(rows)) is not None:
+                self._note(f"left out images or tables ({_brief(refusal)})")
             self._held = self._sent = rows[-1].batch
 
     def _save_progress(self) -> None:
@@ -175,10 +175,25 @@ class BackgroundSender:
             if line["batch"] > through or self._abandoned:
                 return
             if line["batch"] > after:
-                yield Row.of(line)
+                yield Row.of(line, self._run_dir)
 
     def _note_failure(self, error: Exception) -> None:
-        self._note(f"failed ({type(error).__name__}: {' '.join(str(error).split())[:300]})")
+        self._note(f"failed ({_brief(error)})")
 
     def _note(self, problem: str) -> None:
         self.problem = self.problem or problem
+
+
+def _chunk(rows: Iterable[Row]) -> list[Row]:
+    """As many of the first rows as are sent at once."""
+    chunk, media = [], 0
+    for row in rows:
+        chunk.append(row)
+        media += len(row.media)
+        if len(chunk) == _ROWS_AT_ONCE or media >= _MEDIA_AT_ONCE:
+            break
+    return chunk
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

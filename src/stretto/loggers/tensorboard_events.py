@@ -1,16 +1,18 @@
 """`TensorBoardLogger`."""
 
+import html
 import io
 import os
+import struct
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stretto import State
 from stretto.extras import require
 from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination, Row, Start
-from stretto.reporting.history import flattened
+from stretto.reporting.history import as_table, flattened
 from stretto.state import Logger
 from stretto.storage import Place
 
@@ -19,7 +21,7 @@ _LARGEST_UPLOAD = 2**20
 
 
 class TensorBoardLogger(TrackerLogger):
-    """Writes each metric as a scalar against the batch, and the run's settings as hyperparameters.
+    """Writes each metric as a scalar against the batch, images and tables, and the settings as hyperparameters.
 
     After a resume TensorBoard drops the steps that are trained again.
 
@@ -69,10 +71,21 @@ class _EventFiles(Destination):
         )
         return held
 
-    def send(self, rows: Sequence[Row]) -> None:
+    def send(self, rows: Sequence[Row]) -> Exception | None:
+        self._refusal: Exception | None = None
         if len(self._uploaded) > _LARGEST_UPLOAD:
             self._begin_file()
-        self._write(self._event(wall_time=row.time, step=row.batch, summary=_scalars(row)) for row in rows)
+        self._write(event for row in rows for event in self._events(row))
+        return self._refusal
+
+    def _events(self, row: Row) -> Iterator[Any]:
+        for media, data in row.attachments():
+            try:
+                value = {"tag": media.name, **(_image(data) if media.kind == "images" else _table(data))}
+                yield self._event(wall_time=row.time, step=media.step, summary={"value": [value]})
+            except (ValueError, struct.error) as error:  # The file is damaged.
+                self._refusal = error
+        yield self._event(wall_time=row.time, step=row.batch, summary=_scalars(row))
 
     def _begin_file(self) -> None:
         """TensorBoard reads files in the order of their names, which must hold on a machine with a slow clock too."""
@@ -97,6 +110,27 @@ class _EventFiles(Destination):
 
 def _scalars(row: Row) -> dict[str, Any]:
     return {"value": [{"tag": name, "simple_value": value} for name, value in row.values.items()]}
+
+
+def _image(png: bytes) -> dict[str, Any]:
+    width, height = struct.unpack_from(">II", png, 16)
+    return {"image": {"width": width, "height": height, "encoded_image_string": png}}
+
+
+def _table(data: bytes) -> dict[str, Any]:
+    """TensorBoard reads text as Markdown, but leaves alone what is inside HTML that stands on one line."""
+
+    def cells(tag: str, values: Iterable[Any]) -> str:
+        texts = ("<br>".join(html.escape("" if each is None else str(each)).splitlines()) for each in values)
+        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
+
+    columns, rows = as_table(data)
+    body = "".join(cells("td", row) for row in rows)
+    text = f"<table><thead>{cells('th', columns)}</thead><tbody>{body}</tbody></table>"
+    return {
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {"dtype": "DT_STRING", "string_val": [text.encode()]},
+    }
 
 
 def _simple(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """`WandBLogger`, and how far an offline run of it got."""
 
 import inspect
+import io
+import re
 import struct
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +12,8 @@ from typing import Any
 from stretto.errors import ConfigError
 from stretto.extras import require
 from stretto.loggers.base import TrackerLogger
-from stretto.loggers.destination import Destination, Outcome, Row, Start
+from stretto.loggers.destination import Attachment, Destination, Outcome, Row, Start
+from stretto.reporting.history import as_table
 
 # An offline run's file is in LevelDB's log format, for which wandb has no reader in Python.
 _MAGIC, _FILE_HEADER, _BLOCK = b":W&B", 7, 2**15
@@ -19,7 +22,7 @@ _WHOLE, _FIRST, _LAST = 1, 2, 4
 
 
 class WandBLogger(TrackerLogger):
-    """Logs each metric against the batch, and the run's settings as its config, to one W&B run across resumes.
+    """Logs metrics and media against the batch, and the run's settings as its config, to one W&B run across resumes.
 
     Args:
         project: By default W&B's own choice, which follows `WANDB_PROJECT`.
@@ -83,14 +86,48 @@ class _Run(Destination):
         saved = _last_saved_batch(Path(settings.wandb_dir), self._run.id, Path(settings.sync_file))
         return (start.delivered or 0) if saved is None else saved
 
-    def send(self, rows: Sequence[Row]) -> None:
+    def send(self, rows: Sequence[Row]) -> Exception | None:
+        self._refusal: Exception | None = None
         for row in rows:
-            step = max(row.batch, self._next_step)  # W&B takes one row for each step, and a batch may have two.
-            self._run.log({"batch": row.batch, **row.values}, step=step, commit=True)
-            self._next_step = step + 1
+            # Media from between two lines get a row of their own. If their step has passed, they join the next row.
+            steps: dict[int, dict[str, Any]] = {}
+            for media, data in row.attachments():
+                step, key = min(max(media.step, self._next_step), row.batch), _legal(media.name)
+                if key in steps.get(step, ()):
+                    self._log(steps[step][key][0].step, {}, {key: steps[step][key]})
+                steps.setdefault(step, {})[key] = media, data
+            for step in sorted({*steps, row.batch}):
+                self._log(step, row.values if step == row.batch else {}, steps.get(step, {}))
+        return self._refusal
+
+    def _log(self, batch: int, values: Mapping[str, float], media: Mapping[str, tuple[Attachment, bytes]]) -> None:
+        step = max(batch, self._next_step)  # W&B takes one row for each step, and a batch may have two.
+        for key, (each, data) in media.items():
+            try:
+                self._run.log({key: _as_wandb(each, data)}, step=step, commit=False)
+            except Exception as error:
+                self._refusal = error
+        self._run.log({"batch": batch, **values}, step=step, commit=True)
+        self._next_step = step + 1
 
     def close(self, outcome: Outcome) -> None:
         self._run.finish(exit_code=int(outcome == "failed"))
+
+
+def _as_wandb(media: Attachment, data: bytes) -> Any:
+    import wandb
+
+    if media.kind == "table":
+        columns, rows = as_table(data)
+        return wandb.Table(columns=[*columns], data=[*rows], allow_mixed_types=True)
+    from PIL import Image
+
+    return wandb.Image(Image.open(io.BytesIO(data)), caption=f"step {media.step}")
+
+
+def _legal(name: str) -> str:
+    """W&B makes a path of the name."""
+    return "/".join(re.sub(r"[^\w\- ]", "_", part) or "_" for part in name[:80].split("/"))
 
 
 def _last_saved_batch(wandb_dir: Path, run_id: str, own_file: Path) -> int | None:

@@ -81,6 +81,20 @@ def media_of(line: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
+def as_table(data: bytes) -> tuple[list[str], list[list[Any]]]:
+    """A logged table's columns and rows. A list or a dict in a cell becomes its JSON, and a missing cell None."""
+
+    def cell(value: Any) -> Any:
+        value = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+    records = json.loads(data)
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        raise ValueError("The file holds no table.")
+    columns = list(dict.fromkeys(column for record in records for column in record))
+    return [*map(cell, columns)], [[cell(record.get(column)) for column in columns] for record in records]
+
+
 def as_object(data: bytes) -> dict[str, Any]:
     """A JSON object, with None for each number that is not finite. Empty, if `data` is anything else."""
 
