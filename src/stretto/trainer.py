@@ -25,6 +25,7 @@ from stretto.run.export import export
 from stretto.run.settings import (
     Settings,
     checked_checkpoints,
+    checked_config,
     checked_loss_over,
     checked_model,
     checked_seed,
@@ -66,6 +67,7 @@ class Trainer:
             `"off"` also turns off the check that split batches are weighted rightly.
         run_dir: A path or an fsspec URL where the run is saved, and resumed from. Without it nothing is written.
         checkpoints: When to save, what to keep and where to start.
+        config: The experiment's own settings, as plain JSON. They are recorded, and compared on a resume.
         seed: Fixes data order, augmentation, dropout and plug-in randomness.
         device: `"auto"` takes CUDA, else MPS, else the CPU.
         parallel: How the processes of `torchrun` share the model: `"ddp"`, the default, or `"fsdp"`.
@@ -97,6 +99,7 @@ class Trainer:
         audit: Literal["first", "strict", "off"] = "first",
         run_dir: str | os.PathLike[str] | None = None,
         checkpoints: Checkpoints | None = None,
+        config: Mapping[str, Any] | None = None,
         seed: int = 0,
         device: str | torch.device = "auto",
         parallel: Literal["auto", "ddp", "fsdp"] | DDP | FSDP = "auto",
@@ -125,6 +128,7 @@ class Trainer:
             audit=audit,
             run_dir=None if run_dir is None else Place.of(run_dir, "run_dir"),
             checkpoints=checked_checkpoints(checkpoints, run_dir),
+            config=checked_config(config),
             seed=checked_seed(seed),
             device=device,
             parallel=as_options(parallel),

@@ -18,7 +18,7 @@ class Checkpoints:
         keep: How many of the newest checkpoints to keep. None keeps all.
         best: An evaluation result, such as `"eval/accuracy"`. Each new best is saved, and kept beside the newest.
         mode: Whether the best is the `"min"` or the `"max"`.
-        allow_changes: Resume although the seed, an optimizer, a schedule or an algorithm differs. The script wins.
+        allow_changes: Resume although the seed, config, an optimizer, schedule or algorithm differs. The script wins.
         start_from: Another run's checkpoint folder, to continue from while this run has no checkpoint.
         weights_from: A checkpoint folder or an export, to take the evaluation weights from while this run has none.
     """

@@ -17,7 +17,7 @@ from stretto.schedules import ComposableScheduler
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
 
-GUARDED = ("seed", "optimizers", "schedulers", "algorithms", "chains")
+GUARDED = ("seed", "optimizers", "schedulers", "algorithms", "chains", "config")
 """Changing one of these makes it another experiment. Durations, intervals, sizes and callbacks may change freely."""
 
 ABSENT = "(none)"
@@ -31,6 +31,7 @@ def describe_arguments(
     listed, processes = settings.plugins, parallel.topology.size
     return {
         "model": type(uncompiled(settings.model)).__name__,
+        "config": settings.config,
         "seed": settings.seed,
         "schedulers": sorted(map(describe_scheduler, settings.schedulers), key=lambda each: each["scheduler"]),
         "algorithms": {name: describe_algorithm(listed.algorithms[name]) for name in sorted(listed.algorithms)},
@@ -100,9 +101,9 @@ def guarded_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> di
     """For each guarded setting that has changed since a run was saved, a line for each change."""
     found: dict[str, list[str]] = {}
     for key in GUARDED:
-        for path, before, now in differences(stored[key], present[key], (key,)):
+        for path, before, now in differences(stored.get(key, present[key]), present[key], (key,)):
             # An option that only one side knows came with a new release of torch or of the algorithm.
-            is_option = isinstance(path[-1], str) and (key != "algorithms" or len(path) == 3)
+            is_option = isinstance(path[-1], str) and key != "config" and (key != "algorithms" or len(path) == 3)
             if not (is_option and ABSENT in (before, now)):
                 found.setdefault(key, []).append(f"{spelt(path)}: was {before}, is now {now}")
     return found

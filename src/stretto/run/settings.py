@@ -1,9 +1,13 @@
 """The Trainer's arguments, checked and put in one form."""
 
-from collections.abc import Callable
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -40,6 +44,7 @@ class Settings:
     audit: str
     run_dir: Place | None
     checkpoints: Checkpoints
+    config: dict[str, Any]
     seed: int
     device: torch.device
     parallel: DDP | FSDP
@@ -61,6 +66,29 @@ def checked_loss_over(value: Any) -> Literal["terms", "batch"]:
     if value not in ("terms", "batch"):
         raise ConfigError(f'loss_over={value!r} is unknown. Use "terms", or "batch" for a loss that compares samples.')
     return value  # type: ignore[no-any-return]
+
+
+def checked_config(config: Any) -> dict[str, Any]:
+    """A copy that JSON holds exactly, so that any change shows on a resume."""
+    if not isinstance(config, Mapping | None):
+        raise ConfigError(f"config must be a dict, but got a {type(config).__name__}. Pass vars(...) or asdict(...).")
+    return dict(_as_json(config or {}, "config"))
+
+
+def _as_json(value: Any, path: str) -> Any:
+    if isinstance(value, Enum | np.generic):
+        return _as_json(value.value if isinstance(value, Enum) else value.item(), path)
+    if isinstance(value, os.PathLike) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str | int) for key in value) or len(set(map(str, value))) < len(value):
+            raise ConfigError(f"{path} has the keys {list(value)!r}. Use distinct strings.")
+        return {str(key): _as_json(item, f"{path}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return [_as_json(item, f"{path}[{index}]") for index, item in enumerate(value)]
+    raise ConfigError(f"{path} is a {type(value).__name__}, which is no JSON. Give text, a number, a list or a dict.")
 
 
 def checked_seed(seed: Any) -> int:
