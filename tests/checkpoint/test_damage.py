@@ -83,8 +83,8 @@ def test_a_damaged_starting_point_is_refused(run_dir, tmp_path, argument):
 
 @pytest.mark.parametrize("write", [signed, lambda content: json.dumps(content).encode()])
 def test_a_newer_format_says_to_upgrade_and_stays_in_place(run_dir, content, write):
-    (folder(run_dir, 4) / "manifest.json").write_bytes(write(content | {"format": 2}))
-    with pytest.raises(CheckpointError, match="format 2.*Upgrade"):
+    (folder(run_dir, 4) / "manifest.json").write_bytes(write(content | {"format": 99}))
+    with pytest.raises(CheckpointError, match="format 99.*Upgrade"):
         make_run(run_dir)
     assert saved_steps(run_dir) == [2, 4]
 

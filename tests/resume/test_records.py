@@ -1,4 +1,5 @@
 import signal
+from functools import wraps
 
 import pytest
 
@@ -81,7 +82,7 @@ def test_the_demo_resumes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("stretto.cli.demo._SAMPLE_LENGTH", 20)
     whole, loss = demo("whole"), gpt.next_token_loss
     with monkeypatch.context() as patch:
-        patch.setattr(gpt, "next_token_loss", terminated)
+        patch.setattr(gpt, "next_token_loss", wraps(loss)(terminated))
         assert [demo("broken"), demo("broken")] == [(143, "")] * 2
     assert saved_steps(tmp_path / "broken") == [1, 2]
     assert demo("broken") == demo("broken") == whole and "Validation loss" in whole[1]

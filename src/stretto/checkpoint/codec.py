@@ -12,23 +12,27 @@ import torch
 from torch import Tensor
 
 from stretto.errors import CheckpointError
+from stretto.parallel import shards
 from stretto.time import Time, Timestamp
 
 Path = tuple[str, ...]
 """The keys and indices that lead to a value."""
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_CONSTANTS = {
+    str(each): each for each in vars(torch).values() if type(each) in (torch.dtype, torch.layout, torch.memory_format)
+}
 _STORABLE = (
-    "numbers, strings, bytes, None, tensors, NumPy arrays, Time, Timestamp, timedelta, and lists, tuples, sets, "
-    "deques and dicts of these"
+    "numbers, strings, bytes, None, tensors, dtypes, NumPy arrays, Time, Timestamp, timedelta, and lists, tuples, "
+    "sets, deques and dicts of these"
 )
 
 
-def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = ()) -> Any:
+def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = (), strides: bool = True) -> Any:
     """`value` as JSON can hold it. `put` takes each dense tensor, and returns the key that it is stored under."""
 
     def each(items: Any) -> list[Any]:
-        return [encode(item, put, (*path, str(index))) for index, item in enumerate(items)]
+        return [encode(item, put, (*path, str(index)), strides) for index, item in enumerate(items)]
 
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
@@ -41,12 +45,13 @@ def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = ()) -> A
     if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_quantized:
         if value.is_complex():
             return {"$": "complex", "key": put(path, torch.view_as_real(value.detach().resolve_conj()))}
-        return {"$": "tensor", "key": put(path, value)}
+        layout = {"strides": list(value.stride())} if strides and _has_own_layout(value) else {}
+        return {"$": "tensor", "key": put(path, value), **layout}
     if isinstance(value, Tensor) and value.is_sparse:
         parts = each([value._indices(), value._values()])
         return {"$": "sparse", "parts": parts, "shape": list(value.shape), "coalesced": value.is_coalesced()}
     if isinstance(value, Mapping):
-        items = [(key, encode(item, put, (*path, str(key)))) for key, item in value.items()]
+        items = [(key, encode(item, put, (*path, str(key)), strides)) for key, item in value.items()]
         if all(isinstance(key, str) and key != "$" for key in value):
             return dict(items)
         return {"$": "dict", "keys": each(value), "values": [item for _, item in items]}
@@ -65,6 +70,10 @@ def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = ()) -> A
         return {"$": "timestamp", "value": value.state_dict()}
     if isinstance(value, timedelta):
         return {"$": "timedelta", "value": [value.days, value.seconds, value.microseconds]}
+    if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
+        return {"$": "torch", "value": str(value)}
+    if isinstance(value, torch.device):
+        return {"$": "device", "value": str(value)}
     if isinstance(value, Tensor):
         raise CheckpointError(
             f"The state at {'/'.join(path)} is a {value.layout} tensor of {value.dtype}, which can't be stored. Keep "
@@ -93,7 +102,11 @@ def decode(tree: Any, get: Callable[[Path, str], Tensor], path: Path = ()) -> An
             pairs = zip(each(tree["keys"]), tree["values"], strict=True)
             return {key: decode(item, get, (*path, str(key))) for key, item in pairs}
         case "tensor":
-            return get(path, tree["key"])
+            return _laid_out(get(path, tree["key"]), tree.get("strides"))
+        case "torch" if tree["value"] in _CONSTANTS:
+            return _CONSTANTS[tree["value"]]
+        case "device":
+            return torch.device(tree["value"])
         case "complex":
             return torch.view_as_complex(get(path, tree["key"]))
         case "sparse":
@@ -121,3 +134,26 @@ def decode(tree: Any, get: Callable[[Path, str], Tensor], path: Path = ()) -> An
         f"The checkpoint holds a value of the unknown type {str(tree['$'])[:80]!r} at {'/'.join(path)}, and nothing is "
         "imported because a file says so. Use a checkpoint that Stretto wrote."
     )
+
+
+def filed_under(path: Path, parameters: Mapping[str, Tensor]) -> Tensor | None:
+    """The parameter whose name is on the way to a value. A tensor of its shape is read back sharded like it."""
+    return next((parameters[step] for step in reversed(path) if step in parameters), None)
+
+
+def _has_own_layout(tensor: Tensor) -> bool:
+    """Whether its strides are worth keeping: they decide the order of sums, and so the bits of what follows."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_contiguous():
+        return False
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:  # Its elements share memory, so it couldn't be filled.
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
+def _laid_out(tensor: Tensor, strides: list[int] | None) -> Tensor:
+    if strides is None or shards.is_sharded(tensor) or tensor.stride() == tuple(strides):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

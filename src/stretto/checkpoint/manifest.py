@@ -13,7 +13,7 @@ from typing import Any, Self
 from stretto.errors import CheckpointError
 from stretto.storage import Place
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 _LARGEST = 8 * 2**20  # Room for about 60,000 files.

@@ -1,29 +1,61 @@
 """An optimizer's state by parameter name, so that it loads under any grouping and any sharding."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from stretto.checkpoint.portable import Portable, is_wrapper
 from stretto.parallel import shards
 
 _FROM_THE_SCRIPT = frozenset({"foreach", "fused", "capturable", "differentiable", "param_names"})
 """They choose a kernel or keep a record, and change no result."""
 
+_PACKED = ("groups", "state", "global_state", "extra", "own")
 
-def capture_optimizer(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
-    packed = optimizer.state_dict()
-    by_number = {number: names[parameter] for number, parameter in _numbered(optimizer, packed).items()}
+
+def capture_optimizer(optimizer: Optimizer, portable: Portable) -> dict[str, Any]:
+    packed, names = optimizer.state_dict(), portable.names
+    if _has_torchs_shape(optimizer, packed):
+        groups, state = packed["param_groups"], packed["state"]
+        by_key = {number: names[each] for number, each in _numbered(optimizer, packed).items() if each in names}
+        rest = {"extra": {key: value for key, value in packed.items() if key not in ("state", "param_groups")}}
+    else:
+        groups, state, by_key, rest = optimizer.param_groups, optimizer.state, dict(names), {"own": packed}
+    held = [[each for each in group["params"] if each in names] for group in optimizer.param_groups]
+    values = {
+        "groups": [{key: value for key, value in group.items() if _is_saved(key, value)} for group in groups],
+        "state": {by_key[key]: each for key, each in state.items() if key in by_key},
+        "global_state": {key: each for key, each in state.items() if key not in by_key},
+        **rest,
+    }
     return {
         "class": type(optimizer).__name__,
-        "groups": [{key: value for key, value in group.items() if key != "params"} for group in packed["param_groups"]],
-        "members": [[by_number[number] for number in group["params"]] for group in packed["param_groups"]],
-        "state": {by_number[key]: state for key, state in packed["state"].items() if key in by_number},
-        "global_state": {key: state for key, state in packed["state"].items() if key not in by_number},
-        "extra": {key: value for key, value in packed.items() if key not in ("state", "param_groups")},
+        "members": [[names[each] for each in group] for group in held],
+        "strides": {names[each]: each.stride() for group in held for each in group if not _is_in_order(each)},
+        **portable.packed(values),
     }
+
+
+def _has_torchs_shape(optimizer: Optimizer, packed: Any) -> bool:
+    if not (isinstance(packed, Mapping) and isinstance(packed.get("state"), Mapping) and "param_groups" in packed):
+        return False
+    sizes = [[len(group["params"]) for group in each] for each in (packed["param_groups"], optimizer.param_groups)]
+    return sizes[0] == sizes[1]
+
+
+def _is_saved(key: str, option: object) -> bool:
+    """Functions, choices and devices are the script's to give."""
+    return key != "params" and not callable(option) and not isinstance(option, (Enum, torch.device))
+
+
+def _is_in_order(parameter: Tensor) -> bool:
+    return is_lazy(parameter) or parameter.layout is not torch.strided or parameter.is_contiguous()
 
 
 def add_groups(optimizer: Optimizer, saved: Mapping[str, Any], first: int, unheld: Mapping[str, Tensor]) -> None:
@@ -38,29 +70,64 @@ def add_groups(optimizer: Optimizer, saved: Mapping[str, Any], first: int, unhel
 
 
 def restore_optimizer(
-    optimizer: Optimizer, saved: Mapping[str, Any], names: Mapping[Tensor, str], hyperparameters: Collection[str] | None
+    optimizer: Optimizer, saved: Mapping[str, Any], portable: Portable, hyperparameters: Collection[str] | None
 ) -> None:
     """Load the state, and those of the saved hyperparameters that are named (None: all)."""
     if saved["class"] != type(optimizer).__name__:
         return
-    packed = optimizer.state_dict()
-    groups = packed["param_groups"]
+    names = portable.names
+    saved = {**saved, **{key: portable.unpacked(saved[key]) for key in _PACKED if key in saved}}
+    groups = [dict(group) for group in optimizer.param_groups]
     for group, stored in zip(groups, saved["groups"], strict=True) if len(groups) == len(saved["groups"]) else ():
         wanted = stored.keys() - _FROM_THE_SCRIPT
         for key in wanted if hyperparameters is None else wanted & set(hyperparameters):
             is_tensor = isinstance(group.get(key), Tensor) and isinstance(stored[key], Tensor)
             group[key] = stored[key].to(group[key].device) if is_tensor else stored[key]
-    numbered = _numbered(optimizer, packed)
-    states = {number: saved["state"][names[each]] for number, each in numbered.items() if names[each] in saved["state"]}
-    optimizer.load_state_dict(
-        packed | saved["extra"] | {"state": packed["state"] | saved["global_state"] | states, "param_groups": groups}
-    )
+    held = [each for group in groups for each in group["params"]]
+    states = {each: saved["state"][names[each]] for each in held if names.get(each) in saved["state"]}
+    if "own" in saved:
+        optimizer.load_state_dict(saved["own"])
+        for group, options in zip(optimizer.param_groups, groups, strict=True):
+            group.update(options)
+    else:
+        packed = optimizer.state_dict()
+        numbered = {number: states[each] for number, each in _numbered(optimizer, packed).items() if each in states}
+        pairs = zip(packed["param_groups"], groups, strict=True)
+        packed["param_groups"] = [own | group | {"params": own["params"]} for own, group in pairs]
+        packed["state"] = packed["state"] | saved["global_state"] | _without_wrappers(numbered)
+        optimizer.load_state_dict(packed | saved["extra"])
     # load_state_dict casts every tensor to its parameter's type and garbles strings, so put the exact values back.
-    for number, state in states.items():
-        parameter = numbered[number]
-        loaded = optimizer.state[parameter]
-        for key in state.keys() & loaded.keys():
-            loaded[key] = _exact(state[key], loaded[key], parameter)
+    for parameter, state in states.items():
+        layout = None if _is_in_order(parameter) else parameter.stride()
+        as_saved = "strides" in saved and saved["strides"].get(names[parameter]) == layout
+        loaded = optimizer.state.get(parameter)
+        if isinstance(state, dict) and isinstance(loaded, dict):
+            for key in [key for key in state if key in loaded or is_wrapper(state[key])]:
+                loaded[key] = _exact(state[key], loaded.get(key), parameter, as_saved)
+
+
+@contextmanager
+def sharing_kept(family: Sequence[Any]) -> Iterator[None]:
+    """A wrapper often shares its groups and state with the optimizer inside it, and loading replaces them in one."""
+    before = [(vars(each), vars(each).get("param_groups"), vars(each).get("state")) for each in family]
+    yield
+    for attributes, groups, state in before if len(family) > 1 else ():
+        if groups is not None and attributes["param_groups"] is not groups:
+            for group, loaded in zip(groups, attributes["param_groups"], strict=True):
+                group.update(loaded)
+            attributes["param_groups"] = groups
+        if state is not None and attributes["state"] is not state:
+            state.clear()
+            state.update(attributes["state"])
+            attributes["state"] = state
+
+
+def _without_wrappers(states: Mapping[int, Any]) -> dict[int, Any]:
+    """Casting one, as load_state_dict would, may expand it or fail."""
+    return {
+        number: {key: each for key, each in state.items() if not is_wrapper(each)} if isinstance(state, dict) else state
+        for number, state in states.items()
+    }
 
 
 def _numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> dict[Any, Tensor]:
@@ -68,16 +135,17 @@ def _numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> dict[Any, Tens
     return {number: each for ids, group in pairs for number, each in zip(ids["params"], group["params"], strict=True)}
 
 
-def _exact(saved: Any, loaded: Any, parameter: Tensor) -> Any:
+def _exact(saved: Any, loaded: Any, parameter: Tensor, as_saved: bool) -> Any:
+    """`as_saved` is whether the parameter has the layout that it had. If not, state of its shape follows it."""
+    if shards.is_sharded(saved) or is_wrapper(saved):
+        return saved
     if isinstance(saved, Tensor) and isinstance(loaded, Tensor):
-        if shards.is_sharded(saved):
-            return saved
-        if saved.layout is torch.strided and saved.ndim and saved.shape == parameter.shape:
-            dtype = saved.dtype
-            return torch.empty_like(parameter, dtype=dtype, requires_grad=False).copy_(saved)
+        follows = not as_saved or shards.is_sharded(parameter)
+        if follows and saved.layout is torch.strided and saved.ndim and saved.shape == parameter.shape:
+            return torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False).copy_(saved)
         return saved.to(loaded.device)
     if isinstance(saved, dict) and isinstance(loaded, dict):
-        return {key: _exact(item, loaded.get(key), parameter) for key, item in saved.items()}
+        return {key: _exact(item, loaded.get(key), parameter, as_saved) for key, item in saved.items()}
     if type(saved) in (list, tuple) and type(loaded) is type(saved) and len(saved) == len(loaded):
-        return type(saved)(_exact(*pair, parameter) for pair in zip(saved, loaded, strict=True))
+        return type(saved)(_exact(one, other, parameter, as_saved) for one, other in zip(saved, loaded, strict=True))
     return loaded if isinstance(loaded, Tensor) else saved

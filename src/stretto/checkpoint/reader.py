@@ -7,13 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stretto.checkpoint import codec
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.manifest import MANIFEST, DamagedError, Manifest, folder_of, is_frozen
+from stretto.checkpoint.pieces import StoredTensors
 from stretto.checkpoint.staging import OWN_PART, json_name
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
@@ -29,38 +29,6 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, Safe
 
 class PrunedError(DamagedError):
     """A live run deleted the checkpoint while it was being opened."""
-
-
-class StoredTensors:
-    """The tensors in some safetensors files. Only the rows that are asked for are read."""
-
-    def __init__(self, files: list[Any]) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._pieces: dict[str, list[tuple[int, Any]]] = {}
-        for file in files:
-            sharded = json.loads((file.metadata() or {}).get("shards", "{}"))
-            for key in file.keys():  # noqa: SIM118 (the file is no dict)
-                shard = sharded.get(key) or {"shape": file.get_slice(key).get_shape(), "first_row": 0}
-                self.shapes[key] = tuple(shard["shape"])
-                self._pieces.setdefault(key, []).append((shard["first_row"], file))
-
-    def get(self, key: str, like: Tensor | None = None) -> Tensor:
-        """A tensor on the CPU, or sharded as `like` is if that is sharded and has its shape."""
-        if like is None or not shards.is_sharded(like) or tuple(like.shape) != self.shapes[key]:
-            first: Tensor = self._pieces[key][0][1].get_tensor(key)
-            if len(self._pieces[key]) == 1 and first.shape == self.shapes[key]:
-                return first.clone()
-            return self._rows(key, 0, self.shapes[key][0])
-        start = shards.first_row(like)
-        return shards.from_local(self._rows(key, start, start + len(shards.local(like))), like)
-
-    def _rows(self, key: str, start: int, stop: int) -> Tensor:
-        pieces = sorted(self._pieces[key], key=lambda piece: piece[0])
-        # A tensor of the library's is a view of the mapped file, so slicing it reads only those rows.
-        rows = torch.cat([file.get_tensor(key)[max(start - first, 0) : max(stop - first, 0)] for first, file in pieces])
-        if len(rows) != stop - start:
-            raise CheckpointError(f"The shards of {key} don't add up to its shape. Use another checkpoint.")
-        return rows
 
 
 @contextmanager
@@ -128,9 +96,11 @@ class Checkpoint:
 
     def _decode(self, tree: Any, names: list[str], parameters: Mapping[str, Tensor]) -> Any:
         stored = StoredTensors([self._file(name) for name in names])
+        fetch = cache(stored.get)  # What was one tensor comes back as one.
 
         def get(path: codec.Path, key: str) -> Tensor:
-            return stored.get(key, next((parameters[step] for step in reversed(path) if step in parameters), None))
+            like = codec.filed_under(path, parameters)
+            return fetch(key, like if shards.is_sharded(like) else None)
 
         return codec.decode(tree, get)
 

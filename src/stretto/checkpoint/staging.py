@@ -11,11 +11,15 @@ from stretto.checkpoint.codec import Path, encode
 from stretto.checkpoint.frozen import FrozenFile, worth_sharing
 from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.manifest import new_frozen_name
+from stretto.checkpoint.pieces import place_of
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.parallel import Channel, shards
 
 OWN_PART = "process"
 """The part that differs between processes. Of the others, the first process writes all that is not sharded."""
+
+WEIGHT_PARTS = ("weights", "eval_weights")
+"""These get their layout back from the model."""
 
 
 def json_name(rank: int | None = None) -> str:
@@ -32,8 +36,10 @@ class _Part:
         own = shards.local(tensor)
         check_storable(own, key)
         if own is not tensor:
-            self.shards[key] = {"shape": list(tensor.shape), "first_row": shards.first_row(tensor)}
-        if own is not tensor or writes_whole:
+            place = place_of(tensor, key)  # On every replica, so that all refuse together.
+            if shards.is_first_replica(tensor):
+                self.tensors[key], self.shards[key] = own, place
+        elif writes_whole:
             self.tensors[key] = own
 
     def chunks(self) -> Iterable[bytes | memoryview]:
@@ -94,7 +100,7 @@ class Staged:
             part.take(key, tensor, writes_whole=name == OWN_PART or self._rank == 0)
             return key
 
-        part.tree = encode(state, put)
+        part.tree = encode(state, put, strides=name not in WEIGHT_PARTS)
         if part.tensors:
             part.tensors = self._memory.copy(name, part.tensors)
 
@@ -109,16 +115,6 @@ class Staged:
         yield json_name(self._rank), [_json(trees.pop(OWN_PART))]
         if self._rank == 0:
             yield json_name(), [_json(trees)]
-
-
-def check_can_be_stored(state: Mapping[str, Any]) -> None:
-    """Raise what staging `state` would, without copying it."""
-
-    def put(path: Path, tensor: Tensor) -> str:
-        check_storable(tensor, "/".join(path))
-        return ""
-
-    encode(state, put)
 
 
 def _json(tree: Any) -> bytes:

@@ -6,11 +6,15 @@ from stretto.errors import DataError
 from stretto.events import Event, between
 from stretto.loop.evaluate import evaluate, evaluate_unless_signalled
 from stretto.loop.session import session, why_stopped
+from stretto.run.capture import check_storable
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.run import Intervals, PendingWork, Run
 from stretto.run.train_mode import warn_of_training_in_eval_mode
 from stretto.state import Algorithm, Callback
 from stretto.time import Interval
+
+_STATE_CHECKS = (0, 31, 1023)
+"""Steps into a fit. The first makes lazy state, unless it is discarded, as under a loss scale that is still falling."""
 
 
 def fit(run: Run, checkpointer: Checkpointer | None) -> None:
@@ -44,6 +48,8 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
             if saved.clock.timer.counts.batch == first_step and run.parallel.topology.rank == 0:
                 warn_of_training_in_eval_mode(saved.models.main)
             over = _do_what_is_due(run, checkpointer)
+            if checkpointer is not None and saved.clock.timer.counts.batch - first_step in _STATE_CHECKS:
+                check_storable(run)
     except BaseException:
         _after_failure(run)
         raise

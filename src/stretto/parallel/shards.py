@@ -1,10 +1,23 @@
-"""Tensors that FSDP has cut into rows, one run of rows for each process. Every other tensor is its own whole shard."""
+"""Tensors that are spread over processes, each of which holds some boxes. Any other tensor is its own whole shard."""
 
+import math
 import sys
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, product
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+
+class Box(NamedTuple):
+    """A block of a whole tensor, which begins at `offsets` there and at `local_offsets` in a process's own tensor."""
+
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    local_offsets: Sequence[int]
 
 
 def is_sharded(tensor: object) -> bool:
@@ -13,32 +26,71 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This process's rows, sharing their memory. Unlike `to_local`, it costs no autograd call."""
+    """This process's part, sharing their memory. Unlike `to_local`, it costs no autograd call."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def first_row(tensor: Any) -> int:
-    mesh = tensor.device_mesh
-    rows = len(tensor)
-    return int(min(-(-rows // mesh.size()) * mesh.get_local_rank(), rows))  # As torch.chunk cuts.
+def boxes(tensor: Any) -> list[Box]:
+    """Where this process's numbers lie in the whole tensor. A ValueError if they are no part of it."""
+    mesh, cuts = tensor.device_mesh, [list[tuple[int, int, int]]() for _ in tensor.shape]
+    for placement, count, index in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
+        if hasattr(placement, "dim"):
+            cuts[placement.dim].append((int(getattr(placement, "split_factor", 1)), count, index))
+        elif not placement.is_replicate():
+            raise ValueError(f"its placement is {placement!r}")
+    runs = [_runs(size, tuple(each)) for size, each in zip(tensor.shape, cuts, strict=True)]
+    found = [Box(*([run[field] for run in corner] for field in range(3))) for corner in product(*runs)]
+    if sum(math.prod(box.sizes) for box in found) != local(tensor).numel():
+        raise ValueError(f"its local shape {tuple(local(tensor).shape)} doesn't follow from {tensor.placements}")
+    return found
 
 
-def from_local(rows: Tensor, like: Any) -> Tensor:
-    """A sharded tensor of which this process holds `rows`."""
+@lru_cache(maxsize=1024)
+def _runs(size: int, cuts: tuple[tuple[int, int, int], ...]) -> list[tuple[int, int, int]]:
+    """The start, length and local start of each run of indices that one dimension is left with.
+
+    A strided shard takes its share of each of `factor` chunks. A plain one is the case of one chunk.
+    """
+
+    def chunk(indices: Any, count: int, index: int) -> Any:  # As torch.chunk cuts.
+        length = -(-len(indices) // count)
+        return indices[index * length : (index + 1) * length]
+
+    held: Any = np.arange(size)
+    for factor, count, index in cuts:
+        held = np.concatenate([chunk(chunk(held, factor, part), count, index) for part in range(factor)])
+    runs = [run for run in np.split(held, np.flatnonzero(np.diff(held) != 1) + 1) if len(run)]
+    return [(int(run[0]), len(run), at) for run, at in zip(runs, accumulate(map(len, runs), initial=0), strict=False)]
+
+
+def is_first_replica(tensor: Any) -> bool:
+    """True on exactly one of the processes that hold the same boxes."""
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+    return not any(index for placement, index in places if placement.is_replicate())
+
+
+def block(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))]
+
+
+def from_local(own: Tensor, like: Any) -> Tensor:
+    """A tensor that is sharded as `like` is, of which this process holds `own`."""
     from torch.distributed.tensor import DTensor
 
-    rows = rows.to(like.device)
-    return DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    own = own.to(like.device)
+    return DTensor.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def shard_like(like: Tensor, tensor: Tensor) -> Tensor:
-    """This process's rows of a whole `tensor`."""
-    start = first_row(like)
-    return from_local(tensor[start : start + len(local(like))].clone(), like)
+    """This process's part of a whole `tensor`."""
+    own = tensor.new_empty(local(like).shape)
+    for box in boxes(like):
+        block(own, box.local_offsets, box.sizes).copy_(block(tensor, box.offsets, box.sizes))
+    return from_local(own, like)
 
 
 def whole(tensor: Any) -> Tensor:
-    """All the rows. Every process must call it."""
+    """All the parts. Every process must call it."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
 
 

@@ -25,7 +25,7 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, (str, float, Time)):
         return str(value)
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and not isinstance(value, type):
         return (
             f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) and value.numel() > 16 else plain(value.tolist())
         )

@@ -23,8 +23,10 @@ from stretto.reporting.log import TrainingLog
 from stretto.reporting.media import MediaFiles
 from stretto.reporting.progress import Display
 from stretto.run import agreement
+from stretto.run.as_built import note_as_built
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.description import describe_arguments, describe_optimizers
+from stretto.run.experiment import describe_experiment
 from stretto.run.feeds import check_times, open_eval_feeds, open_train_feed
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.optimizers import as_optimizers, check_coverage, is_factory, make_optimizers, move_state, rebind
@@ -83,6 +85,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     if saved.feed is not None:
         source.measure_epoch()
 
+    experiment = describe_experiment(settings)
     _initialise(settings, saved, around, plugins, parallel)
 
     # What needs the finished model and its optimizers.
@@ -115,6 +118,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     )
     return Run(
         settings=settings,
+        as_built=note_as_built(experiment, saved, settings.device),
         saved=saved,
         current=current,
         around=around,

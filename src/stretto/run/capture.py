@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.optimizer_state import capture_optimizer
+from stretto.checkpoint.portable import Portable
 from stretto.checkpoint.pretrained import configs_of
-from stretto.checkpoint.staging import OWN_PART, Staged, check_can_be_stored
+from stretto.checkpoint.round_trip import check_returns, round_trip
+from stretto.checkpoint.staging import OWN_PART, Staged
 from stretto.errors import raised_by
 from stretto.models import all_weights, plain_weights
 from stretto.modules import plain_name
-from stretto.optim.gate import parameter_names
+from stretto.run.as_built import plain_names
 from stretto.run.description import writable_settings
 from stretto.run.eval_mode import evaluation_mode, has_eval_weights
 from stretto.run.run import Run
@@ -40,14 +40,19 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     return staged
 
 
-def check_storable(saved: RunState) -> None:
-    """Refuse now, by name, the state that a save would refuse hours from now."""
-    check_can_be_stored({"model": plain_weights(saved.models.main), **_plugin_state(saved), **_optimizer_state(saved)})
+def check_storable(run: Run) -> None:
+    """Refuse now, by name, the state that a save would refuse hours from now, or a resume not get back."""
 
+    def check() -> None:
+        saved = run.saved
+        weights = plain_weights(saved.models.main)
+        others = {name: plain_weights(module) for name, module in saved.models.items() if name}
+        round_trip({"model": weights, "other_modules": others}, weights)
+        check_returns(_update_state(run), weights)
+        position = saved.feed.state_dict() if saved.feed is not None and saved.in_epoch else None
+        check_returns({**_plugin_state(saved), "data": position}, weights, may_be_gathered=True)
 
-def plain_names(saved: RunState) -> dict[Tensor, str]:
-    """The name under which each trained tensor is stored."""
-    return {each: plain_name(name) for each, name in parameter_names(saved.models, saved.optimizers).items()}
+    run.parallel.channel.on_each(check)
 
 
 def _shared_state(run: Run) -> dict[str, Any]:
@@ -55,6 +60,7 @@ def _shared_state(run: Run) -> dict[str, Any]:
     assert saved.feed is not None
     return {
         "settings": run.around.description,
+        "experiment": run.as_built.experiment,
         "current_settings": writable_settings(saved, run.around.eval_feeds),
         "timer": saved.clock.timer.state_dict(),
         "clock": saved.clock.state_dict(),
@@ -64,8 +70,7 @@ def _shared_state(run: Run) -> dict[str, Any]:
         "other_modules": {name: plain_weights(module) for name, module in saved.models.items() if name},
         "frozen": [name for parameter, name in plain_names(saved).items() if not parameter.requires_grad],
         "in_eval_mode": [plain_name(name) for name, module in saved.models.main.named_modules() if not module.training],
-        **_optimizer_state(saved),
-        "schedulers": run.step.rates.state_dict(),
+        **_update_state(run),
         "scaler": saved.scaler.state_dict(),
         **_plugin_state(saved),
         "plugin_randomness": saved.streams.state_dict(own=False),
@@ -87,9 +92,22 @@ def _own_state(run: Run) -> dict[str, Any]:
     }
 
 
-def _optimizer_state(saved: RunState) -> dict[str, Any]:
-    names = plain_names(saved)
-    return {"optimizers": [capture_optimizer(optimizer, names) for optimizer in saved.optimizers]}
+def _update_state(run: Run) -> dict[str, Any]:
+    """That of the optimizers and schedulers, and the tensors that they train outside any module."""
+    saved, built = run.saved, run.as_built
+    portable, in_modules = Portable(plain_names(saved), run.parallel.device), saved.models.parameter_names()
+    optimizers = [
+        capture_optimizer(optimizer, portable)
+        | {"inner": [capture_optimizer(each, portable) for each in attributes.inner_optimizers]}
+        | {"attributes": attributes.capture(portable)}
+        for optimizer, attributes in zip(saved.optimizers, built.optimizers, strict=True)
+    ]
+    return {
+        "optimizers": optimizers,
+        "loose_tensors": {name: each for each, name in portable.names.items() if each not in in_modules},
+        "schedulers": run.step.rates.state_dict(),
+        "scheduler_attributes": [each.capture(portable) for each in built.schedulers],
+    }
 
 
 def _plugin_state(saved: RunState) -> dict[str, Any]:

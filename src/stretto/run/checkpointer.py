@@ -60,7 +60,7 @@ class Checkpointer:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Own the folder for one `fit`, and leave no save unfinished."""
-        check_storable(self._run.saved)
+        check_storable(self._run)
         with self._locked():
             names = self._in_store(self._store.names)
             if names and names[-1] != self._writer.newest:  # Another Trainer has moved the run on since.

@@ -8,24 +8,25 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stretto.checkpoint.attributes import is_optimizer
 from stretto.errors import ConfigError
 from stretto.optim.gate import held_by
 from stretto.parallel.shards import shard_like
 
 
 def is_factory(given: Any) -> bool:
-    return callable(given) and not isinstance(given, Optimizer)
+    return callable(given) and not is_optimizer(given)
 
 
 def as_optimizers(given: Any) -> tuple[Optimizer, ...]:
     optimizers = () if given is None else tuple(given) if isinstance(given, (tuple, list)) else (given,)
     for optimizer in optimizers:
-        if not isinstance(optimizer, Optimizer):
+        if not is_optimizer(optimizer):
             raise ConfigError(
                 f"optimizers takes torch optimizers, or a function that makes them from the model, not {optimizer!r}. "
                 "Write, for example, optimizers=torch.optim.AdamW(model.parameters())."
             )
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        closure = inspect.signature(getattr(type(optimizer), "step", optimizer.step)).parameters.get("closure")
         if closure is not None and closure.default is inspect.Parameter.empty:
             raise ConfigError(
                 f"{type(optimizer).__name__} needs a closure, to run the model many times in one step, which the gate "
@@ -105,7 +106,7 @@ def move_state(optimizers: tuple[Optimizer, ...]) -> None:
         stranded = (
             isinstance(value, Tensor) and value.ndim and value.device != parameter.device
             for parameter, state in optimizer.state.items()
-            for value in state.values()
+            for value in (state.values() if isinstance(parameter, Tensor) and isinstance(state, dict) else ())
         )
         if any(stranded):
             optimizer.load_state_dict(optimizer.state_dict())

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from stretto.checkpoint.optimizer_state import add_groups, restore_optimizer
+from stretto.checkpoint.optimizer_state import add_groups, restore_optimizer, sharing_kept
+from stretto.checkpoint.portable import Portable
 from stretto.checkpoint.reader import Checkpoint
 from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import CheckpointError, raised_by
@@ -14,8 +15,9 @@ from stretto.events import AFTER_INIT, Event
 from stretto.models import plain_weights
 from stretto.modules import plain_name
 from stretto.optim.gate import held_by
-from stretto.run.capture import plain_names
+from stretto.run.as_built import plain_names
 from stretto.run.description import guarded_changes, writable_settings
+from stretto.run.experiment import warn_of_changes
 from stretto.run.run import PendingWork, Run
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
@@ -51,6 +53,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
         _restore_what_algorithms_own(run, stored, changes)
         _restore_position(run, stored, own)
         _restore_optimizers(run, stored, changes)
+        _restore_loose_tensors(saved, stored, changes)
         _restore_rates_and_scale(run, stored, changes)
         _restore_randomness(saved, stored, own, changes)
         run.log.load_state_dict(stored["log"])
@@ -63,6 +66,8 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
     run.plugins.leave_weights()
     if run.files is not None:
         run.files.length = stored["metrics_bytes"]
+    if saved.optimizers and "experiment" in stored and topology.rank == 0:
+        warn_of_changes(stored["experiment"], run.as_built.experiment, checkpoint.place)
 
 
 def _restore_plugins(saved: RunState, stored: Mapping[str, Any]) -> None:
@@ -116,20 +121,29 @@ def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any
 def _restore_pending_work(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
     run.intervals = run.pending = None
     if postponed := stored.get("postponed"):
-        caught_up = _is_rescheduled(changes)
+        caught_up = _is_rescheduled(run, stored, changes)
         run.pending = PendingWork(
             postponed["ends_epoch"], announced=True, evaluation_due=True, rates_stepped=caught_up, save_due=True
         )
 
 
 def _restore_optimizers(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
-    saved, names = run.saved, plain_names(run.saved)
+    saved = run.saved
     described = zip(stored["settings"]["optimizers"], run.around.description["optimizers"], strict=False)
-    for optimizer, entry, (before, now) in zip(saved.optimizers, stored["optimizers"], described, strict=False):
+    entries = zip(saved.optimizers, run.as_built.optimizers, stored["optimizers"], described, strict=False)
+    portable = Portable(plain_names(saved), run.parallel.device)
+    for optimizer, attributes, entry, (before, now) in entries:
         if run.plugins.plan.writers(Event, "trainable", "optimizer.state"):
             add_groups(optimizer, entry, len(before["groups"]), _unheld(saved))
-        kept = _moved_hyperparameters(run, entry, before, now, changes) if changes else None
-        restore_optimizer(optimizer, entry, names, kept)
+        kept = (
+            _moved_hyperparameters(run, entry, before, now, _is_rescheduled(run, stored, changes)) if changes else None
+        )
+        family = [optimizer, *attributes.inner_optimizers]
+        for member, own in zip(family, [entry, *entry.get("inner", ())], strict=False):
+            with sharing_kept(family):
+                restore_optimizer(member, own, portable, kept)
+        if entry["class"] == type(optimizer).__name__:
+            attributes.restore(entry.get("attributes", {}), portable)
     for phase in run.step.phases:
         phase.gate.optimizer_state_changed()
 
@@ -143,36 +157,76 @@ def _restore_optimizers(run: Run, stored: Mapping[str, Any], changes: Collection
         )
 
 
+def _restore_loose_tensors(saved: RunState, stored: Mapping[str, Any], changes: Collection[str]) -> None:
+    """Those that an optimizer trains and no module holds. They are known only by their place in the optimizer."""
+    in_modules, values = saved.models.parameter_names(), stored.get("loose_tensors", {})
+    for tensor, name in plain_names(saved).items():
+        if tensor in in_modules:
+            continue
+        if name in values and values[name].shape == tensor.shape:
+            tensor.detach().copy_(values[name])
+        elif name in values or "optimizers" not in changes:
+            warnings.warn(
+                f"The checkpoint holds no tensor of the shape of {name}, which is trained outside the model, so it "
+                "starts from the script's value.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
 def _unheld(saved: RunState) -> dict[str, Tensor]:
     held = set(held_by(*saved.optimizers))
     return {name: parameter for parameter, name in plain_names(saved).items() if parameter not in held}
 
 
 def _moved_hyperparameters(
-    run: Run, entry: Mapping[str, Any], before: Mapping[str, Any], now: Mapping[str, Any], changes: Collection[str]
+    run: Run, entry: Mapping[str, Any], before: Mapping[str, Any], now: Mapping[str, Any], rescheduled: bool
 ) -> list[str]:
-    """Those that a plug-in or a schedule owns, and that the script has left as they were. For the rest it wins."""
-    scheduled = [] if _is_rescheduled(changes) else scheduled_hyperparameters(run.saved.schedulers)
+    """Those that a plug-in, a schedule or the optimizer itself moves, and that the script has left as they were."""
+    scheduled = scheduled_hyperparameters(run.saved.schedulers)
+    # What an old schedule left in these is no longer wanted.
+    stale = {"lr", "initial_lr", "momentum", "betas", "max_lr", "min_lr", "max_momentum", "base_momentum"}
     moved = [
         key
         for key in entry["groups"][0]
-        if (f"optimizer.{key}" in scheduled or run.plugins.plan.writers(Event, f"optimizer.{key}"))
+        if (
+            key not in stale
+            or (f"optimizer.{key}" in scheduled and not rescheduled)
+            or run.plugins.plan.writers(Event, f"optimizer.{key}")
+        )
         and [group.get(key) for group in before["groups"]] == [group.get(key) for group in now["groups"]]
     ]
     # Without the rate that it was a multiple of, a scheduled rate would be scheduled a second time.
     return [*moved, "initial_lr"] if "lr" in moved else moved
 
 
-def _is_rescheduled(changes: Collection[str]) -> bool:
-    return "schedulers" in changes or "optimizers" in changes
+def _is_rescheduled(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> bool:
+    classes = [each["class"] for each in stored["optimizers"]]
+    replaced = classes != [type(each).__name__ for each in run.saved.optimizers]
+    return "schedulers" in changes or replaced or _has_new_rates(run, stored)
+
+
+def _has_new_rates(run: Run, stored: Mapping[str, Any]) -> bool:
+    before, now = (
+        [[group.get("lr") for group in each["groups"]] for each in settings["optimizers"]]
+        for settings in (stored["settings"], run.around.description)
+    )
+    return before != now
 
 
 def _restore_rates_and_scale(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
     saved, counts = run.saved, run.saved.clock.timer.counts
-    if _is_rescheduled(changes):
-        run.step.rates.catch_up(counts.batch, counts.epoch)
+    rates = run.step.rates
+    if _is_rescheduled(run, stored, changes):
+        rates.catch_up(counts.batch, counts.epoch)
+        if not _has_new_rates(run, stored):
+            rates.keep_plateaus(stored["schedulers"])
     else:
-        run.step.rates.load_state_dict(stored["schedulers"])
+        rates.load_state_dict(stored["schedulers"])
+        portable = Portable(plain_names(saved), run.parallel.device)
+        for attributes, entry in zip(run.as_built.schedulers, stored.get("scheduler_attributes", ()), strict=False):
+            attributes.restore(entry, portable)
+        rates.follow_functions()
     scaler = stored["scaler"]
     if (stored["current_settings"]["precision"] == "fp16") != saved.scaler.scaling:
         scaler = saved.scaler.state_dict() | {"skipped_steps": scaler["skipped_steps"]}

@@ -9,6 +9,7 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.reporting.files import RunFiles
 from stretto.reporting.log import TrainingLog
 from stretto.reporting.progress import Display
+from stretto.run.as_built import AsBuilt
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.settings import Settings
 from stretto.state import Current, Logger, RunState, State, Surroundings
@@ -54,6 +55,7 @@ class Run:
     """
 
     settings: Settings
+    as_built: AsBuilt
     saved: RunState
     current: Current
     around: Surroundings

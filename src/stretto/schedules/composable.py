@@ -1,12 +1,13 @@
 """`ComposableScheduler`: the one form in which a run holds its schedules, pure or from torch."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from stretto.errors import ConfigError
 from stretto.schedules.multipliers import Schedule
+from stretto.schedules.torch_schedulers import is_stepped
 from stretto.time import Clock, TimeLike, parse_time
 
 
@@ -17,12 +18,14 @@ class ComposableScheduler:
     scheduler never sees the product. `ReduceLROnPlateau` is stepped with the evaluation metric `monitor`, at those of
     its intervals that have a new one.
 
+    Any object with an `optimizer` and a `step` will do. One whose `step` needs the count, as timm's does, is told it.
+
     A pure `Schedule` can be wrapped as well. It takes no interval and applies to every optimizer.
     """
 
     def __init__(
         self,
-        scheduler: LRScheduler | Schedule,
+        scheduler: LRScheduler | Schedule | Any,
         interval: Literal["batch", "epoch"] | None = None,
         warmup: TimeLike | None = None,
         *,
@@ -31,7 +34,7 @@ class ComposableScheduler:
         if isinstance(scheduler, Schedule):
             if interval is not None:
                 raise ConfigError(f"{scheduler!r} is a function of time and takes no interval. Leave it out.")
-        elif not isinstance(scheduler, LRScheduler):
+        elif not is_stepped(scheduler):
             name = scheduler.__name__ if isinstance(scheduler, type) else None
             found = f"the class {name}: call it, as in {name}(...)" if name else type(scheduler).__name__
             raise ConfigError(
@@ -46,6 +49,8 @@ class ComposableScheduler:
                 '  schedulers=ComposableScheduler(scheduler, interval="batch")\n'
                 '  schedulers=ComposableScheduler(scheduler, interval="epoch")'
             )
+        elif interval == "epoch" and getattr(scheduler, "t_in_epochs", True) is False:
+            raise ConfigError(f'{type(scheduler).__name__} has t_in_epochs=False, so it needs interval="batch".')
         if not isinstance(monitor, str):
             raise ConfigError(f'monitor must name an evaluation metric, such as "eval/loss", but got {monitor!r}.')
         self.scheduler = scheduler

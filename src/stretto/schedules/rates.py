@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stretto.errors import CheckpointError, ConfigError
 from stretto.schedules import torch_schedulers
@@ -30,19 +30,27 @@ def _base_rate(group: dict[str, Any]) -> _Rate:
 
 def scheduled_hyperparameters(schedulers: Sequence[ComposableScheduler]) -> list[str]:
     """The access keys that these schedulers own."""
-    adapted = (each.scheduler for each in schedulers if isinstance(each.scheduler, LRScheduler))
+    adapted: list[Any] = [each.scheduler for each in schedulers if each.interval is not None]
     if any(map(torch_schedulers.cycles_momentum, adapted)):
         return ["optimizer.lr", "optimizer.momentum", "optimizer.betas"]
     return ["optimizer.lr"] if schedulers else []
 
 
 class _Adapted:
-    """A torch scheduler in a run, with the metric that it has yet to see if it waits for a plateau."""
+    """A torch scheduler in a run, with the metric that it has yet to see if it waits for a plateau.
 
-    def __init__(self, wrapper: ComposableScheduler, scheduler: LRScheduler) -> None:
+    Attributes:
+        count: How often it has been stepped.
+        cuts: What plateaus have multiplied each group's rate by. Unlike other progress, time can't tell it.
+    """
+
+    def __init__(self, wrapper: ComposableScheduler, scheduler: Any) -> None:
         self.wrapper = wrapper
         self.scheduler = scheduler
-        self.monitor = wrapper.monitor if isinstance(scheduler, ReduceLROnPlateau) else None
+        self._step = torch_schedulers.Stepper(scheduler)
+        self.monitor = wrapper.monitor if self._step.watches else None
+        self.count = 0
+        self.cuts: list[float] = []
         self.metric: float | None = None
 
     def observe(self, metrics: Mapping[str, float]) -> None:
@@ -58,16 +66,29 @@ class _Adapted:
     def is_due(self, epoch_ended: bool) -> bool:
         if self.wrapper.interval == "epoch" and not epoch_ended:
             return False
-        if self.monitor is not None:
+        if self._step.needs_metric:
             return self.metric is not None
         return not torch_schedulers.is_exhausted(self.scheduler)
 
     def step(self) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau) and self.metric is not None:
-            self.scheduler.step(self.metric)
-            self.metric = None
-        else:
-            self.scheduler.step()
+        groups = self.scheduler.optimizer.param_groups if self.monitor else []
+        before = [float(group["lr"]) for group in groups]
+        self.count += 1
+        self._step(self.count, self.metric)
+        self.metric = None
+        if self._step.needs_metric:
+            cuts = self.cuts + [1.0] * (len(groups) - len(self.cuts))
+            steps = zip(cuts, before, groups, strict=True)
+            self.cuts = [cut * (float(group["lr"]) / old if old else 1) for cut, old, group in steps]
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"metric": self.metric, "count": self.count, "cuts": self.cuts}
+        return {"kind": type(self.scheduler).__name__, "state": torch_schedulers.state_of(self.scheduler), **own}
+
+    def load_state_dict(self, entry: Mapping[str, Any]) -> None:
+        if live := torch_schedulers.state_of(self.scheduler):
+            self.scheduler.load_state_dict(torch_schedulers.from_plain(entry["state"], live))
+        self.metric, self.count, self.cuts = entry["metric"], entry.get("count", 0), entry.get("cuts", [])
 
 
 class _Track:
@@ -78,7 +99,7 @@ class _Track:
 
     def __init__(self, optimizer: Optimizer, adapted: Sequence[_Adapted]) -> None:
         self.optimizer = optimizer
-        self.adapted = [each for each in adapted if each.scheduler.optimizer is optimizer]
+        self.adapted = [each for each in adapted if torch_schedulers.moves(each.scheduler, optimizer)]
         self.rates: list[_Rate] = []
         self._covered = 0
         if self.adapted:
@@ -142,10 +163,8 @@ class LearningRates:
     ) -> None:
         self._schedulers = tuple(schedulers)
         self._clock = clock
-        self._pure = [each for each in schedulers if not isinstance(each.scheduler, LRScheduler)]
-        self._adapted = [
-            _Adapted(each, each.scheduler) for each in schedulers if isinstance(each.scheduler, LRScheduler)
-        ]
+        self._pure = [each for each in schedulers if each.interval is None]
+        self._adapted = [_Adapted(each, each.scheduler) for each in schedulers if each.interval is not None]
         tracks = (_Track(optimizer, self._adapted) for optimizer in optimizers)
         self._tracks = [track for track in tracks if self._pure or track.adapted]
 
@@ -203,12 +222,31 @@ class LearningRates:
             for track in self._tracks:
                 track.step(epoch_ended=index < epochs)
 
+    def keep_plateaus(self, state: Mapping[str, Any]) -> None:
+        """After `catch_up`, give the schedulers that wait for a plateau what they had seen and done in `state`."""
+        plateaus = [each for each in self._adapted if isinstance(each.scheduler, ReduceLROnPlateau)]
+        entries = [entry for entry in state["schedulers"] if "num_bad_epochs" in entry["state"]]
+        for each, entry in zip(plateaus, entries, strict=False):
+            track = next(track for track in self._tracks if each in track.adapted)
+            each.metric, each.cuts = entry["metric"], entry.get("cuts", [])
+            if entry["state"]["mode"] == each.scheduler.mode:
+                vars(each.scheduler).update({key: entry["state"][key] for key in torch_schedulers.PLATEAU_PROGRESS})
+            if len(track.adapted) == len(state["schedulers"]) == 1:  # Exact, and all that format 1 can tell.
+                rates = torch_schedulers.from_plain(state["rates"][0], track.rates)
+            else:
+                rates = [rate * cut for rate, cut in zip(track.rates, each.cuts, strict=False)]
+            track.rates[: len(rates)] = rates
+
+    def follow_functions(self) -> None:
+        """After `load_state_dict`, let the script's functions give the coming rates, as they will all later ones."""
+        for track in self._tracks:
+            # With several schedulers, another may have moved the rates since the function gave them.
+            if len(track.adapted) == 1 and (rates := torch_schedulers.rates_by_function(track.adapted[0].scheduler)):
+                track.rates[:] = rates
+
     def state_dict(self) -> dict[str, Any]:
         """The state of torch's schedulers, as plain data. Pure schedules have none."""
-        schedulers = [
-            {"kind": type(each.scheduler).__name__, "state": each.scheduler.state_dict(), "metric": each.metric}
-            for each in self._adapted
-        ]
+        schedulers = [each.state_dict() for each in self._adapted]
         rates = [track.rates for track in self._tracks if track.adapted]
         return {"schedulers": torch_schedulers.to_plain(schedulers), "rates": torch_schedulers.to_plain(rates)}
 
@@ -224,7 +262,6 @@ class LearningRates:
         for track in self._tracks:
             track.cover_groups()
         for each, entry in zip(self._adapted, state["schedulers"], strict=True):
-            each.scheduler.load_state_dict(torch_schedulers.from_plain(entry["state"], each.scheduler.state_dict()))
-            each.metric = entry["metric"]
+            each.load_state_dict(entry)
         for track, rates in zip((track for track in self._tracks if track.adapted), state["rates"], strict=True):
             track.rates[: len(rates)] = torch_schedulers.from_plain(rates, track.rates)

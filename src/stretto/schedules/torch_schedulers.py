@@ -1,15 +1,81 @@
-"""Everything that depends on the insides of torch's schedulers."""
+"""Everything that depends on the insides of torch's schedulers, and of those that are made like them."""
 
+import inspect
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ChainedScheduler, CyclicLR, LRScheduler, OneCycleLR, SequentialLR
+from torch.optim.lr_scheduler import (
+    ChainedScheduler,
+    CyclicLR,
+    LambdaLR,
+    LRScheduler,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    SequentialLR,
+)
 
 from stretto.errors import ConfigError
+
+
+def is_stepped(value: object) -> bool:
+    """Whether it is a scheduler in torch's manner, whatever it derives from."""
+    return not isinstance(value, type) and hasattr(value, "optimizer") and callable(getattr(value, "step", None))
+
+
+def moves(scheduler: Any, optimizer: Optimizer) -> bool:
+    """A wrapper that is no Optimizer has its scheduler built on the one inside it, whose groups it shares."""
+    return scheduler.optimizer is optimizer or scheduler.optimizer.param_groups[0] is optimizer.param_groups[0]
+
+
+class Stepper:
+    """Calls a scheduler's `step` with what its signature asks for.
+
+    Attributes:
+        needs_metric: It can't be stepped without a new evaluation.
+        watches: It takes the evaluation's metric, when there is one.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        by_updates = getattr(scheduler, "t_in_epochs", True) is False
+        self._scheduler, self._method = scheduler, "step_update" if by_updates else "step"
+        parameters = inspect.signature(getattr(scheduler, self._method)).parameters.values()
+        required = [each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
+        self._keyword = next((each.name for each in parameters if each.name in ("metric", "metrics")), None)
+        self.needs_metric = isinstance(scheduler, ReduceLROnPlateau) or required[:1] in (["metric"], ["metrics"])
+        self._is_told = bool(required)
+        holds_plateau = any(isinstance(each, ReduceLROnPlateau) for each in vars(scheduler).values())
+        self.watches = self.needs_metric or (holds_plateau and self._keyword is not None)
+
+    def __call__(self, count: int, metric: float | None) -> None:
+        step = getattr(self._scheduler, self._method)
+        if self.needs_metric:
+            step(metric)
+        else:
+            step(*[count] * self._is_told, **({self._keyword: metric} if self._keyword and self.watches else {}))
+
+
+def state_of(scheduler: Any) -> dict[str, Any]:
+    return dict(scheduler.state_dict()) if hasattr(scheduler, "load_state_dict") else {}
+
+
+def rates_by_function(scheduler: Any) -> list[Any] | None:
+    """The present rates of a LambdaLR, whose functions come from the script and may have changed since a save."""
+    if type(scheduler) is SequentialLR:
+        return rates_by_function(scheduler._schedulers[bisect_right(scheduler._milestones, scheduler.last_epoch)])
+    if type(scheduler) is not LambdaLR or len(scheduler.lr_lambdas) != len(scheduler.optimizer.param_groups):
+        return None
+    if not all(inspect.isfunction(each) or isinstance(each, partial) for each in scheduler.lr_lambdas):
+        return None
+    first, again = ([function(scheduler.last_epoch) for function in scheduler.lr_lambdas] for _ in range(2))
+    if first != again:  # A function that draws or counts has no one rate for a step.
+        return None
+    return [base * factor for base, factor in zip(scheduler.base_lrs, first, strict=True)]
 
 
 def _members(scheduler: LRScheduler) -> Iterator[LRScheduler]:
@@ -97,13 +163,17 @@ def from_plain(saved: Any, live: Any) -> Any:
 
 
 _PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "verbose", "lr_lambdas"}
+_OTHERS_PROGRESS = {"metric", "restore_lr", "step_t", "last_lr"}
+PLATEAU_PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter")
 
 
 def arguments_of(scheduler: object) -> dict[str, Any]:
     """What a torch scheduler was built with, as opposed to how far it has come. Nothing, for any other object."""
-    if not isinstance(scheduler, LRScheduler):
+    if not is_stepped(scheduler):
         return {}
-    state = vars(scheduler).items()
+    moving = () if isinstance(scheduler, LRScheduler) else _OTHERS_PROGRESS
+    state = [(key, value) for key, value in vars(scheduler).items() if key not in moving]
     own = {key: to_plain(value) for key, value in state if key not in _PROGRESS and key[0] != "_" and _is_data(value)}
+    own |= {key: arguments_of(each) for key, each in state if type(each).__module__ == LRScheduler.__module__}
     own["milestones"] = own.get("milestones", getattr(scheduler, "_milestones", None))
     return own | {"members": [arguments_of(member) for member in getattr(scheduler, "_schedulers", ())]}

@@ -1,0 +1,179 @@
+"""The state that optimizers and schedulers keep in attributes, and leave out of their `state_dict`.
+
+It is found by watching: whatever is no longer as it was when the run was built is saved. The rest is the script's.
+"""
+
+import inspect
+import random
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from stretto.checkpoint.codec import encode
+from stretto.checkpoint.portable import Portable
+from stretto.errors import CheckpointError
+
+Route = tuple[str | int, ...]
+"""The attributes, indices and keys that lead to a value."""
+
+_DEEPEST = 6
+_TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_warned_capturable_if_run_uncaptured")
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def is_optimizer(value: object) -> bool:
+    """Whether it has an optimizer's methods, whatever it derives from."""
+    needed = ("param_groups", "state", "step", "state_dict", "load_state_dict")
+    return not isinstance(value, type) and all(hasattr(value, name) for name in needed)
+
+
+class Attributes:
+    """Those of one object, and of the helpers inside it.
+
+    Args:
+        others: Objects that are saved in their own right.
+    """
+
+    def __init__(self, root: object, others: Sequence[object], portable: Portable) -> None:
+        self._root, self._others = root, [each for each in others if each is not root]
+        found = dict(self._walk())
+        self._routes = set(found)
+        self._as_built = {route: _fingerprint(each, portable) for route, each in found.items() if _is_data(each)}
+        self._choices = {route: each for route, each in found.items() if isinstance(each, Enum)}
+        self.inner_optimizers = [each for route, each in found.items() if route and is_optimizer(each)]
+
+    def capture(self, portable: Portable) -> dict[Route, Any]:
+        moved = {}
+        for route, value in self._walk():
+            if isinstance(value, Enum) and isinstance(self._choices.get(route), type(value)):
+                if value is not self._choices[route]:
+                    moved[route] = value.name
+            elif _is_data(value):
+                mark = _fingerprint(value, portable)
+                if mark is None or mark != self._as_built.get(route):
+                    moved[route] = portable.packed(value)
+            elif isinstance(value, _GENERATORS) and route in self._routes:
+                moved[route] = _generator_state(value)
+            elif self._is_lost(route, value):
+                raise CheckpointError(
+                    f"{type(self._root).__name__} made a {type(value).__name__} at {'/'.join(map(str, route))} during "
+                    "the run, which can't be stored: nothing is ever pickled. Make it in __init__, or keep plain "
+                    "values and tensors there."
+                )
+        return moved
+
+    def _is_lost(self, route: Route, value: object) -> bool:
+        """Whether it is an object that neither the script nor its owner's `load_state_dict` would make again."""
+        if route in self._routes or not (_is_helper(value) or isinstance(value, _GENERATORS)):
+            return False
+        loads = getattr(self._root, "load_state_dict", None)
+        may_be_remade = loads is not None and not loads.__module__.startswith("torch.") and len(route) == 1
+        return isinstance(value, _GENERATORS) or not may_be_remade
+
+    def restore(self, saved: Mapping[Route, Any], portable: Portable) -> None:
+        holders = {route: _children(each) for route, each in self._walk() if not _is_data(each)}
+        if lost := ["/".join(map(str, route)) for route in saved if holders.get(route[:-1]) is None]:
+            warnings.warn(
+                f"The saved {', '.join(lost[:6])} of {type(self._root).__name__} is dropped, because neither its "
+                "__init__ nor its load_state_dict makes the object that held it. Make that object in __init__.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        for route, packed in saved.items():
+            if (holder := holders.get(route[:-1])) is None:
+                continue
+            value = portable.unpacked(packed)
+            live = holder.get(route[-1]) if isinstance(holder, dict) else dict(enumerate(holder)).get(route[-1])  # type: ignore[arg-type]
+            if isinstance(live, Enum) and isinstance(value, str):
+                value = type(live)[value]
+            if isinstance(live, _GENERATORS):
+                _set_generator_state(live, value)
+            elif isinstance(live, dict) and isinstance(value, dict):  # It may be a defaultdict or a Counter.
+                live.clear()
+                dict.update(live, value)
+            elif not isinstance(holder, tuple):
+                holder[route[-1]] = value
+
+    def _walk(self) -> Iterator[tuple[Route, Any]]:
+        seen, waiting = set(map(id, self._others)), deque[tuple[Route, Any]]([((), self._root)])
+        while waiting:
+            route, value = waiting.popleft()
+            if _is_data(value):
+                yield route, value
+            elif id(value) not in seen:
+                seen.add(id(value))
+                yield route, value
+                if len(route) < _DEEPEST and (children := _children(value)) is not None:
+                    items = children.items() if isinstance(children, dict) else enumerate(children)
+                    optimizer = is_optimizer(value)
+                    waiting.extend(
+                        ((*route, key), item)
+                        for key, item in items
+                        if isinstance(key, (str, int))
+                        and not (optimizer and (key in _TORCHS_OWN or str(key).startswith("_optimizer_")))
+                    )
+
+
+def _children(value: Any) -> Any:
+    if isinstance(value, (dict, list, tuple)):
+        return value
+    return vars(value) if _is_helper(value) else None
+
+
+def _is_helper(value: object) -> bool:
+    """Whether it is an object that may keep state for its owner, unlike a function, a model, a loader or a file."""
+    module = type(value).__module__
+    if inspect.isroutine(value) or isinstance(value, (type, nn.Module, Tensor, Enum)) or not hasattr(value, "__dict__"):
+        return False
+    if isinstance(value, (Dataset, DataLoader)):
+        return False
+    package = module.partition(".")[0]
+    return module.startswith("torch.optim") or not (
+        package in ("torch", "stretto") or package in sys.stdlib_module_names
+    )
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return all(_is_data(key) and _is_data(item) for key, item in value.items())
+    if type(value) in (list, tuple, set, deque):
+        return all(map(_is_data, value))  # type: ignore[call-overload]
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.dtype.kind in "biufc"
+    return value is None or isinstance(value, (int, float, str, bytes, Tensor, torch.Size, torch.dtype))
+
+
+def _fingerprint(value: Any, portable: Portable) -> str | None:
+    """None if it holds a tensor or an array, which is saved without being read to see whether it has changed."""
+    tensors: list[Tensor] = []
+
+    def put(path: object, tensor: Tensor) -> str:
+        tensors.append(tensor)
+        return ""
+
+    with suppress(CheckpointError):  # The save names it, with its path.
+        tree = encode(portable.packed(value), put)
+        return None if tensors else repr(tree)
+    return None
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

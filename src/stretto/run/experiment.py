@@ -1,0 +1,120 @@
+"""The loss, the order of the data and the model's make-up. A resume carries on when these change, but says so."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from torch import nn
+from torch.utils.data import RandomSampler, SequentialSampler
+
+from stretto.modules import plain_name, uncompiled
+from stretto.reporting.describe import plain
+from stretto.run.description import ABSENT, differences, spelt
+from stretto.run.settings import Settings
+
+_MOST_LISTED = 12
+_SCALARS = (bool, int, float, str)
+# Lazy layers fill in their sizes, and the shapes of the weights are checked anyway.
+_NOT_OF_A_LAYER = {"inplace", "training", "device", "dtype", "in_features", "in_channels", "num_features"}
+# Where the model came from, and how it is run or exported.
+_NOT_OF_A_CONFIG = {
+    *("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "name_or_path"),
+    *("peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping", "runtime_config"),
+}
+
+
+def describe_experiment(settings: Settings) -> dict[str, Any]:
+    return {
+        "loss": _loss(settings.loss),
+        "loss_over": settings.loss_over,
+        "train_dataloader": _order(settings.train_dataloader),
+        "model": _layers(settings.model),
+        "config": _configs(settings.model),
+    }
+
+
+def warn_of_changes(stored: Mapping[str, Any], present: Mapping[str, Any], source: object) -> None:
+    lines = [
+        f"{spelt(tuple(step for step in path if step != ''))}: was {before}, is now {now}"
+        for path, before, now in differences(dict(stored), dict(present))
+        # An option that only one side knows came with a new release of a library. A layer is no option.
+        if ABSENT not in (before, now) or (path[0] == "model" and len(path) == 2)
+    ]
+    if lines:
+        more = [f"and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
+        warnings.warn(
+            f"The run carries on from '{source}', which was saved with other settings:\n  "
+            + "\n  ".join(lines[:_MOST_LISTED] + more)
+            + "\nIf this is a new experiment, choose a new run_dir.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _loss(loss: Any) -> Any:
+    if isinstance(loss, nn.Module):
+        weights = {name: plain(each) for name, each in loss._buffers.items() if name in ("weight", "pos_weight")}
+        return _layers(loss) | weights
+    if getattr(loss, "__name__", None) == "<lambda>":  # With no name to go by, what it mentions has to do.
+        numbers = [repr(each) for each in loss.__code__.co_consts if isinstance(each, _SCALARS)]
+        return f"a lambda of {', '.join([*loss.__code__.co_names, *numbers])}"
+    return plain(loss)
+
+
+def _order(loader: Any) -> dict[str, Any]:
+    sampler = getattr(loader, "sampler", None)
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", sampler)
+    shuffle = getattr(loader, "shuffle", getattr(sampler, "shuffle", None))
+    if type(sampler) in (RandomSampler, SequentialSampler):
+        shuffle = type(sampler) is RandomSampler
+    elif not isinstance(shuffle, bool):
+        shuffle = sampler is not None and type(sampler).__name__
+    return {"shuffle": shuffle}
+
+
+def _layers(model: nn.Module) -> dict[str, Any]:
+    """Each module's class, and the plain constructor arguments that it keeps under their names."""
+    found = {}
+    for name, module in model.named_modules():
+        if uncompiled(module) is module:
+            kind = getattr(module, "cls_to_become", None) or type(module)
+            kind = next(each for each in kind.__mro__ if "FSDP" not in each.__name__)
+            kept = {key: vars(module)[key] for key in _arguments(kind) if key in vars(module)}
+            options = {key: plain(value) for key, value in kept.items() if _is_option(value)}
+            found[plain_name(name)] = {"class": kind.__name__, **options}
+    return found
+
+
+def _is_option(value: object) -> bool:
+    if inspect.isroutine(value):
+        return True
+    return all(map(_is_option, value)) if isinstance(value, tuple) else value is None or isinstance(value, _SCALARS)
+
+
+@cache
+def _arguments(kind: type) -> list[str]:
+    names: list[str] = []
+    for each in kind.__mro__:
+        with suppress(KeyError, TypeError, ValueError):  # It has no constructor, or none that Python can read.
+            names += inspect.signature(vars(each)["__init__"]).parameters
+    return sorted(set(names) - _NOT_OF_A_LAYER)
+
+
+def _configs(model: nn.Module) -> dict[str, Any]:
+    """Those of Hugging Face models and PEFT adapters, under the first module that holds each."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, module in model.named_modules():
+        adapters = vars(module).get("peft_config")
+        for key, config in {"": vars(module).get("config"), **(adapters if isinstance(adapters, dict) else {})}.items():
+            if hasattr(config, "save_pretrained") and id(config) not in found:
+                found[id(config)] = f"{plain_name(name)}.{key}".strip("."), _settings_of(plain(config.to_dict()))
+    return dict(found.values())
+
+
+def _settings_of(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _settings_of(each) for key, each in config.items() if key[:1] != "_" and key not in _NOT_OF_A_CONFIG}
