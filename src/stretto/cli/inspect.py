@@ -30,13 +30,12 @@ def inspect(
 
 
 def _summary(folder: RunFolder) -> dict[str, Any]:
-    abandoned = folder.is_abandoned()
-    facts, lines, checkpoints = folder.facts(), list(folder.lines()), folder.checkpoints()
+    facts, lines, checkpoints = folder.facts(), list(folder.lines()) or [{}], folder.checkpoints()
     status, reason = facts.get("status"), facts.get("reason")
-    if status == "running" and abandoned and folder.is_abandoned():  # Before and after, or it may just have ended.
-        status, reason = "killed", "no process holds the run, and it left no last word"
-    elif not isinstance(status, str):
+    if not isinstance(status, str):
         status, reason = "unknown", "run.json is missing or damaged"
+    # A phase that is seldom due is missing from most lines.
+    training = {name: value for line in lines for name, value in line.items() if name.startswith("train/")}
     evaluations = (_numbers(line, "eval/") for line in reversed(lines))
     return {
         "run_dir": str(folder.place),
@@ -44,8 +43,9 @@ def _summary(folder: RunFolder) -> dict[str, Any]:
         "reason": reason,
         "progress": _progress(lines[-1], checkpoints),
         "max_duration": dig(facts, "settings", "max_duration"),
+        "config": dig(facts, "settings", "config") or {},
         "resumes": len(facts["resumes"]) if isinstance(facts.get("resumes"), list) else 0,
-        "metrics": _numbers(lines[-1], "train/") | next(filter(None, evaluations), {}),
+        "metrics": _numbers(training) | next(filter(None, evaluations), {}),
         "best": _best(folder.best_policy(), checkpoints, lines),
         "checkpoints": [_described(each) for each in checkpoints],
         "set_aside": folder.set_aside(),
@@ -99,6 +99,8 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     whole = {name: round(value or 0) for name, value in summary["progress"].items()}
     counters = (f"{name} {value:,}" for name, value in whole.items() if value or name == "batch")
     yield "Progress", ", ".join(counters) + (f" (to {summary['max_duration']})" if summary["max_duration"] else "")
+    if summary["config"]:
+        yield "Config", json.dumps(summary["config"], ensure_ascii=False)
     if summary["resumes"]:
         yield "Resumes", str(summary["resumes"])
     if summary["metrics"]:

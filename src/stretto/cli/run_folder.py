@@ -1,8 +1,6 @@
 """Reads a run's folder without torch and without changing it. The run may be live, damaged or remote."""
 
-import errno
-import os
-import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -11,8 +9,11 @@ from typing import Any
 from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
-from stretto.reporting.history import FACTS, METRICS, as_object, recorded_facts, recorded_text
+from stretto.reporting.history import FACTS, METRICS, as_object, recorded_text
+from stretto.reporting.liveness import current_facts
 from stretto.storage import Place
+
+_RECENT_LINES = 100
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class RunFolder:
         return self.place.explaining(f"'{self.place}' can't be read")
 
     def facts(self) -> dict[str, Any]:
-        return recorded_facts(self.place)
+        return current_facts(self.place)
 
     def best_policy(self) -> tuple[str, str] | None:
         """The metric and the mode that the run keeps its best checkpoint by."""
@@ -45,25 +46,14 @@ class RunFolder:
         metric = dig(policy, "best")
         return (metric, "max" if dig(policy, "mode") == "max" else "min") if isinstance(metric, str) else None
 
-    def is_abandoned(self) -> bool:
-        """Whether it is certain that no process holds the run. Taking the lock to see could fail one that starts."""
-        if self.place.remote is not None or sys.platform == "win32":
-            return False
-        try:
-            with open((self.place / ".lock").path, "rb") as file:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-        except OSError as error:
-            return error.errno == errno.ENOENT
-        return True
-
     def lines(self) -> Iterator[dict[str, Any]]:
-        """The metrics lines that hold an evaluation, and the last whole line. Others aren't worth parsing."""
-        recent = [b"", b""]  # The very last may be half written.
+        """The metrics lines that hold an evaluation, and the last whole ones. Others aren't worth parsing."""
+        recent: deque[bytes] = deque(maxlen=_RECENT_LINES)
         for line in filter(None, recorded_text(self.place)):
-            recent = [recent[1], line]
+            recent.append(line)
             if b'"eval/' in line:
                 yield as_object(line)
-        yield as_object(recent[1]) or as_object(recent[0])
+        yield from filter(None, map(as_object, recent))  # The very last may be half written.
 
     def checkpoints(self) -> list[Saved]:
         """Each one, oldest first, with its files held against their checksums."""

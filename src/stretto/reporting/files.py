@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import tempfile
+import threading
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
@@ -23,6 +24,7 @@ from stretto.reporting.history import (
     recorded_facts,
     recorded_lines,
 )
+from stretto.reporting.liveness import Heartbeat, is_locked
 from stretto.storage import SET_ASIDE, Place
 
 _encode = json.JSONEncoder(allow_nan=False).encode
@@ -42,6 +44,8 @@ class RunFiles:
         self._folder, self._settings = folder, settings
         self._facts: dict[str, Any] = {}
         self._metrics: BinaryIO | None = None
+        self._heartbeat: Heartbeat | None = None
+        self._changing_facts = threading.Lock()
         self._uploaded = 0
         self.length = 0
 
@@ -69,7 +73,8 @@ class RunFiles:
         if resumed_at:
             self._facts["resumes"].append({"batch": resumed_at, "time": _now(), "checkpoint": resumed_from})
         versions = {"stretto": __version__, "torch": torch.__version__, "python": platform.python_version()}
-        self._write_facts(status="running", reason=None, settings=self._settings, versions=versions)
+        beat = None if is_locked(self._folder) else _now()
+        self._write_facts(status="running", reason=None, heartbeat=beat, settings=self._settings, versions=versions)
         with self._writing():
             self._join_parts()
             self._metrics, self._uploaded = self._open_metrics(), 0
@@ -82,6 +87,8 @@ class RunFiles:
                 )
             self.length = found
             self._metrics.truncate(self.length)
+        if beat is not None:
+            self._heartbeat = Heartbeat(lambda: self._write_facts(heartbeat=_now()))
 
     def write(self, line: Mapping[str, Any]) -> None:
         assert self._metrics is not None
@@ -118,6 +125,7 @@ class RunFiles:
 
     def close(self, status: str, reason: str, progress: Mapping[str, Any]) -> None:
         assert self._metrics is not None
+        self._stop_heartbeat()
         with self._writing(), self._metrics:
             self._uploaded = 0
             self.flush()
@@ -127,6 +135,7 @@ class RunFiles:
 
     def abandon(self) -> None:
         """Let go of the log, and write nothing more."""
+        self._stop_heartbeat()
         if self._metrics is not None:
             with suppress(OSError):
                 self._metrics.close()
@@ -139,6 +148,10 @@ class RunFiles:
                 self._join_parts()
             self._facts.setdefault("settings", self._settings)
             self._write_facts(status="finished", reason="max_duration", progress=progress)
+
+    def _stop_heartbeat(self) -> None:
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
 
     def _writing(self) -> AbstractContextManager[None]:
         return self._folder.explaining(
@@ -176,8 +189,8 @@ class RunFiles:
         return facts if isinstance(facts.get("resumes", []), list) else {}
 
     def _write_facts(self, **changes: Any) -> None:
-        self._facts |= changes
-        with self._writing():
+        with self._changing_facts, self._writing():
+            self._facts |= changes
             (self._folder / FACTS).replace(json.dumps(self._facts, indent=2).encode() + b"\n")
 
 

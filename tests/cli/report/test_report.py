@@ -3,11 +3,12 @@ import re
 import subprocess
 import sys
 import warnings
+from itertools import pairwise
 
 import pytest
 import torch
 
-from stretto import Event
+from stretto import Callback, Event
 from stretto.cli import main
 from tests.cli.report.browser import PROGRAM, chromium
 from tests.support import Watch, batches, make_trainer, metrics_lines
@@ -98,9 +99,9 @@ def test_the_page_draws_the_logged_values_and_marks_on_each_axis_with_no_request
 
     browser.click("[name=log]")
     assert browser.run("document.querySelector('.plot').layout.yaxis.type") == "log"
-    browser.click("input[data-run='1']")
-    assert list(traces(browser)) == ["plain · train/loss", "plain · eval/loss"]
-    assert browser.texts("#differing tbody tr > *") == ["callbacks", "[]", '["Watch"]', "precision", "fp32", "fp16"]
+    browser.click("#legend label:last-child")
+    assert set(traces(browser)) == {"plain · train/loss", "plain · eval/loss", "best of plain · eval/loss"}
+    assert browser.texts("#runs .setting") == ["precision", "callbacks", "fp32", "[]", "fp16", '["Watch"]']
     assert browser.requests() == [page.as_uri()] and browser.problems() == []
 
 
@@ -108,23 +109,102 @@ def test_the_page_draws_the_logged_values_and_marks_on_each_axis_with_no_request
 def test_users_text_stays_text_and_the_page_fits_its_window(browser, tmp_path, width):
     name, lines = "<b onclick=a()>$x$ &amp; %{y}", [line(batch, **{f"eval/{ODD}": batch}) for batch in (1, 2, 3)]
     odd = write_run(tmp_path / name, lines, status=ODD, reason=ODD, settings={ODD: ODD, "same": ODD})
-    page = report(tmp_path, odd, write_run(tmp_path / "other", lines[:1], settings={"same": ODD}))
+    page = report(
+        tmp_path,
+        odd,
+        write_run(tmp_path / "other", lines[:1], settings={"same": ODD}),
+        "--best",
+        f"eval/{ODD}",
+        "--mode",
+        "max",
+    )
     browser.open(page, width)
-    assert browser.texts("main h2")[0] == browser.texts("#runs thead th")[-1] == f"eval/{ODD}"
+    assert browser.texts("main h2")[0] == f"eval/{ODD}" and f"Best eval/{ODD}" in browser.texts("#runs thead th")
+    assert browser.texts("#verdict")[0].startswith(f"{name} has the highest eval/{ODD}: 3.0000, at batch 3.")
     assert browser.texts("#runs label") == [name, "other"]
-    assert browser.texts("#runs .status")[0] == ODD + ODD
-    assert browser.texts("#differing tbody tr > *")[:2] == [ODD, ODD] and browser.texts("#shared td") == [ODD]
-    browser.run("Plotly.Fx.hover(document.querySelector('.plot'), [{curveNumber: 0, pointNumber: 1}])")
+    assert browser.texts("#runs td.status")[0] == ODD + ODD
+    assert browser.texts("#runs .setting")[:2] == [ODD, ODD] and browser.texts("#shared td") == [ODD]
+    browser.run("Plotly.Fx.hover(document.querySelector('.plot'), [{curveNumber: 2, pointNumber: 1}])")
     assert browser.texts(".hovertext") == [f"{name} · eval/{ODD}2 at batch 2"]
     assert browser.run("document.querySelectorAll('img, [onclick]').length") == 0
     assert browser.run("document.documentElement.scrollWidth") <= width
     assert browser.requests() == [page.as_uri()] and browser.problems() == []
 
 
+def test_twenty_runs_are_ranked_by_their_best_value_and_each_has_a_line_of_its_own(browser, tmp_path):
+    folders = []
+    for number in range(20):
+        top = (7 * number % 20) / 20
+        lines = [line(batch, **{"eval/loss": 1, "eval/f1": top - (batch not in (2, 3))}) for batch in (1, 2, 3, 4)]
+        settings = {"checkpoints": {"best": "eval/f1", "mode": "max"}, "seed": 0, "rate": number}
+        settings |= {f"knob{index}": number % index for index in range(2, 7)} | {"config": {"rate": number}}
+        folders.append(write_run(tmp_path / f"r{number}", lines, settings=settings))
+    browser.open(report(tmp_path, *folders))
+    order = sorted(range(20), key=lambda number: -(7 * number % 20))
+    assert browser.texts("#runs label") == [f"r{number}" for number in order]
+    assert browser.texts("#verdict") == ["r17 has the highest eval/f1: 0.9500, at batch 2. r14 is 0.05 behind."]
+    assert browser.texts("#runs thead th")[2:5] == ["Best eval/f1", "At batch", "config.rate\nrate"]
+    assert browser.texts("#runs tbody tr:last-child td")[1:4] == ["0.0000", "2", "0"]
+    assert browser.texts("#differing thead th")[-1] == "knob6" and browser.texts("main h2")[0] == "eval/f1"
+
+    lines = "[...document.querySelector('.plot').querySelectorAll('.js-line')]"
+    assert len(set(browser.run(f"{lines}.map((each) => each.style.stroke + each.style.strokeDasharray)"))) == 20
+    browser.run("document.querySelector('#legend [data-focus=\"1\"]').dispatchEvent(new Event('mouseenter'))")
+    assert browser.run(f"{lines}.map((each) => getComputedStyle(each.closest('.trace')).opacity)").count("1") == 1
+    assert browser.problems() == []
+
+
+def test_each_phases_loss_is_drawn_with_its_evaluation(tmp_path):
+    names = ["train/critic/loss", "train/critic/loss/penalty", "train/maker/loss", "eval/critic/loss"]
+    page = report(tmp_path, write_run(tmp_path / "run", [line(1, **dict.fromkeys(names, 1))]))
+    assert [(chart["title"], [each["name"] for each in chart["series"]]) for chart in data_of(page)["charts"]] == [
+        ("Loss of critic", ["train/critic/loss", "eval/critic/loss"]),
+        ("Loss of maker", ["train/maker/loss"]),
+        ("train/critic/loss/penalty", ["train/critic/loss/penalty"]),
+    ]
+    assert "Last train/maker/loss" in page.read_text("utf-8")
+
+
+def test_images_and_tables_are_shown_by_step_and_their_text_stays_text(browser, tmp_path):
+    class Samples(Callback):
+        def batch_end(self, state, logger):
+            logger.log_images("pictures", torch.zeros(1, 5, state.step))
+            logger.log_table(ODD, [{ODD: ODD, "step": state.step}])
+
+    run = tmp_path / "run"
+    make_trainer(callbacks=[Samples()], run_dir=run).fit()
+    min((run / "media" / "pictures").iterdir()).unlink()
+    browser.open(page := report(tmp_path, run))
+    width = "(shown = document.querySelector('figure img')).decode().then(() => shown.naturalWidth)"
+    slide = "for (each of media.querySelectorAll('input')) each.value = {}, each.dispatchEvent(new Event('input'))"
+    for step in (4, 2):
+        assert (browser.run(width), browser.texts("figure :is(th, td)")) == (step, [ODD, "step", ODD, str(step)])
+        browser.run(slide.format(1))
+    browser.run(slide.format(0))
+    assert browser.texts("figure .note") == ["The file is lost or damaged."]
+    assert browser.texts("#media h2") == [f"{ODD}batch 1", "picturesbatch 1"]
+    assert browser.run("document.querySelectorAll('img').length") == 0
+    assert {url for url in browser.requests() if not url.startswith("data:")} == {page.as_uri()}
+    assert browser.problems() == []
+
+
+def test_many_steps_of_media_are_thinned_but_for_the_best_and_no_other_file_is_read(tmp_path):
+    def entry(step, file=None):
+        file = file or f"media/t/{step:012}-{0:012}.json"
+        return {"name": "t", "kind": "table", "step": step, "count": 1, "file": file}
+
+    lines = [line(step, **{"eval/loss": abs(step - 333), "media_files": [entry(step)]}) for step in range(1, 1001)]
+    run = write_run(tmp_path / "run", [*lines, line(1001, media_files=[entry(1001, "../private.json"), 7])])
+    (tmp_path / "private.json").write_text('[{"a": 1}]')
+    steps = [frame["step"] for frame in data_of(report(tmp_path, run))["media"][0]["series"][0]["frames"]]
+    assert len(steps) == 50 and {1, 333, 1000} <= set(steps) and steps[-1] == 1000
+    assert max(later - earlier for earlier, later in pairwise(steps)) <= 32
+
+
 def test_a_run_with_no_lines_or_no_finite_value_still_gives_a_page(browser, tmp_path):
     lost = write_run(tmp_path / "lost", [line(1, **{"train/loss": None, "loss_scale": None})])
     browser.open(report(tmp_path, lost))
-    assert traces(browser)["non-finite"][0] == [1] and browser.texts("#runs td")[-1] == "non-finite"
+    assert traces(browser)["non-finite"][0] == [1] and "non-finite" in browser.texts("#runs td")
     browser.open(report(tmp_path, write_run(tmp_path / "new", [], status="running")))
     assert browser.texts(".note")[0] == "new has logged nothing yet." and browser.problems() == []
 
@@ -180,11 +260,13 @@ finally:
 
 
 def test_mistakes_are_named_and_overwrite_nothing(tmp_path, capsys, monkeypatch):
-    run, page = write_run(tmp_path / "runs" / "a", [line(1)]), tmp_path / "page.html"
+    run, page = write_run(tmp_path / "runs" / "a", [line(1, score=1)]), tmp_path / "page.html"
     for arguments, message in [
         ((tmp_path / "absent", "-o", page), "absent' does not exist"),
         ((run.parent, "-o", page), f"Name runs in it, such as '{run}'"),
         ((run, "-o", run / "run.json"), "is no HTML file"),
+        ((run, "-o", page, "--best", "absent"), "No run has logged 'absent'. Give --best one that they have: score"),
+        ((run, "-o", page, "--best", "score"), "Add --mode min or --mode max"),
         ((run, "-o", run), "is no HTML file"),
         ((run, "-o", run / "run.json" / "page.html"), "can't be written"),
     ]:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stretto.cli.report.runs import THROUGHPUT, Run
+from stretto.cli.report.runs import THROUGHPUT, Goal, Run, is_training_loss
 from stretto.cli.report.thinning import AXES, Curve, Point, Position
 
-_LOSSES = ("train/loss", "eval/loss")
+_MOST_PAIRED = 3  # With more runs, dashes are needed to tell the runs apart.
 _OPTIMIZATION = {
     "lr": "Learning rate",
     "loss_scale": "Loss scale",
@@ -14,7 +14,7 @@ _OPTIMIZATION = {
 }
 
 
-def chart_data(runs: Sequence[Run]) -> dict[str, Any]:
+def chart_data(runs: Sequence[Run], goal: Goal | None) -> dict[str, Any]:
     return {
         "runs": [
             {
@@ -31,23 +31,31 @@ def chart_data(runs: Sequence[Run]) -> dict[str, Any]:
                 "scale": names[0] == "loss_scale",
                 "fromZero": names[0] in ("lr", *THROUGHPUT),
                 "series": [
-                    _series(index, name, run.curves[name])
+                    _series(index, name, run.curves[name], run.best(goal) if goal and goal.metric == name else None)
                     for name in names
                     for index, run in enumerate(runs)
                     if name in run.curves
                 ],
             }
-            for title, names in _charts(runs)
+            for title, names in _charts(runs, goal)
         ],
     }
 
 
-def _charts(runs: Sequence[Run]) -> list[tuple[str, tuple[str, ...]]]:
-    """The two losses together; then evaluation, optimization and everything else, a chart each."""
+def _charts(runs: Sequence[Run], goal: Goal | None) -> list[tuple[str, tuple[str, ...]]]:
+    """The deciding metric; each loss with its evaluation's; then evaluation, optimization and the rest."""
     names = dict.fromkeys(name for run in runs for name in run.curves if not _repeats_the_rate(run, name))
+    charts: list[tuple[str, tuple[str, ...]]] = []
+    for loss in dict.fromkeys(["train/loss", *filter(is_training_loss, names)]):
+        pair = tuple(name for name in (loss, "eval" + loss.removeprefix("train")) if name in names)
+        if len(runs) > _MOST_PAIRED:
+            charts += [(name, (name,)) for name in pair]
+        elif pair:
+            charts.append(("Loss" if loss == "train/loss" else f"Loss of {loss.split('/')[1]}", pair))
+    losses = {name for _, pair in charts for name in pair}
     order = dict.fromkeys([*(name for name in names if name.startswith("eval/")), *_OPTIMIZATION, *names])
-    alone = [(_OPTIMIZATION.get(name, name), (name,)) for name in order if name in names and name not in _LOSSES]
-    return [("Loss", _LOSSES), *alone] if names.keys() & _LOSSES else [*alone]
+    charts += [(_OPTIMIZATION.get(name, name), (name,)) for name in order if name in names and name not in losses]
+    return sorted(charts, key=lambda chart: goal is None or goal.metric not in chart[1])
 
 
 def _repeats_the_rate(run: Run, name: str) -> bool:
@@ -55,13 +63,14 @@ def _repeats_the_rate(run: Run, name: str) -> bool:
     return name.startswith("lr/") and "lr" in run.curves and run.curves[name].points() == run.curves["lr"].points()
 
 
-def _series(run: int, name: str, curve: Curve) -> dict[str, Any]:
+def _series(run: int, name: str, curve: Curve, best: Point | None) -> dict[str, Any]:
     exact = name.startswith(("eval/", "lr/")) or name in ("lr", "loss_scale")
     return {
         "run": run,
         "name": name,
         "evaluation": name.startswith("eval/"),
         "points": _columns(curve.points()),
+        "best": _columns([best] if best else []),
         "trend": _columns([] if exact else curve.trend()),
         "gaps": _columns(curve.gaps.counted()),
     }

@@ -11,7 +11,9 @@ import typer
 
 from stretto.cli.report import tables
 from stretto.cli.report.charts import chart_data
-from stretto.cli.report.runs import Run, read_runs
+from stretto.cli.report.media import media_data
+from stretto.cli.report.ranking import choose_goal, ranked
+from stretto.cli.report.runs import Goal, Run, read_runs
 from stretto.cli.report.thinning import AXES
 from stretto.errors import ConfigError
 from stretto.extras import require
@@ -23,33 +25,39 @@ _AXIS_TITLES = dict(zip(AXES, ("Batches", "Samples", "Tokens", "Time"), strict=T
 def report(
     run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="The runs to draw: paths or URLs.")],
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = "report.html",
+    best: Annotated[str | None, typer.Option("--best", metavar="METRIC", help="Rank by this, not by best=.")] = None,
+    mode: Annotated[str | None, typer.Option("--mode", metavar="min|max", help="Which end of it is best.")] = None,
 ) -> None:
-    """Draw one or more runs on an HTML page that works offline."""
+    """Rank and draw one or more runs on an HTML page that works offline."""
     require("plotly", "report", "stretto report")
     page = Place.of(output, "--output")
     # A forgotten file name must not cost a run its records: `--output runs/*` or `--output runs/a/run.json`.
     if page.exists() and not (page.is_file() and page.name.lower().endswith((".html", ".htm"))):
         raise ConfigError(f"--output '{output}' exists and is no HTML file. Name the page, such as report.html.")
-    html = _render(read_runs(run_dirs))
+    runs = read_runs(run_dirs)
+    goal = choose_goal(runs, best, mode)
+    html = _render(ranked(runs, goal), goal)
     with page.explaining(f"'{output}' can't be written", "Choose another --output."):
         page.parent.make_folder()
         page.replace(html.encode(errors="replace"))
     typer.echo(f"Wrote {typer.format_filename(output)}")
 
 
-def _render(runs: Sequence[Run]) -> str:
+def _render(runs: Sequence[Run], goal: Goal | None) -> str:
     from plotly.offline import get_plotlyjs
 
-    data = json.dumps(chart_data(runs), allow_nan=False, separators=(",", ":"))
+    contents = chart_data(runs, goal) | {"media": media_data(runs, goal)}
+    data = json.dumps(contents, allow_nan=False, separators=(",", ":"))
     return Template(_asset("page.html")).substitute(
         title=escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
-        summary=tables.summary(runs),
-        notes=tables.notes(runs),
+        verdict=tables.verdict(runs, goal),
+        summary=tables.summary(runs, goal),
+        notes=tables.notes(runs, goal),
         settings=tables.settings(runs),
         axes=_axis_choices(runs),
         data=data.replace("<", "\\u003c"),  # So that no name can end the script element, or open a comment in it.
         style=_asset("page.css"),
-        script=_asset("page.js"),
+        script=_asset("page.js") + _asset("media.js"),
         plotly=get_plotlyjs(),
     )
 

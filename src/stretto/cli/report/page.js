@@ -2,13 +2,42 @@
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const controls = document.getElementById("controls");
-const switches = [...document.querySelectorAll("input[data-run]")];
+const switches = data.runs.map((_, run) => document.getElementById(`run-${run}`));
+const DASHES = [[], [7, 4], [2, 3], [11, 3, 2, 3]];
+const SYMBOLS = ["circle", "square", "diamond", "triangle-up"];
+const FEW = 5; // With more runs than this on show, raw values and markers would bury the lines.
+
+const add = (parent, tag, properties) => parent.appendChild(Object.assign(document.createElement(tag), properties));
 
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
-function colour(run) {
+// The eye can tell about ten colours apart, so each further ten runs get another dash.
+function look(run) {
   const palette = css("--series").split(/\s+/);
-  return palette[run % palette.length];
+  const round = Math.floor(run / palette.length) % DASHES.length;
+  return { color: palette[run % palette.length], dashes: DASHES[round], symbol: SYMBOLS[round] };
+}
+
+const colour = (run) => look(run).color;
+
+function paint(swatch) {
+  const { color, dashes } = look(Number(swatch.dataset.run));
+  let at = 0;
+  const stops = dashes.map((length, index) => `${index % 2 ? "transparent" : color} ${at}px ${(at += length)}px`);
+  swatch.style.background = stops.length ? `repeating-linear-gradient(90deg, ${stops})` : color;
+}
+
+function addSwatch(parent, run) {
+  const swatch = add(parent, "i", { className: "swatch" });
+  swatch.dataset.run = run;
+  paint(swatch);
+}
+
+// Plotly makes a class of each trace's uid, so a style rule can fade the other runs with no redrawing.
+function focusOn(run) {
+  const rules = `.scatterlayer .trace:not([class*="run${run}x"]) { opacity: .1 !important; }
+    #legend label:not([data-focus="${run}"]) { opacity: .35; }`;
+  document.getElementById("focus").textContent = run === undefined || !switches[run].checked ? "" : rules;
 }
 
 // Plotly reads tags and entities in the names that it shows.
@@ -23,25 +52,32 @@ function horizontalAxis() {
 }
 
 function curves(chart, series, axis) {
-  const color = colour(series.run);
+  const { color, dashes, symbol } = look(series.run);
+  const dash = dashes.map((length) => `${length}px`).join() || "solid";
+  const few = switches.filter((each) => each.checked).length <= FEW;
   const trace = (columns, what, style) => ({
     x: axis.of(columns),
     y: columns.value,
+    run: series.run,
     name: literal(`${data.runs[series.run].name} · ${series.name}`),
     hovertemplate: `%{fullData.name}<br><b>%{y:.5~g}</b> ${what} ${axis.label}<extra></extra>`,
     mode: "lines",
-    line: { color, width: 1.8, shape: chart.scale ? "hv" : "linear" },
+    line: { color, dash, width: 1.8, shape: chart.scale ? "hv" : "linear" },
     ...style,
   });
   const count = series.points.value.length;
+  const star = { symbol: "star", size: 11, color, line: { color: css("--card"), width: 0.7 } };
+  const best = trace(series.best, "is the best, at", { mode: "markers", marker: star, cliponaxis: false });
+  best.meta = `best of ${best.name}`;
   if (series.evaluation || count === 1) {
-    const mode = count <= 60 ? "lines+markers" : "lines";
-    const line = { color, width: 1.5, dash: chart.paired ? "5px,4px" : "solid" };
-    const marker = { color: css("--card"), size: 7, line: { color, width: 2 } };
-    return [trace(series.points, "at", { mode, line, marker, cliponaxis: false })];
+    const mode = count <= (few ? 60 : 1) ? "lines+markers" : "lines";
+    const line = { color, width: 1.8, dash: chart.paired ? "5px,4px" : dash };
+    const marker = { symbol, color: css("--card"), size: 7, line: { color, width: 2 } };
+    return [trace(series.points, "at", { mode, line, marker, cliponaxis: false }), best];
   }
-  if (!series.trend.value.length) return [trace(series.points, "at")];
-  return [trace(series.points, "at", { opacity: 0.28, line: { color, width: 1 } }), trace(series.trend, "mean near")];
+  if (!series.trend.value.length) return [trace(series.points, "at"), best];
+  const raw = few ? [trace(series.points, "at", { opacity: 0.28, line: { color, width: 1 } })] : [];
+  return [...raw, trace(series.trend, "mean near"), best];
 }
 
 // Marks lie on an axis of their own, from 0 to 1, so they stay at the chart's edges whatever its values are.
@@ -50,6 +86,7 @@ function marks(run, columns, what, axis, height, marker) {
     x: axis.of(columns),
     y: columns.value.map(() => height),
     yaxis: "y2",
+    run,
     text: columns.value.map((count) => (count > 1 ? `${what} × ${count}, from` : `${what} at`)),
     name: literal(data.runs[run].name),
     meta: what,
@@ -94,7 +131,7 @@ function draw(chart) {
   const runs = [...new Set(shown.map((series) => series.run))];
   const showsDiscards = chart === data.charts[0] || chart.scale;
   const traces = [
-    ...shown.flatMap((series) => curves(chart, series, axis)),
+    ...[...shown].reverse().flatMap((series) => curves(chart, series, axis)), // The best run lies on top.
     ...shown.map(({ run, gaps }) => marks(run, gaps, "non-finite", axis, 0.97, { symbol: "triangle-up-open", size: 8 })),
     ...runs.map((run) => marks(run, data.runs[run].resumes, "resumed", axis, 0.97, { opacity: 0 })),
     ...(showsDiscards ? runs : []).map((run) =>
@@ -102,7 +139,13 @@ function draw(chart) {
   ];
   const options = { displayModeBar: false, showTips: false, responsive: true, doubleClick: "reset" };
   chart.stale = false;
-  return Plotly.react(chart.plot, traces.filter((trace) => trace.x.length), layout(chart, axis, runs), options);
+  const drawn = traces.filter((trace) => trace.x.length).map((trace, index) => ({ ...trace, uid: `run${trace.run}x${index}` }));
+  const isNew = !chart.plot.on;
+  Plotly.react(chart.plot, drawn, layout(chart, axis, runs), options);
+  if (isNew) {
+    chart.plot.on("plotly_hover", (event) => focusOn(event.points[0].data.run));
+    chart.plot.on("plotly_unhover", () => focusOn());
+  }
 }
 
 function measure(chart) {
@@ -120,7 +163,6 @@ function measure(chart) {
 }
 
 function addCard(chart) {
-  const add = (parent, tag, properties) => parent.appendChild(Object.assign(document.createElement(tag), properties));
   const card = add(document.getElementById("charts"), "section", { className: "card" });
   const heading = add(card, "h2", { textContent: chart.title });
   if (chart.paired) add(heading, "small", { textContent: "— training    ○ evaluation" });
@@ -134,26 +176,44 @@ function addCard(chart) {
 }
 
 function redraw() {
-  for (const element of document.querySelectorAll("[data-run]")) {
-    element.style.setProperty("--run", colour(Number(element.dataset.run)));
-  }
+  document.querySelectorAll(".swatch").forEach(paint);
+  for (const label of document.querySelectorAll("#legend label")) label.classList.toggle("off", !label.control.checked);
   for (const chart of data.charts) {
     chart.stale = true;
     if (chart.near) draw(chart);
   }
 }
 
+function addToLegend({ name }, run) {
+  const label = add(document.getElementById("legend"), "label", { htmlFor: `run-${run}` });
+  label.dataset.focus = run;
+  addSwatch(label, run);
+  label.append(name);
+  // The label's own action would scroll back up to the switch.
+  label.onclick = (event) => (event.preventDefault(), switches[run].click());
+  label.ondblclick = () => {
+    const alone = switches.every((each, index) => each.checked === (index === run));
+    switches.forEach((each, index) => (each.checked = alone || index === run));
+    document.dispatchEvent(new Event("change"));
+  };
+}
+
 function showKey(name, owners) {
   document.getElementById(`key-${name}`).hidden = !owners.some((owner) => owner[name].value.length);
 }
 
+if (data.runs.length > 1) data.runs.forEach(addToLegend);
 data.charts.forEach(measure);
 data.charts.forEach(addCard);
 showKey("resumes", data.runs);
 showKey("discards", data.runs);
 showKey("gaps", data.charts.flatMap((chart) => chart.series));
 controls.hidden = !data.charts.length;
-document.addEventListener("change", redraw);
+document.addEventListener("change", (event) => event.target.type === "range" || redraw());
+for (const element of document.querySelectorAll("[data-focus]")) {
+  element.onmouseenter = () => focusOn(element.dataset.focus);
+  element.onmouseleave = () => focusOn();
+}
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
 addEventListener("beforeprint", () => data.charts.filter((chart) => chart.stale).forEach(draw));
 redraw();

@@ -1,13 +1,15 @@
 """Reads each run, in one pass over its log, into what the page shows."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from stretto.cli.report.thinning import AXES, Curve, Marks, Position
+from stretto.cli.report.thinning import AXES, Curve, Marks, Point, Position
 from stretto.errors import ConfigError
-from stretto.reporting.history import FACTS, METRICS, flattened, recorded_facts, recorded_lines
+from stretto.reporting.history import FACTS, MEDIA_KEY, METRICS, flattened, media_of, recorded_lines
+from stretto.reporting.liveness import current_facts
 from stretto.storage import Place
 from stretto.time.units import COUNTERS
 
@@ -18,17 +20,29 @@ _LARGEST = 1e300  # Sums of values below it stay finite.
 _position = itemgetter(*AXES)
 
 
+class Goal(NamedTuple):
+    """A metric, and whether the best of it is the `"min"` or the `"max"`."""
+
+    metric: str
+    mode: str
+
+
 class Run:
     """
     Attributes:
+        goal: What it keeps its best checkpoint by.
+        media: By name and kind, the log's entry for each step.
         end: The position of the last line.
         damaged: How many lines could not be read.
     """
 
-    def __init__(self, name: str, facts: Mapping[str, Any]) -> None:
-        self.name = name
+    def __init__(self, name: str, place: Place, facts: Mapping[str, Any]) -> None:
+        self.name, self.place = name, place
         self.status, self.reason = str(facts.get("status") or "unknown"), str(facts.get("reason") or "")
         self.settings = flattened({**_part(facts, "settings", dict), "versions": _part(facts, "versions", dict)})
+        metric, mode = self.settings.get("checkpoints.best"), self.settings.get("checkpoints.mode")
+        self.goal = Goal(metric, "max" if mode == "max" else "min") if isinstance(metric, str) else None
+        self.media: dict[tuple[str, str], dict[int, dict[str, Any]]] = {}
         self.curves: defaultdict[str, Curve] = defaultdict(Curve)
         self.resumes, self.discards = Marks(), Marks()
         self.end: Position = (0,) * len(AXES)
@@ -52,7 +66,14 @@ class Run:
             for step in _part(_part(line, "discarded", dict), "steps", list):
                 if type(step) is int:
                     self.discards.add(self._at_batch(step, position))
+        for entry in media_of(line) if MEDIA_KEY in line else ():
+            self.media.setdefault((entry["name"], entry["kind"]), {})[entry["step"]] = entry
         self.end = position
+
+    def best(self, goal: Goal | None) -> Point | None:
+        if goal is None or goal.metric not in self.curves:
+            return None
+        return self.curves[goal.metric].lowest if goal.mode == "min" else self.curves[goal.metric].highest
 
     def finish(self) -> None:
         """A live run may have resumed and logged nothing since."""
@@ -73,6 +94,11 @@ class Run:
         return (batch, *(low + share * (high - low) for low, high in zip(self.end[1:], position[1:], strict=True)))
 
 
+def is_training_loss(name: str) -> bool:
+    """The run's, or one of its phases'."""
+    return re.fullmatch(r"train/((?!loss/)[^/]+/)?loss", name) is not None
+
+
 def read_runs(run_dirs: Sequence[str]) -> list[Run]:
     """Each is named by as much of the end of its path as tells them all apart."""
     places = {str(place): place for place in (Place.of(run_dir, "RUN_DIR") for run_dir in run_dirs)}
@@ -80,10 +106,10 @@ def read_runs(run_dirs: Sequence[str]) -> list[Run]:
     paths, depth = [path.replace("\\", "/").split("/") for path in places], 1
     while len({tuple(path[-depth:]) for path in paths}) < len(paths) and depth < max(map(len, paths)):
         depth += 1
-    runs = [Run("/".join(path[-depth:]), each) for path, each in zip(paths, facts, strict=True)]
-    for run, place in zip(runs, places.values(), strict=True):
-        with place.explaining(f"The metrics in '{place}' can't be read"):
-            for line in recorded_lines(place):
+    runs = list(map(Run, ("/".join(path[-depth:]) for path in paths), places.values(), facts))
+    for run in runs:
+        with run.place.explaining(f"The metrics in '{run.place}' can't be read"):
+            for line in recorded_lines(run.place):
                 if line is None:
                     run.damaged += 1
                 else:
@@ -97,7 +123,7 @@ def _facts(place: Place) -> dict[str, Any]:
     with place.explaining(f"'{place}' can't be read"):
         if not _is_run(place):
             raise _no_run(place)
-        return recorded_facts(place)
+        return current_facts(place)
 
 
 def _is_run(place: Place) -> bool:

@@ -3,75 +3,127 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
-from stretto.cli.report.runs import Run
+from stretto.cli.report.runs import Goal, Run, is_training_loss
 
-_MOST_RESULTS = 4
-_STATUSES = ("running", "finished", "stopped", "failed")
+_MOST_RESULTS, _MOST_SETTINGS = 3, 5
+_STATUSES = ("running", "finished", "stopped", "failed", "killed")
+# These seldom explain a result, so they are the last to get a column.
+_INCIDENTAL = ("callbacks", "checkpoints", "metrics", "log_interval", "eval_interval", "eval_batch_size", "versions")
 
 
-def summary(runs: Sequence[Run]) -> str:
-    """A row for each run, whose name is also the switch that hides its curves."""
+class _Column(NamedTuple):
+    """`cells` are HTML, one for each run."""
+
+    title: str
+    cells: Sequence[str]
+    kind: str = "number"
+
+
+def verdict(runs: Sequence[Run], goal: Goal | None) -> str:
+    """Who won, in a sentence. The runs are in their order of merit."""
+    scored = [(run, best) for run in runs if (best := run.best(goal)) is not None]
+    if goal is None or not scored:
+        return ""
+    (winner, (position, value)), *others = scored
+    name, extreme = f"<b>{escape(winner.name)}</b>", "lowest" if goal.mode == "min" else "highest"
+    text = f"{name} has the {extreme}" if runs[1:] else f"The {extreme}"
+    text += f" {escape(goal.metric)}: <b>{_number(value)}</b>, at batch {position[0]:,.0f}."
+    for second, (_, next_value) in others[:1]:
+        gap = abs(next_value - value)
+        text += f" {escape(second.name)} is {f'{gap:.3g} behind' if gap else 'level with it'}."
+    return f'<p id="verdict">{text}</p>'
+
+
+def summary(runs: Sequence[Run], goal: Goal | None) -> str:
+    """A row for each run: how well it did, how it differs, and how far it got. Its name hides its curves."""
     names = dict.fromkeys(name for run in runs for name in run.curves)
-    results = ["train/loss", *(name for name in names if name.startswith("eval/"))][:_MOST_RESULTS]
-    columns = {
-        "Batches": [f"{run.end[0]:,.0f}" for run in runs],
-        "Samples": [_compact(run.end[1]) for run in runs],
-        "Tokens": [_compact(run.end[2]) if run.end[2] else "" for run in runs],
-        "Time": [_duration(run.end[3]) for run in runs],
-        "Resumes": [_total(run.resumes.counted()) for run in runs],
-        "Discarded": [_total(run.discards.counted()) for run in runs],
-        **{name: [_latest(run, name) for run in runs] for name in results},
-    }
-    columns = {title: cells for title, cells in columns.items() if any(cells)}
-    rows = [
-        f'<th><label>{_switch(index)}{escape(run.name)}</label></th><td class="status">{_status(run)}</td>'
-        + "".join(f'<td data-title="{escape(title)}">{cells[index]}</td>' for title, cells in columns.items())
-        for index, run in enumerate(runs)
+    results = [*filter(is_training_loss, names), *(name for name in names if name.startswith("eval/"))]
+    results.sort(key=lambda name: goal is None or name != goal.metric)
+    bests = [run.best(goal) for run in runs]
+    columns = [
+        _Column("Status", [_status(run) for run in runs], "status"),
+        _Column(f"Best {goal and goal.metric}", [_number(best[1]) if best else "" for best in bests], "number best"),
+        _Column("At batch", [f"{best[0][0]:,.0f}" if best else "" for best in bests]),
+        *_differing(runs)[:_MOST_SETTINGS],
+        *(_Column(f"Last {name}", [_latest(run, name) for run in runs]) for name in results[:_MOST_RESULTS]),
+        _Column("Batches", [f"{run.end[0]:,.0f}" for run in runs]),
+        _Column("Samples", [_compact(run.end[1]) for run in runs]),
+        _Column("Tokens", [_compact(run.end[2]) if run.end[2] else "" for run in runs]),
+        _Column("Time", [_duration(run.end[3]) for run in runs]),
+        _Column("Resumes", [_total(run.resumes.counted()) for run in runs]),
+        _Column("Discarded", [_total(run.discards.counted()) for run in runs]),
     ]
-    return _table("runs", _cells("th", ["Run", "Status", *columns]), rows)
+    labels = [f"<label>{_switch(index)}{_swatch(index)}{escape(run.name)}</label>" for index, run in enumerate(runs)]
+    return _table_of_runs("runs", labels, [column for column in columns if any(column.cells)])
 
 
 def settings(runs: Sequence[Run]) -> str:
-    """The settings that differ between the runs, and folded away, those that they share."""
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    values = {name: [_setting(run.settings, name) for run in runs] for name in names}
-    differing = [_setting_row(name, each) for name, each in values.items() if len(set(each)) > 1]
-    shared = [_setting_row(name, each[:1]) for name, each in values.items() if len(set(each)) == 1]
+    """The settings that differ, if the summary had no room for all; and folded away, those that the runs share."""
     sections = []
-    if differing:
-        head = "".join(f"<th>{_swatch(index)}{escape(run.name)}</th>" for index, run in enumerate(runs))
-        table = _table("differing", f"<th>Setting</th>{head}", differing)
+    if len(differing := _differing(runs)) > _MOST_SETTINGS:
+        labels = [f"{_swatch(index)}{escape(run.name)}" for index, run in enumerate(runs)]
+        table = _table_of_runs("differing", labels, differing)
         sections.append(f'<section class="card"><h2>Settings that differ</h2>{table}</section>')
+    shared = {name: values[0] for name, values in _setting_values(runs).items() if len(set(values)) == 1}
     if shared:
         title = "Settings" if len(runs) == 1 else "Settings in common"
-        table = _table("shared", "", shared)
-        sections.append(f'<details class="card"><summary>{title}</summary>{table}</details>')
+        rows = (f"<tr><th>{_breakable(name)}</th><td>{escape(value)}</td></tr>" for name, value in shared.items())
+        sections.append(f'<details class="card"><summary>{title}</summary>{_table("shared", "", rows)}</details>')
     return "".join(sections)
 
 
-def notes(runs: Sequence[Run]) -> str:
+def notes(runs: Sequence[Run], goal: Goal | None) -> str:
     """What a reader should know before trusting the curves."""
     found = [f"{run.name} has logged nothing yet." for run in runs if not run.curves]
     found += [f"{run.name}: {run.damaged:,} damaged line(s) of the log are left out." for run in runs if run.damaged]
+    for own in dict.fromkeys(run.goal for run in runs):
+        if own is not None and own != goal:
+            names = ", ".join(run.name for run in runs if run.goal == own)
+            found.append(f"{names}: the best checkpoint is chosen otherwise, by the {own.mode} of {own.metric}.")
+    if (more := len(_differing(runs)) - _MOST_SETTINGS) > 0:
+        found.append(f"{more} more setting(s) differ. All are listed at the end of the page.")
     if any(curve.thinned for run in runs for curve in run.curves.values()):
         found.append("Long curves are thinned to the highest and the lowest point of each stretch.")
     return "".join(f'<p class="note">{escape(note)}</p>' for note in found)
 
 
+def _setting_values(runs: Sequence[Run]) -> dict[str, tuple[str, ...]]:
+    """Each run's value of each setting, the config first."""
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    order = sorted(names, key=lambda name: (not name.startswith("config."), name.partition(".")[0] in _INCIDENTAL))
+    return {name: tuple(_setting(run.settings, name) for run in runs) for name in order}
+
+
+def _differing(runs: Sequence[Run]) -> list[_Column]:
+    """Settings with the same values, such as a rate in the config and in the optimizer, share a column."""
+    names: dict[tuple[str, ...], list[str]] = {}
+    for name, values in _setting_values(runs).items():
+        if len(set(values)) > 1:
+            names.setdefault(values, []).append(name)
+    return [_Column("\n".join(each), [*map(escape, values)], "setting") for values, each in names.items()]
+
+
+def _table_of_runs(name: str, labels: Sequence[str], columns: Sequence[_Column]) -> str:
+    head = "".join(f'<th class="{kind}">{_breakable(title)}</th>' for title, _, kind in columns)
+    rows = [
+        f'<tr data-focus="{index}"><th>{label}</th>'
+        + "".join(
+            f'<td class="{kind}" data-title="{escape(title)}">{cells[index]}</td>' for title, cells, kind in columns
+        )
+        + "</tr>"
+        for index, label in enumerate(labels)
+    ]
+    return _table(name, f"<thead><tr><th>Run</th>{head}</tr></thead>", rows)
+
+
 def _table(name: str, head: str, rows: Iterable[str]) -> str:
-    body = "".join(f"<tr>{row}</tr>" for row in rows)
-    head = head and f"<thead><tr>{head}</tr></thead>"
-    return f'<div class="scroll"><table id="{name}">{head}<tbody>{body}</tbody></table></div>'
+    return f'<div class="scroll"><table id="{name}">{head}<tbody>{"".join(rows)}</tbody></table></div>'
 
 
-def _cells(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
-
-
-def _setting_row(name: str, values: Iterable[str]) -> str:
-    return f"<th>{escape(name).replace('.', '.<wbr>')}</th>{_cells('td', values)}"
+def _breakable(name: str) -> str:
+    return escape(name).replace(".", ".<wbr>")
 
 
 def _setting(settings: Mapping[str, Any], name: str) -> str:
@@ -80,7 +132,7 @@ def _setting(settings: Mapping[str, Any], name: str) -> str:
 
 
 def _switch(index: int) -> str:
-    return f'<input type="checkbox" checked data-run="{index}">'
+    return f'<input type="checkbox" checked id="run-{index}">'
 
 
 def _swatch(index: int) -> str:
@@ -96,8 +148,10 @@ def _status(run: Run) -> str:
 def _latest(run: Run, name: str) -> str:
     if name not in run.curves:
         return ""
-    if (value := run.curves[name].latest) is None:
-        return "non-finite"
+    return "non-finite" if (value := run.curves[name].latest) is None else _number(value)
+
+
+def _number(value: float) -> str:
     return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e4 else f"{value:.3e}"
 
 

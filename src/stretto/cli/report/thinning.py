@@ -31,6 +31,7 @@ class Curve:
     Attributes:
         gaps: Where the value was not finite.
         latest: The last value, or None if that was not finite.
+        lowest, highest: The first point with that value.
     """
 
     def __init__(self) -> None:
@@ -40,10 +41,16 @@ class Curve:
         self._first: Point | None = None
         self._last: Point | None = None
         self.latest: float | None = None
+        self.lowest: Point | None = None
+        self.highest: Point | None = None
         self.gaps = Marks()
 
     def add(self, position: Position, value: float) -> None:
         self._last, self.latest = (position, value), value
+        if self.lowest is None or value < self.lowest[1]:
+            self.lowest = self._last
+        if self.highest is None or value > self.highest[1]:
+            self.highest = self._last
         self._pending.append(self._last)
         if len(self._pending) == self._width:
             self._first = self._first or self._pending[0]
