@@ -22,6 +22,7 @@ _HOMES = {
     "mean": ("Mean",),
     "optim": ("LossScaleOptions", "LossScaleState", "LossScaler"),
     "parallel": ("Precision",),
+    "phase": ("Phase",),
     "schedules": ("ComposableScheduler",),
     "state": ("Algorithm", "Callback", "Chain", "State"),
     "time": ("Time", "TimeUnit", "Timer", "Timestamp"),
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from stretto.mean import Mean
     from stretto.optim import LossScaleOptions, LossScaler, LossScaleState
     from stretto.parallel import Precision
+    from stretto.phase import Phase
     from stretto.schedules import ComposableScheduler
     from stretto.state import Algorithm, Callback, Chain, State
     from stretto.time import Time, Timer, Timestamp, TimeUnit
@@ -73,6 +75,7 @@ __all__ = [
     "LossScaler",
     "Mean",
     "NonFiniteError",
+    "Phase",
     "Precision",
     "State",
     "StateAccessError",

@@ -43,7 +43,7 @@ class Access:
 
 
 BATCH_KEYS = frozenset({"batch", "inputs", "targets"})
-MODEL_KEYS = frozenset({"parameters", "buffers", "gradients", "trainable", "architecture"})
+MODEL_KEYS = frozenset({"parameters", "buffers", "gradients", "trainable", "architecture", "companions"})
 
 _ALWAYS = tuple(Event)
 _OUTSIDE_PASSES = tuple(event for event in Event if event not in (*IN_MICROBATCH, Event.BEFORE_STEP))
@@ -59,7 +59,7 @@ _EVENTS: dict[str, tuple[tuple[Event, ...], tuple[Event, ...]]] = {
     "loss": _from(Event.AFTER_LOSS, Event.BEFORE_BACKWARD),
     "gradients": ((Event.BEFORE_STEP,), (Event.BEFORE_STEP,)),
     "architecture": ((Event.INIT,), (Event.INIT,)),
-    **dict.fromkeys(("parameters", "buffers", "trainable", "optimizer.state"), (_ALWAYS, _ALWAYS)),
+    **dict.fromkeys(("parameters", "buffers", "trainable", "optimizer.state", "companions"), (_ALWAYS, _ALWAYS)),
     **dict.fromkeys(("augmentation", "train_batch_size", "eval_batch_size", "max_duration"), (_ALWAYS, _ALWAYS)),
     **dict.fromkeys(("grad_accum", "precision"), (_ALWAYS, _OUTSIDE_PASSES)),
 }

@@ -1,6 +1,7 @@
 """The modules of a run, and their weights under names without the wrappers that `torch.compile` puts into them."""
 
 from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,12 +15,18 @@ class Models(Mapping[str, nn.Module]):
 
     Attributes:
         main: The user's model. Its prefix is empty.
+        companions: Those that the loss uses and nothing trains, by the user's names.
     """
 
-    def __init__(self, model: nn.Module, loss: object = None) -> None:
+    def __init__(
+        self, model: nn.Module, loss: object = None, companions: Mapping[str, nn.Module] | None = None
+    ) -> None:
         self.main, self._modules = model, {"": model}
+        self.companions = MappingProxyType(dict(companions or {}))
         if isinstance(loss, nn.Module) and all(loss is not module for module in model.modules()):
             self._modules["<loss>"] = loss
+        self.companions_by_prefix = {f"<companion {name}>": module for name, module in self.companions.items()}
+        self._modules |= self.companions_by_prefix
 
     def __getitem__(self, prefix: str) -> nn.Module:
         return self._modules[prefix]

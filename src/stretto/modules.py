@@ -1,7 +1,7 @@
 """Kinds of layer, and what torch keeps private about modules: torch.compile's wrapper and some base classes."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +44,31 @@ def batch_norms(model: nn.Module) -> Iterator[tuple[str, _BatchNorm]]:
 
 def training_batch_norms(model: nn.Module) -> Iterator[str]:
     return (name for name, module in batch_norms(model) if module.training)
+
+
+def entry_points(model: nn.Module) -> Iterator[nn.Module]:
+    """What an objective can call: the model or, if it has no `forward`, as a ModuleDict hasn't, its parts."""
+    if type(model).forward is not nn.Module.forward or "forward" in vars(model):
+        yield model
+    else:
+        for child in model.children():
+            yield from entry_points(child)
+
+
+@contextmanager
+def called_through(calls: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Inside it, calling one of these modules calls what it maps to, in the way of `Module.compile`."""
+    for module, call in calls.items():
+        module._compiled_call_impl = call
+    try:
+        yield
+    finally:
+        for module in calls:
+            module._compiled_call_impl = None
+
+
+def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
 
 
 def is_compiled(module: nn.Module) -> bool:

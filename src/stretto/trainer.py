@@ -19,15 +19,19 @@ from stretto.loop.session import noting_step
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Precision, choose_device, resolve_precision
 from stretto.parallel.options import as_options
+from stretto.phase import Phase, checked_objective
 from stretto.plugins.listing import list_plugins
 from stretto.run.build import set_up
 from stretto.run.export import export
 from stretto.run.settings import (
     Settings,
     checked_checkpoints,
+    checked_companions,
     checked_config,
+    checked_evaluators,
     checked_loss_over,
     checked_model,
+    checked_phases,
     checked_seed,
     instance_of,
 )
@@ -49,6 +53,9 @@ class Trainer:
         model: Any module. It is moved to the device and trained in place.
         loss: `loss(outputs, targets)`, a mean. Without it: the model's `loss` method, else `outputs["loss"]`.
         loss_over: `"batch"` for a loss that compares samples with each other: it then sees the whole global batch.
+        objective: In place of `loss`: `objective(model, batch, state)` calls the model itself, and returns the loss.
+        phases: In place of `loss` and `optimizers`: several objectives that take turns on each batch.
+        companions: By name, modules that the loss uses and nothing trains, such as a teacher.
         optimizers: One, several over disjoint parameters, or a function that makes them from the model.
         schedulers: Schedules from `stretto.schedules`, or torch's in a `ComposableScheduler`. Several multiply.
         train_dataloader: A `Loader`, a `DataLoader`, or any iterable of batches.
@@ -56,6 +63,9 @@ class Trainer:
         max_duration: Where the run ends, counted from its very start, such as `"10ep"` or `"3e9tok"`.
         eval_interval: How often to evaluate. The end of the run is always evaluated.
         metrics: By name: functions `(outputs, targets) -> mean`, or objects with `update`, `compute` and `reset`.
+        evaluators: By name, functions `(model, state, logger)` that each evaluation calls for a number, a `Mean` or a
+            dict of them.
+        eval_loss: False for a model that has no loss in eval mode.
         grad_accum: How many microbatches each batch is split into. One loader batch is always one optimizer step.
             `"auto"` splits more finely whenever memory runs out.
         batch_spec: How to count and split batches that the defaults misjudge.
@@ -83,6 +93,9 @@ class Trainer:
         model: nn.Module,
         loss: Callable[..., Any] | None = None,
         loss_over: Literal["terms", "batch"] = "terms",
+        objective: Callable[..., Any] | None = None,
+        phases: Sequence[Phase] | None = None,
+        companions: Mapping[str, nn.Module] | None = None,
         optimizers: _Optimizers | Callable[[nn.Module], _Optimizers] | None = None,
         schedulers: _Scheduler | Sequence[_Scheduler] | None = None,
         train_dataloader: Iterable[Any] | None = None,
@@ -90,6 +103,8 @@ class Trainer:
         max_duration: TimeLike | None = None,
         eval_interval: TimeLike = "1ep",
         metrics: Mapping[str, Any] | None = None,
+        evaluators: Mapping[str, Callable[..., Any]] | None = None,
+        eval_loss: bool = True,
         grad_accum: int | Literal["auto"] = 1,
         batch_spec: BatchSpec | None = None,
         precision: Precision | str = "fp32",
@@ -113,6 +128,9 @@ class Trainer:
             model=checked_model(model),
             loss=loss,
             loss_over=checked_loss_over(loss_over),
+            objective=None if objective is None else checked_objective(objective, "objective"),
+            phases=checked_phases(phases),
+            companions=checked_companions(companions),
             optimizers=optimizers,
             schedulers=as_schedulers(schedulers),
             train_dataloader=train_dataloader,
@@ -120,6 +138,8 @@ class Trainer:
             max_duration=None if max_duration is None else parse_time(max_duration, "max_duration"),
             eval_interval=parse_time(eval_interval, "eval_interval"),
             metrics=checked_metrics(metrics),
+            evaluators=checked_evaluators(evaluators),
+            eval_loss=flag(eval_loss, "eval_loss"),
             grad_accum="auto" if grad_accum == "auto" else count(grad_accum, "grad_accum"),
             batch_spec=instance_of(BatchSpec, batch_spec or BatchSpec(), "batch_spec"),
             precision=resolve_precision(precision, device),

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.optim import LBFGS, SGD, AdamW, RMSprop
+from torch.optim import SGD, AdamW, RMSprop
 
 from stretto import ConfigError
 from tests.support import assert_same_bits, batches, make_trainer, mlp
@@ -55,7 +55,6 @@ def test_frozen_layers_and_parameters_outside_the_model_are_welcome():
     [
         (SGD(mlp().parameters()), "none of the model's"),
         (lambda model: [SGD(model.parameters()), AdamW(model[2].parameters())], r"2\.weight is held twice"),
-        (lambda model: LBFGS(model.parameters()), "closure"),
         (lambda model: None, "returned none"),
         (AdamW, "optimizers=lambda model: AdamW"),
         ("adamw", "takes torch optimizers"),

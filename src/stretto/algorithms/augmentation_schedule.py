@@ -103,9 +103,10 @@ class AugmentationSchedule(Algorithm):
             state.clock.check(time, "AugmentationSchedule's stage", continuous=False)
         if self.patience is not None:
             state.clock.check(self.patience, "AugmentationSchedule's patience", continuous=False)
-        if self.monitor is not None and state.eval_dataloader is None:
+        if self.monitor is not None and state.eval_dataloader is None and not state.settings["evaluators"]:
             raise ConfigError(
-                f"AugmentationSchedule waits for {self.monitor!r}, which never comes. Pass an eval_dataloader."
+                f"AugmentationSchedule waits for {self.monitor!r}, which never comes. "
+                "Pass an eval_dataloader or evaluators."
             )
 
     def _judge(self, state: State) -> None:

@@ -53,7 +53,7 @@ class GradientClipping(Algorithm):
         elif self.module is not None:
             self._clip_part(self.module, state, logger)
         else:
-            logger.log_metrics({"gradient_norm": state.gradient_norm})
+            logger.log_metrics({"gradient_norm" + (f"/{state.phase}" if state.phase else ""): state.gradient_norm})
             if self.mode == "norm":
                 state.scale_gradients(self._factor(state.gradient_norm))
             else:

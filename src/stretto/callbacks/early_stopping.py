@@ -59,8 +59,10 @@ class EarlyStopping(Callback):
         self._reset()
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        if state.eval_dataloader is None:
-            raise ConfigError(f"EarlyStopping waits for {self.metric!r}, which never comes. Pass an eval_dataloader.")
+        if state.eval_dataloader is None and not state.settings["evaluators"]:
+            raise ConfigError(
+                f"EarlyStopping waits for {self.metric!r}, which never comes. Pass an eval_dataloader or evaluators."
+            )
         if self.patience is not None:
             state.clock.check(self.patience, "EarlyStopping's patience", continuous=False)
         self._fitting = True

@@ -44,20 +44,27 @@ def untouched(files: Mapping[str, FrozenFile], folder: Place) -> dict[str, Froze
     return dict(files)
 
 
-def worth_sharing(weights: Mapping[str, Any], stored: Collection[str], channel: Channel) -> dict[str, Tensor]:
-    """By key, the frozen parameters that are `stored` already, and the others too if they merit a file."""
+def worth_sharing(
+    weights: Mapping[str, Any], stored: Collection[str], channel: Channel, lasting: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """By key, the frozen parameters that are `stored` already, and the others too if they merit a file.
+
+    The `lasting` tensors count as frozen, and always merit one.
+    """
     tensors: dict[object, tuple[str, Tensor]] = {}
     for name, tensor in weights.items():
         if isinstance(tensor, Tensor) and _is_plain(tensor):
             tensors.setdefault(shards.identity(tensor), (name, tensor))
     least = max(_LEAST_BYTES, _LEAST_SHARE * _size([tensor for _, tensor in tensors.values()]))
     frozen = {
-        name: each for name, each in tensors.values() if isinstance(each, nn.Parameter) and not each.requires_grad
+        name: each
+        for name, each in tensors.values()
+        if name in lasting or (isinstance(each, nn.Parameter) and not each.requires_grad)
     }
-    keyed = _by_key(frozen if stored or _size(frozen.values()) >= least else {}, channel)
+    keyed = _by_key(frozen if stored or lasting or _size(frozen.values()) >= least else {}, channel)
     if _size([tensor for key, tensor in keyed.items() if key not in stored]) >= least:
         return keyed
-    return {key: tensor for key, tensor in keyed.items() if key in stored}
+    return {key: tensor for key, tensor in keyed.items() if key in stored or key.rpartition("@")[0] in lasting}
 
 
 def _by_key(tensors: Mapping[str, Tensor], channel: Channel) -> dict[str, Tensor]:

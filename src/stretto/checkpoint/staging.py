@@ -1,7 +1,7 @@
 """A consistent copy of a run's state, taken on the training thread, for another thread to write."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,10 +70,10 @@ class Staged:
         """The tensors in this process's new frozen file."""
         return frozenset(self._frozen.tensors)
 
-    def share_frozen(self, weights: Mapping[str, Any], channel: Channel) -> None:
+    def share_frozen(self, weights: Mapping[str, Any], channel: Channel, lasting: Collection[str] = ()) -> None:
         """Put the frozen ones of `weights`, as they are now, in frozen files, which the next parts then refer to."""
         stored = self._used.union(*(file.keys for file in self._earlier.values()))
-        self._shared, new = worth_sharing(weights, stored, channel), _Part()
+        self._shared, new = worth_sharing(weights, stored, channel, lasting), _Part()
         self._used.update(self._shared)
         for key, tensor in self._shared.items():
             if key not in stored:

@@ -33,7 +33,7 @@ class Trial(Callback):
             if policy.start_from is None and policy.weights_from is None:
                 del self.arguments["checkpoints"]
 
-    def after_step(self, state: State, logger: Logger) -> None:
+    def batch_end(self, state: State, logger: Logger) -> None:
         self._applied.append(bool(state.step_applied))
         if len(self._applied) == _STEPS:
             state.request_eval()

@@ -1,6 +1,8 @@
 """The fit loop: steps, and whatever falls due between them."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from stretto.errors import DataError
 from stretto.events import Event, between
@@ -103,9 +105,15 @@ def _step(run: Run) -> None:
 
 def _after_failure(run: Run) -> None:
     run.snapshots.unsettled = "after a failure in the middle of a step" if _left_half_done(run) else None
-    if run.parallel.topology.size == 1:  # Other processes would not be there to add their share.
-        with suppress(Exception):  # The first error is the one to report.
-            _write_provisional_line(run)
+    results = None
+    if run.pending is not None:
+        results, run.pending.unheeded = run.pending.unheeded, None
+    with suppress(Exception):  # The first error is the one to report.
+        if run.parallel.topology.size == 1:
+            _write_provisional_line(run, results)
+        elif results is not None:  # Other processes would not be there to add their share of the rest.
+            with _taken_back(run):
+                _publish(run, run.log.bare_line(results))
 
 
 def _left_half_done(run: Run) -> bool:
@@ -115,6 +123,8 @@ def _left_half_done(run: Run) -> bool:
         return True
     if run.snapshots.unsettled is None:
         return False
+    if run.step.source.partly_trained:  # The model is between two phases, where no snapshot should be taken.
+        return True
     if run.step.source.finished is None:
         return bool(plan.writers(between(Event.BATCH_START, Event.BEFORE_STEP), "parameters"))
     return not isinstance(failed, Callback) and bool(plan.writers(Event.AFTER_STEP, "parameters"))
@@ -173,18 +183,29 @@ def _end_periods(run: Run, pending: PendingWork) -> None:
 
 def _evaluate_if_due(run: Run, pending: PendingWork, interval: Interval, can_postpone: bool) -> bool:
     """Also takes in the requests. Returns whether one is to stop."""
-    requests, channel, feeds = run.around.requests, run.parallel.channel, run.around.eval_feeds
+    requests, channel = run.around.requests, run.parallel.channel
     asked = requests.take(channel)
     pending.save_due |= asked.checkpoint
     pending.evaluation_due |= interval.due() or run.saved.clock.finished or asked.evaluation
-    if pending.evaluation_due and pending.results is None and feeds:
+    if pending.evaluation_due and pending.results is None and run.settings.evaluates:
         if not (can_postpone and asked.signalled):
-            pending.results = (evaluate_unless_signalled if can_postpone else evaluate)(run, feeds)
+            pending.results = _evaluate(run, can_postpone)
         pending.postponed = pending.results is None
         pending.save_due |= pending.postponed  # Again once it has results, which may make it the best.
         asked = requests.take(channel, earlier=asked)  # What the evaluation led plug-ins to ask for.
         pending.save_due |= asked.checkpoint
     return asked.stop
+
+
+def _evaluate(run: Run, can_postpone: bool) -> dict[str, float] | None:
+    """Results that make a plug-in raise, as pruning a search does, are still shown. The next `fit` takes them back."""
+    earlier = run.saved.eval_metrics
+    try:
+        return (evaluate_unless_signalled if can_postpone else evaluate)(run, run.around.eval_feeds)
+    except BaseException:
+        if run.saved.eval_metrics is not earlier and run.pending is not None:
+            run.pending.unheeded = run.saved.eval_metrics
+        raise
 
 
 def _end_epoch(run: Run) -> None:
@@ -206,25 +227,36 @@ def _log_if_due(run: Run, pending: PendingWork, interval: Interval, finished: bo
 
 
 def _write_line(run: Run, results: dict[str, float] | None) -> None:
-    line = run.log.line(results)
-    if run.files is not None:
-        run.files.write(line)
-    run.progress.update(line)
-    run.plugins.share_line(line)
+    _publish(run, line := run.log.line(results))
     if "discarded" in line:  # Weights that are not finite spoil every gradient, and are then the cause to report.
         run.finite.check_training_weights()
     if report := run.log.report_discards(line):
         run.progress.note(report)
 
 
-def _write_provisional_line(run: Run) -> None:
+def _publish(run: Run, line: dict[str, Any]) -> None:
+    if run.files is not None:
+        run.files.write(line)
+    run.progress.update(line)
+    run.plugins.share_line(line)
+
+
+def _write_provisional_line(run: Run, results: dict[str, float] | None = None) -> None:
     """Show what was gathered since the last line. A run that carries on takes it back, to log as if unbroken."""
     gathered = run.log.state_dict()
-    if run.log.has_news:
-        length = 0 if run.files is None else run.files.length
+    if run.log.has_news or results is not None:
         try:
-            _write_line(run, None)
+            with _taken_back(run):
+                _write_line(run, results)
         finally:
             run.log.load_state_dict(gathered)
-            if run.files is not None:
-                run.files.length = length
+
+
+@contextmanager
+def _taken_back(run: Run) -> Iterator[None]:
+    length = 0 if run.files is None else run.files.length
+    try:
+        yield
+    finally:
+        if run.files is not None:
+            run.files.length = length

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stretto.data import BatchSpec
 from stretto.data.batch import children, host_copy, rebuild
-from stretto.loop.inference import forward_passes
+from stretto.loop.inference import in_precision, own_batches
 from stretto.run.eval_mode import evaluation_mode
 from stretto.run.feeds import open_eval_feed
 from stretto.run.run import Run
@@ -23,9 +23,10 @@ def predict(run: Run, loader: Any) -> list[Any]:
     """Each batch's outputs in dataset order, on every process, and on the host so that they don't fill the device."""
     results = []
     feed = open_eval_feed(loader, "dataloader", run.settings.seed, BatchSpec(), run.parallel)
-    with closing(feed), evaluation_mode(run), forward_passes(run, feed, together=True) as passes:
-        for loaded in passes:
-            own = [] if loaded is None else [_on_host(run.current.outputs)]
+    with closing(feed), evaluation_mode(run), own_batches(run, feed, True, run.objective.forward) as portions:
+        for portion in portions:
+            with in_precision(run):
+                own = [] if portion is None else [_on_host(run.objective.forward(portion.batch))]
             shares = [outputs for share in run.parallel.channel.gather(own) for outputs in share]
             try:
                 results += [_joined(shares)] if feed.shared and len(shares) > 1 else shares

@@ -36,8 +36,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
         held.enter_context(on_device(parallel.device))
         held.enter_context(torch.enable_grad())
         held.enter_context(run.progress.shown())
-        for phase in run.step.phases:
-            phase.gate.refresh()
+        run.step.gate.refresh()
         if checkpointer is not None:
             held.enter_context(checkpointer.held())
             held.enter_context(_recorded(run, checkpointer))
@@ -50,7 +49,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
         except Exception as error:
             in_forward = current.batch is not None and current.outputs is None and run.plugins.failed is None
             if in_forward and isinstance(error, (TypeError, AssertionError)):
-                error.add_note(run.objective.explain_call(current.batch))
+                error.add_note(run.step.phases[0].objective.explain_call(current.batch))
             raise
 
 
@@ -121,8 +120,7 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
 
 def _tidy(run: Run) -> None:
     run.parallel.close()
-    for phase in run.step.phases:
-        phase.gate.undo()
+    run.step.gate.undo()
     run.around.requests.stop = run.current.recompute = None
     for feed in (run.saved.feed, *run.around.eval_feeds.values()):
         if feed is not None:

@@ -30,7 +30,14 @@ class Objective:
         counting: What has been learnt of the loss's terms in training.
     """
 
-    def __init__(self, model: nn.Module, loss: Callable[..., Any] | None, spec: BatchSpec, over_batch: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., Any] | None,
+        spec: BatchSpec,
+        over_batch: bool,
+        companions: Mapping[str, nn.Module] | None = None,
+    ) -> None:
         own = getattr(model, "loss", None)
         if loss is not None and (not callable(loss) or isinstance(loss, type)):
             fix = f"loss={loss.__name__}()" if isinstance(loss, type) else "loss=F.cross_entropy"
@@ -51,7 +58,7 @@ class Objective:
                 'Use reduction="mean".'
             )
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
-        self.models = Models(model, self.function)
+        self.models = Models(model, self.function, companions)
         self.counting = Counting(spec, self.ignore_index, self.models)
         self.counting.settled = over_batch  # Its terms are never weighted.
         inner = self.function.func if isinstance(self.function, partial) else self.function
@@ -106,8 +113,7 @@ class Objective:
             return self.function(outputs, self.targets(batch))
         if self._method is not None:
             return self._method(outputs, batch)
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
-        if loss is None:
+        if (loss := loss_in(outputs)) is None:
             raise ConfigError(
                 f'There is no loss: the model returned {batches.describe(outputs)}, with no "loss" in it. Pass '
                 "loss=fn, give the model a loss(outputs, batch) method or, for a Hugging Face model, load labels."
@@ -201,6 +207,11 @@ class Objective:
             self.count_terms(batches.replace(batch, "targets", share.indices), samples) * share.weight
             for share in targets.shares
         ]
+
+
+def loss_in(outputs: Any) -> Any:
+    """The loss that a model has computed in its forward pass, or None."""
+    return outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
 
 
 def _option(loss: Any, name: str, default: Any) -> Any:

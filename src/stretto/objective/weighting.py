@@ -74,7 +74,7 @@ class LossSums:
     Attributes:
         loss: This process's share of the global batch's loss.
         terms: Those of the global batch, in the first trained part.
-        parts: Each microbatch's parts, unweighted, for the log.
+        parts: Each microbatch's parts, unweighted, under their names in the log less its prefix.
     """
 
     def __init__(self, counting: Counting, totals: Totals | None, clock: Clock) -> None:
@@ -99,7 +99,7 @@ class LossSums:
             terms, total = self._terms(key, part, counted, microbatch.samples, is_trained=key in trained)
             if key != WHOLE:
                 fallback = 0 if terms.stated else microbatch.samples
-                self.parts.append(Logged(f"train/{name_of(key, part)}", value_of(part).detach(), terms.count, fallback))
+                self.parts.append(Logged(name_of(key, part), value_of(part).detach(), terms.count, fallback))
             if key in trained:
                 if self._totals is None and not weighted:
                     self.terms, self.samples = total, microbatch.samples

@@ -1,7 +1,9 @@
 """The gate: a step is screened on the device, and a non-finite one changes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.optim import Optimizer
 
 from stretto.models import Models
 from stretto.optim.buffers import BufferGuard
+from stretto.optim.closure import needs_closure, step_with_closure
 from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.fused import FusedStep
 from stretto.optim.gradients import Gradients, norm_limit
@@ -26,7 +29,7 @@ class LateWrites(Enum):
 
 
 class Gate:
-    """Takes a step from `open`, through `screen`, to `update`.
+    """Takes each update from `open`, through `screen`, to `update`.
 
     Attributes:
         finite: A device boolean: whether the latest step passed its screens.
@@ -42,8 +45,9 @@ class Gate:
     ) -> None:
         device = parallel.device
         self._models, self.scaler, self._parallel, self._late_writes = models, scaler, parallel, late_writes
-        self._steps = [FusedStep(optimizer, device) for optimizer in optimizers]
-        self._own_steps = {step: HalfWeights(step, parallel.channel) for step in self._steps}
+        self._steps = {optimizer: FusedStep(optimizer, device) for optimizer in optimizers}
+        self._own_steps = {step: HalfWeights(step, parallel.channel) for step in self._steps.values()}
+        self._with_closure = set(filter(needs_closure, optimizers))
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         self._limits: dict[torch.dtype, Tensor] = {}
         self._norm: Tensor | None = None
@@ -53,7 +57,7 @@ class Gate:
 
     def refresh(self) -> None:
         """Look again at which parameters, buffers and optimizer state there are."""
-        names = parameter_names(self._models, [step.optimizer for step in self._steps])
+        names = parameter_names(self._models, list(self._steps))
         self.parameters = {name: parameter for parameter, name in names.items()}
         self.gradients = Gradients(self.parameters, self._parallel)
         self.buffers = BufferGuard(self._models)
@@ -61,14 +65,14 @@ class Gate:
         self.optimizer_state_changed()
 
     def optimizer_state_changed(self) -> None:
-        for step in self._steps:
+        for step in self._steps.values():
             step.forget()
 
     def open(self) -> None:
-        """Begin a step: from here on, what happens to the buffers can be undone."""
-        self._is_open = True
-        if self._has_buffers:
+        """Begin an update, unless one has begun: from here on, what happens to the buffers can be undone."""
+        if self._has_buffers and not self._is_open:
             self.buffers.save()
+        self._is_open = True
 
     def screen(self) -> None:
         """Unscale the finished gradients, and screen them and the buffers."""
@@ -111,10 +115,13 @@ class Gate:
             self._norm = self.gradients.norm(counts_if=self.finite)
         return self._norm
 
-    def update(self) -> Tensor:
+    def update(self, optimizers: Sequence[Optimizer], closure: Callable[[bool], Any]) -> Tensor:
         """Apply the step if it is finite, and else undo it. Returns 1 for a discarded step and 0 otherwise."""
         if self._late_writes is not LateWrites.NONE:
             self.screen_again(may_differ=self._late_writes is LateWrites.MAY_DIFFER)
+        if optimizers[0] in self._with_closure:  # It is then the only one.
+            made = bool(self.finite) and step_with_closure(optimizers[0], closure, self._passes_again)
+            self.finite, optimizers = torch.full_like(self.finite, made), ()
         # Exactly 0 or 1, as the kernels demand. Never a product with the gradients: 0 * inf is NaN.
         found_inf = torch.where(self.finite, self._zero, self._one)
         if self._has_buffers:
@@ -122,13 +129,18 @@ class Gate:
         self._is_open = False
         passed = None
         with torch.no_grad():
-            for step in self._steps:
+            for step in map(self._steps.__getitem__, optimizers):
                 if self._takes_sparse(step.optimizer) or not step.try_step(self.finite, found_inf):
                     passed = bool(self.finite) if passed is None else passed  # The one host read of this path.
                     if passed:
                         self._own_steps[step].update(self.parameters)
         self.scaler.advance(found_inf)
         return found_inf
+
+    def sum_up(self, applied: Sequence[Tensor]) -> None:
+        """After the updates of one batch, make `finite` tell whether any of them was made."""
+        if len(applied) != 1:
+            self.finite = reduce(torch.logical_or, applied, torch.zeros_like(self.finite))
 
     def undo(self) -> None:
         """Drop the gradients, and put the buffers back if a step was begun and not finished."""
@@ -145,6 +157,10 @@ class Gate:
     def take_non_finite(self) -> list[str]:
         """What was non-finite in the steps since the last call. It reads the device."""
         return self.gradients.take_non_finite() + self.buffers.take_non_finite()
+
+    def _passes_again(self) -> bool:
+        self.screen_again()
+        return bool(self.finite)
 
     def _takes_sparse(self, optimizer: Optimizer) -> bool:
         return self.gradients.sparse and any(

@@ -6,7 +6,9 @@ leave a process without data, and use parameters in its loss. The traffic is the
 while the backward pass goes on.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -69,14 +71,27 @@ class _Bucket:
                     self.parameters[index].grad = None
 
 
+@dataclass
+class _Layout:
+    """The buckets of one phase, for as long as the same parameters are `trainable`."""
+
+    trainable: list[bool] = field(default_factory=list)
+    buckets: list[_Bucket] = field(default_factory=list)
+    hooks: list[Any] = field(default_factory=list)
+
+    def clear(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        self.trainable, self.buckets, self.hooks = [], [], []
+
+
 class Replicated(Grouped):
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         super().__init__(device, timeout)
         self._parameters: list[Tensor] = []
         self._sparse: list[Tensor] = []
-        self._trainable: list[bool] = []
-        self._buckets: list[_Bucket] = []
-        self._hooks: list[Any] = []
+        self._layouts: defaultdict[str | None, _Layout] = defaultdict(_Layout)
+        self._layout = self._layouts[None]
         self._sent = 0
         self._armed = False
 
@@ -91,6 +106,9 @@ class Replicated(Grouped):
         self.lockstep = any(isinstance(member, nn.SyncBatchNorm) for member in members)
         return {}
 
+    def begin_phase(self, name: str | None) -> None:
+        self._layout = self._layouts[name]
+
     def before_microbatch(self, last: bool) -> None:
         if last:
             self._arrange()
@@ -99,9 +117,9 @@ class Replicated(Grouped):
     @torch.no_grad()
     def finish_gradients(self) -> None:
         self._arrange()
-        for bucket in self._buckets[self._sent :]:
+        for bucket in self._layout.buckets[self._sent :]:
             bucket.send(self.group)
-        for bucket in self._buckets:
+        for bucket in self._layout.buckets:
             bucket.receive()
         self._sent, self._armed = 0, False
         for parameter in self._sparse:
@@ -109,42 +127,42 @@ class Replicated(Grouped):
                 parameter.grad = parameter.grad.to_sparse(1)
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._trainable, self._buckets, self._hooks, self._sent, self._armed = [], [], [], 0, False
+        for layout in self._layouts.values():
+            layout.clear()
+        self._sent, self._armed = 0, False
 
     def _arrange(self) -> None:
         """Fill buckets in about the order that the backward pass reaches the parameters, anew if any were frozen."""
-        trainable = [parameter.requires_grad for parameter in self._parameters]
-        if trainable == self._trainable:
+        layout, trainable = self._layout, [parameter.requires_grad for parameter in self._parameters]
+        if trainable == layout.trainable:
             return
-        self.close()
-        self._trainable = trainable
+        layout.clear()
+        layout.trainable = trainable
         filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
         for parameter in reversed(self._parameters):
             if parameter.requires_grad:
                 members, size = filling.pop(parameter.dtype, ([], 0))
                 members.append(parameter)
                 if (size := size + parameter.nbytes) >= BUCKET_BYTES:
-                    self._buckets.append(_Bucket(members))
+                    layout.buckets.append(_Bucket(members))
                 else:
                     filling[parameter.dtype] = members, size
-        self._buckets += [_Bucket(members) for members, _ in filling.values()]
+        layout.buckets += [_Bucket(members) for members, _ in filling.values()]
         # The last bucket has nothing to overlap with, and a model with collectives of its own must not be interleaved.
-        for index, bucket in enumerate([] if self.lockstep else self._buckets[:-1]):
-            hook = partial(self._on_gradient, index)
-            self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket.parameters]
+        for index, bucket in enumerate([] if self.lockstep else layout.buckets[:-1]):
+            hook = partial(self._on_gradient, layout, index)
+            layout.hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket.parameters]
 
-    def _on_gradient(self, index: int, parameter: Tensor) -> None:
-        if not self._armed:
+    def _on_gradient(self, layout: _Layout, index: int, parameter: Tensor) -> None:
+        if not self._armed or layout is not self._layout:
             return
         if index < self._sent:
             raise ConfigError(
                 "A parameter got a second gradient after its first was sent to the other processes, as happens when "
                 "reentrant activation checkpointing meets a shared layer. Pass use_reentrant=False."
             )
-        self._buckets[index].ready.add(parameter)
+        layout.buckets[index].ready.add(parameter)
         # Always in bucket order, which is the same everywhere whatever each process's graph is like.
-        while len((bucket := self._buckets[self._sent]).ready) == len(bucket.parameters):
+        while len((bucket := layout.buckets[self._sent]).ready) == len(bucket.parameters):
             bucket.send(self.group)
             self._sent += 1

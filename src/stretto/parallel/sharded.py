@@ -1,8 +1,8 @@
 """Fully sharded data parallelism, through torch's FSDP2."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from itertools import zip_longest
@@ -14,7 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from stretto.errors import ConfigError
+from stretto.modules import entry_points
 from stretto.parallel.channel import Channel
+from stretto.parallel.gathering import GatheringMethod, gathered, is_gathered
 from stretto.parallel.group import Grouped
 from stretto.parallel.options import Blocks
 from stretto.parallel.shards import is_sharded
@@ -31,8 +33,9 @@ class _RouteChannel(Channel):
 
     _route = 0
 
-    def passing(self, block: int, *_: object) -> None:
-        self._route = (self._route * 1_000_003 + block + 1) % (2**31 - 1)
+    def passing(self, block: int, module: nn.Module, *_: object) -> None:
+        if not is_gathered(module):
+            self._route = (self._route * 1_000_003 + block + 1) % (2**31 - 1)
 
     def exchange(self, numbers: Sequence[float]) -> list[list[float]]:
         route, self._route = self._route, 0
@@ -60,34 +63,47 @@ class Sharded(Grouped):
         self.gradient_factor = self.topology.data_size
 
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
-        model, *others = modules.values()
-        before = dict(model.named_parameters())
-        _check_can_shard(before, others, self.channel.size)
+        before = _named_parameters(modules)
+        _check_can_shard(before, modules.get("<loss>"), self.channel.size)
         self._equalise(modules)
-        if not isinstance(model, FSDPModule):  # Otherwise the user, or an earlier Trainer, has done it.
-            mesh = DeviceMesh.from_group(self.group, self.device.type)
-            scalars = {each for each in before.values() if not each.ndim}  # They have no rows to cut.
-            for scalar in scalars:
-                scalar.data = scalar.data.to(self.device)
-            for block in reversed(choose_blocks(model, self._blocks)):  # Inner ones first.
-                if not isinstance(block, FSDPModule):
-                    fully_shard(block, mesh=mesh, ignored_params=scalars)
-            fully_shard(model, mesh=mesh, ignored_params=scalars)
-        for module in others:
-            module.to(self.device)
-        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        for prefix, module in modules.items():
+            if prefix == "<loss>":
+                module.to(self.device)
+            else:
+                self._shard(module, is_main=not prefix)
+        self._units = [each for root in modules.values() for each in root.modules() if isinstance(each, FSDPModule)]
         self.release()
-        parameters: list[Tensor] = list(dict.fromkeys(each for root in modules.values() for each in root.parameters()))
-        self._whole = [each for each in parameters if not is_sharded(each)]
-        self._usage = Usage(parameters, self._units)
-        after = dict(model.named_parameters())
+        after = _named_parameters(modules)
+        self._whole = [each for each in after.values() if not is_sharded(each)]
+        self._usage = Usage(list(after.values()), self._units)
         return {parameter: after[name] for name, parameter in before.items() if after[name] is not parameter}
+
+    def _shard(self, model: nn.Module, is_main: bool) -> None:
+        """Each module that can be called from outside is a root of FSDP's."""
+        roots = list(dict.fromkeys(entry_points(model)))
+        holders = Counter(each for root in roots for each in root.parameters())
+        # A scalar has no rows to cut, and no one root could gather what belongs to none or to several.
+        whole = {each for each in model.parameters() if not each.ndim or holders[each] != 1}
+        for each in whole:
+            each.data = each.data.to(self.device)
+        mesh, blocks = DeviceMesh.from_group(self.group, self.device.type), choose_blocks(model, self._blocks, is_main)
+        for root in roots:
+            if not isinstance(root, FSDPModule):  # Otherwise the user, or an earlier Trainer, has done it.
+                for unit in (*reversed([each for each in root.modules() if each in blocks]), root):  # Inner ones first.
+                    if not isinstance(unit, FSDPModule):
+                        fully_shard(unit, mesh=mesh, ignored_params=whole)
+            if callable(getattr(root, "generate", None)):
+                root.generate = GatheringMethod(root, "generate")  # type: ignore[assignment]
+        for module in model.modules():  # FSDP has moved only those inside a root.
+            for name, buffer in module.named_buffers(recurse=False):
+                module._buffers[name] = buffer.to(self.device)
 
     def before_microbatch(self, last: bool) -> None:
         self._wait_for_pass()
         self._accumulates |= not last
         self._usage.watch()
-        self._units[0].set_requires_gradient_sync(last)
+        for unit in self._units:
+            unit.set_requires_gradient_sync(last, recurse=False)
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -100,6 +116,7 @@ class Sharded(Grouped):
     def finish_gradients(self) -> None:
         self._wait_for_pass()
         self._accumulates = False
+        self.release()  # A root that no gradient has reached, such as a teacher, is still gathered.
         self._average_whole_gradients()
         self._usage.drop_unused(self.total, self.device)
 
@@ -124,6 +141,9 @@ class Sharded(Grouped):
         for unit in self._units:
             unit.reshard()
 
+    def gathered(self, modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+        return gathered(modules)
+
     def close(self) -> None:
         self._usage.close()
         self.release()
@@ -141,7 +161,8 @@ class Sharded(Grouped):
             except RuntimeError as error:
                 if "DTensor" in str(error):
                     error.add_note(
-                        "Under FSDP a block's parameters are whole only inside its own forward. "
+                        "Under FSDP a block's parameters are whole only inside its own forward. Hold the parts that an "
+                        "objective calls by themselves in a ModuleDict. "
                         + _CHOOSE.format("keep their parameters to themselves")
                     )
                 raise
@@ -150,7 +171,14 @@ class Sharded(Grouped):
                     self._hooks.pop().remove()
 
 
-def choose_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
+def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    names = {
+        each: name for prefix, root in reversed(list(modules.items())) for name, each in root.named_parameters(prefix)
+    }
+    return {name: each for each, name in names.items()}
+
+
+def choose_blocks(model: nn.Module, blocks: Blocks | None, must_match: bool = True) -> list[nn.Module]:
     """The modules to shard apart from the root. One that shares a parameter with the outside is left to the root."""
     if blocks is None:
         chosen = list(_repeated_layers(model))
@@ -161,7 +189,9 @@ def choose_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
         if not all(isinstance(kind, type) for kind in kinds):
             raise ConfigError(f"FSDP(blocks={blocks!r}) takes module classes, or a function module -> bool.")
         chosen = [module for module in model.modules() if isinstance(module, kinds)]
-    if blocks is not None and not chosen:
+    if not chosen and not must_match:  # A companion may be of another kind than the model.
+        chosen = list(_repeated_layers(model))
+    elif blocks is not None and not chosen:
         raise ConfigError(f"FSDP(blocks={blocks!r}) matches no module of the model. Name one of its layer classes.")
     everywhere = _uses(model)
     return [
@@ -189,7 +219,7 @@ def _is_cut_into_rows(parameter: Any, size: int) -> bool:
     return parameter.device_mesh.shape == (size,) and bool(parameter.placements[0].is_shard(0))
 
 
-def _check_can_shard(parameters: Mapping[str, Tensor], others: list[nn.Module], size: int) -> None:
+def _check_can_shard(parameters: Mapping[str, Tensor], loss: nn.Module | None, size: int) -> None:
     for name, parameter in parameters.items():
         if is_sharded(parameter) and not _is_cut_into_rows(parameter, size):
             raise ConfigError(
@@ -198,5 +228,5 @@ def _check_can_shard(parameters: Mapping[str, Tensor], others: list[nn.Module], 
             )
         if not torch.nn.parameter.is_lazy(parameter) and not parameter.is_contiguous():
             raise ConfigError(f'FSDP can\'t cut {name} into rows, because it is not contiguous. Mend it, or use "ddp".')
-    if any(parameter.ndim for module in others for parameter in module.parameters()):
+    if loss is not None and any(parameter.ndim for parameter in loss.parameters()):
         raise ConfigError('FSDP can\'t shard the parameters of a loss module. Keep it as model.loss, or use "ddp".')

@@ -1,6 +1,6 @@
 """What the loop asks of a way to spread a model over processes. The base class is the way for one process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -52,6 +52,9 @@ class Strategy:
             module.to(self.device)
         return {}
 
+    def begin_phase(self, name: str | None) -> None:
+        """Each phase trains parameters of its own."""
+
     def before_microbatch(self, last: bool) -> None:
         """Gradients are reduced in the last microbatch of a step, and in no other."""
 
@@ -64,6 +67,10 @@ class Strategy:
 
     def release(self) -> None:
         """Return the model to its resting state, after a forward pass with no backward pass."""
+
+    def gathered(self, modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+        """Inside it the modules are whole, so that each process can call them as often as it likes."""
+        return nullcontext()
 
     def close(self) -> None:
         """Let go of what training needed. The next step takes it up again."""

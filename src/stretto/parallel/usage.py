@@ -91,6 +91,11 @@ def sees_into_dataclasses() -> bool:
 
 
 def _start_from_zero(parameters: list[nn.Parameter], _gradient: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise ConfigError(
+            "The loss takes a gradient with create_graph=True, as a gradient penalty does, and FSDP would silently "
+            'lose a part of that gradient\'s gradient. Pass parallel="ddp".'
+        )
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)

@@ -55,6 +55,15 @@ def check_writes_take_effect(plan: Plan, feed: Feed | None, loss_in_forward: boo
                 )
 
 
+def check_writes_reach_objectives(plan: Plan) -> None:
+    """An objective takes its loss by itself, so nothing can come between the model and that."""
+    for name in plan.writers(BETWEEN_FORWARD_AND_LOSS, *BATCH_KEYS, "outputs"):
+        raise ConflictError(
+            f"{name} changes the outputs or the batch after the forward pass, but an objective has taken its loss by "
+            f"then.\nMake the change in the objective, or remove {name}."
+        )
+
+
 def check_writes_fit_batches(plan: Plan, spec: BatchSpec, loss_over_batch: bool) -> None:
     """Refuse the writes that would be lost, given how batches are split and where the loss is taken."""
     for name in plan.writers(Event.AFTER_DATALOADER, *BATCH_KEYS) if spec.split == "samples" else ():

@@ -79,6 +79,7 @@ _CONTENTS: dict[str, Callable[[State], Any]] = {
     "loss": lambda state: state.loss,
     "parameters": lambda state: list(state.model.parameters()),
     "buffers": lambda state: list(state.model.buffers()),
+    "companions": lambda state: [[*each.parameters(), *each.buffers()] for each in state.companions.values()],
     "gradients": lambda state: [parameter.grad for parameter in state.model.parameters()],
     "trainable": _trainable,
     "optimizer.state": _optimizer_state,

@@ -10,7 +10,7 @@ from typing import Any
 from stretto.access import Access, covered
 from stretto.data import Feed
 from stretto.errors import ConfigError, raised_by
-from stretto.events import Event
+from stretto.events import REACHED_UNEQUALLY, Event
 from stretto.parallel import Strategy
 from stretto.plugins.audit import changed, fingerprints
 from stretto.plugins.eval_weights import EvalWeights
@@ -204,7 +204,7 @@ class Dispatcher:
     ) -> tuple[_Handler | None, _Handler, list[Callable[[], None]]]:
         state, access = self._state, self.plan.handlers[event][algorithm.name]
         view = make_view(state, self._parallel, algorithm.name, event, access, algorithm.name)
-        apply = partial(algorithm.apply, event, view, self._logger)
+        apply = self._then_released(partial(algorithm.apply, event, view, self._logger), event)
         match = None
         if getattr(algorithm.match, "__func__", None) is not Algorithm.match:
             match = _Handler(algorithm, partial(algorithm.match, event, view), state, event, access, self._audits)
@@ -216,7 +216,18 @@ class Dispatcher:
 
     def _callback_entry(self, key: str, callback: Plugin, event: Event) -> _Handler:
         method = partial(getattr(callback, event.value), self._callback_view(key, callback, event), self._logger)
-        return _Handler(callback, method, self._state, event, None, self._audits)
+        return _Handler(callback, self._then_released(method, event), self._state, event, None, self._audits)
+
+    def _then_released(self, method: Callable[[], Any], event: Event) -> Callable[[], Any]:
+        """Under FSDP, a model that a plug-in has called is left gathered."""
+        if not self._parallel.sharded or event in REACHED_UNEQUALLY:
+            return method
+
+        def call() -> None:
+            method()
+            self._parallel.release()
+
+        return call
 
     def _callback_view(self, key: str, callback: Plugin, event: Event) -> State:
         return make_view(self._state, self._parallel, callback.name, event, None, f"callback {key}")

@@ -16,7 +16,7 @@ from stretto.state import State
 # For each attribute, the key to name when it is refused. Time and settings can always be read.
 _READ_KEYS = {
     **dict.fromkeys(("batch", "batch_pair", "batch_dict"), "batch"),
-    **{key: key for key in ("inputs", "targets", "outputs", "loss", "augmentation")},
+    **{key: key for key in ("inputs", "targets", "outputs", "loss", "augmentation", "companions")},
     **dict.fromkeys(("model", "compute_loss", "compute_sample_losses"), "parameters"),
     **dict.fromkeys(("optimizers", "schedulers"), "optimizer.lr"),
     "gradient_norm": "gradients",
@@ -40,11 +40,13 @@ class UndeclaredAccessError(StateAccessError):
     remedy: tuple[str, Event, Access] | None = None
 
 
-def make_view(state: State, parallel: Strategy, name: str, event: Event, access: Access | None, stream: str) -> State:
+def make_view(
+    state: State, parallel: Strategy, name: str, event: Event, access: Access | None, stream: str | None
+) -> State:
     """The view for an algorithm with `access`, or for a callback (None), which reads everything and writes nothing."""
-    rng = state._saved.streams.generator(stream, event)
+    rng = None if stream is None else state._saved.streams.generator(stream, event)
     writable = covered(access.writes, writing=True) if access else frozenset()
-    members: dict[str, Any] = {"rng": property(lambda _: rng)}
+    members: dict[str, Any] = {} if rng is None else {"rng": property(lambda _: rng)}
 
     def refusal(attribute: str, key: str, writing: bool) -> Callable[..., NoReturn]:
         def refuse(*_: object) -> NoReturn:
@@ -70,6 +72,16 @@ def make_view(state: State, parallel: Strategy, name: str, event: Event, access:
             getter = members.get(attribute, getattr(State, attribute)).fget
             members[attribute] = property(getter, refusal(attribute, key, writing=True))
     return extended(state, members)
+
+
+def read_only_view(state: State, parallel: Strategy, reader: str) -> State:
+    """For an objective or an evaluator. Their draws are the run's, so they have no random stream of their own."""
+    watcher = make_view(state, parallel, reader, Event.BEFORE_FORWARD, None, None)
+
+    def refuse(*_: object) -> NoReturn:
+        raise StateAccessError(f"{reader}'s state is read-only. Make the change in an Algorithm.")
+
+    return extended(watcher, {"__setattr__": refuse})
 
 
 def extended(state: State, members: dict[str, Any]) -> State:
@@ -116,7 +128,7 @@ def undeclared(name: str, event: Event, deed: str, key: str, writing: bool, is_c
 
 def _readable(keys: frozenset[str]) -> frozenset[str]:
     """Any key about the model opens the model, and any about the optimizers opens those."""
-    if keys & MODEL_KEYS:
+    if keys & MODEL_KEYS - {"companions"}:
         keys |= {"parameters"}
     if any(key.startswith("optimizer.") for key in keys):
         keys |= {"optimizer.lr"}

@@ -27,6 +27,7 @@ class _Step(NamedTuple):
     """A step's result, as one process has read it."""
 
     number: int
+    phase: str
     discarded: bool
     loss: float
     terms: float
@@ -42,11 +43,11 @@ class TrainingLog:
         saved: RunState,
         logger: Logger,
         results: DeviceQueue,
-        gates: Sequence[Gate],
+        gate: Gate,
         channel: Channel,
         media: MediaFiles,
     ) -> None:
-        self._saved, self._logger, self._results, self._gates, self._channel = saved, logger, results, gates, channel
+        self._saved, self._logger, self._results, self._gate, self._channel = saved, logger, results, gate, channel
         self._media_files = media
         self._media: list[dict[str, Any]] = []
         self._has_unsettled_steps = False
@@ -56,22 +57,31 @@ class TrainingLog:
         self._discarded: list[int] = []
         self._culprits: list[str] = []
         self._total_discarded = 0
-        self._in_a_row = 0
+        self._in_a_row: dict[str, int] = {}
         self._most_in_a_row = 0
 
     def add_step(
-        self, loss: Tensor | None, terms: Count, samples: int, parts: Sequence[Logged], found_inf: Tensor
+        self,
+        phase: str | None,
+        loss: Tensor | None,
+        terms: Count,
+        samples: int,
+        parts: Sequence[Logged],
+        found_inf: Tensor,
     ) -> None:
         """Queue this process's share of a step's loss, the global batch's terms and samples, and the loss's parts."""
-        means = [*parts, *self._logger._take_means()]
-        receive = partial(self._receive, self._saved.clock.timer.counts.batch + 1, samples, _labels(means))
+        prefix = _prefix(phase)
+        means = [*(each._replace(name=prefix + each.name) for each in parts), *self._logger._take_means()]
+        receive = partial(self._receive, self._saved.clock.timer.counts.batch + 1, phase or "", samples, _labels(means))
         self._results.put((found_inf, terms, 0.0 if loss is None else loss, *_numbers(means)), receive)
         self._has_unsettled_steps = True
 
-    def _receive(self, number: int, samples: int, labels: list[tuple[str, int]], values: list[float]) -> None:
+    def _receive(
+        self, number: int, phase: str, samples: int, labels: list[tuple[str, int]], values: list[float]
+    ) -> None:
         discarded, terms, loss, *numbers = values
         self._saved.scaler.observe(bool(discarded))
-        self._steps.append(_Step(number, bool(discarded), loss, terms, samples, _read(labels, numbers)))
+        self._steps.append(_Step(number, phase, bool(discarded), loss, terms, samples, _read(labels, numbers)))
 
     @property
     def has_news(self) -> bool:
@@ -86,8 +96,17 @@ class TrainingLog:
         """The next metrics line. A value that is not finite is None."""
         self._has_unsettled_steps |= evaluation is not None  # A save may have come between it and its step.
         self._settle()
+        line = self.bare_line(merged(self._sums.means(), self._latest, evaluation or {}))
+        if self._discarded:
+            line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
+        if self._media:
+            line[MEDIA_KEY], self._media = self._media, []
+        self._sums, self._latest, self._discarded, self._culprits = MeanSums(), {}, [], []
+        return line
+
+    def bare_line(self, values: Mapping[str, float]) -> dict[str, Any]:
+        """A line of the time and these values alone, for which no other process is needed."""
         counts = self._saved.clock.timer.counts
-        values = merged(self._sums.means(), self._latest, evaluation or {})
         line: dict[str, Any] = {
             "batch": counts.batch,
             "epoch": counts.epoch,
@@ -98,11 +117,6 @@ class TrainingLog:
         for name, value in values.items():
             line[name] = value if math.isfinite(value) else None
         line["discarded_steps"] = self._total_discarded
-        if self._discarded:
-            line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
-        if self._media:
-            line[MEDIA_KEY], self._media = self._media, []
-        self._sums, self._latest, self._discarded, self._culprits = MeanSums(), {}, [], []
         return line
 
     def report_discards(self, line: Mapping[str, Any]) -> str | None:
@@ -140,6 +154,8 @@ class TrainingLog:
         for name in _SAVED:
             setattr(self, f"_{name}", copy.deepcopy(state[name]))
         self._sums, self._logger.means = MeanSums(self._sums), []
+        if isinstance(self._in_a_row, int):  # Format 1 has no phases.
+            self._in_a_row = {"": self._in_a_row}
         self._media, self._logger._media = copy.deepcopy(state.get("media", [])), []
 
     def _settle(self) -> None:
@@ -154,18 +170,20 @@ class TrainingLog:
         own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :]), media
         shares = self._channel.gather(own) if together else [own]
         for step, *others in zip(*(each for each, *_ in shares), strict=True):
-            self._count(step.number, step.discarded)
-            loss = Logged("train/loss", sum(each.loss for each in (step, *others)), step.terms, step.samples)
+            self._count(step)
+            loss = Logged(
+                f"{_prefix(step.phase)}loss", sum(each.loss for each in (step, *others)), step.terms, step.samples
+            )
             self._add([loss, *(mean for each in (step, *others) for mean in each.means)], step.discarded)
         self._add([mean for _, _, later, _ in shares for mean in later], discarded=False)
         for _, values, *_ in reversed(shares):  # Where processes log under one name, the first one's value stands.
             self._latest.update(values)
         self._media += self._media_files.add([each for *_, each in shares])
         if len(self._discarded) > known:
-            own_names = [name for gate in self._gates for name in gate.take_non_finite()]
+            own_names = self._gate.take_non_finite()
             found = [name for names in self._channel.gather(own_names) for name in names]
             # In the model's order, not that of discovery, which depends on when a save or a stop made it look.
-            names = [name for gate in self._gates for name in (*gate.parameters, *gate.buffers.places)]
+            names = [*self._gate.parameters, *self._gate.buffers.places]
             order = {name: place for place, name in enumerate(names)}
             self._culprits = sorted({*self._culprits, *found}, key=lambda name: (order.get(name, len(order)), name))
 
@@ -175,12 +193,13 @@ class TrainingLog:
             is_left_out = discarded and not math.isfinite(value)
             self._sums.add(name, float(value), 0 if is_left_out else float(count), fallback)
 
-    def _count(self, step: int, discarded: bool) -> None:
-        self._in_a_row = self._in_a_row + 1 if discarded else 0
-        if discarded:
+    def _count(self, step: _Step) -> None:
+        """A step counts once, however many of its phases were discarded."""
+        in_a_row = self._in_a_row[step.phase] = self._in_a_row.get(step.phase, 0) + 1 if step.discarded else 0
+        self._most_in_a_row = max(self._most_in_a_row, in_a_row)
+        if step.discarded and step.number not in self._discarded[-1:]:
             self._total_discarded += 1
-            self._most_in_a_row = max(self._most_in_a_row, self._in_a_row)
-            self._discarded.append(step)
+            self._discarded.append(step.number)
 
     def _optimization(self) -> dict[str, float | Tensor]:
         """The first group's rate as `lr`, each group's if there are several, and the loss scale."""
@@ -195,6 +214,10 @@ class TrainingLog:
         if (scaler := self._saved.scaler).scaling:
             values["loss_scale"] = scaler.factor[0]
         return values
+
+
+def _prefix(phase: str | None) -> str:
+    return f"train/{phase}/" if phase else "train/"
 
 
 def _labels(means: Sequence[Logged]) -> list[tuple[str, int]]:

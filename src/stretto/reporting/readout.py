@@ -1,5 +1,6 @@
 """A run's position, pace and metrics as short pieces of text, for both progress displays."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -80,10 +81,11 @@ class Readout:
 
 
 def training_text(line: Line) -> str:
-    """The loss and the applied rate, as far as `line` has them."""
-    loss = f"loss {_number(line['train/loss'])}" if "train/loss" in line else ""
+    """The loss, or each phase's, and the applied rate, as far as `line` has them."""
+    found = {name: re.fullmatch(r"train/(?:(?!loss/)([^/]+)/)?loss", name) for name in line}
+    losses = [f"{match[1] or 'loss'} {_number(line[name])}" for name, match in found.items() if match]
     rate = line.get("lr")
-    return joined(loss, "" if rate is None else f"lr {rate:.2e}")
+    return joined(*losses, "" if rate is None else f"lr {rate:.2e}")
 
 
 def discarded_text(line: Line) -> str:

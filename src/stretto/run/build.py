@@ -1,35 +1,36 @@
 """From the settings to a run that is ready for its first step, in one pass: each part is made from those above it."""
 
-from collections.abc import Callable
-from functools import partial
-
-from torch import Tensor
+from torch.optim import Optimizer
 
 from stretto.device_queue import DeviceQueue
 from stretto.events import Event
 from stretto.models import Models
 from stretto.objective.objective import Objective
-from stretto.objective.weighting import zero_weight
 from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.gate import Gate, LateWrites
 from stretto.parallel import Precision, Strategy, on_device
 from stretto.parallel.launch import make_strategy
-from stretto.plugins.assumptions import check_hyperparameters, check_writes_fit_batches, check_writes_take_effect
+from stretto.plugins.assumptions import (
+    check_hyperparameters,
+    check_writes_fit_batches,
+    check_writes_reach_objectives,
+    check_writes_take_effect,
+)
 from stretto.plugins.dispatch import Dispatcher
 from stretto.plugins.plan import Plan, make_plan
-from stretto.plugins.views import can_recompute_gradients
 from stretto.reporting.files import RunFiles
 from stretto.reporting.log import TrainingLog
 from stretto.reporting.media import MediaFiles
 from stretto.reporting.progress import Display
-from stretto.run import agreement
+from stretto.run import agreement, phases
 from stretto.run.as_built import note_as_built
+from stretto.run.build_step import StepParts, build_step
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.description import describe_arguments, describe_optimizers
 from stretto.run.experiment import describe_experiment
 from stretto.run.feeds import check_times, open_eval_feeds, open_train_feed
 from stretto.run.finite_weights import FiniteWeights
-from stretto.run.optimizers import as_optimizers, check_coverage, is_factory, make_optimizers, move_state, rebind
+from stretto.run.optimizers import check_coverage, move_state, rebind
 from stretto.run.run import Run
 from stretto.run.settings import Settings
 from stretto.run.warm_start import warm_start
@@ -40,15 +41,8 @@ from stretto.state import Current, Logger, RunState, State, Surroundings
 from stretto.state.snapshots import Snapshots
 from stretto.state.streams import Streams
 from stretto.step.batches import BatchSource
-from stretto.step.compiled import Calls, CompiledCalls
 from stretto.step.extra_passes import ExtraPasses
-from stretto.step.gradient_cache import GradientCache
-from stretto.step.inputs import Backpropagate, Phase, StepResult
-from stretto.step.preparing import Preparer
-from stretto.step.repeats import FinerSplits, Recomputable, Rewinder, keeping_buffers, warn_of_split_batch_norm
-from stretto.step.split_check import SplitCheck
-from stretto.step.step import Passes, Step
-from stretto.step.trials import Trials
+from stretto.step.repeats import warn_of_split_batch_norm
 from stretto.time import Clock, Timer
 
 
@@ -72,50 +66,43 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     agreement.check_can_run_together(settings, plan, parallel)
 
     # What plug-ins can reach, from INIT on.
-    objective = Objective(settings.model, settings.loss, settings.batch_spec, settings.loss_over == "batch")
+    ready, over_batch = phases.ready_optimizers(settings), settings.loss_over == "batch"
+    phases.settle_companions(settings.companions, settings.model, phases.distinct(ready))
+    objective = Objective(settings.model, settings.loss, settings.batch_spec, over_batch, settings.companions)
     results, current = DeviceQueue(settings.device), Current()
-    saved = _initial_state(settings, objective.models, results, parallel)
-    logger = Logger(lambda: current.samples, lambda: saved.clock.timer.counts.batch)
+    saved = _initial_state(settings, objective.models, phases.distinct(ready), results, parallel)
+    names = [phase.name for phase in settings.phases]
+    logger = Logger(lambda: current.samples, lambda: saved.clock.timer.counts.batch, names)
+    if settings.objectives:
+        check_writes_reach_objectives(plan)
     check_writes_take_effect(plan, saved.feed, objective.in_forward)
     check_writes_fit_batches(plan, settings.batch_spec, objective.over_batch)
     source = BatchSource(saved.feed, saved.clock, current, objective, plan, parallel)
-    around = _surroundings(settings, saved, plan, ExtraPasses(objective, saved, parallel), parallel)
+    around = _surroundings(
+        settings, saved, plan, ExtraPasses(current, saved, parallel), objective.ignore_index, parallel
+    )
     state = State(saved, current, around)
+    objectives = phases.make_objectives(settings, objective, state, parallel)
+    current.objective = objectives[0] if len(objectives) == 1 else None
     plugins = Dispatcher(listed, plan, state, parallel, logger, settings.audit)
     if saved.feed is not None:
         source.measure_epoch()
 
     experiment = describe_experiment(settings)
-    _initialise(settings, saved, around, plugins, parallel)
+    groups = _initialise(settings, saved, ready, around, plugins, parallel)
 
     # What needs the finished model and its optimizers.
     rates = LearningRates(saved.schedulers, saved.optimizers, saved.clock)
     if saved.feed is not None and saved.clock.max_duration is not None:
         check_times(settings, saved.clock, saved.feed, around.eval_feeds, channel.size)
         if saved.optimizers:
-            rates.check(has_evaluation=bool(around.eval_feeds))
+            rates.check(has_evaluation=settings.evaluates)
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
     gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, _late_writes(saved, plan))
-    calls = CompiledCalls(objective, saved, plugins, parallel, around.passes) if settings.compile else Calls(objective)
-    log = TrainingLog(saved, logger, results, [gate], channel, MediaFiles(settings.run_dir, writes=channel.rank == 0))
+    log = TrainingLog(saved, logger, results, gate, channel, MediaFiles(settings.run_dir, writes=channel.rank == 0))
     progress = Display(settings.progress and channel.rank == 0, saved.clock)
-    trials = Trials(saved, current, plugins, logger, source.filler, parallel)
-    check = SplitCheck(saved, trials, logger, enabled=settings.audit != "off")
-    prepare = Preparer(saved, source, trials, check, parallel)
-    passes: Backpropagate = Passes(saved, current, parallel, plugins.fire)
-    if objective.over_batch:
-        passes = GradientCache(passes, saved, trials, unchecked=settings.audit != "off")
-    step = Step(
-        phases=[Phase(objective, calls, gate)],
-        current=current,
-        rates=rates,
-        source=source,
-        prepare=prepare,
-        backpropagate=_with_repeats(passes, Rewinder(saved, current, plugins, logger, prepare), settings, progress),
-        batch_loss=_batch_loss(agreement.anyone_reads_step_loss(settings, plan, channel), parallel),
-        fire=plugins.fire,
-        report=partial(_report, log, check),
-    )
+    parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)
+    step = build_step(parts, objectives, groups, source, rates, log, progress.note)
     return Run(
         settings=settings,
         as_built=note_as_built(experiment, saved, settings.device),
@@ -136,13 +123,15 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     )
 
 
-def _initial_state(settings: Settings, models: Models, results: DeviceQueue, parallel: Strategy) -> RunState:
+def _initial_state(
+    settings: Settings, models: Models, optimizers: tuple[Optimizer, ...], results: DeviceQueue, parallel: Strategy
+) -> RunState:
     loader, seed, share = settings.train_dataloader, settings.seed, parallel.topology.data_rank
     return RunState(
         models=models,
         clock=Clock(Timer(), settings.max_duration, settings.iteration_length),
         feed=None if loader is None else open_train_feed(loader, seed, settings.batch_spec, parallel),
-        optimizers=() if is_factory(settings.optimizers) else as_optimizers(settings.optimizers),
+        optimizers=optimizers,
         schedulers=settings.schedulers,
         scaler=DeviceScaler(settings.device, max(len(models.parameter_names()), 1), settings.scaler, results),
         grad_accum=1 if settings.grad_accum == "auto" else settings.grad_accum,
@@ -155,7 +144,7 @@ def _initial_state(settings: Settings, models: Models, results: DeviceQueue, par
 
 
 def _surroundings(
-    settings: Settings, saved: RunState, plan: Plan, passes: ExtraPasses, parallel: Strategy
+    settings: Settings, saved: RunState, plan: Plan, passes: ExtraPasses, ignore_index: int, parallel: Strategy
 ) -> Surroundings:
     eval_feeds = open_eval_feeds(settings.eval_dataloader, settings.seed, settings.batch_spec, parallel)
     return Surroundings(
@@ -166,7 +155,7 @@ def _surroundings(
         eval_feeds=eval_feeds,
         run_dir=None if settings.run_dir is None else str(settings.run_dir),
         batch_spec=settings.batch_spec,
-        ignore_index=passes.objective.ignore_index,
+        ignore_index=ignore_index,
         weight_facts=frozenset(plan.weight_facts),
         description=describe_arguments(settings, saved, eval_feeds, parallel),
         passes=passes,
@@ -174,25 +163,33 @@ def _surroundings(
 
 
 def _initialise(
-    settings: Settings, saved: RunState, around: Surroundings, plugins: Dispatcher, parallel: Strategy
-) -> None:
-    """Let algorithms change the model, place and shard it, and make or rebind the optimizers."""
+    settings: Settings,
+    saved: RunState,
+    ready: phases.Groups,
+    around: Surroundings,
+    plugins: Dispatcher,
+    parallel: Strategy,
+) -> phases.Groups:
+    """Let algorithms change the model, place and shard it, and make or rebind each phase's optimizers."""
     plan, channel, models = plugins.plan, parallel.channel, saved.models
     with saved.randomness:
         plugins.fire(Event.INIT)
         agreement.check_same(channel, agreement.shared_facts(plan, models, saved.feed, around))
         rebind(saved.optimizers, parallel.place(models))
-        if is_factory(settings.optimizers):
-            saved.optimizers = make_optimizers(settings.optimizers, models.main)
+        groups = phases.all_optimizers(settings, ready, models.main)
+        saved.optimizers = phases.distinct(groups)
     names = models.parameter_names()
-    check_coverage(saved.optimizers, names)
+    check_coverage(groups, names)
+    phases.check_closures(groups, parallel)
     agreement.check_all_are_reduced(saved.optimizers, names, channel)
     agreement.check_no_lone_passes(plan, parallel)
     check_hyperparameters(plan, saved.optimizers)
     move_state(saved.optimizers)
     described = around.description["optimizers"] = describe_optimizers(saved.optimizers, saved.schedulers, models.main)
-    agreement.check_same(channel, {"optimizers": described})
+    around.description["phases"] = phases.describe_phases(settings.phases, groups)
+    agreement.check_same(channel, {"optimizers": described, "phases": around.description["phases"]})
     saved.scaler.switch(saved.precision is Precision.FP16, names)
+    return groups
 
 
 def _late_writes(saved: RunState, plan: Plan) -> LateWrites:
@@ -200,27 +197,3 @@ def _late_writes(saved: RunState, plan: Plan) -> LateWrites:
         return LateWrites.NONE
     # A traceable algorithm is a pure function of the gradients' norm, which is the same on every process.
     return LateWrites.ALIKE if all(saved.algorithms[name].traceable for name in writers) else LateWrites.MAY_DIFFER
-
-
-def _with_repeats(passes: Backpropagate, rewinder: Rewinder, settings: Settings, progress: Display) -> Backpropagate:
-    """Only a run that may need to go back pays for marking the way."""
-    first, again = passes, keeping_buffers(passes, rewinder.saved)
-    if settings.grad_accum == "auto":
-        first = FinerSplits(first, rewinder, progress.note)
-        again = FinerSplits(again, rewinder, progress.note, changes_buffers=False)
-    if any(map(can_recompute_gradients, rewinder.plugins.plan.handlers[Event.BEFORE_STEP].values())):
-        return Recomputable(first, again, rewinder)
-    return first
-
-
-def _report(log: TrainingLog, check: SplitCheck, result: StepResult) -> None:
-    losses = result.losses
-    log.add_step(losses.loss, losses.terms, losses.samples, losses.parts, result.found_inf)
-    check.after_step()
-
-
-def _batch_loss(is_read: bool, parallel: Strategy) -> Callable[[Tensor | None], Tensor | None]:
-    """The sum over the processes costs a collective, so it is taken only if some plug-in can see it."""
-    if is_read:
-        return lambda own: parallel.total(zero_weight(parallel.device) if own is None else own.float())
-    return lambda own: own

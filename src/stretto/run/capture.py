@@ -11,6 +11,7 @@ from stretto.checkpoint.pretrained import configs_of
 from stretto.checkpoint.round_trip import check_returns, round_trip
 from stretto.checkpoint.staging import OWN_PART, Staged
 from stretto.errors import raised_by
+from stretto.events import AFTER_INIT
 from stretto.models import all_weights, plain_weights
 from stretto.modules import plain_name
 from stretto.run.as_built import plain_names
@@ -25,7 +26,7 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     model, channel = run.saved.models.main, run.parallel.channel
     run.finite.check_training_weights()
     staged = Staged(channel.rank, memory, frozen)
-    staged.share_frozen(all_weights(run.saved.models), channel)
+    _share_frozen(staged, run)
     staged.add("weights", plain_weights(model))
     staged.add("training", _shared_state(run))
     staged.add(OWN_PART, _own_state(run))
@@ -34,10 +35,18 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     if has_eval_weights(run):
         with evaluation_mode(run):
             run.finite.check("evaluation weights")
-            staged.share_frozen(all_weights(run.saved.models), channel)
+            _share_frozen(staged, run)
             staged.add("eval_weights", plain_weights(model))
     staged.add("non_finite", run.finite.state_dict())
     return staged
+
+
+def _share_frozen(staged: Staged, run: Run) -> None:
+    """A companion that an algorithm updates is stored with each checkpoint, and any other once, whatever its size."""
+    weights, companions = all_weights(run.saved.models), all_weights(run.saved.models.companions_by_prefix)
+    if run.plugins.plan.writers(AFTER_INIT, "companions"):
+        weights, companions = {name: each for name, each in weights.items() if name not in companions}, {}
+    staged.share_frozen(weights, run.parallel.channel, lasting=companions)
 
 
 def check_storable(run: Run) -> None:
@@ -47,7 +56,7 @@ def check_storable(run: Run) -> None:
         saved = run.saved
         weights = plain_weights(saved.models.main)
         others = {name: plain_weights(module) for name, module in saved.models.items() if name}
-        round_trip({"model": weights, "other_modules": others}, weights)
+        round_trip({"model": weights, "other_modules": others}, all_weights(saved.models))
         check_returns(_update_state(run), weights)
         position = saved.feed.state_dict() if saved.feed is not None and saved.in_epoch else None
         check_returns({**_plugin_state(saved), "data": position}, weights, may_be_gathered=True)
@@ -66,6 +75,8 @@ def _shared_state(run: Run) -> dict[str, Any]:
         "clock": saved.clock.state_dict(),
         "in_epoch": saved.in_epoch,
         "in_iteration": saved.in_iteration,
+        "phase_periods": saved.phase_periods,
+        "step_applied": bool(run.step.gate.finite),
         "data": saved.feed.state_dict() if saved.feed.shared else None,
         "other_modules": {name: plain_weights(module) for name, module in saved.models.items() if name},
         "frozen": [name for parameter, name in plain_names(saved).items() if not parameter.requires_grad],
@@ -87,7 +98,7 @@ def _own_state(run: Run) -> dict[str, Any]:
     return {
         "randomness": saved.randomness.state_dict(),
         "plugin_randomness": saved.streams.state_dict(own=True),
-        "compiled_shapes": run.step.phases[0].calls.state_dict(),
+        "shapes_by_phase": {phase.name or "": phase.calls.state_dict() for phase in run.step.phases},
         "data": None if saved.feed.shared else saved.feed.state_dict(),
     }
 

@@ -17,7 +17,7 @@ from stretto.schedules import ComposableScheduler
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
 
-GUARDED = ("seed", "optimizers", "schedulers", "algorithms", "chains", "config")
+GUARDED = ("seed", "optimizers", "schedulers", "algorithms", "chains", "phases", "config")
 """Changing one of these makes it another experiment. Durations, intervals, sizes and callbacks may change freely."""
 
 ABSENT = "(none)"
@@ -38,6 +38,8 @@ def describe_arguments(
         "chains": sorted(listed.chains),
         "callbacks": sorted(listed.callbacks),
         "metrics": sorted(settings.metrics),
+        "evaluators": sorted(settings.evaluators),
+        "companions": sorted(settings.companions),
         **writable_settings(saved, eval_feeds),
         "grad_accum": settings.grad_accum,
         "iteration_length": plain(settings.iteration_length),
@@ -100,6 +102,7 @@ def spelt(path: Path) -> str:
 def guarded_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, list[str]]:
     """For each guarded setting that has changed since a run was saved, a line for each change."""
     found: dict[str, list[str]] = {}
+    stored = {"phases": [], **stored}  # Format 1 has none.
     for key in GUARDED:
         for path, before, now in differences(stored.get(key, present[key]), present[key], (key,)):
             # An option that only one side knows came with a new release of torch or of the algorithm.

@@ -28,11 +28,12 @@ _NOT_OF_A_CONFIG = {
 
 def describe_experiment(settings: Settings) -> dict[str, Any]:
     return {
-        "loss": _loss(settings.loss),
+        "loss": [_loss(each) for each in settings.objectives] or _loss(settings.loss),
         "loss_over": settings.loss_over,
         "train_dataloader": _order(settings.train_dataloader),
         "model": _layers(settings.model),
         "config": _configs(settings.model),
+        "companions": {name: _layers(each) for name, each in settings.companions.items()},
     }
 
 

@@ -71,14 +71,18 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
         )
     clock.check(clock.max_duration, "max_duration", continuous=False)
     clock.check(settings.log_interval, "log_interval", continuous=False)
-    if eval_feeds:
+    if settings.evaluates:
         clock.check(settings.eval_interval, "eval_interval", continuous=False)
     if settings.run_dir is not None:
         clock.check(parse_time(settings.checkpoints.every, "Checkpoints.every"), "Checkpoints.every", continuous=False)
-        results = [f"{prefix}/{name}" for prefix in eval_feeds for name in ("loss", *settings.metrics)]
+        losses = [f"{phase.name}/loss" for phase in settings.phases] or ["loss"]
+        results = [
+            f"{prefix}/{name}" for prefix in eval_feeds for name in (*losses * settings.eval_loss, *settings.metrics)
+        ]
+        results += [f"eval/{name}" for name in settings.evaluators]
         best = settings.checkpoints.best
         is_known = any(best == name or str(best).startswith(f"{name}/") for name in results)
-        if best is not None and not is_known and not (eval_feeds and _may_name_results(settings)):
+        if best is not None and not is_known and not (settings.evaluates and _may_name_results(settings)):
             raise unknown_best(best, results)
 
 
@@ -87,4 +91,5 @@ def _may_name_results(settings: Settings) -> bool:
     listed = settings.plugins
     logs = any(hasattr(each, event.value) for each in listed.callbacks.values() for event in IN_EVALUATION)
     logs |= any(event in each.access for each in listed.algorithms.values() for event in IN_EVALUATION)
-    return logs or not getattr(settings.loss, "__module__", "").startswith("torch.")
+    is_plain = getattr(settings.loss, "__module__", "").startswith("torch.")
+    return logs or (settings.eval_dataloader is not None and settings.eval_loss and not is_plain)

@@ -1,6 +1,5 @@
 """Making the run's optimizers, and checking that they hold what is to be trained."""
 
-import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,12 +25,6 @@ def as_optimizers(given: Any) -> tuple[Optimizer, ...]:
                 f"optimizers takes torch optimizers, or a function that makes them from the model, not {optimizer!r}. "
                 "Write, for example, optimizers=torch.optim.AdamW(model.parameters())."
             )
-        closure = inspect.signature(getattr(type(optimizer), "step", optimizer.step)).parameters.get("closure")
-        if closure is not None and closure.default is inspect.Parameter.empty:
-            raise ConfigError(
-                f"{type(optimizer).__name__} needs a closure, to run the model many times in one step, which the gate "
-                "cannot screen. Use an optimizer whose step() takes none, such as AdamW."
-            )
     for optimizer in with_modes(optimizers):
         optimizer.train()
     return optimizers
@@ -54,9 +47,27 @@ def make_optimizers(factory: Any, model: nn.Module) -> tuple[Optimizer, ...]:
     return optimizers
 
 
-def check_coverage(optimizers: tuple[Optimizer, ...], names: Mapping[Tensor, str]) -> None:
-    """Refuse optimizers that overlap, are stale or miss the model, and warn of parameters that none of them holds."""
-    owners: dict[object, Optimizer] = {}
+def check_coverage(phases: Sequence[Sequence[Optimizer]], names: Mapping[Tensor, str]) -> None:
+    """Refuse optimizers that overlap in a phase, are stale or miss the model, and warn of parameters in none."""
+    held = {parameter for optimizers in phases for parameter in _held_once(optimizers, names)}
+    idle = [name for parameter, name in names.items() if parameter.requires_grad and parameter not in held]
+    if idle and not held <= names.keys():
+        raise ConfigError(
+            f"No optimizer holds {', '.join(idle)}, while one holds parameters that are not the model's, as when a "
+            "layer is replaced after the optimizer is built. Pass optimizers=lambda model: ..., or call "
+            "requires_grad_(False) on what is meant to be frozen."
+        )
+    if held and idle:
+        warnings.warn(
+            f"No optimizer holds {', '.join(idle)}, which will not be trained. If a layer was added after the "
+            "optimizer was built, pass optimizers=lambda model: ...; if it is meant to be frozen, call "
+            "requires_grad_(False) on it.",
+            stacklevel=6,
+        )
+
+
+def _held_once(optimizers: Sequence[Optimizer], names: Mapping[Tensor, str]) -> list[Tensor]:
+    owners: dict[Tensor, Optimizer] = {}
     for optimizer in optimizers:
         kind = type(optimizer).__name__
         held = held_by(optimizer)
@@ -72,20 +83,7 @@ def check_coverage(optimizers: tuple[Optimizer, ...], names: Mapping[Tensor, str
                     f"by {kind}, so it would be updated twice. Give each parameter to one optimizer, once."
                 )
             owners[parameter] = optimizer
-    idle = [name for parameter, name in names.items() if parameter.requires_grad and parameter not in owners]
-    if idle and not owners.keys() <= names.keys():
-        raise ConfigError(
-            f"No optimizer holds {', '.join(idle)}, while one holds parameters that are not the model's, as when a "
-            "layer is replaced after the optimizer is built. Pass optimizers=lambda model: ..., or call "
-            "requires_grad_(False) on what is meant to be frozen."
-        )
-    if optimizers and idle:
-        warnings.warn(
-            f"No optimizer holds {', '.join(idle)}, which will not be trained. If a layer was added after the "
-            "optimizer was built, pass optimizers=lambda model: ...; if it is meant to be frozen, call "
-            "requires_grad_(False) on it.",
-            stacklevel=6,
-        )
+    return list(owners)
 
 
 def rebind(optimizers: tuple[Optimizer, ...], replaced: Mapping[Tensor, Tensor]) -> None:

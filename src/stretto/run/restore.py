@@ -12,7 +12,7 @@ from stretto.checkpoint.reader import Checkpoint
 from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import CheckpointError, raised_by
 from stretto.events import AFTER_INIT, Event
-from stretto.models import plain_weights
+from stretto.models import all_weights
 from stretto.modules import plain_name
 from stretto.optim.gate import held_by
 from stretto.run.as_built import plain_names
@@ -27,7 +27,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
     """Carry on from `checkpoint`. A Trainer that has no optimizers takes what evaluation and export need."""
     saved, topology = run.saved, run.parallel.topology
     model = saved.models.main
-    tensors = plain_weights(model)
+    tensors = all_weights(saved.models)
     weights = check_weights(model, checkpoint.read("weights", tensors), checkpoint.place)
     stored = checkpoint.read("training", tensors)
     changes = guarded_changes(stored["settings"], run.around.description) if saved.optimizers else {}
@@ -58,8 +58,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
         _restore_randomness(saved, stored, own, changes)
         run.log.load_state_dict(stored["log"])
         _restore_pending_work(run, stored, changes)
-        if own is not None and own.get("compiled_shapes"):
-            run.step.phases[0].calls.load_state_dict(own["compiled_shapes"])
+        _restore_compiled_shapes(run, own or {})
     elif not run.plugins.has_eval_weights and checkpoint.evaluation_part != "weights":
         entry = checkpoint.read(checkpoint.evaluation_part, tensors)
         load_weights(model, check_weights(model, entry, checkpoint.place))
@@ -68,6 +67,13 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
         run.files.length = stored["metrics_bytes"]
     if saved.optimizers and "experiment" in stored and topology.rank == 0:
         warn_of_changes(stored["experiment"], run.as_built.experiment, checkpoint.place)
+
+
+def _restore_compiled_shapes(run: Run, own: Mapping[str, Any]) -> None:
+    by_phase = own.get("shapes_by_phase", {"": own.get("compiled_shapes")})
+    for phase in run.step.phases:
+        if shapes := by_phase.get(phase.name or ""):
+            phase.calls.load_state_dict(shapes)
 
 
 def _restore_plugins(saved: RunState, stored: Mapping[str, Any]) -> None:
@@ -113,6 +119,7 @@ def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any
             "as many processes as before until the epoch ends, or use a map-style dataset."
         )
     saved.in_epoch, saved.in_iteration = stored["in_epoch"], stored["in_iteration"]
+    saved.phase_periods = dict(stored.get("phase_periods", {}))
     run.step.source.forget_batch()
     run.step.source.measure_epoch()
     saved.clock.load_state_dict(stored["clock"])
@@ -144,8 +151,7 @@ def _restore_optimizers(run: Run, stored: Mapping[str, Any], changes: Collection
                 restore_optimizer(member, own, portable, kept)
         if entry["class"] == type(optimizer).__name__:
             attributes.restore(entry.get("attributes", {}), portable)
-    for phase in run.step.phases:
-        phase.gate.optimizer_state_changed()
+    run.step.gate.optimizer_state_changed()
 
     lost = [name for name in _unheld(saved) if any(name in entry["state"] for entry in stored["optimizers"])]
     if lost and "optimizers" not in changes:
@@ -231,8 +237,8 @@ def _restore_rates_and_scale(run: Run, stored: Mapping[str, Any], changes: Colle
     if (stored["current_settings"]["precision"] == "fp16") != saved.scaler.scaling:
         scaler = saved.scaler.state_dict() | {"skipped_steps": scaler["skipped_steps"]}
     saved.scaler.load_state_dict(scaler)
-    for phase in run.step.phases:
-        phase.gate.finite = phase.gate.finite.new_full((), not scaler["last_step_skipped"])
+    gate = run.step.gate
+    gate.finite = gate.finite.new_full((), stored.get("step_applied", not scaler["last_step_skipped"]))
 
 
 def _restore_randomness(

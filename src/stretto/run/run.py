@@ -32,6 +32,7 @@ class PendingWork:
 
     Attributes:
         results: Those of this step's evaluation, once it has succeeded.
+        unheeded: Those of one at whose end a plug-in raised.
         postponed: Whether a signal has left that evaluation, and all that follows it, to the next `fit`.
     """
 
@@ -39,6 +40,7 @@ class PendingWork:
     announced: bool = False
     evaluation_due: bool = False
     results: dict[str, float] | None = None
+    unheeded: dict[str, float] | None = None
     rates_stepped: bool = False
     logged: bool = False
     save_due: bool = False
@@ -50,7 +52,7 @@ class Run:
     """
     Attributes:
         state: The public face of `saved`, `current` and `around`.
-        objective: The one that evaluation and prediction use.
+        objective: Calls the model on a batch's inputs, for metrics and prediction. With a `loss`, it is the step's too.
         files: None without a `run_dir`, and on every process but the first.
     """
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal, TypeVar
@@ -14,8 +14,10 @@ from torch import nn
 from stretto.checkpoint import Checkpoints
 from stretto.data import BatchSpec
 from stretto.errors import ConfigError
+from stretto.modules import entry_points
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Precision
+from stretto.phase import Phase, takes_three
 from stretto.plugins.listing import PluginList
 from stretto.schedules import ComposableScheduler
 from stretto.storage import Place
@@ -29,6 +31,9 @@ class Settings:
     model: nn.Module
     loss: Callable[..., Any] | None
     loss_over: Literal["terms", "batch"]
+    objective: Callable[..., Any] | None
+    phases: tuple[Phase, ...]
+    companions: dict[str, nn.Module]
     optimizers: Any
     schedulers: tuple[ComposableScheduler, ...]
     train_dataloader: Any
@@ -36,6 +41,8 @@ class Settings:
     max_duration: Time | None
     eval_interval: Time
     metrics: dict[str, Any]
+    evaluators: dict[str, Callable[..., Any]]
+    eval_loss: bool
     grad_accum: int | Literal["auto"]
     batch_spec: BatchSpec
     precision: Precision
@@ -52,6 +59,66 @@ class Settings:
     iteration_length: Time | None
     log_interval: Time
     progress: bool
+
+    def __post_init__(self) -> None:
+        if self.objectives:
+            _check_objectives_stand_alone(self)
+
+    @property
+    def objectives(self) -> list[Callable[..., Any]]:
+        """The functions that call the model themselves, one for each phase. There are none beside a `loss`."""
+        return [phase.objective for phase in self.phases] or ([] if self.objective is None else [self.objective])
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.evaluators) or (self.eval_dataloader is not None and self.eval_dataloader != {})
+
+
+def _check_objectives_stand_alone(settings: Settings) -> None:
+    way = "phases" if settings.phases else "objective"
+    for name in ("loss", *(("objective", "optimizers") if settings.phases else ())):
+        if getattr(settings, name) is not None:
+            fix = "Each Phase has its own objective and optimizers" if settings.phases else "Take the loss inside it"
+            raise ConfigError(f"{way} takes the place of {name}, but both were given. {fix}, and leave {name} out.")
+    if settings.loss_over == "batch":
+        raise ConfigError(
+            f'loss_over="batch" needs the loss apart from the model, which {way} doesn\'t leave it. Pass loss=fn, or '
+            "train with grad_accum=1 in one process."
+        )
+    if settings.metrics and settings.model not in entry_points(settings.model):
+        raise ConfigError(
+            f"metrics score the model's outputs, but a {type(settings.model).__name__} has no forward. Return "
+            "Mean(value, weight=0) among the objective's parts, or pass evaluators."
+        )
+
+
+def checked_phases(phases: Any) -> tuple[Phase, ...]:
+    listed = () if phases is None else tuple(phases) if isinstance(phases, Iterable) else (phases,)
+    names = [instance_of(Phase, each, "phases").name for each in listed]
+    for name in {name for name in names if names.count(name) > 1}:
+        raise ConfigError(f"Two phases are called {name!r}, and would be logged as one. Give each a name of its own.")
+    return listed
+
+
+def checked_companions(companions: Any) -> dict[str, nn.Module]:
+    named = _by_name(companions, "companions", '{"teacher": teacher}')
+    return {name: checked_model(each, f"companions[{name!r}]") for name, each in named.items()}
+
+
+def checked_evaluators(evaluators: Any) -> dict[str, Callable[..., Any]]:
+    named = _by_name(evaluators, "evaluators", '{"exact_match": function}')
+    for name, each in named.items():
+        if not takes_three(each):
+            raise ConfigError(f"The evaluator {name!r} must be a function of (model, state, logger), but is {each!r}.")
+    return named
+
+
+def _by_name(given: Any, argument: str, example: str) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, (Mapping, nn.ModuleDict)) or not all(isinstance(key, str) and key for key in given):
+        raise ConfigError(f"{argument} must be a dict with names for keys. Write {argument}={example}.")
+    return dict(given.items())
 
 
 def instance_of(kind: type[T], value: Any, argument: str) -> T:
@@ -106,9 +173,9 @@ def checked_checkpoints(checkpoints: Any, run_dir: Any) -> Checkpoints:
     return policy
 
 
-def checked_model(model: Any) -> nn.Module:
+def checked_model(model: Any, argument: str = "model") -> nn.Module:
     """The user's module. The Trainer spreads it over processes itself, so a wrapper that would too is taken off."""
-    module = instance_of(nn.Module, model, "model")
+    module = instance_of(nn.Module, model, argument)
     if empty := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
         raise ConfigError(
             f"{empty[0]} is on the meta device, so it has no values to train. Build the model on the CPU, or call "

@@ -177,7 +177,7 @@ class LearningRates:
         """Raise a ConfigError, before the first step, for a scheduler that cannot work in this run."""
         if self.monitors and not has_evaluation:
             raise ConfigError(
-                f"A scheduler waits for {self.monitors[0]!r}, which never comes. Pass an eval_dataloader."
+                f"A scheduler waits for {self.monitors[0]!r}, which never comes. Pass an eval_dataloader or evaluators."
             )
         for wrapper in self._schedulers:
             wrapper.check(self._clock)

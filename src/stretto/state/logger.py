@@ -67,8 +67,11 @@ class MeanSums(dict[str, list[float]]):
 class Logger:
     """What a plug-in is handed to log with. The next metrics line gets the latest value of each name, or a mean."""
 
-    def __init__(self, samples: Callable[[], int] = lambda: 1, step: Callable[[], int] = lambda: 0) -> None:
+    def __init__(
+        self, samples: Callable[[], int] = lambda: 1, step: Callable[[], int] = lambda: 0, phases: Iterable[str] = ()
+    ) -> None:
         self._samples, self._step = samples, step
+        self._losses = [f"train/{phase}/loss" for phase in phases] or ["train/loss"]
         self._media: list[Media] = []
         self._media_kinds: dict[str, str] = {}
         self.pending: dict[str, float | Tensor] = {}
@@ -89,8 +92,8 @@ class Logger:
                 raise ConfigError(f"A metric can't be called {name!r}. Use a string other than {', '.join(_RESERVED)}.")
             # Tensors are copied, since their owner may write to them before the line is written.
             if isinstance(value, Mean):
-                if name == "train/loss":
-                    raise ConfigError("A Mean called 'train/loss' would be averaged into the Trainer's own. Rename it.")
+                if name in self._losses:
+                    raise ConfigError(f"A Mean called {name!r} would be averaged into the Trainer's own. Rename it.")
                 count = self._samples() if value.count is None else value.count
                 self.means.append(
                     Logged(name, value.detach().clone(), count.clone() if isinstance(count, Tensor) else count)

@@ -37,6 +37,7 @@ class RunState:
     randomness: TrainingStream
     streams: Streams
     eval_metrics: dict[str, float] = field(default_factory=dict)
+    phase_periods: dict[str, int] = field(default_factory=dict)
     in_iteration: bool = False
     in_epoch: bool = False
 
@@ -47,8 +48,10 @@ class Current:
 
     Attributes:
         samples: Those of the latest microbatch, or of the batch that is being evaluated.
-        gate: That of the phase that is under way, or of the latest. There is none until INIT is over.
-        recompute: Runs that phase's passes again, if an algorithm has declared that it may ask for that.
+        phase: The name of the phase that is under way, in a run that has phases.
+        objective: That phase's, or the run's only one. Between the phases of a run with several there is none.
+        gate: There is none until INIT is over.
+        recompute: Runs the phase's passes again, if the run may ask for that, and returns this process's loss.
         thread: The one that is at work on the model, if one is.
     """
 
@@ -56,8 +59,10 @@ class Current:
     outputs: Any = None
     loss: Any = None
     samples: int = 1
+    phase: str | None = None
+    objective: Any = None
     gate: Gate | None = None
-    recompute: Callable[[], None] | None = None
+    recompute: Callable[[], Tensor | None] | None = None
     last_batch_size: int = 0
     data_wait_seconds: float = 0.0
     thread: int | None = None

@@ -64,6 +64,11 @@ class State:
         return self._saved.models.main
 
     @property
+    def companions(self) -> Mapping[str, nn.Module]:
+        """The modules that the loss uses and nothing trains, by name."""
+        return self._saved.models.companions
+
+    @property
     def device(self) -> torch.device:
         """Where this process keeps the model and its batches."""
         return self._around.device
@@ -201,6 +206,11 @@ class State:
     # The step
 
     @property
+    def phase(self) -> str | None:
+        """From `BEFORE_FORWARD` to `AFTER_STEP`, the name of the phase that is running, if the run has phases."""
+        return self._current.phase
+
+    @property
     def batch(self) -> Any:
         """The batch, or from `BEFORE_FORWARD` to `AFTER_BACKWARD` the microbatch."""
         return self._current.batch
@@ -292,7 +302,7 @@ class State:
 
     @property
     def step_applied(self) -> Tensor:
-        """A device boolean, false after a discarded step."""
+        """A device boolean, false after a discarded update. From `BATCH_END` on, whether any phase made one."""
         gate = self._current.gate
         return torch.ones((), dtype=torch.bool, device=self.device) if gate is None else gate.finite
 

@@ -64,6 +64,7 @@ class BatchSource:
     Attributes:
         finished: The batch of the latest update, with the counts of all processes.
         is_dropped: Whether no process has data for this step, because the loader gave None.
+        partly_trained: Whether some phases have made their update on the batch in hand, and others have yet to.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class BatchSource:
         self.filler = Filler(parallel)
         self.finished: Drawn | None = None
         self.is_dropped = False
+        self.partly_trained = False
 
     @property
     def feed(self) -> Feed:
@@ -166,11 +168,16 @@ class BatchSource:
         return int(sum(all_samples)), totals, fillers
 
     def finish(self) -> None:
+        if self._agreed is None and self._channel.size > 1:  # No phase was due.
+            assert self._unfinished is not None
+            self.agree(0, [], [] if self._unfinished.batch is None else [self._unfinished.batch])
+        self.partly_trained = False
         self.finished, self._unfinished, self._agreed = self._agreed or self._unfinished, None, None
 
     def forget_batch(self) -> None:
         """Drop the batch of a step that failed, because the feed has been put somewhere else."""
         self._unfinished = self._uncounted = self._agreed = None
+        self.partly_trained = False
 
     def _load(self) -> Drawn:
         clock, objective, feed = self._clock, self._objective, self.feed

@@ -1,16 +1,18 @@
 """How a step calls the model and the loss: as they are or, with `compile=True`, as graphs for each shape of batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.data import WeightedTargets
 from stretto.data.batch import find, map_tensors, tensors_in
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
-from stretto.modules import is_compiled
+from stretto.modules import call_uncompiled, called_through, is_compiled
 from stretto.objective.objective import Objective
 from stretto.objective.watching import Watch
 from stretto.objective.weighting import Microbatch, is_known_empty
@@ -19,6 +21,8 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
 from stretto.state.run_state import Passes
 from stretto.step import dynamo
+
+_NOTHING = nullcontext()
 
 
 class Calls:
@@ -47,6 +51,10 @@ class Calls:
             return False
         self._watch = Watch(batch)
         return True
+
+    def in_force(self) -> AbstractContextManager[None]:
+        """To be entered round the forward and backward passes."""
+        return _NOTHING
 
     @property
     def is_watching(self) -> bool:
@@ -100,7 +108,7 @@ class CompiledCalls(Calls):
         self._on_cuda = parallel.device.type == "cuda"
         self._freezes = bool(plugins.plan.writers(AFTER_INIT, "trainable"))
         self._trainable: list[bool] = []
-        self._graphs: dict[tuple[Shapes, Callable[..., Any], bool], Callable[..., Any]] = {}
+        self._graphs: dict[object, Callable[..., Any]] = {}
         self._policy = ShapePolicy()
         self._shapes: Shapes | None = None
         self._weighted = False
@@ -176,6 +184,45 @@ class CompiledCalls(Calls):
             own.__suppress_context__ |= own.__context__ is error
             return own
         return error
+
+
+class CompiledModules(CompiledCalls):
+    """Compiles some modules, and leaves the code that calls them as it is.
+
+    An objective is such code: it may read the time, and would then be compiled anew in every step.
+    """
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        objective: Objective,
+        saved: RunState,
+        plugins: Dispatcher,
+        parallel: Strategy,
+        eager: Passes,
+    ) -> None:
+        super().__init__(objective, saved, plugins, parallel, eager)
+        self._modules = [module for module in modules if not is_compiled(module)]
+
+    def in_force(self) -> AbstractContextManager[None]:
+        # Through the backward pass too, in which activation checkpointing calls them again.
+        calls = {module: self._call_of(module) for module in self._modules if self._shapes is not None}
+        return called_through(calls)
+
+    def forward(self, microbatch: Microbatch, batch: Any) -> Any:
+        return self._objective.forward(batch)
+
+    def explain(self) -> list[str]:
+        kinds = ", ".join(sorted({type(module).__name__ for module in self._modules}))
+        return [
+            f"Compiled: {kinds}. What calls them, the screen and the update run eagerly",
+            f"  {self._policy.summary()}",
+        ]
+
+    def _call_of(self, module: nn.Module) -> Callable[..., Any]:
+        if (graph := self._graphs.get(key := (self._shapes, module))) is None:
+            graph = self._graphs[key] = dynamo.compile_apart(call_uncompiled, cuda_graphs=False)
+        return partial(graph, module)
 
 
 def _forward_and_loss(objective: Objective, batch: Any) -> tuple[Any, Any]:

@@ -10,20 +10,30 @@ from torch.nn.parameter import is_lazy
 from stretto.data.batch import find
 from stretto.data.spec import split_batch
 from stretto.data.targets import WeightedTargets
+from stretto.errors import ConflictError
 from stretto.objective.objective import Objective
 from stretto.objective.watching import Watch, watching
 from stretto.optim.buffers import buffers_untouched
 from stretto.parallel import Strategy, autocast
-from stretto.state import RunState
+from stretto.state import Current, RunState
 from stretto.step.preparing import parts_for
 from stretto.step.trials import leaving_no_trace, own_copy, with_plain_targets
 
 
 @dataclass(frozen=True)
 class ExtraPasses:
-    objective: Objective
+    current: Current
     saved: RunState
     parallel: Strategy
+
+    @property
+    def objective(self) -> Objective:
+        if self.current.objective is None:
+            raise ConflictError(
+                "A plug-in asked for the loss of a batch between phases, but each phase has a loss of its own.\n"
+                "Ask from BEFORE_FORWARD to AFTER_STEP, where it is that of state.phase, or remove the plug-in."
+            )
+        return self.current.objective  # type: ignore[no-any-return]
 
     def loss(self, batch: Any) -> Tensor:
         if type(find(batch, "targets")) is WeightedTargets:

@@ -4,6 +4,7 @@ Gao, Zhang, Han and Callan, "Scaling Deep Contrastive Learning Batch Size under 
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,11 +18,12 @@ from stretto.objective.counting import Terms
 from stretto.objective.parts import WHOLE
 from stretto.objective.weighting import LossSums, Microbatch, scaled_sum
 from stretto.objective.whole_batch import Piece, detached, everyones, joined
+from stretto.optim import Gate
 from stretto.parallel import autocast
 from stretto.parallel.shards import is_sharded
 from stretto.state import RunState
 from stretto.step.compiled import Calls
-from stretto.step.inputs import Backpropagate, Phase, StepInputs
+from stretto.step.inputs import Backpropagate, StepInputs, StepPhase
 from stretto.step.trials import Trials, own_copy
 
 
@@ -35,13 +37,14 @@ class GradientCache:
 
     passes: Backpropagate
     saved: RunState
+    gate: Gate
     trials: Trials
     unchecked: bool
 
-    def __call__(self, phase: Phase, inputs: StepInputs) -> LossSums:
+    def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
         if inputs.totals is None:
             return self.passes(phase, inputs)
-        objective, parallel, scaler = phase.objective, self.trials.parallel, phase.gate.scaler
+        objective, parallel, scaler = phase.objective, self.trials.parallel, self.saved.scaler
         own = self._first_pass(phase, inputs.microbatches)
         pieces = everyones(own, parallel)
         entries = [each.requires_grad_() for piece in own for each in _floats(piece.outputs)]
@@ -54,7 +57,7 @@ class GradientCache:
         # All have taken the whole loss, so only one logs it, and passes on the gradient of the loss's own weights.
         leads = parallel.channel.rank == parallel.leader
         weights = [
-            each for each in phase.gate.parameters.values() if each.requires_grad and leads and not is_sharded(each)
+            each for each in self.gate.parameters.values() if each.requires_grad and leads and not is_sharded(each)
         ]
         gradients: Sequence[Tensor | None] = []
         if entries and (seed := scaled_sum(parts, 1, scaler)) is not None:
@@ -70,7 +73,7 @@ class GradientCache:
             losses.loss, losses.parts = None, []
         return losses
 
-    def _first_pass(self, phase: Phase, microbatches: Sequence[Microbatch]) -> list[Piece]:
+    def _first_pass(self, phase: StepPhase, microbatches: Sequence[Microbatch]) -> list[Piece]:
         trials, waiting = self.trials, iter(microbatches)
 
         def run(batch: Any) -> Piece:
@@ -78,7 +81,11 @@ class GradientCache:
             outputs, batch = trials.forward(partial(phase.calls.forward, microbatch), own_copy(batch))
             return Piece(microbatch.samples, detached(outputs), detached(phase.objective.targets(batch)))
 
-        with trials.traceless(), torch.set_grad_enabled(not phase.calls.draws_alike_without_gradients):
+        with (
+            trials.traceless(),
+            phase.calls.in_force(),
+            torch.set_grad_enabled(not phase.calls.draws_alike_without_gradients),
+        ):
             return trials.on_each([each.batch for each in microbatches], run, phase.objective.forward)
 
 
@@ -96,6 +103,9 @@ class _SecondPass(Calls):
             check,
         )
         self.of_weights: list[tuple[Tensor, Tensor | None]] = []
+
+    def in_force(self) -> AbstractContextManager[None]:
+        return self._calls.in_force()
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         return self._calls.forward(microbatch, batch)

@@ -1,25 +1,32 @@
 """What a step takes and gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from stretto.objective.objective import Objective
 from stretto.objective.weighting import LossSums, Microbatch, Totals
-from stretto.optim import Gate
 from stretto.step.batches import Filler
 from stretto.step.compiled import Calls
+from stretto.time import Time
 
 
-@dataclass(frozen=True, slots=True)
-class Phase:
-    """An objective, the way that it is called, and the gate in front of the optimizers that it moves."""
+@dataclass(frozen=True, slots=True, eq=False)
+class StepPhase:
+    """An objective, the way that it is called, and the optimizers that it moves if the gate lets it.
+
+    A run that was given no phases has one, with no name, which runs on every batch and trains every parameter.
+    """
 
     objective: Objective
     calls: Calls
-    gate: Gate
+    optimizers: Sequence[Optimizer]
+    name: str | None = None
+    every: Time | None = None
+    start: Time | None = None
 
 
 class StepInputs(NamedTuple):
@@ -49,4 +56,4 @@ class StepResult(NamedTuple):
     found_inf: Tensor
 
 
-Backpropagate = Callable[[Phase, StepInputs], LossSums]
+Backpropagate = Callable[[StepPhase, StepInputs], LossSums]

@@ -18,7 +18,7 @@ from stretto.objective.weighting import Microbatch, Totals, is_known_empty
 from stretto.parallel import Strategy
 from stretto.state import RunState
 from stretto.step.batches import BatchSource
-from stretto.step.inputs import Phase, StepInputs
+from stretto.step.inputs import StepInputs, StepPhase
 from stretto.step.split_check import SplitCheck
 from stretto.step.trials import Needs, Trials, own_copy, with_plain_targets
 
@@ -31,7 +31,7 @@ class Preparer:
     check: SplitCheck
     parallel: Strategy
 
-    def __call__(self, phase: Phase, batch: Any, earlier: StepInputs | None = None) -> StepInputs:
+    def __call__(self, phase: StepPhase, batch: Any, earlier: StepInputs | None = None) -> StepInputs:
         """To split a batch again, pass the `earlier` inputs, and the processes need not trade their counts anew."""
         objective, counting, source, parts = (
             phase.objective,

@@ -5,17 +5,19 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from stretto.events import IN_MICROBATCH
+from stretto.events import IN_MICROBATCH, Event
 from stretto.modules import training_batch_norms
 from stretto.objective.weighting import LossSums
+from stretto.optim import Gate
 from stretto.optim.buffers import buffers_put_back
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Current, Logger, RunState
-from stretto.step.inputs import Backpropagate, Phase, StepInputs
+from stretto.step.inputs import Backpropagate, StepInputs, StepPhase
 from stretto.step.preparing import Preparer
 from stretto.step.trials import own_copy, plugin_mark
 
@@ -26,6 +28,7 @@ class Rewinder:
 
     saved: RunState
     current: Current
+    gate: Gate
     plugins: Dispatcher
     logger: Logger
     prepare: Preparer
@@ -42,7 +45,7 @@ class Rewinder:
 
         return rewind
 
-    def lend(self, phase: Phase, inputs: StepInputs) -> StepInputs:
+    def lend(self, phase: StepPhase, inputs: StepInputs) -> StepInputs:
         """`inputs` for one attempt: split as `grad_accum` now says, and copied if an algorithm might write to them."""
         if self.plugins.plan.writers(IN_MICROBATCH, "batch", "inputs", "targets"):
             return self.prepare(phase, own_copy(inputs.batch), inputs)
@@ -58,7 +61,7 @@ class FinerSplits:
     note: Callable[[str], None]
     changes_buffers: bool = True
 
-    def __call__(self, phase: Phase, inputs: StepInputs) -> LossSums:
+    def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
         saved, current, rewind = self.rewinder.saved, self.rewinder.current, self.rewinder.mark()
         while True:
             try:
@@ -73,13 +76,13 @@ class FinerSplits:
             # Out here the traceback, which holds the failed attempt's activations, is gone.
             saved.grad_accum = min(saved.grad_accum * 2, samples)
             current.outputs = current.loss = None
-            phase.gate.gradients.clear()
+            self.rewinder.gate.gradients.clear()
             if self.changes_buffers:
-                phase.gate.undo()
-                phase.gate.open()
+                self.rewinder.gate.undo()
+                self.rewinder.gate.open()
             rewind()
             gc.collect()
-            if (device := phase.gate.finite.device).type != "cpu":
+            if (device := self.rewinder.gate.finite.device).type != "cpu":
                 torch.get_device_module(device).empty_cache()
             self.note(f"Out of memory: batches are now split into {saved.grad_accum} microbatches.")
             warn_of_split_batch_norm(saved.models.main, saved.grad_accum)
@@ -94,31 +97,66 @@ class Recomputable:
     rewinder: Rewinder
     _least_split: int = 1
 
-    def __call__(self, phase: Phase, inputs: StepInputs) -> LossSums:
+    def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
         saved, current = self.rewinder.saved, self.rewinder.current
         saved.grad_accum = max(saved.grad_accum, self._least_split)
         current.recompute = partial(self._recompute, phase, inputs, self.rewinder.mark())
         return self.first(phase, self.rewinder.lend(phase, inputs))
 
-    def _recompute(self, phase: Phase, inputs: StepInputs, to_the_start: Callable[[], None]) -> None:
+    def _recompute(self, phase: StepPhase, inputs: StepInputs, to_the_start: Callable[[], None]) -> Tensor | None:
         saved, current, plugins = self.rewinder.saved, self.rewinder.current, self.rewinder.plugins
         to_now = self.rewinder.mark()
         outputs, loss, split = current.outputs, current.loss, saved.grad_accum
         try:
             to_the_start()
             with plugins.without_callbacks(), torch.enable_grad():
-                self.again(phase, self.rewinder.lend(phase, inputs))
+                losses = self.again(phase, self.rewinder.lend(phase, inputs))
             # For the next step: no setting may change inside an event.
             self._least_split = saved.grad_accum if saved.grad_accum > split else 1
         finally:
             to_now()
             current.outputs, current.loss, saved.grad_accum = outputs, loss, split
-        phase.gate.collect()
-        phase.gate.screen_again()  # At once, since clipping can hide an overflow.
+        self.rewinder.gate.collect()
+        self.rewinder.gate.screen_again()  # At once, since clipping can hide an overflow.
+        return losses.loss
+
+
+@dataclass(frozen=True)
+class Closure:
+    """What an optimizer such as L-BFGS calls, for the loss and the gradients at the weights that it is trying.
+
+    Algorithms shape those gradients as they did the first, and then forget that they were called.
+    """
+
+    rewinder: Rewinder
+    batch_loss: Callable[[Tensor | None], Tensor | None]
+
+    def __call__(self, is_first: bool) -> Any:
+        saved, current, plugins = self.rewinder.saved, self.rewinder.current, self.rewinder.plugins
+        if is_first:
+            return current.loss
+        assert current.recompute is not None
+        loss = self.batch_loss(current.recompute())
+        rewind = plugin_mark(plugins.at([Event.BEFORE_STEP]), saved, self.rewinder.logger)
+        with plugins.without_callbacks():
+            plugins.fire(Event.BEFORE_STEP)
+        rewind()
+        return loss
+
+
+def on_copies_of_batch(passes: Backpropagate, rewinder: Rewinder) -> Backpropagate:
+    """What algorithms write into one phase's microbatches must not reach the next phase."""
+
+    def run(phase: StepPhase, inputs: StepInputs) -> LossSums:
+        losses = passes(phase, rewinder.lend(phase, inputs))
+        rewinder.current.batch = inputs.batch
+        return losses
+
+    return run
 
 
 def keeping_buffers(passes: Backpropagate, saved: RunState) -> Backpropagate:
-    def run(phase: Phase, inputs: StepInputs) -> LossSums:
+    def run(phase: StepPhase, inputs: StepInputs) -> LossSums:
         with buffers_put_back(saved.models):
             return passes(phase, inputs)
 

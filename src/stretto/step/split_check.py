@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from stretto.models import Models
 from stretto.modules import batch_norms
 from stretto.objective.counting import Counting
+from stretto.objective.objective import Objective
 from stretto.objective.parts import WHOLE, trained_parts, value_of
 from stretto.objective.splitting import Portion, Splitter
 from stretto.parallel import Precision
@@ -64,7 +66,8 @@ class SplitCheck:
 
     def __init__(self, saved: RunState, trials: Trials, logger: Logger, enabled: bool) -> None:
         self._saved, self._trials, self._logger, self._enabled = saved, trials, logger, enabled
-        self._steps, self._evaluations, self._evaluated = Growing(), Growing(), 0
+        self._steps: defaultdict[Objective, Growing] = defaultdict(Growing)
+        self._evaluations, self._evaluated = Growing(), 0
         self._is_first_batch, self._microbatches = True, 0
         self._warned: set[str] = set()
 
@@ -90,7 +93,7 @@ class SplitCheck:
                     'collator has put several samples into that row, pass batch_spec=BatchSpec(split="samples").',
                 )
         step = self._saved.clock.timer.counts.batch + 1
-        if (parts > 1 or self._trials.parallel.topology.data_size > 1) and self._steps.due(step):
+        if (parts > 1 or self._trials.parallel.topology.data_size > 1) and self._steps[split.objective].due(step):
             self._microbatches, self._logger.history = parts, {}
             if not split.objective.over_batch:
                 self._compare(

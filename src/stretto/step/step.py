@@ -8,14 +8,16 @@ from torch import Tensor
 
 from stretto.events import Event
 from stretto.objective.weighting import LossSums, Microbatch, backward, weightless
+from stretto.optim import Gate
 from stretto.optim.buffers import buffers_untouched
 from stretto.parallel import Strategy, autocast
 from stretto.schedules import LearningRates
 from stretto.seeding import GlobalGenerators
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
-from stretto.step.inputs import Backpropagate, Phase, StepInputs, StepResult
+from stretto.step.inputs import Backpropagate, StepInputs, StepPhase, StepResult
 from stretto.step.preparing import Preparer
+from stretto.step.turns import Turns
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,54 +27,66 @@ class Step:
     Attributes:
         backpropagate: `Passes`, inside whatever from `repeats.py` and `gradient_cache.py` runs them again.
         batch_loss: Makes what plug-ins see as `state.loss` out of this process's part of it.
+        closure: For an optimizer that runs the passes again by itself.
         report: Copies a result into the queue that the log and the loss scaler read.
     """
 
-    phases: Sequence[Phase]
+    phases: Sequence[StepPhase]
+    turns: Turns
+    gate: Gate
     current: Current
     rates: LearningRates
     source: BatchSource
     prepare: Preparer
     backpropagate: Backpropagate
     batch_loss: Callable[[Tensor | None], Tensor | None]
+    closure: Callable[[bool], object]
     fire: Callable[[Event], None]
-    report: Callable[[StepResult], None]
+    report: Callable[[StepPhase, StepResult], None]
 
     def run(self) -> None:
         """The host's half: it works out all that `learn` needs, and queues what that gives."""
-        current, fire = self.current, self.fire
+        current, fire, turns, gate = self.current, self.fire, self.turns, self.gate
         fire(Event.BATCH_START)
         self.rates.apply()
         current.batch = self.source.draw()
-        self.phases[0].gate.open()
-        if current.batch is not None:  # With several processes, this one's share may be empty.
-            fire(Event.AFTER_DATALOADER)
+        if due := turns.due():
+            gate.open()
+            if current.batch is not None:  # With several processes, this one's share may be empty.
+                fire(Event.AFTER_DATALOADER)
+        else:
+            self.source.finish()
 
-        for phase in self.phases:
-            current.gate = phase.gate
+        applied = []
+        for phase in due:
+            with turns.taking(phase):
+                result = self._train(phase)
+                turns.finish(phase)
+                if result is not None:
+                    self.report(phase, result)
+                applied.append(gate.finite)
+                fire(Event.AFTER_STEP)
+        gate.sum_up(applied)
+
+    def _train(self, phase: StepPhase) -> StepResult | None:
+        current, gate = self.current, self.gate
+        gate.open()
+        with self.turns.others_frozen(phase):
             phase.calls.begin(current.batch)
             inputs = self.prepare(phase, current.batch)
-            if self.source.is_dropped:
-                self._pass_over(phase)
-            else:
-                result = self.learn(phase, inputs)
-                self.source.finish()
-                self.report(result)
-            fire(Event.AFTER_STEP)
+            if not self.source.is_dropped:
+                return self.learn(phase, inputs)
+        gate.skip()  # A dropped batch keeps its place in time, so that the epoch has the length that schedules know.
+        current.outputs, current.loss = None, torch.full((), torch.nan, device=gate.finite.device)
+        return None
 
-    def _pass_over(self, phase: Phase) -> None:
-        """A dropped batch keeps its place in time, so that the epoch has the length that schedules were told."""
-        phase.gate.skip()
-        self.source.finish()
-        self.current.outputs, self.current.loss = None, torch.full((), torch.nan, device=phase.gate.finite.device)
-
-    def learn(self, phase: Phase, inputs: StepInputs) -> StepResult:
+    def learn(self, phase: StepPhase, inputs: StepInputs) -> StepResult:
         """The device's half, from tensors to tensors: the passes, the screen and the gated update."""
         losses = self.backpropagate(phase, inputs)
         self.current.loss = self.batch_loss(losses.loss)
-        phase.gate.screen()  # Before the algorithms, since clipping can hide an overflow.
+        self.gate.screen()  # Before the algorithms, since clipping can hide an overflow.
         self.fire(Event.BEFORE_STEP)
-        return StepResult(losses, phase.gate.update())
+        return StepResult(losses, self.gate.update(phase.optimizers, self.closure))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,25 +95,27 @@ class Passes:
 
     saved: RunState
     current: Current
+    gate: Gate
     parallel: Strategy
     fire: Callable[[Event], None]
 
-    def __call__(self, phase: Phase, inputs: StepInputs) -> LossSums:
+    def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
         losses = LossSums(phase.objective.counting, inputs.totals, self.saved.clock)
-        phase.gate.gradients.clear()
-        for index in range(passes := len(inputs.microbatches) + inputs.fillers):
-            self.parallel.before_microbatch(last=index == passes - 1)
-            if index < len(inputs.microbatches):
-                self._accumulate(phase, inputs.microbatches[index], losses)
-                inputs.filler.remember(self.current.batch)
-            else:
-                self._run_filler(phase, inputs.filler.batch)
+        self.gate.gradients.clear()
+        with phase.calls.in_force():
+            for index in range(passes := len(inputs.microbatches) + inputs.fillers):
+                self.parallel.before_microbatch(last=index == passes - 1)
+                if index < len(inputs.microbatches):
+                    self._accumulate(phase, inputs.microbatches[index], losses)
+                    inputs.filler.remember(self.current.batch)
+                else:
+                    self._run_filler(phase, inputs.filler.batch)
         self.parallel.finish_gradients()
-        losses.finish(phase.gate.gradients, self.parallel)
+        losses.finish(self.gate.gradients, self.parallel)
         self.current.batch = inputs.batch
         return losses
 
-    def _accumulate(self, phase: Phase, microbatch: Microbatch, losses: LossSums) -> None:
+    def _accumulate(self, phase: StepPhase, microbatch: Microbatch, losses: LossSums) -> None:
         """Add one microbatch's share to the gradients and to `losses`."""
         current, fire, precision, device = self.current, self.fire, self.saved.precision, self.parallel.device
         current.batch, current.samples = microbatch.batch, microbatch.samples
@@ -117,14 +133,14 @@ class Passes:
 
         fire(Event.BEFORE_BACKWARD)
         parts = losses.add(current.loss, microbatch, as_returned)
-        backward(parts, current.outputs, self.parallel.gradient_factor, phase.gate.scaler)
+        backward(parts, current.outputs, self.parallel.gradient_factor, self.gate.scaler)
         fire(Event.AFTER_BACKWARD)
 
-    def _run_filler(self, phase: Phase, batch: object) -> None:
+    def _run_filler(self, phase: StepPhase, batch: object) -> None:
         """Go through the collectives of a microbatch that only other processes have, and leave no trace."""
         device = self.parallel.device
         with self.parallel.filling(), buffers_untouched(self.saved.models), GlobalGenerators(device).seeded(0):
             with autocast(self.saved.precision, device):
                 outputs = phase.objective.forward(batch)
                 loss = 0.0 if phase.objective.over_batch else phase.objective.loss(outputs, batch)
-            backward(weightless(loss, device), outputs, 1, phase.gate.scaler)
+            backward(weightless(loss, device), outputs, 1, self.gate.scaler)

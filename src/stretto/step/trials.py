@@ -71,11 +71,7 @@ class Needs(NamedTuple):
 
 
 class Trials:
-    """Runs the model without gradients. Of the plug-ins, only algorithms that just shape the data or outputs can join.
-
-    Attributes:
-        needs: What the loss has proved unable to do without.
-    """
+    """Runs the model without gradients. Of the plug-ins, only those that just shape data or outputs can join."""
 
     def __init__(
         self, saved: RunState, current: Current, plugins: Dispatcher, logger: Logger, filler: Filler, parallel: Strategy
@@ -85,7 +81,16 @@ class Trials:
         declared = [pair for event in _UP_TO_THE_LOSS for pair in plugins.plan.handlers[event].items()]
         reach_further = {name for name, access in declared if not access.writes <= {*BATCH_KEYS, "outputs"}}
         self._shapers = sorted({name for name, access in declared if access.writes} - reach_further)
-        self.needs = Needs()
+        self._needs: dict[str | None, Needs] = {}
+
+    @property
+    def needs(self) -> Needs:
+        """What the loss of the phase in hand has proved unable to do without."""
+        return self._needs.get(self._current.phase, Needs())
+
+    @needs.setter
+    def needs(self, needs: Needs) -> None:
+        self._needs[self._current.phase] = needs
 
     @contextmanager
     def traceless(self, seed: int | None = None, shaped: bool = True) -> Iterator[None]:

@@ -52,6 +52,10 @@ class Workload:
         defaults = _defaults()
         if "train_dataloader" in arguments:  # The default images would not suit a model made for other data.
             defaults["eval_dataloader"] = copy.deepcopy(arguments["train_dataloader"], self._datasets())
+        if arguments.get("phases") or arguments.get("objective"):
+            del defaults["loss"]
+        if arguments.get("phases"):
+            del defaults["optimizers"]
         return algorithm, defaults | arguments
 
     def _datasets(self) -> dict[int, Any]:

@@ -57,6 +57,8 @@ def find_learning_rate(
         raise ConfigError(f"find_learning_rate's lowest={lowest:g} must be below its highest={highest:g}.")
     if arguments.count(steps, "find_learning_rate's steps") < 2 * _WINDOW:
         raise ConfigError(f"find_learning_rate needs at least {2 * _WINDOW} steps to tell a trend, but got {steps}.")
+    if len(trainer_arguments.get("phases") or ()) > 1:
+        raise ConfigError("find_learning_rate follows one loss, but there are several phases. Try each by itself.")
     sweep = _Sweep([lowest * (highest / lowest) ** (index / (steps - 1)) for index in range(steps)])
     with trial_arguments(trainer_arguments) as trial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Discarded step")  # The test is meant to end in divergence.

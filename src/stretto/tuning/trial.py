@@ -16,16 +16,16 @@ from stretto.seeding import GlobalGenerators
 
 _LEFT_OUT = (
     *("schedulers", "max_duration", "callbacks", "run_dir", "checkpoints"),
-    *("eval_dataloader", "eval_interval", "metrics", "log_interval", "progress"),
+    *("eval_dataloader", "eval_interval", "metrics", "evaluators", "log_interval", "progress"),
 )
-_COPIED = ("model", "loss", "optimizers", "algorithms")
+_COPIED = ("model", "loss", "objective", "phases", "companions", "optimizers", "algorithms")
 _CANNOT_COPY = (TypeError, ValueError, RuntimeError, NotImplementedError, copy.Error, pickle.PicklingError)
 
 
 @contextmanager
 def trial_arguments(given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Trainer arguments that train as `given` would, but write and evaluate nothing, and have no schedule or end."""
-    for name in ("model", "optimizers", "train_dataloader"):
+    for name in ("model", "phases" if given.get("phases") else "optimizers", "train_dataloader"):
         if given.get(name) is None:
             raise ConfigError(f"A trial run needs {name}. Pass the arguments that you would pass to Trainer(...).")
     arguments = {name: value for name, value in given.items() if name not in _LEFT_OUT} | {"progress": False}
@@ -45,14 +45,15 @@ def _copies(originals: dict[str, Any]) -> dict[str, Any]:
     """Copied together, so that the new optimizers hold the new model's parameters."""
     if isinstance(originals.get("algorithms"), Iterator):
         raise ConfigError("algorithms is an iterator, which a trial run would use up. Pass a list.")
-    given, memo = originals["optimizers"], dict[int, Any]()
+    given = [originals.get("optimizers"), *(phase.optimizers for phase in originals.get("phases") or ())]
+    memo = dict[int, Any]()
     for root in (each for each in originals.values() if isinstance(each, nn.Module)):
         # deepcopy refuses a tensor that was computed from parameters, such as the weight that `weight_norm` keeps.
         held = (value for module in root.modules() for value in (*vars(module).values(), *module._buffers.values()))
         memo |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
     try:
-        for optimizer in given if isinstance(given, list | tuple) else [given]:
-            if isinstance(optimizer, Optimizer):
+        for optimizer in (one for each in given for one in (each if isinstance(each, list | tuple) else [each])):
+            if isinstance(optimizer, Optimizer) and id(optimizer) not in memo:
                 _copy_optimizer(optimizer, memo)
         return copy.deepcopy(originals, memo)
     except _CANNOT_COPY as error:

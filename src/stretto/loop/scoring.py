@@ -1,0 +1,176 @@
+"""The losses and the metrics of one pass through an evaluation loader."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto.data import Feed
+from stretto.data.spec import targets_of
+from stretto.events import Event
+from stretto.loop.inference import in_precision, own_batches
+from stretto.loop.metrics import Tally
+from stretto.mean import Mean
+from stretto.objective.counting import Terms
+from stretto.objective.objective import loss_in
+from stretto.objective.parts import name_of, parts_of, trained_parts, value_of, weight_of
+from stretto.objective.splitting import Portion, Splitter
+from stretto.objective.watching import Watch, watching
+from stretto.objective.whole_batch import Piece, detached, everyones, joined
+from stretto.run.run import Run
+from stretto.step.inputs import StepPhase
+from stretto.step.trials import own_copy
+
+
+class LoaderScores:
+    def __init__(self, run: Run, feed: Feed, checks: bool) -> None:
+        self._run, self._feed, self._check = run, feed, run.step.prepare.check
+        self._tally = Tally(run.settings.metrics, run.parallel, self._check.warn if checks else None)
+        self._losses = [_Loss(run, phase, self._tally) for phase in run.step.phases if run.settings.eval_loss]
+        # An objective keeps the model's outputs to itself, so metrics then need a pass of their own.
+        shared = next((each for each in self._losses if each.objective is run.objective), None)
+        self._own_pass = shared is None and bool(run.settings.metrics or not self._losses)
+        self._counting = run.objective.counting.fresh() if shared is None else shared.counting
+        self._over_batch = run.objective.over_batch and shared is not None
+        self._checks = checks and not self._over_batch
+        self._first: tuple[Portion, int | None] | None = None
+
+    def results(self, logged: Tally, interruptible: bool) -> dict[str, float]:
+        run, batches = self._run, 0
+        together = self._tally.needs_every_batch or self._over_batch
+        with own_batches(run, self._feed, together, self._idle, interruptible) as portions:
+            for portion in portions:
+                if portion is not None and portion.collated is None:
+                    portion = portion._replace(samples=run.objective.count_samples(portion.host))
+                (self._score_whole if self._over_batch else self._score)(portion)
+                if portion is not None:
+                    batches, run.current.samples = batches + 1, portion.samples
+                    run.plugins.fire(Event.EVAL_BATCH_END)
+                    logged.add_logged(run.logger._take_means())
+        run.parallel.release()
+        if self._checks and (batches > 1 or run.parallel.topology.data_size > 1):
+            for loss in self._losses:
+                self._check_weighting(loss)
+        results = self._tally.results()
+        totals = {loss.name: loss.total(results) for loss in self._losses}
+        return totals | {name: value for name, value in results.items() if name not in totals}
+
+    def _idle(self, batch: Any) -> None:
+        for loss in self._losses:
+            with self._run.step.turns.taking(loss.phase):
+                outputs = loss.objective.forward(batch)
+                if not self._over_batch:  # A loss may call a companion.
+                    loss.objective.loss(outputs, batch)
+        if self._own_pass:
+            self._run.objective.forward(batch)
+
+    def _score(self, portion: Portion | None) -> None:
+        if portion is None:
+            self._tally.add_nothing()
+            return
+        run, current, counting = self._run, self._run.current, self._counting
+        for loss in self._losses:
+            is_last = loss is self._losses[-1] and not self._own_pass
+            loss.add(portion if is_last else portion._replace(batch=own_copy(portion.batch)))
+        if self._checks and self._first is None:
+            self._first = portion, self._feed.drawn_samples
+        if self._own_pass:
+            self._forward_for_metrics(portion)
+        if run.settings.metrics:
+            targets = targets_of(current.batch, run.objective.spec)
+            terms = counting.unweighted(portion.host, portion.samples)
+            is_shifted = counting.labels is not None and counting.labels.skips_first
+            self._tally.add_metrics(current.outputs, targets, portion.samples, terms, is_shifted)
+
+    def _forward_for_metrics(self, portion: Portion) -> None:
+        """A loss that the model takes anyway tells how its outputs line up with the labels."""
+        run, counting = self._run, self._counting
+        watch = None if counting.settled or not run.objective.in_forward else Watch(portion.batch)
+        with in_precision(run), watching(watch):
+            run.current.outputs = run.objective.forward(portion.batch)
+        if watch is not None and (loss := loss_in(run.current.outputs)) is not None:
+            counting.learn(watch, loss, portion.host, portion.samples)
+        counting.settled = True
+
+    def _score_whole(self, portion: Portion | None) -> None:
+        """Every process takes the loss of the global batch, and the first counts it."""
+        run, current, objective, own = self._run, self._run.current, self._run.objective, []
+        if portion is not None:
+            with in_precision(run):
+                current.outputs = objective.forward(portion.batch)
+            own = [Piece(portion.samples, detached(current.outputs), objective.targets(portion.batch))]
+        if not (pieces := everyones(own, run.parallel)):
+            return
+        whole = joined(pieces)
+        with in_precision(run):
+            current.loss = objective.loss_of_whole(whole.outputs, whole.targets)
+        if run.parallel.channel.rank:
+            self._tally.add_nothing()
+            return
+        parts = parts_of(current.loss)
+        counts = {key: part.count if isinstance(part, Mean) else None for key, part in parts.items()}
+        terms = {key: Terms(whole.samples if count is None else count, stated=True) for key, count in counts.items()}
+        self._losses[0].tally({key: (part, terms[key]) for key, part in parts.items()}, whole.samples)
+        self._tally.add_metrics(whole.outputs, whole.targets, whole.samples, whole.samples, is_shifted=False)
+
+    def _check_weighting(self, loss: "_Loss") -> None:
+        split = Splitter(loss.objective, self._feed.collate, self._run.parallel.device)
+        first = None if self._first is None or split.cuts_other_rows(*self._first) else self._first[0]
+        with self._run.step.turns.taking(loss.phase):
+            self._check.after_evaluation(split, loss.counting, first)
+
+
+class _Loss:
+    """One phase's loss. Its terms are learnt anew, since the data and the mode are not training's."""
+
+    def __init__(self, run: Run, phase: StepPhase, tally: Tally) -> None:
+        self._run, self._tally, self.phase, self.objective = run, tally, phase, phase.objective
+        self._prefix = "" if phase.name is None else f"{phase.name}/"
+        self.name, self.counting = f"{self._prefix}loss", phase.objective.counting.fresh()
+        self._weights: dict[str, float] = {}
+        self._takes_gradients = False
+
+    def add(self, portion: Portion) -> None:
+        with self._run.step.turns.taking(self.phase):
+            try:
+                watch = self._take(portion.batch)
+            except RuntimeError as error:  # A gradient penalty or a PDE's residual needs autograd in eval mode too.
+                if self._takes_gradients or "does not require grad" not in str(error):
+                    raise
+                self._takes_gradients = True
+                watch = self._take(portion.batch)
+        loss, counting = self._run.current.loss, self.counting
+        if watch is not None and not counting.settled:
+            counting.learn(watch, loss, portion.host, portion.samples)
+        self.tally(counting.measure(loss, portion.host, portion.samples, watch), portion.samples)
+
+    def _take(self, batch: Any) -> Watch | None:
+        current, objective = self._run.current, self.objective
+        watch = Watch(batch) if not self.counting.settled or self.counting.unseen else None
+        with in_precision(self._run), torch.set_grad_enabled(self._takes_gradients):
+            with watching(watch if objective.in_forward else None):
+                current.outputs = objective.forward(batch)
+            with watching(watch):
+                try:
+                    current.loss = objective.loss(current.outputs, batch)
+                except Exception as error:
+                    error.add_note("If the model has no loss in eval mode, pass eval_loss=False.")
+                    raise
+        return watch
+
+    def tally(self, measured: Mapping[str, tuple[Tensor, Terms]], samples: int) -> None:
+        trained = trained_parts({key: part for key, (part, _) in measured.items()}, self.counting.has_total)
+        for key, (part, terms) in measured.items():
+            name = self._prefix + name_of(key, part)
+            self._tally.add_mean(name, value_of(part), terms.count, samples * (not terms.stated))
+            if key in trained:
+                self._weights[name] = weight_of(part, self._run.saved.clock)
+
+    def total(self, means: Mapping[str, float]) -> float:
+        """The weighted sum of the parts' means over all the data. One with no terms adds nothing."""
+        shares = self._run.parallel.channel.gather(self._weights)
+        weights = {name: weight for share in shares for name, weight in share.items()}
+        parts = [weight * means[name] for name, weight in weights.items() if self._tally.has_terms(name)]
+        return sum(parts) if parts else math.nan

@@ -1,0 +1,52 @@
+"""The update of an optimizer that runs the model again by itself, as L-BFGS does."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+class _NonFiniteError(Exception):
+    """Leaves the optimizer's `step`."""
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(getattr(type(optimizer), "step", optimizer.step)).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def step_with_closure(optimizer: Optimizer, loss: Callable[[bool], Any], is_finite: Callable[[], bool]) -> bool:
+    """Make the update, or leave the weights and the optimizer as they were. Returns whether it was made.
+
+    Args:
+        loss: Gives the loss, and leaves the gradients. It is told whether those that are there still hold.
+        is_finite: Screens them.
+    """
+    held = [each for group in optimizer.param_groups for each in group["params"]]
+    weights = [each.detach().clone() for each in held]
+    state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
+    calls, made = count(), False
+
+    def closure() -> Any:
+        is_first = not next(calls) and all(map(torch.equal, held, weights))
+        value = loss(is_first)
+        if not is_finite():
+            raise _NonFiniteError
+        return value
+
+    try:
+        with suppress(_NonFiniteError):
+            optimizer.step(closure)
+            made = all(bool((each.isfinite() | ~old.isfinite()).all()) for each, old in zip(held, weights, strict=True))
+    finally:
+        if not made:
+            with torch.no_grad():
+                torch._foreach_copy_(held, weights)
+            optimizer.state.clear()
+            optimizer.state.update(state)
+    return made

@@ -1,0 +1,126 @@
+"""Puts the step together from just the parts that this run needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from stretto.access import BATCH_KEYS
+from stretto.events import IN_MICROBATCH, Event
+from stretto.objective.function import FunctionObjective
+from stretto.objective.objective import Objective
+from stretto.objective.weighting import zero_weight
+from stretto.optim import Gate
+from stretto.optim.closure import needs_closure
+from stretto.parallel import Strategy
+from stretto.plugins.dispatch import Dispatcher
+from stretto.plugins.views import can_recompute_gradients
+from stretto.reporting.log import TrainingLog
+from stretto.run.agreement import anyone_reads_step_loss
+from stretto.run.phases import Groups, callable_modules, make_phases
+from stretto.run.settings import Settings
+from stretto.schedules import LearningRates
+from stretto.state import Current, Logger, RunState
+from stretto.step.batches import BatchSource
+from stretto.step.compiled import Calls, CompiledCalls, CompiledModules
+from stretto.step.extra_passes import ExtraPasses
+from stretto.step.gradient_cache import GradientCache
+from stretto.step.inputs import Backpropagate, StepPhase, StepResult
+from stretto.step.preparing import Preparer
+from stretto.step.repeats import Closure, FinerSplits, Recomputable, Rewinder, keeping_buffers, on_copies_of_batch
+from stretto.step.split_check import SplitCheck
+from stretto.step.step import Passes, Step
+from stretto.step.trials import Trials
+from stretto.step.turns import Turns
+
+
+@dataclass(frozen=True)
+class StepParts:
+    """What most parts of the step are made from."""
+
+    settings: Settings
+    saved: RunState
+    current: Current
+    plugins: Dispatcher
+    logger: Logger
+    gate: Gate
+    parallel: Strategy
+
+
+def build_step(
+    parts: StepParts,
+    objectives: Sequence[Objective],
+    groups: Groups,
+    source: BatchSource,
+    rates: LearningRates,
+    log: TrainingLog,
+    note: Callable[[str], None],
+) -> Step:
+    settings, saved, current, gate = parts.settings, parts.saved, parts.current, parts.gate
+    plugins, logger, parallel = parts.plugins, parts.logger, parts.parallel
+    phases = make_phases(settings.phases, objectives, groups, partial(_calls, parts))
+    turns = Turns(phases, gate, saved, current, source, parallel)
+    if saved.feed is not None:
+        turns.check()
+    trials = Trials(saved, current, plugins, logger, source.filler, parallel)
+    check = SplitCheck(saved, trials, logger, enabled=settings.audit != "off")
+    prepare = Preparer(saved, source, trials, check, parallel)
+    rewinder = Rewinder(saved, current, gate, plugins, logger, prepare)
+    passes: Backpropagate = Passes(saved, current, gate, parallel, plugins.fire)
+    if settings.loss_over == "batch":
+        passes = GradientCache(passes, saved, gate, trials, unchecked=settings.audit != "off")
+    has_closure = any(map(needs_closure, saved.optimizers))
+    batch_loss = _batch_loss(anyone_reads_step_loss(settings, plugins.plan, parallel.channel) or has_closure, parallel)
+    return Step(
+        phases=phases,
+        turns=turns,
+        gate=gate,
+        current=current,
+        rates=rates,
+        source=source,
+        prepare=prepare,
+        backpropagate=_with_repeats(passes, rewinder, settings, has_closure, note),
+        batch_loss=batch_loss,
+        closure=Closure(rewinder, batch_loss),
+        fire=plugins.fire,
+        report=partial(_report, log, check),
+    )
+
+
+def _calls(parts: StepParts, objective: Objective) -> Calls:
+    if not parts.settings.compile:
+        return Calls(objective)
+    eager = ExtraPasses(parts.current, parts.saved, parts.parallel)
+    arguments = objective, parts.saved, parts.plugins, parts.parallel, eager
+    if isinstance(objective, FunctionObjective):
+        return CompiledModules(callable_modules(parts.saved.models), *arguments)
+    return CompiledCalls(*arguments)
+
+
+def _with_repeats(
+    passes: Backpropagate, rewinder: Rewinder, settings: Settings, has_closure: bool, note: Callable[[str], None]
+) -> Backpropagate:
+    """Only a run that may need to go back pays for marking the way."""
+    first, again, plan = passes, keeping_buffers(passes, rewinder.saved), rewinder.plugins.plan
+    if settings.grad_accum == "auto":
+        first = FinerSplits(first, rewinder, note)
+        again = FinerSplits(again, rewinder, note, changes_buffers=False)
+    if has_closure or any(map(can_recompute_gradients, plan.handlers[Event.BEFORE_STEP].values())):
+        first = Recomputable(first, again, rewinder)
+    if len(settings.phases) > 1 and plan.writers(IN_MICROBATCH, *BATCH_KEYS):
+        first = on_copies_of_batch(first, rewinder)
+    return first
+
+
+def _report(log: TrainingLog, check: SplitCheck, phase: StepPhase, result: StepResult) -> None:
+    losses = result.losses
+    log.add_step(phase.name, losses.loss, losses.terms, losses.samples, losses.parts, result.found_inf)
+    check.after_step()
+
+
+def _batch_loss(is_read: bool, parallel: Strategy) -> Callable[[Tensor | None], Tensor | None]:
+    """The sum over the processes costs a collective, so it is taken only if something can see it."""
+    if is_read and parallel.channel.size > 1:
+        return lambda own: parallel.total(zero_weight(parallel.device) if own is None else own.float())
+    return lambda own: own
