@@ -7,6 +7,7 @@ and the best epoch on. The test file is read only with --test.
 
 import argparse
 import csv
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,6 +23,16 @@ from stretto.schedules import Linear
 def read(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         return [(row["text"], row["category"]) for row in csv.DictReader(file)]
+
+
+def split(rows):
+    return random_split(rows, [0.9, 0.1], torch.Generator().manual_seed(0))
+
+
+def make_loader(rows, tokenizer, intents):
+    samples = [{**tokenizer(text, truncation=True), "labels": intents.index(intent)} for text, intent in rows]
+    sampler = LengthGroupedSampler(32, samples)  # Shuffled, in batches of like length that need little padding.
+    return DataLoader(samples, 32, sampler=sampler, collate_fn=DataCollatorWithPadding(tokenizer))
 
 
 def accuracy(outputs, labels):
@@ -41,13 +52,9 @@ def main(arguments=None):
 
     rows = read(options.data / "train.csv")
     intents = sorted({intent for _, intent in rows})
-    train, held_out = random_split(rows, [0.9, 0.1], torch.Generator().manual_seed(0))
+    train, held_out = split(rows)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-
-    def loader(rows):
-        samples = [{**tokenizer(text, truncation=True), "labels": intents.index(intent)} for text, intent in rows]
-        sampler = LengthGroupedSampler(32, samples)  # Shuffled, in batches of like length that need little padding.
-        return DataLoader(samples, 32, sampler=sampler, collate_fn=DataCollatorWithPadding(tokenizer))
+    loader = partial(make_loader, tokenizer=tokenizer, intents=intents)
 
     torch.manual_seed(0)  # For the new classifier layer.
     model = AutoModelForSequenceClassification.from_pretrained(options.model, id2label=dict(enumerate(intents)))
@@ -71,8 +78,8 @@ def main(arguments=None):
 
     best = Trainer(model=AutoModelForSequenceClassification.from_pretrained(export), **shared)
     splits = {"held-out": held_out} | ({"test": read(options.data / "test.csv")} if options.test else {})
-    for name, split in splits.items():
-        print(f"{name} accuracy: {best.evaluate(loader(split))['eval/accuracy']:.2%} of {len(split):,} questions")
+    for name, part in splits.items():
+        print(f"{name} accuracy: {best.evaluate(loader(part))['eval/accuracy']:.2%} of {len(part):,} questions")
 
 
 if __name__ == "__main__":

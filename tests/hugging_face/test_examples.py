@@ -1,7 +1,9 @@
-"""The two examples, on tiny local models."""
+"""The examples, on tiny local models."""
 
 import csv
+import importlib
 import re
+from pathlib import Path
 
 import pytest
 import transformers as hf
@@ -20,6 +22,12 @@ def saved(model, folder):
     return str(folder)
 
 
+def write_questions(path, count):
+    rows = [(f"{'my, ' * (row % 4)}{WORDS[row % 3]}", f"about_{WORDS[row % 3]}") for row in range(count)]
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "category"), *rows])
+
+
 def test_the_language_model_example_reloads_an_export_that_gives_the_logged_loss(tmp_path, capsys):
     (tmp_path / "text.txt").write_text(" ".join(WORDS * 100))
     places = [str(tmp_path / "text.txt"), "--model", saved(build("causal"), tmp_path / "model")]
@@ -31,19 +39,27 @@ def test_the_language_model_example_reloads_an_export_that_gives_the_logged_loss
 
 
 def test_the_classifier_example_learns_and_reads_the_test_file_only_when_asked(tmp_path, capsys):
-    def write(name, count):
-        rows = [(f"{'my, ' * (row % 4)}{WORDS[row % 3]}", f"about_{WORDS[row % 3]}") for row in range(count)]
-        with (tmp_path / name).open("w", newline="") as file:
-            csv.writer(file).writerows([("text", "category"), *rows])
-
     model = saved(build("classification", hidden_size=32).bert, tmp_path / "model")
     arguments = [str(tmp_path), "--model", model, "--run-dir", str(tmp_path / "run"), "--precision", "fp32"]
     arguments += ["--lr", "0.02", "--duration", "6ep"]
-    write("train.csv", 300)
+    write_questions(tmp_path / "train.csv", 300)
     banking77.main(arguments)
     assert "held-out accuracy: 100.00% of 30 " in capsys.readouterr().out
-    write("test.csv", 7)
+    write_questions(tmp_path / "test.csv", 7)
     banking77.main([*arguments, "--test"])
     assert "test accuracy: 100.00% of 7 " in capsys.readouterr().out
     answer = hf.pipeline("text-classification", str(tmp_path / "run" / "best"), device="cpu")("fee")
     assert answer == [{"label": "about_fee", "score": pytest.approx(1, abs=0.4)}]
+
+
+def test_the_distillation_example_teaches_one_student_and_not_its_control(tmp_path, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(Path(banking77.__file__).parent)
+    write_questions(tmp_path / "train.csv", 100)
+    write_questions(tmp_path / "test.csv", 7)
+    teacher = build("classification")
+    teacher.config.id2label = {index: f"about_{word}" for index, word in enumerate(WORDS[:3])}
+    places = ["--teacher", saved(teacher, tmp_path / "teacher"), "--run-dir", str(tmp_path)]
+    importlib.import_module("distil_banking77").main([str(tmp_path), *places, "--duration", "4ep"])
+    assert re.findall(r"(?m)^(\w+): test accuracy", capsys.readouterr().out) == ["teacher", "alone", "distilled"]
+    alone, distilled = (metrics_lines(tmp_path / name)[-1] for name in ("alone", "distilled"))
+    assert alone["eval/accuracy"] == 1 and "train/loss/teacher" in distilled.keys() - alone.keys()
