@@ -77,7 +77,7 @@ def test_after_a_kill_the_others_end_and_the_job_resumes_to_the_same_bits(parall
     outcomes = outcomes_on(2, train, parallel, tmp_path, signal.SIGKILL, victim)
     assert outcomes[victim] == Died(-signal.SIGKILL)
     assert isinstance(outcomes[1 - victim], StrettoError)
-    assert "lost touch" in str(outcomes[1 - victim])
+    assert f"lost touch with process {victim} on" in str(outcomes[1 - victim])
     assert saved_steps(tmp_path)[0] == 2
     assert_same_bits(run_on(2, train, parallel, tmp_path), run_on(2, train, parallel))
     assert [line["batch"] for line in metrics_lines(tmp_path)] == list(range(1, 9))
@@ -89,7 +89,7 @@ def go_silent(options):
 
 @pytest.mark.parametrize("kind", [DDP, FSDP])
 def test_a_silent_process_is_given_up_on_after_the_timeout(kind):
-    with pytest.raises(StrettoError, match="silent for 3 seconds"):
+    with pytest.raises(StrettoError, match=r"process 1 on .* silent for 3 seconds"):
         run_on(2, go_silent, kind(timeout="3sec"))
 
 

@@ -30,6 +30,28 @@ def test_the_trainer_closes_a_group_that_it_made_and_leaves_one_that_it_joined(p
     assert (joined[1], made[1]) == ((True, 2, True), (False, 2, False))
 
 
+def gloo_threads_around_exit(parallel):
+    def count():
+        return sum("gloo_runloop" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+
+    model = mlp()
+    make_trainer(model, parallel=parallel).fit()
+    trainer = make_trainer(parallel=parallel)
+    trainer.fit()
+    gc.collect()
+    before = count()
+    atexit._run_exitfuncs()
+    return before, count()
+
+
+@each_strategy
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads through /proc")
+def test_no_gloo_thread_is_left_to_ask_for_the_gil_while_python_shuts_down(parallel):
+    for before, after in run_on(2, gloo_threads_around_exit, parallel, backend=None):
+        assert before > 0
+        assert after == 0
+
+
 def meet_again():
     ends = []
     for attempt in range(3):

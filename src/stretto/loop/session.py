@@ -1,8 +1,6 @@
 """What is held for the length of one `fit`, and let go however it ends."""
 
-import os
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -10,6 +8,7 @@ import torch
 
 from stretto.errors import CheckpointError, ConfigError
 from stretto.events import AFTER_INIT
+from stretto.loop.signals import deferred_signals
 from stretto.objective.packing import documents_apart
 from stretto.optim.gate import held_by
 from stretto.parallel import on_device
@@ -29,7 +28,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
     _refuse_outer_autocast()
     with ExitStack() as held:
         held.enter_context(run.snapshots.owned())
-        held.enter_context(_deferred_signals(run.around.requests))
+        held.enter_context(deferred_signals(run.around.requests, parallel.topology.size > 1))
         held.enter_context(parallel.reporting_failures())
         held.enter_context(noting_step("fit", saved.clock))
         held.callback(_tidy, run)
@@ -125,34 +124,3 @@ def _tidy(run: Run) -> None:
     for feed in (run.saved.feed, *run.around.eval_feeds.values()):
         if feed is not None:
             feed.close()
-
-
-@contextmanager
-def _deferred_signals(requests: Requests) -> Iterator[None]:
-    """SIGTERM and Ctrl-C only set `requests.signal`, and act once the step is saved. A second Ctrl-C acts at once."""
-    interrupts, owner = 0, os.getpid()
-
-    def note(number: int, _frame: object) -> None:
-        nonlocal interrupts
-        if number == signal.SIGTERM and os.getpid() != owner:
-            # A process forked meanwhile inherits this handler, and `terminate()` must still end it.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        interrupts += number == signal.SIGINT
-        if interrupts > 1 and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        requests.signal = max(requests.signal, number)
-
-    try:
-        with ExitStack() as held:
-            if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    earlier = signal.signal(number, note)
-                    held.callback(signal.signal, number, signal.SIG_DFL if earlier is None else earlier)
-            yield
-        if requests.signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        if requests.signal:
-            raise SystemExit(128 + requests.signal)
-    finally:
-        requests.signal = 0

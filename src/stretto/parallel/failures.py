@@ -1,0 +1,130 @@
+"""How the other processes learn why one has ended, or which one has gone. It is told through the launcher's store."""
+
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from stretto.errors import StrettoError
+from stretto.parallel.rendezvous import STORE_SECONDS, within
+
+T = TypeVar("T")
+
+# torch raises these in the same class as a broken connection, though no process has been lost.
+_NCCL_OWN_FAULTS = ("ncclInvalidUsage", "ncclInvalidArgument", "ncclUnhandledCudaError")
+_SHARED_GPU = ("Duplicate GPU", "using the same GPU")
+_ROLL_CALL_SECONDS, _POLL_SECONDS = 3.0, 0.05
+_MOST_NAMED = 8
+
+
+class Failures:
+    """The first process to know the cause posts a notice, and the others raise that.
+
+    Args:
+        groups: The run's gloo groups. They are held weakly, so that they can be closed.
+        hosts: The name of each process's machine.
+    """
+
+    def __init__(self, groups: Sequence[Any], hosts: Sequence[str], timeout: timedelta) -> None:
+        self._groups, self._hosts, self._timeout = weakref.WeakSet(groups), hosts, timeout
+        self._rank: int = dist.get_rank(groups[0])
+        self._notice, self._present = (f"stretto/{kind}/{groups[0].group_name}" for kind in ("failure", "present"))
+        self._posted = False
+        self._verdict: str | None = None
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        if self._posted:  # The script has caught that error and carried on, so it explains no later one.
+            self._posted = False
+            with suppress(RuntimeError, TimeoutError):
+                _ask(lambda store: store.delete_key(self._notice))
+        try:
+            yield
+        except Exception as error:
+            if str(error) == self._verdict:  # The calls nest.
+                raise
+            if not _is_lost_contact(error):
+                self._post_own(error)
+                raise
+            self._verdict = self._verdict or self._find_cause()
+            raise StrettoError(self._verdict) from (error if "Traceback" not in self._verdict else None)
+
+    def _post_own(self, error: Exception) -> None:
+        if isinstance(error, dist.DistError) and any(words in str(error) for words in _SHARED_GPU):
+            error.add_note('Each process needs a GPU of its own. Start one for each, and pass device="auto".')
+        text = f"Process {self._rank} failed:\n{''.join(traceback.format_exception(error))}".rstrip()
+        with suppress(RuntimeError, TimeoutError):  # The store may be gone too.
+            self._posted |= self._post(text) == text
+
+    def _post(self, text: str) -> str:
+        """Returns the notice that stands, which is the first."""
+        notice: bytes = _ask(lambda store: store.compare_set(self._notice, "", text))
+        return notice.decode()
+
+    def _find_cause(self) -> str:
+        for group in self._groups:
+            _hang_up(group)
+        try:
+            return self._call_the_roll()
+        except (RuntimeError, TimeoutError):
+            return self._lost(
+                f"the store that the processes met at, so look first at {self._named([0])}, where it usually lives. "
+                "A process or its launcher"
+            )
+
+    def _call_the_roll(self) -> str:
+        """Each process that has lost touch says so. Those that don't are the ones that were lost."""
+        _ask(lambda store: store.append(self._present, f"{self._rank} "))
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while not _ask(lambda store: store.check([self._notice])):
+            present = {int(rank) for rank in _ask(lambda store: store.get(self._present)).split()}
+            absent = [rank for rank in range(len(self._hosts)) if rank not in present]
+            if not absent:
+                return self._post(
+                    "The processes have lost touch, though all are running: the network between them failed, or they "
+                    "waited for each other in different places. Each must make the same calls in the same order."
+                )
+            if time.monotonic() > deadline:
+                return self._post(self._lost(f"{self._named(absent)}. {'One of them' if absent[1:] else 'It'}"))
+            time.sleep(_POLL_SECONDS)
+        notice: bytes = _ask(lambda store: store.get(self._notice))
+        return notice.decode()
+
+    def _lost(self, whom: str) -> str:
+        return (
+            f"The job has lost touch with {whom} was killed, failed or was silent for "
+            f"{self._timeout.total_seconds():.0f} seconds. Read its output. With a run_dir, starting the job again "
+            "resumes it."
+        )
+
+    def _named(self, ranks: Sequence[int]) -> str:
+        names = ", ".join(f"process {rank} on {self._hosts[rank]}" for rank in ranks[:_MOST_NAMED])
+        return f"{names} and {len(ranks) - _MOST_NAMED} more" if ranks[_MOST_NAMED:] else names
+
+
+def _ask(question: Callable[[Any], T]) -> T:
+    store = dist.distributed_c10d._get_default_store()
+    return within(STORE_SECONDS, lambda: question(store))
+
+
+def _hang_up(group: Any) -> None:
+    """Free the processes that are waiting for this one, so that they answer the roll call.
+
+    gloo has no call for it, but closes all of a group's connections when a wait runs out.
+    """
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
+
+
+def _is_lost_contact(error: BaseException | None) -> bool:
+    if error is None or any(kind in str(error) for kind in _NCCL_OWN_FAULTS):
+        return False
+    from_transport = type(error) is RuntimeError and "gloo" in str(error).lower()
+    return isinstance(error, dist.DistError) or from_transport or _is_lost_contact(error.__cause__)

@@ -1,0 +1,65 @@
+"""Closes the process groups that Stretto has made, when their Trainer is collected or Python exits."""
+
+import atexit
+import gc
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+_made: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def close_at_exit(group: Any) -> None:
+    _made.add(group)
+
+
+def close_with(owner: object, groups: Iterable[Any]) -> None:
+    """Each holds threads and sockets, of which a sweep over many Trainers would run out."""
+    for group in groups:
+        close_at_exit(group)
+        weakref.finalize(owner, _close, weakref.ref(group)).atexit = False
+
+
+def open_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def _close(reference: weakref.ref[Any]) -> None:
+    if (group := reference()) in _made and group in open_groups():
+        dist.destroy_process_group(group)
+
+
+def _leave() -> None:
+    """Join gloo's threads while Python still runs.
+
+    Such a thread lets go of a collective's tensors just after it has answered, and needs the GIL for that. If it gets
+    the GIL once Python is shutting down, it is ended inside a C++ destructor, and the process aborts. Only a group's
+    own destructor joins the threads, and `destroy_process_group` doesn't run it while a Trainer or a sharded model
+    refers to the group. So those references are cut.
+    """
+    if not _made or hasattr(sys, "last_value"):  # After an uncaught error, some collectives will never finish.
+        return
+    groups = list(_made)
+    for group in reversed(open_groups()):  # The default group is the first, and takes all others with it.
+        _close(weakref.ref(group))
+    for fields in _fields_with(groups):
+        for name in [name for name, value in fields.items() if any(value is group for group in groups)]:
+            del fields[name]
+
+
+def _fields_with(groups: list[Any]) -> Iterator[dict[str, Any]]:
+    # The collector doesn't track a dict of nothing but groups, so a mesh's is found through the mesh's class.
+    for holder in gc.get_referrers(*groups, DeviceMesh):
+        if type(holder) is DeviceMesh:
+            yield getattr(holder, "_pg_registry", {})
+        yield holder if type(holder) is dict else getattr(holder, "__dict__", {})
+
+
+atexit.register(_leave)  # On import, so that it comes after the script's own handlers, which may use a Trainer.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_made.clear)  # A loader's forked worker collects garbage too.
