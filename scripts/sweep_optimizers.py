@@ -113,8 +113,10 @@ def verdict(*makers):
     (expected, drew), run = plain_loop(*makers), None
     with tempfile.TemporaryDirectory() as folder:
         try:
-            for steps in (STOP, STEPS):
-                (run := trainer(makers, steps, folder)).fit()
+            for start, steps in ((0, STOP), (STOP, STEPS)):
+                if (run := trainer(makers, steps, folder)).state.step != start:
+                    return "FAILED", "it did not resume"
+                run.fit()
         except (CheckpointError, ConfigError) as error:
             return "refused" if run is None or run.state.step <= 1 else "FAILED", str(error)[:110]
     if drew:  # The Trainer seeds the generators in its own way, so a plain loop's draws are others.
