@@ -38,13 +38,13 @@ def _frames(run: Run, entries: Mapping[int, Mapping[str, Any]], goal: Goal | Non
     """The last step and the best one whatever they weigh, and then as many others as there is room for."""
     steps, best = sorted(entries), run.best(goal)
     best_step = None if best is None else best[0][0]
-    wanted = [step for step in (steps[-1], best_step) if step in entries]
+    wanted = [step for step in steps if step in (steps[-1], best_step)]
     frames: list[dict[str, Any]] = []
     room = share * _MOST_BYTES
     for step in dict.fromkeys([*wanted, *_ever_finer(steps)]):
         if step not in wanted and (room <= 0 or len(frames) >= min(_MOST_STEPS, share * _MOST_FILES)):
             break
-        entry = entries[int(step)]
+        entry = entries[step]
         frames.append({"step": step, "best": step == best_step, "count": entry["count"], **_contents(run, entry)})
         room -= len(json.dumps(frames[-1]))
     return sorted(frames, key=lambda frame: frame["step"])
