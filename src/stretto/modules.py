@@ -32,9 +32,9 @@ def submodule(model: nn.Module, name: str | None) -> nn.Module:
         return model
     try:
         return model.get_submodule(name)
-    except AttributeError:
+    except (AttributeError, TypeError):
         parts = ", ".join(part for part, _ in uncompiled(model).named_children()) or "none"
-        raise ConfigError(f"module={name!r} names no part of the model. Its submodules are: {parts}.") from None
+        raise ConfigError(f"module={name!r:.60} names no part of the model. Its submodules are: {parts}.") from None
 
 
 def batch_norms(model: nn.Module) -> Iterator[tuple[str, _BatchNorm]]:

@@ -22,7 +22,7 @@ from stretto.parallel.options import as_options
 from stretto.phase import Phase, checked_objective
 from stretto.plugins.listing import list_plugins
 from stretto.run.build import set_up
-from stretto.run.export import export
+from stretto.run.export import chosen_weights, export
 from stretto.run.settings import (
     Settings,
     checked_checkpoints,
@@ -169,27 +169,39 @@ class Trainer:
         fit(self._run, self._checkpointer)
         return self._run.state.timestamp
 
-    def evaluate(self, dataloader: _Loaders | None = None) -> dict[str, float]:
+    def evaluate(
+        self, dataloader: _Loaders | None = None, *, weights: Literal["best", "raw"] | None = None
+    ) -> dict[str, float]:
         """`{"eval/loss": ..., "eval/<metric>": ...}` on `dataloader`, by default the `eval_dataloader`.
 
-        For a dict of loaders the keys are `eval/<name>/loss` and so on.
+        For a dict of loaders the keys are `eval/<name>/loss` and so on. `weights="best"` uses the best checkpoint's
+        weights, and `"raw"` the model as it is, with no averaging. The training weights stay as they were.
         """
         with noting_step("evaluate", self._run.saved.clock):
-            return evaluate_loaders(self._run, dataloader)
+            return evaluate_loaders(self._run, dataloader, chosen_weights(weights, self._checkpointer))
 
-    def predict(self, dataloader: Iterable[Any]) -> list[Any]:
-        """The model's outputs for each batch, in order, on the CPU."""
+    def predict(
+        self, dataloader: Iterable[Any], *, weights: Literal["best", "raw"] | None = None, seed: int | None = None
+    ) -> list[Any]:
+        """The model's outputs for each batch, in order, on the CPU.
+
+        `weights` is as for `evaluate`. The loader's and the model's random draws follow `seed`, by default the run's.
+        """
+        seed = self._run.settings.seed if seed is None else checked_seed(seed)
         with noting_step("predict", self._run.saved.clock):
-            return predict(self._run, dataloader)
+            return predict(self._run, dataloader, chosen_weights(weights, self._checkpointer), seed)
 
-    def export(self, path: str | os.PathLike[str], *, best: bool = False) -> None:
+    def export(
+        self, path: str | os.PathLike[str], *, best: bool = False, module: str | None = None, merge: bool = False
+    ) -> None:
         """Write the evaluation weights, and check them by reading them back.
 
         A `path` that ends in `.safetensors` is one file. Any other is a folder, which for a Hugging Face model
         `from_pretrained` loads. With `best`, they are those of the run's best checkpoint; the model keeps its own.
+        `module` names the one submodule to write, and `merge` folds a PEFT model's adapters into their base.
         """
         with noting_step("export", self._run.saved.clock):
-            export(self._run, self._checkpointer, path, flag(best, "best"))
+            export(self._run, self._checkpointer, path, flag(best, "best"), module, flag(merge, "merge"))
 
     def explain(self) -> str:
         """The plan as text: each event's algorithms in order and why, and what is compiled."""

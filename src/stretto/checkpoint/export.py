@@ -1,24 +1,34 @@
 """Weights for use outside the run: writing an export, checking it, and reading one."""
 
+import json
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
+from stretto.checkpoint import codec
+from stretto.checkpoint.merging import merged
 from stretto.checkpoint.non_finite import count_non_finite, inexact_values, listed
 from stretto.checkpoint.pretrained import ADAPTER_FILE, has_adapter, is_pretrained, load_pretrained, save_adapters
 from stretto.checkpoint.reader import Checkpoint, open_tensors
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
-from stretto.errors import CheckpointError, NonFiniteError
+from stretto.errors import CheckpointError, ConfigError, NonFiniteError
 from stretto.models import plain_weights
-from stretto.modules import uncompiled
+from stretto.modules import plain_name, uncompiled
 from stretto.parallel import shards
 from stretto.storage import Place
 
 _SUFFIX = ".safetensors"
+_OTHER_VALUES = "stretto.values"
+"""The key of a file's metadata that describes what is no dense tensor: sparse tensors, and modules' extra state."""
+
+
+def is_one_file(target: Place) -> bool:
+    return target.name.endswith(_SUFFIX)
 
 
 def write_export(
@@ -26,23 +36,30 @@ def write_export(
     weights: Mapping[str, Any],
     model: nn.Module | None = None,
     configs: Mapping[str, bytes] | None = None,
+    merge: bool = False,
 ) -> None:
     """Write one file, or a folder. Nothing at `target` changes until what was written has been read back.
 
     A Hugging Face `model` writes its own folder. Where there is no model, its `configs` go beside the weights.
     """
-    tensors = _as_tensors(weights)
-    single = target.name.endswith(_SUFFIX)
+    if merge and model is not None:
+        weights, model = merged(model, dict(weights))
+    tensors, others = _as_tensors(weights)
+    single = is_one_file(target)
     with (
         target.explaining(f"The export to '{target}' failed", "Mend that, or choose another path."),
         (target.parent if single else target).drafted() as draft,
     ):
         if not single and is_pretrained(model):
+            for name in others:
+                raise CheckpointError(
+                    f"{name} is no dense tensor, so from_pretrained couldn't load it. Export to a {_SUFFIX} file."
+                )
             _write_pretrained(draft, tensors, model)
             return
         path = draft / (target.name if single else f"model{_SUFFIX}")
         # Each name of a tied weight gets its own copy, so that a strict load_state_dict finds them all.
-        Place(str(path)).create(safetensors_chunks(tensors, {}))
+        Place(str(path)).create(safetensors_chunks(tensors, {_OTHER_VALUES: json.dumps(others)} if others else {}))
         with open_tensors([path]) as stored:
             _compare(tensors, {key: stored.get(key) for key in stored.shapes})
         if configs and not single:
@@ -50,9 +67,13 @@ def write_export(
                 (draft / name).write_bytes(data)
 
 
-def exportable_weights(checkpoint: Checkpoint) -> Any:
-    """Its evaluation weights. Of those saved without a check, infinities are taken for masks, and NaNs are refused."""
+def exportable_weights(checkpoint: Checkpoint, module: str | None = None) -> Any:
+    """Its evaluation weights, or those of one submodule.
+
+    Of those saved without a check, infinities are taken for masks, and NaNs are refused.
+    """
     weights = checkpoint.read(checkpoint.evaluation_part)
+    weights = _of_module(weights, plain_name(module)) if module else weights
     unchecked = inexact_values(weights) if checkpoint.non_finite is None else {}
     if spoilt := [name for name, values in unchecked.items() if count_non_finite(values)[0]]:
         raise NonFiniteError(
@@ -63,7 +84,15 @@ def exportable_weights(checkpoint: Checkpoint) -> Any:
     return weights
 
 
-def read_export(source: Place, model: nn.Module) -> dict[str, Tensor]:
+def _of_module(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
+    prefix = f"{module}."
+    if own := {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}:
+        return own
+    parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in weights if "." in name)) or "none"
+    raise ConfigError(f"The checkpoint has no weights of a module {module!r}. Its submodules are: {parts}.")
+
+
+def read_export(source: Place, model: nn.Module) -> dict[str, Any]:
     """An export's weights, sharded as those of `model` are."""
     folder, names = _weight_files(source)
     tensors = plain_weights(model)
@@ -72,9 +101,21 @@ def read_export(source: Place, model: nn.Module) -> dict[str, Tensor]:
             local = held.enter_context(folder.fetched([*names, "config.json", f"model{_SUFFIX}.index.json"]))
             stored = held.enter_context(open_tensors([local / name for name in names]))
         weights = {key: stored.get(key, tensors.get(key)) for key in stored.shapes}
+        for name in names:
+            weights |= _other_values(local / name, weights)
         if weights.keys() - tensors.keys() and folder == source and is_pretrained(model):
             weights = _under_own_names(local, weights, model)
     return weights
+
+
+def _other_values(file: Path, tensors: dict[str, Any]) -> Any:
+    """The tensors that they are made of are taken out of `tensors`."""
+    with safe_open(file, framework="pt") as opened:
+        text = (opened.metadata() or {}).get(_OTHER_VALUES, "{}")
+    try:
+        return {name: codec.decode(tree, lambda _, key: tensors.pop(key)) for name, tree in json.loads(text).items()}
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise CheckpointError(f"The metadata of {file.name} is malformed ({error!r:.200}). Export it again.") from error
 
 
 def _weight_files(source: Place) -> tuple[Place, list[str]]:
@@ -107,14 +148,26 @@ def _under_own_names(folder: Path, weights: dict[str, Tensor], model: nn.Module)
     return weights
 
 
-def _as_tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
-    for name, value in weights.items():
-        if not isinstance(value, Tensor) or value.layout is not torch.strided:
-            raise CheckpointError(
-                f"{name} is no dense tensor, so an export can't hold it. Keep it in a buffer, or use the checkpoint."
-            )
-        check_storable(value, name)
-    return {name: tensor.detach() for name, tensor in weights.items()}
+def _as_tensors(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The dense tensors to write, and the other values as JSON that refers to some of them."""
+    tensors = {
+        name: each.detach()
+        for name, each in weights.items()
+        if isinstance(each, Tensor) and each.layout is torch.strided
+    }
+    rest = {name: each for name, each in weights.items() if name not in tensors}
+
+    def put(path: codec.Path, tensor: Tensor) -> str:
+        key = "/".join(path)
+        while key in tensors or key in weights:
+            key += "'"
+        tensors[key] = tensor.detach()
+        return key
+
+    others = {name: codec.encode(each, put, (name,)) for name, each in rest.items()}
+    for name, tensor in tensors.items():
+        check_storable(tensor, name)
+    return tensors, others
 
 
 def _write_pretrained(folder: Path, weights: dict[str, Tensor], model: Any) -> None:

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from stretto.modules import plain_name, uncompiled
 ADAPTER_FILE = "adapter_model.safetensors"
 
 _Weights = dict[str, Tensor]
+_CONFIGURATIONS = ("config", "generation_config", "peft_config")
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -30,9 +32,13 @@ def has_adapter(model: object) -> bool:
 
 def configs_of(model: Any) -> dict[str, str]:
     """By name, the files that make a folder of all of `model`'s weights one that `from_pretrained` loads."""
-    if is_pretrained(model) and not has_adapter(model):
-        # A run must not lose its checkpoints over a config that isn't the usual kind, or that JSON can't hold.
-        with suppress(AttributeError, TypeError, ValueError):
+    return {} if has_adapter(model) else model_configs(model)
+
+
+def model_configs(model: Any) -> dict[str, str]:
+    # A run must not lose its checkpoints over a config that isn't the usual kind, or that JSON can't hold.
+    with suppress(AttributeError, TypeError, ValueError):
+        if is_pretrained(model):
             facts = {"architectures": [_own_class(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
             configs = {"config.json": json.dumps(json.loads(model.config.to_json_string()) | facts, indent=2) + "\n"}
             if model.can_generate():
@@ -88,7 +94,7 @@ def _prompts_from(weights: _Weights, model: Any) -> Iterator[None]:
     if not isinstance(own, nn.ModuleDict):
         yield
         return
-    model.prompt_encoder = _twin(own, weights, "prompt_encoder").eval()
+    model.prompt_encoder = twin_of(own, weights, "prompt_encoder.").eval()
     try:
         with torch.no_grad():
             yield
@@ -96,18 +102,32 @@ def _prompts_from(weights: _Weights, model: Any) -> Iterator[None]:
         model.prompt_encoder = own
 
 
-def _twin(module: nn.Module, weights: _Weights, path: str) -> nn.Module:
-    """`module` with other weights and none of its hooks, since those of FSDP would wait for the other processes."""
-    twin: nn.Module = object.__new__(_own_class(module))
+def twin_of(module: nn.Module, weights: _Weights, prefix: str = "", made: dict[int, Any] | None = None) -> nn.Module:
+    """`module` with other weights and none of its hooks, since those of FSDP would wait for the other processes.
+
+    What was tied is tied, and what is done to the twin or its configuration leaves `module` as it is.
+    """
+    module, made = uncompiled(module), {} if made is None else made
+    if id(module) in made:
+        return made[id(module)]  # type: ignore[no-any-return]
+    twin: Any = object.__new__(_own_class(module))
+    made[id(module)] = twin
     nn.Module.__init__(twin)
-    vars(twin).update({name: value for name, value in vars(module).items() if not hasattr(twin, name)})
-    for name, parameter in module._parameters.items():
-        setattr(twin, name, None if parameter is None else nn.Parameter(weights[f"{path}.{name}"], False))
-    for name, buffer in module.named_buffers(recurse=False):
-        twin.register_buffer(name, weights.get(f"{path}.{name}", buffer).cpu())
-    for name, child in module.named_children():
-        twin.add_module(name, _twin(child, weights, f"{path}.{name}"))
-    return twin
+    for name in vars(module).keys() - vars(twin).keys():
+        value = vars(module)[name]
+        if name in _CONFIGURATIONS:
+            value = deepcopy(value, made)
+        vars(twin)[name] = value.copy() if type(value) in (list, dict, set) else value
+    twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+    for name, each in module._parameters.items():
+        if each is not None and id(each) not in made:
+            made[id(each)] = nn.Parameter(weights[prefix + name], requires_grad=False)
+        twin._parameters[name] = None if each is None else made[id(each)]
+    for name, buffer in module._buffers.items():
+        twin._buffers[name] = weights.get(prefix + name, buffer if buffer is None or buffer.is_meta else buffer.cpu())
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else twin_of(child, weights, f"{prefix}{name}.", made)
+    return twin  # type: ignore[no-any-return]
 
 
 def _warn_of_lost_training(model: Any, kept: set[str]) -> None:

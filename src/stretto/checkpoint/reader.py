@@ -57,12 +57,24 @@ class Checkpoint:
         """The part that holds the weights to evaluate and export."""
         return "eval_weights" if "eval_weights" in self._trees else "weights"
 
-    @property
-    def configs(self) -> dict[str, bytes]:
-        """The files that `from_pretrained` needs beside the weights, by name. Most models have none."""
+    def configs_of(self, module: str) -> dict[str, bytes]:
+        """The files that `from_pretrained` needs beside a module's weights, by name. Most have none."""
         with self._parsing():
-            stored = self._trees.get("configs", {})
+            stored = self.pretrained.get(module, {}).get("configs", {}) if module else self._trees.get("configs", {})
             return {name: stored[name].encode() for name in _CONFIGS if name in stored}
+
+    @property
+    def pretrained(self) -> dict[str, Any]:
+        """By module name, what `descriptions.py` recorded of the Hugging Face models in the run."""
+        with self._parsing():
+            return {name: dict(json.loads(text)) for name, text in self._trees.get("pretrained", {}).items()}
+
+    @property
+    def best_policy(self) -> tuple[str | None, str]:
+        """The metric and the mode that its run kept a best checkpoint by."""
+        with self._parsing():
+            policy = self._trees.get("training", {}).get("settings", {}).get("checkpoints") or {}
+            return policy.get("best"), policy.get("mode", "min")
 
     @property
     def non_finite(self) -> dict[str, tuple[int, int]] | None:
@@ -87,6 +99,12 @@ class Checkpoint:
         names = [name for name in self.manifest.files if name.startswith(f"{part}-") or is_frozen(name)]
         with self._parsing():
             return self._decode(self._trees[part], names, parameters or {})
+
+    def read_module(self, name: str, parameters: Mapping[str, Tensor]) -> Any:
+        """The weights of a module other than the model, such as the loss, or None if they weren't saved."""
+        names = [file for file in self.manifest.files if file.startswith("training-") or is_frozen(file)]
+        with self._parsing():
+            return self._decode(self._trees["training"]["other_modules"].get(name), names, parameters)
 
     def read_own(self, rank: int) -> Any:
         """What the process of this rank saved of its own."""

@@ -1,7 +1,9 @@
 """A model's weights under plain names, whatever it was compiled with, and back."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -56,6 +58,28 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
     renamed = OrderedDict((name, saved[plain_name(name)]) for name in actual)
     renamed._metadata = getattr(actual, "_metadata", None)  # type: ignore[attr-defined]  # The modules' versions.
     model.load_state_dict(renamed)
+
+
+@contextmanager
+def weights_replaced(model: nn.Module, saved: Mapping[str, Any]) -> Iterator[None]:
+    """Inside it, the model holds `saved`. Its own weights wait on the host, and come back to the bit."""
+    own = {name: _set_aside(each) for name, each in plain_weights(model).items()}
+    try:
+        load_weights(model, saved)
+        del saved
+        yield
+    finally:
+        for name, each in plain_weights(model).items():
+            if shards.is_sharded(each):  # One at a time, so that the device never holds a second copy.
+                shards.local(each).detach().copy_(own[name])
+                own[name] = each
+        load_weights(model, own)
+
+
+def _set_aside(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value if is_lazy(value) else shards.local(value).detach().to("cpu", copy=True)
+    return deepcopy(value)
 
 
 def _filled_since(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[nn.Module, str]]:

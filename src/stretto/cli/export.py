@@ -1,7 +1,7 @@
-"""`stretto export`: a checkpoint's evaluation weights, with no model and none of the user's code."""
+"""`stretto export`: a checkpoint's evaluation weights, with none of the user's code."""
 
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -13,22 +13,30 @@ from stretto.errors import CheckpointError
 from stretto.storage import Place
 
 
+class _Order(NamedTuple):
+    target: Place
+    module: str
+    merge: bool
+
+
 def export(
     run_dir: RunDir,
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file that ends in .safetensors, or a folder.")],
     best: Annotated[bool, typer.Option("--best", help="Take the best checkpoint, and not the newest.")] = False,
+    module: Annotated[str | None, typer.Option(metavar="NAME", help="Write only this submodule.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold a PEFT model's adapters into their base.")] = False,
 ) -> None:
     """Write the evaluation weights of a run's newest checkpoint that verifies."""
-    folder, target = RunFolder(run_dir), Place.of(path, "PATH")
+    folder, order = RunFolder(run_dir), _Order(Place.of(path, "PATH"), module or "", merge)
     from stretto.checkpoint.reader import ATTEMPTS, PrunedError
 
     for _ in range(ATTEMPTS):
         with suppress(PrunedError):
-            return _export_first_whole(folder, target, best)
+            return _export_first_whole(folder, order, best)
     raise CheckpointError("The run deletes its checkpoints faster than they can be read. Raise Checkpoints(keep=...).")
 
 
-def _export_first_whole(folder: RunFolder, target: Place, best: bool) -> None:
+def _export_first_whole(folder: RunFolder, order: _Order, best: bool) -> None:
     from stretto.checkpoint.reader import PrunedError
 
     with folder.reading():
@@ -37,13 +45,13 @@ def _export_first_whole(folder: RunFolder, target: Place, best: bool) -> None:
         raise CheckpointError(f"'{folder.place}' has no checkpoint yet. Wait for one, or stop the run: it then saves.")
     for name in names:
         try:
-            _export(folder.store.folder / name, target)
+            _export(folder.store.folder / name, order)
         except PrunedError:
             raise
         except DamagedError as error:
             _warn(name, error)
         else:
-            typer.echo(f"Exported {name} to '{target}'.")
+            typer.echo(f"Exported {name} to '{order.target}'.")
             return
     which = "The best checkpoint does not verify" if best else "No checkpoint verifies"
     raise CheckpointError(f"{which}, so nothing was exported. `stretto inspect` lists them all.")
@@ -64,14 +72,29 @@ def _best_name(folder: RunFolder) -> str:
     return best
 
 
-def _export(source: Place, target: Place) -> None:
-    from stretto.checkpoint.export import exportable_weights, write_export
+def _export(source: Place, order: _Order) -> None:
+    from stretto.checkpoint.descriptions import UnknownModelError, rebuild_adapted
+    from stretto.checkpoint.export import exportable_weights, is_one_file, write_export
+    from stretto.checkpoint.merging import no_adapter
     from stretto.checkpoint.reader import open_checkpoint
     from stretto.parallel import Channel
 
     with open_checkpoint(source, Channel()) as checkpoint:
-        weights = exportable_weights(checkpoint)
-    write_export(target, weights, configs=checkpoint.configs)
+        weights = exportable_weights(checkpoint, order.module)
+    described, model = checkpoint.pretrained, None
+    adapted = [name for name, each in described.items() if "adapters" in each]
+    if order.merge and order.module not in adapted:
+        raise no_adapter(adapted[0] if adapted else None)
+    if order.module in adapted and (order.merge or not is_one_file(order.target)):
+        try:
+            model = rebuild_adapted(described[order.module], weights)
+        except UnknownModelError as error:
+            problem = f"The PEFT model can't be rebuilt without your script: {error}. Call Trainer.export there."
+            if order.merge:
+                raise CheckpointError(problem) from None
+            typer.echo(f"Warning: {problem} This folder holds all the weights, and is no adapter.", err=True)
+    configs = {} if order.module in adapted else checkpoint.configs_of(order.module)
+    write_export(order.target, weights, model, configs, order.merge)
 
 
 def _warn(name: str, error: Exception) -> None:

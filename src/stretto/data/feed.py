@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from stretto.errors import CheckpointError, ConfigError, DataError
@@ -16,7 +17,7 @@ class Feed(ABC):
     """
 
     exhausted = True
-    """Whether the epoch's last batch has been drawn. Only `start_epoch`, `draw` and `load_state_dict` change it."""
+    """Whether the epoch's last batch has been drawn. Only a call that reads or moves the position changes it."""
     shared = False
     """Whether `state_dict()` is the same on every process, rather than this process's own."""
     one_shot = False
@@ -27,11 +28,14 @@ class Feed(ABC):
     """How many samples were collated into the latest batch, if that is known."""
     collate: Callable[[list[Any]], Any] | None = None
     """What collates some of the samples again, if the batches are `Collated`."""
+    follows_model = False
+    """Whether its batches may come from the model, so that it needs `read_on` after each update."""
     can_resize = False
     can_transform = False
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.rereading: Callable[[], AbstractContextManager[object]] = nullcontext  # Around reads that are repeated.
 
     @abstractmethod
     def start_epoch(self, epoch: int) -> None:
@@ -75,6 +79,9 @@ class Feed(ABC):
     @transform.setter
     def transform(self, transform: Transform | None) -> None:
         raise self._cannot_transform()
+
+    def read_on(self) -> None:  # noqa: B027
+        """Read what had to wait for the update that has just been made."""
 
     def refresh(self) -> None:  # noqa: B027
         """Make a change to the transform, made in place, hold from the next batch drawn."""

@@ -22,6 +22,7 @@ from stretto.data.indexed import IndexedFeed
 from stretto.data.loader import Loader, loader_feed
 from stretto.data.order import BatchSamplerOrder, DatasetOrder, Order, SamplerOrder, nested_samplers
 from stretto.data.reading import SampleReader
+from stretto.data.stream import Stream, StreamFeed
 from stretto.data.streamed import StreamedFeed
 from stretto.data.workers import WorkerOptions, can_pin, is_stock, keep_garbage_from_forks
 from stretto.errors import ConfigError
@@ -45,6 +46,8 @@ def open_feed(
     _check_source(source, name)
     if device.type == "cuda":
         keep_garbage_from_forks()
+    if isinstance(source, Stream):
+        return StreamFeed(source, seed=seed, name=name, rank=rank, device=device)
     if type(source) in (list, tuple):
         return ListFeed(source, name)
     pin = (pin_memory or (is_stock(source) and source.pin_memory)) and can_pin()

@@ -38,11 +38,11 @@ class StreamedFeed(Feed):
         device: torch.device,
     ) -> None:
         super().__init__(name)
-        self._is_cursor = _is_cursor(source)
+        self._is_cursor = is_cursor(source)
         # An iterator written in Python may rewind itself as it ends.
         self.one_shot = self._is_cursor and not hasattr(type(source).__iter__, "__code__")
         self._source, self._loader = source, source if isinstance(source, DataLoader) else None
-        self._stateful = _state_holder(source)
+        self._stateful = state_holder(source)
         self._seed, self._rank, self._world_size, self._pin = seed, rank, world_size, pin_memory
         self._generators = GlobalGenerators(device)
         with self._generators.seeded(seed):
@@ -245,14 +245,14 @@ def _addresses(batch: Any) -> set[int]:
     return {each.data_ptr() for each in tensors_in(batch) if type(each) is Tensor and each.layout is strided} - {0}
 
 
-def _is_cursor(source: object) -> bool:
+def is_cursor(source: object) -> bool:
     """Whether `iter(source)` is `source` as it stands, found without the call, which might open files or fork."""
     code = getattr(getattr(type(source), "__iter__", None), "__code__", None)
     # An __iter__ that names nothing can only be `return self`; one that does more may rewind.
     return isinstance(source, Iterator) and (code is None or not code.co_names)
 
 
-def _state_holder(source: Any) -> Any:
+def state_holder(source: Any) -> Any:
     """What saves and restores the source's position. A dataset can, unless it is read as copies in workers."""
     candidates = [source, source.dataset] if is_stock(source) and not source.num_workers else [source]
     stateful = (each for each in candidates if hasattr(each, "state_dict") and hasattr(each, "load_state_dict"))

@@ -11,14 +11,14 @@ from stretto.loop.evaluators import run_evaluators
 from stretto.loop.inference import Interrupted
 from stretto.loop.metrics import Tally
 from stretto.loop.scoring import LoaderScores
-from stretto.run.eval_mode import evaluation_mode
+from stretto.run.eval_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feeds
 from stretto.run.run import Run
 from stretto.state.logger import merged
 from stretto.step.trials import plugin_mark
 
 
-def evaluate_loaders(run: Run, loaders: Any) -> dict[str, float]:
+def evaluate_loaders(run: Run, loaders: Any, weights: Weights = None) -> dict[str, float]:
     """Evaluate outside the fit loop: on `loaders`, or by default on the run's own."""
     feeds = (
         run.around.eval_feeds
@@ -33,9 +33,10 @@ def evaluate_loaders(run: Run, loaders: Any) -> dict[str, float]:
         for feed in feeds.values():
             held.callback(feed.close)
         held.callback(setattr, run.logger, "_media", run.logger._media)  # Only a fit writes to the log.
-        if loaders is not None:  # Scores on other data must not pass for the run's own.
+        # Scores on other data or weights must not pass for the run's own.
+        if loaders is not None or weights is not None:
             held.callback(setattr, run.saved, "eval_metrics", run.saved.eval_metrics)
-        return evaluate(run, feeds)
+        return evaluate(run, feeds, weights=weights)
 
 
 def evaluate_unless_signalled(run: Run, feeds: Mapping[str, Feed]) -> dict[str, float] | None:
@@ -51,12 +52,14 @@ def evaluate_unless_signalled(run: Run, feeds: Mapping[str, Feed]) -> dict[str, 
         return None
 
 
-def evaluate(run: Run, feeds: Mapping[str, Feed], interruptible: bool = False) -> dict[str, float]:
+def evaluate(
+    run: Run, feeds: Mapping[str, Feed], interruptible: bool = False, weights: Weights = None
+) -> dict[str, float]:
     """The loss and the metrics on each feed, and what the evaluators return."""
     fire, logger = run.plugins.fire, run.logger
     results: dict[str, float] = {}
     logged, earlier, checks = Tally({}, run.parallel), logger._take_means(), run.step.prepare.check.evaluation_is_due()
-    with evaluation_mode(run), ExitStack() as held:
+    with evaluation_mode(run, weights), ExitStack() as held:
         held.callback(lambda: setattr(logger, "means", earlier + logger.means))  # Training's belong to its next line.
         fire(Event.EVAL_START)
         for prefix, feed in feeds.items():

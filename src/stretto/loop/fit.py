@@ -173,6 +173,7 @@ def _end_periods(run: Run, pending: PendingWork) -> None:
     if not pending.announced:
         pending.announced = True
         run.plugins.fire(Event.BATCH_END)
+    pending.ends_epoch = pending.ends_epoch or run.step.source.read_on()
     if pending.ends_epoch and saved.in_epoch:
         _end_epoch(run)
     if saved.clock.iteration_due:

@@ -10,7 +10,7 @@ from torch import Tensor
 from stretto.data import BatchSpec
 from stretto.data.batch import children, host_copy, rebuild
 from stretto.loop.inference import in_precision, own_batches
-from stretto.run.eval_mode import evaluation_mode
+from stretto.run.eval_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feed
 from stretto.run.run import Run
 
@@ -19,11 +19,15 @@ class _RaggedError(Exception):
     """The processes' outputs are not slices of one batch."""
 
 
-def predict(run: Run, loader: Any) -> list[Any]:
+def predict(run: Run, loader: Any, weights: Weights, seed: int) -> list[Any]:
     """Each batch's outputs in dataset order, on every process, and on the host so that they don't fill the device."""
     results = []
-    feed = open_eval_feed(loader, "dataloader", run.settings.seed, BatchSpec(), run.parallel)
-    with closing(feed), evaluation_mode(run), own_batches(run, feed, True, run.objective.forward) as portions:
+    feed = open_eval_feed(loader, "dataloader", seed, BatchSpec(), run.parallel)
+    with (
+        closing(feed),
+        evaluation_mode(run, weights, seed),
+        own_batches(run, feed, True, run.objective.forward) as portions,
+    ):
         for portion in portions:
             with in_precision(run):
                 own = [] if portion is None else [_on_host(run.objective.forward(portion.batch))]

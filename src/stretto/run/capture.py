@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stretto.checkpoint.descriptions import describe_pretrained
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.optimizer_state import capture_optimizer
@@ -32,6 +33,8 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     staged.add(OWN_PART, _own_state(run))
     if configs := configs_of(model):
         staged.add("configs", configs)
+    if described := describe_pretrained(model):
+        staged.add("pretrained", described)
     if has_eval_weights(run):
         with evaluation_mode(run):
             run.finite.check("evaluation weights")

@@ -44,6 +44,7 @@ class Checkpointer:
         self._writer = Writer(self._store, policy, run.parallel.background, self._lock, run.files)
         self._memory = HostMemory()
         self._best: dict[str, float] = {}
+        self._kept_by: tuple[str | None, str] = None, policy.mode  # By the run that was resumed, until this one saves.
         self.every = parse_time(policy.every, "Checkpoints.every")
         self.resumed_from: Place | None = None
         if run.saved.feed is not None:
@@ -102,15 +103,17 @@ class Checkpointer:
         metrics = {name: value for name, value in (results or {}).items() if math.isfinite(value)}
         frozen = self._writer.frozen and self._in_store(lambda: untouched(self._writer.frozen, self._store.folder))
         staged = stage(run, self._memory, frozen)
+        self._kept_by = None, self._policy.mode
         self._writer.start(staged, run.saved.clock.timer.counts.batch, metrics)
 
     def best(self) -> Place:
         """The folder of the best checkpoint."""
-        if (metric := self._policy.best) is None:
+        metric, mode = self._kept_by if self._policy.best is None else (self._policy.best, self._policy.mode)
+        if metric is None:
             raise no_best()
         self._writer.wait()
         scores = self._in_store(lambda: self._store.scores(metric))
-        if (name := best_of(scores, self._policy.mode)) is None:
+        if (name := best_of(scores, mode)) is None:
             raise CheckpointError(f"No checkpoint in '{self.folder}' has a score for {metric}. Call fit() first.")
         return self._store.folder / name
 
@@ -152,6 +155,7 @@ class Checkpointer:
             try:
                 with self._opened(name) as checkpoint:
                     restore(self._run, checkpoint, self._policy.allow_changes)
+                    self._kept_by = checkpoint.best_policy
                     self._writer.frozen = self._channel.on_first(checkpoint.frozen_files)
             except DamagedError as error:
                 damaged[name] = error

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,10 +12,15 @@ from stretto.optim.gate import held_by
 from stretto.optim.traces import Traces
 from stretto.parallel import on_device
 from stretto.parallel.shards import local
+from stretto.run.best_weights import best_weights
 from stretto.run.optimizers import with_modes
 from stretto.run.run import Run
 from stretto.run.spectral_norms import SpectralNorms
 from stretto.seeding import GlobalGenerators, derive_seed
+from stretto.storage import Place
+
+Weights = Place | Literal["raw"] | None
+"""Those of the checkpoint at this place, the model's as they are, or the run's evaluation weights."""
 
 
 def has_eval_weights(run: Run) -> bool:
@@ -24,10 +29,10 @@ def has_eval_weights(run: Run) -> bool:
 
 
 @contextmanager
-def evaluation_mode(run: Run) -> Iterator[None]:
+def evaluation_mode(run: Run, weights: Weights = None, seed: int | None = None) -> Iterator[None]:
     """The evaluation weights, eval mode, no gradients, a random stream of its own, and no trace in the model."""
     saved, parallel = run.saved, run.parallel
-    seed = derive_seed(run.settings.seed, "eval", parallel.topology.data_rank)
+    seed = derive_seed(run.settings.seed if seed is None else seed, "eval", parallel.topology.data_rank)
     with ExitStack() as held:
         held.enter_context(run.snapshots.owned())
         held.enter_context(parallel.reporting_failures())
@@ -36,16 +41,13 @@ def evaluation_mode(run: Run) -> Iterator[None]:
         held.enter_context(torch.no_grad())
         for name in ("batch", "outputs", "loss"):
             held.callback(setattr, run.current, name, getattr(run.current, name))
-        norms = SpectralNorms(saved.models.main) if has_eval_weights(run) else None
-        swap = run.plugins.eval_weights()  # It looks at the weights, so it is made before an optimizer moves them.
-        if has_eval_weights(run):
+        if isinstance(weights, Place) or (weights is None and has_eval_weights(run)):
             held.callback(setattr, run.snapshots, "unsettled", run.snapshots.unsettled)
             run.snapshots.unsettled = "while the evaluation weights are in the model"
-            for optimizer in with_modes(saved.optimizers):
-                held.enter_context(_in_eval_mode(optimizer))
-        held.enter_context(swap)
-        if norms is not None:
-            held.enter_context(norms.refitted())
+            parallel.release()
+            held.enter_context(
+                _swapped(run) if weights is None else best_weights(weights, saved.models, parallel.channel)
+            )
         held.callback(parallel.release)
         # What an algorithm has declared that it writes there is meant to last.
         keeps_buffers = run.plugins.plan.writers(IN_EVALUATION, "buffers")
@@ -53,6 +55,18 @@ def evaluation_mode(run: Run) -> Iterator[None]:
         held.enter_context(documents_apart(saved.models.values()))
         for root in saved.models.values():
             root.eval()
+        yield
+
+
+@contextmanager
+def _swapped(run: Run) -> Iterator[None]:
+    # Both look at the weights, so they are made before anything moves them.
+    norms, swap = SpectralNorms(run.saved.models.main), run.plugins.eval_weights()
+    with ExitStack() as held:
+        for optimizer in with_modes(run.saved.optimizers):
+            held.enter_context(_in_eval_mode(optimizer))
+        held.enter_context(swap)
+        held.enter_context(norms.refitted())
         yield
 
 

@@ -17,6 +17,7 @@ from stretto.events import Event
 from stretto.objective.objective import Objective
 from stretto.objective.splitting import Portion
 from stretto.objective.weighting import zero_weight
+from stretto.optim.traces import Traces
 from stretto.parallel import Strategy
 from stretto.plugins.assumptions import check_loaded_facts
 from stretto.plugins.plan import Plan
@@ -86,6 +87,8 @@ class BatchSource:
         self.finished: Drawn | None = None
         self.is_dropped = False
         self.partly_trained = False
+        if feed is not None:
+            feed.rereading = Traces(objective.models).removed
 
     @property
     def feed(self) -> Feed:
@@ -113,6 +116,16 @@ class BatchSource:
         if all(exhausted):
             raise DataError(feed.why_empty())
         self._clock.steps_per_epoch = _longest(lengths)
+
+    def read_on(self) -> bool:
+        """After an update, let a feed that follows the model read. Returns whether it then finds the epoch over."""
+        if not self.feed.follows_model:
+            return False
+        started = perf_counter()
+        self.feed.read_on()
+        self._parallel.release()
+        self._current.data_wait_seconds += perf_counter() - started
+        return all(self._channel.exchange([self.feed.exhausted])[0])
 
     def draw(self) -> Any:
         """This process's next batch on the device, or None. If algorithms write to it, it is no view of the data."""

@@ -1,0 +1,156 @@
+"""`Stream`: batches that come from the model which is being trained."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stretto import arguments
+from stretto.data.batch import map_tensors
+from stretto.data.feed import Feed, call_set_epoch, length_of
+from stretto.data.streamed import is_cursor, state_holder
+from stretto.errors import CheckpointError, ConfigError, DataError
+from stretto.seeding import GlobalGenerators, derive_seed
+
+_END: Any = object()
+
+
+class Stream:
+    """An iterable of batches, each of which is drawn only after the update before it. Each process has its own.
+
+    A checkpoint holds the batches that were drawn and not yet trained on, and the iterable's `state_dict()`. One that
+    has none is read again from the start of its epoch, so it may carry nothing that it got from an earlier model.
+
+    Args:
+        iterable: Gives batches made of tensors, plain values, tuples, lists and dicts. Its end is the epoch's.
+        read_ahead: How many updates earlier than that each batch is drawn.
+    """
+
+    def __init__(self, iterable: Iterable[Any], read_ahead: int = 0) -> None:
+        if isinstance(iterable, str | Mapping | Tensor | Stream) or not isinstance(iterable, Iterable):
+            call = " If this function makes one, call it." * callable(iterable)
+            raise ConfigError(f"Stream takes an iterable of batches, not a {type(iterable).__name__}.{call}")
+        self.iterable, self.read_ahead = iterable, arguments.count(read_ahead, "Stream's read_ahead", least=0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.iterable)
+
+
+class StreamFeed(Feed):
+    """Reads when the loop says that an update is over, and so learns only then that the epoch has ended."""
+
+    follows_model = True
+
+    def __init__(self, stream: Stream, *, seed: int, name: str, rank: int, device: torch.device) -> None:
+        super().__init__(name)
+        self._source, self._room = stream.iterable, stream.read_ahead + 1
+        self.one_shot = is_cursor(self._source) and not hasattr(type(self._source).__iter__, "__code__")
+        self._stateful = state_holder(self._source)
+        self._seed, self._rank, self._generators = seed, rank, GlobalGenerators(device)
+        with self._generators.seeded(seed):
+            self._length = length_of(self._source)
+        self._epoch = self._drawn = 0
+        self._waiting: deque[Any] = deque()
+        self._ended = True
+        self._iterator: Iterator[Any] | None = None
+
+    def start_epoch(self, epoch: int) -> None:
+        self._epoch, self._drawn, self._ended, self._iterator = epoch, 0, False, None
+        self._waiting.clear()
+        self.read_on()
+
+    def draw(self) -> Any:
+        if not self._waiting:  # As in an evaluation, where there are no updates to wait for.
+            self.read_on()
+        batch = None
+        if self._waiting:
+            batch, self._drawn = self._waiting.popleft(), self._drawn + 1
+        self.exhausted = self._ended and not self._waiting
+        return batch
+
+    def read_on(self) -> None:
+        while not self._ended and len(self._waiting) < self._room:
+            batch = self._read(self._drawn + len(self._waiting))
+            if batch is _END:
+                self._ended, self._iterator = True, None
+            else:
+                self._waiting.append(self._kept(batch))
+        self.exhausted = self._ended and not self._waiting
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        read = self._drawn + len(self._waiting)
+        if self._length is None or not read:
+            return self._length
+        return read if self._ended else max(self._length, read)
+
+    def why_empty(self) -> str:
+        return f"The Stream in {self.name} gave no batches. Pass an object whose __iter__ starts again each time."
+
+    def state_dict(self) -> dict[str, Any]:
+        source = None if self._stateful is None else deepcopy(self._stateful.state_dict())
+        position = {"epoch": self._epoch, "batches": self._drawn, "ended": self._ended, "waiting": list(self._waiting)}
+        return {"kind": "stream", **position, "source": source}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._check_saved("kind", state.get("kind"), "stream")
+        self._check_saved("use of a state_dict", state["source"] is not None, self._stateful is not None)
+        self._epoch, self._drawn, self._ended = state["epoch"], state["batches"], state["ended"]
+        self._waiting, self._iterator = deque(state["waiting"]), None
+        self.exhausted = self._ended and not self._waiting
+        if self._stateful is not None:
+            self._stateful.load_state_dict(deepcopy(state["source"]))
+
+    def _seed_at(self, index: int | str) -> int:
+        return derive_seed(self._seed, "stream", self._rank, self._epoch, index)
+
+    def _read(self, index: int) -> Any:
+        with self._generators.seeded(self._seed_at(index)):
+            if self._iterator is None:
+                self._iterator = self._open(index)
+            try:
+                return next(self._iterator, _END)
+            except BaseException:
+                if isinstance(self._iterator, Generator):  # One that has raised would pass for one that has ended.
+                    self._iterator = None
+                raise
+
+    def _open(self, index: int) -> Iterator[Any]:
+        """An iterator whose next batch is the one at `index`."""
+        state = deepcopy(self._stateful.state_dict()) if index and self._stateful is not None else None
+        with self._generators.seeded(self._seed_at("start")), self.rereading() if index else nullcontext():
+            call_set_epoch(self._source, self._epoch)  # First, because it may rewind the source.
+            self._length = length_of(self._source)
+            if state is not None:
+                self._stateful.load_state_dict(state)
+            iterator = iter(self._source)
+            for earlier in range(index if state is None else 0):
+                self._generators.seed(self._seed_at(earlier))
+                if next(iterator, _END) is _END:
+                    raise CheckpointError(
+                        f"The Stream in {self.name} ended before its position, {index} batches into epoch "
+                        f"{self._epoch}. Pass the data as it was, in an object whose __iter__ starts again each time."
+                    )
+        return iterator
+
+    def _kept(self, batch: Any) -> Any:
+        """A copy with no graph, as a checkpoint would give it back. The source may write its next batch over it."""
+        if self.keep_state and (kind := _unstorable(batch)) is not None:
+            raise DataError(
+                f"A checkpoint holds the Stream's next batch, and can't give back the {kind.__name__} in it. Have "
+                f"{self.name} give tensors and plain values, in tuples, lists and dicts."
+            )
+        return map_tensors(lambda tensor: tensor.detach().clone(), batch)
+
+
+def _unstorable(value: Any) -> type | None:
+    if type(value) in (list, tuple) or isinstance(value, Mapping):
+        return next(filter(None, map(_unstorable, value.values() if isinstance(value, Mapping) else value)), None)
+    return (
+        None if isinstance(value, Tensor | np.ndarray | np.generic | str | bytes | int | float | None) else type(value)
+    )
