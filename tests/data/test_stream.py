@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stretto import ConfigError, DataError
+from stretto import ConfigError, DataError, Phase, Trainer
 from stretto.data import Stream
 from tests.processes import run_on
 from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp, weights
@@ -144,3 +144,22 @@ def test_what_can_not_work_is_refused_before_the_first_step(tmp_path):
     with pytest.raises(DataError, match="the Pair in it"):
         trainer.fit()
     assert trainer.state.step == 0
+
+
+def test_with_phases_each_batch_comes_after_the_last_of_them(tmp_path):
+    def objective(model, batch, state):
+        return F.mse_loss(model(batch[0]), batch[1])
+
+    for steps in ("2ba", "3ba"):
+        phases = [Phase(name, objective, sgd) for name in ("first", "second")]
+        data = Stream(SelfLabelled(model := mlp()))
+        Trainer(
+            model=model, phases=phases, train_dataloader=data, max_duration=steps, run_dir=tmp_path, device="cpu"
+        ).fit()
+    optimizer = sgd(plain := mlp())
+    for batch in SelfLabelled(plain):
+        for _ in phases:
+            optimizer.zero_grad()
+            objective(plain, batch, None).backward()
+            optimizer.step()
+    torch.testing.assert_close(weights(model), weights(plain))

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from stretto import Checkpoints, ConfigError, Trainer
 from stretto.algorithms import EMA
 from tests.algorithms.test_module_argument import by_hand, for_each_part, sgd
+from tests.jobs.jobs import gan, made, target_network
 from tests.processes import run_on
 from tests.support import assert_same_bits, batches, make_trainer, metrics_lines, mlp
 
@@ -129,3 +130,19 @@ def test_sparse_tensors_and_extra_state_are_exported(tmp_path):
     make_trainer(second := Unusual(2), checkpoints=Checkpoints(weights_from=tmp_path))
     assert_same_bits(second, first)
     assert_same_bits(load_file(tmp_path / "model.safetensors")["weight"], first.weight)
+
+
+@pytest.mark.parametrize(
+    ("job", "best", "part"), [(gan, "eval/critic/loss", "generator"), (target_network, "eval/loss", None)]
+)
+def test_the_best_of_a_run_with_phases_or_a_moving_companion(job, best, part, tmp_path):
+    policy = Checkpoints(best=best, mode="max")
+    (trainer := made(job).trainer(run_dir=tmp_path, checkpoints=policy, eval_interval="2ba")).fit()
+    top, latest = max(metrics_lines(tmp_path), key=lambda line: line[best]), trainer.evaluate()
+    assert top["batch"] < 6 and trainer.evaluate(weights="best")[best] == top[best]
+    assert trainer.evaluate() == latest
+
+    (shorter := made(job).trainer(top["batch"])).fit()
+    trainer.export(tmp_path / "best.safetensors", best=True, module=part)
+    wanted = shorter.state.model.get_submodule(part or "").state_dict()
+    assert_same_bits(load_file(tmp_path / "best.safetensors"), dict(wanted))
