@@ -28,7 +28,7 @@ PAGES = {
     "api/functional.md": ("API: methods as functions", ["stretto.functional"]),
     "api/runs.md": (
         "API: schedules, callbacks, loggers and processes",
-        ["stretto.schedules", "stretto.tuning", "stretto.callbacks", "stretto.loggers", "stretto.parallel"],
+        [f"stretto.{name}" for name in ("schedules", "tuning", "callbacks", "evaluators", "loggers", "parallel")],
     ),
     "api/extending.md": (
         "API: for writing plug-ins and schedules",

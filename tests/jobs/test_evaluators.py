@@ -7,6 +7,7 @@ from torch import nn
 from stretto import Callback, Checkpoints, ConfigError, Mean
 from stretto.algorithms import EMA
 from stretto.callbacks import EarlyStopping
+from tests.jobs.test_generate import check_all
 from tests.processes import rank, run_on
 from tests.support import assert_same_bits, batches, make_trainer, metrics_lines, mlp
 
@@ -134,7 +135,12 @@ def generate_unevenly(folder):
     assert callback.found == tokens_of(whole, 3 + rank())
 
 
-def test_generating_under_fsdp(tmp_path):
-    run_on(2, generate_unevenly, tmp_path)
+def generate_in_each_way(folder):
+    check_all(["ddp", "fsdp"])
+    generate_unevenly(folder)
+
+
+def test_generating_on_several_processes(tmp_path):
+    run_on(2, generate_in_each_way, tmp_path)
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["batch"] == 2 and "eval/texts/tokens" in last

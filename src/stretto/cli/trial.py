@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stretto import Callback, Checkpoints, NonFiniteError, Precision, State
+from stretto import Callback, Checkpoints, NonFiniteError, Phase, Precision, State
 from stretto.callbacks import Profiler
 from stretto.checkpoint.policy import unknown_best
 from stretto.state import Logger
 
-_STEPS = 3
+_STEPS, _MOST_STEPS = 3, 20
+"""It goes on beyond the first only for a phase that has yet to run."""
 
 
 class Trial(Callback):
@@ -21,7 +22,11 @@ class Trial(Callback):
     name = "stretto check"
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._steps = 0
         self._applied: list[bool] = []
+        phases = arguments.get("phases")
+        listed = phases if isinstance(phases, list | tuple) else ()
+        self._untried = [each.name for each in listed if isinstance(each, Phase)]
         given = arguments.get("callbacks") or []
         callbacks = list(given) if isinstance(given, list | tuple) else [given]
         self._left_out = [each.name for each in callbacks if _writes(each)]
@@ -33,21 +38,26 @@ class Trial(Callback):
             if policy.start_from is None and policy.weights_from is None:
                 del self.arguments["checkpoints"]
 
-    def batch_end(self, state: State, logger: Logger) -> None:
+    def after_step(self, state: State, logger: Logger) -> None:
         self._applied.append(bool(state.step_applied))
-        if len(self._applied) == _STEPS:
+        self._untried = [name for name in self._untried if name != state.phase]
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self._steps += 1
+        if self._steps >= (_MOST_STEPS if self._untried else _STEPS):
             state.request_eval()
             state.request_stop()
 
     def verdict(self, state: State) -> str:
         """What was tried. It raises for what would have ended the real run."""
-        if self._best is not None and self._applied and self._best not in state.eval_metrics:
+        if self._best is not None and self._steps and self._best not in state.eval_metrics:
             raise unknown_best(self._best, sorted(state.eval_metrics))
         if self._applied and not any(self._applied) and state.precision is not Precision.FP16:
             raise NonFiniteError("Every step was discarded for non-finite values. Check the data, model and loss.")
-        tried = f"{len(self._applied)} step(s){' and an evaluation' if state.eval_metrics else ''}"
+        tried = f"{self._steps} step(s){' and an evaluation' if state.eval_metrics else ''}"
         left_out = f" Left out, because they write: {', '.join(self._left_out)}." if self._left_out else ""
-        return f"{tried} passed the strict audit.{left_out}"
+        untried = f" Not yet due, so not tried: {', '.join(self._untried)}." if self._untried else ""
+        return f"{tried} passed the strict audit.{untried}{left_out}"
 
 
 def _writes(callback: object) -> bool:

@@ -150,6 +150,7 @@ def _surroundings(
     return Surroundings(
         device=settings.device,
         topology=parallel.topology,
+        channel=parallel.channel,
         train_dataloader=settings.train_dataloader,
         eval_dataloader=settings.eval_dataloader,
         eval_feeds=eval_feeds,

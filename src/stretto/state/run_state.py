@@ -12,7 +12,7 @@ from stretto.data import BatchSpec, Feed
 from stretto.models import Models
 from stretto.optim import Gate
 from stretto.optim.device_scale import DeviceScaler
-from stretto.parallel import Precision, Topology
+from stretto.parallel import Channel, Precision, Topology
 from stretto.schedules import ComposableScheduler
 from stretto.seeding import TrainingStream
 from stretto.state.requests import Requests
@@ -82,6 +82,7 @@ class Surroundings:
 
     device: torch.device
     topology: Topology
+    channel: Channel
     train_dataloader: Any
     eval_dataloader: Any
     eval_feeds: Mapping[str, Feed]

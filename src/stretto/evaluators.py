@@ -1,0 +1,193 @@
+"""Ready-made functions for `Trainer(evaluators=...)`."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import zip_longest
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from stretto import arguments
+from stretto.data import Feed, open_feed
+from stretto.data.batch import describe, host_copy, move
+from stretto.data.samples import Collated, keeping_samples
+from stretto.errors import ConfigError, DataError
+from stretto.modules import submodule
+from stretto.state import Logger, State
+
+__all__ = ["Generate"]
+
+_Sample = dict[str, Any]
+
+
+class _Answer(NamedTuple):
+    text: str
+    sample: _Sample
+
+
+class Generate:
+    """Generates from each prompt with a transformers or PEFT model, scores the texts, and logs some in a table.
+
+    Args:
+        prompts: A loader of texts, or of dicts with a `"prompt"` text or the tokenizer's own fields, padded on the
+            left for a decoder-only model. Other fields, such as the right answer, are for `score`.
+        tokenizer: It encodes and decodes.
+        score: `score(texts, samples)` is called once, on the first process, with all the new texts and each one's
+            dict. It returns a number for each text, which are averaged, or one for them all, or a dict of either.
+        table: The name of the table.
+        rows: How many texts it shows.
+        module: The name of the submodule that generates.
+        options: For `generate`, such as `max_new_tokens`.
+    """
+
+    def __init__(
+        self,
+        prompts: Iterable[Any],
+        tokenizer: Any,
+        score: Callable[[list[str], list[dict[str, Any]]], Any],
+        *,
+        table: str = "samples",
+        rows: int = 16,
+        module: str | None = None,
+        **options: Any,
+    ) -> None:
+        if getattr(tokenizer, "pad_token_id", None) is None:
+            raise ConfigError(
+                "Generate needs a tokenizer that has a pad token. Set tokenizer.pad_token = tokenizer.eos_token."
+            )
+        if not callable(score):
+            raise ConfigError(f"Generate's score must be a function of (texts, samples), but is {score!r:.60}.")
+        self.prompts, self.tokenizer, self.score, self.table, self.module = prompts, tokenizer, score, table, module
+        self.rows = arguments.count(rows, "Generate's rows", least=0)
+        padding = {} if "generation_config" in options else {"pad_token_id": tokenizer.pad_token_id}
+        self.options = padding | options | {"return_dict_in_generate": False}
+        if self._open(0, 1).one_shot:
+            raise ConfigError("Generate reads its prompts in each evaluation, but got an iterator. Pass a Loader.")
+
+    def __call__(self, model: nn.Module, state: State, logger: Logger) -> float | dict[str, float] | None:
+        answers = self._everyones_answers(submodule(model, self.module), state)
+        if state.rank != 0:
+            return None
+        scored = self.score([each.text for each in answers], [each.sample for each in answers])
+        named = scored if isinstance(scored, Mapping) else {"score": scored}
+        scores = {name: _numbers(value, len(answers)) for name, value in named.items()}
+        rows = [
+            {key: cell for key, cell in sample.items() if _is_plain(cell)}
+            | {"generated": text}
+            | {name: each[index] for name, each in scores.items() if isinstance(each, list)}
+            for index, (text, sample) in enumerate(answers[: self.rows])
+        ]
+        logger.log_table(self.table, rows)
+        means = {name: math.fsum(each) / len(each) if isinstance(each, list) else each for name, each in scores.items()}
+        return means if isinstance(scored, Mapping) else means["score"]
+
+    def _open(self, rank: int, size: int) -> Feed:
+        return open_feed(keeping_samples(self.prompts), seed=0, name="Generate's prompts", rank=rank, world_size=size)
+
+    def _everyones_answers(self, model: nn.Module, state: State) -> list[_Answer]:
+        """In the loader's order."""
+        topology = state._around.topology
+        with closing(self._open(topology.data_rank, topology.data_size)) as feed:
+            own = [[] if batch is None else self._answers(model, batch, state) for batch in _batches(feed)]
+        shares = list(dict(state._around.channel.gather((topology.data_rank, own))).values())
+        if not feed.shared and all(_prompts(share) == _prompts(own) for share in shares):
+            shares = shares[:1]  # Nothing shares out a list, so each process had all of it.
+        answers = [each for batches in zip_longest(*shares) for batch in batches for each in batch or ()]
+        if not answers:
+            raise DataError(feed.why_empty())
+        return answers
+
+    def _answers(self, model: Any, drawn: Any, state: State) -> list[_Answer]:
+        if not hasattr(model, "generate"):
+            raise ConfigError(f'{type(model).__name__} has no generate method. Name the part that has: module="...".')
+        continues = not model.config.is_encoder_decoder
+        inputs, samples = self._encoded(drawn, "left" if continues else "right")
+        if continues:
+            _check_padding(inputs, self.tokenizer.pad_token_id)
+        tokens = model.generate(**move(inputs, state.device), **self.options)
+        new = tokens[:, inputs["input_ids"].shape[1] :] if continues else tokens
+        texts = self.tokenizer.batch_decode(new, skip_special_tokens=True)
+        return [_Answer(text, samples[index * len(samples) // len(texts)]) for index, text in enumerate(texts)]
+
+    def _encoded(self, drawn: Any, side: str) -> tuple[dict[str, Any], list[_Sample]]:
+        """The model's inputs, and for each row its other fields and its prompt."""
+        batch, tokenizer = drawn.batch if type(drawn) is Collated else drawn, self.tokenizer
+        names = {*tokenizer.model_input_names, "attention_mask"}
+        samples = [
+            host_copy({key: each for key, each in sample.items() if key not in names}) for sample in _samples(drawn)
+        ]
+        if not (isinstance(batch, Mapping) and "input_ids" in batch):
+            if not all(isinstance(sample.get("prompt"), str) for sample in samples):
+                raise _no_prompts(batch)
+            batch = tokenizer(
+                [each["prompt"] for each in samples], padding=True, padding_side=side, return_tensors="pt"
+            )
+        if not isinstance(batch["input_ids"], Tensor) or batch["input_ids"].shape[:-1] != (len(samples),):
+            raise _no_prompts(batch)
+        prompts = tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True)
+        inputs = {key: each for key, each in batch.items() if key in names}
+        return inputs, [{"prompt": prompt} | sample for prompt, sample in zip(prompts, samples, strict=True)]
+
+
+def _batches(feed: Feed) -> Iterator[Any]:
+    feed.start_epoch(0)
+    while not feed.exhausted:
+        yield feed.draw()
+
+
+def _samples(drawn: Any) -> list[Mapping[str, Any]]:
+    """As the dataset gave them, where that is known: collation turns a list of right answers on its side."""
+    batch = drawn.batch if type(drawn) is Collated else drawn
+    samples = drawn.samples if type(drawn) is Collated else batch
+    if isinstance(samples, list | tuple) and all(isinstance(each, Mapping | str) for each in samples):
+        return [{"prompt": each} if isinstance(each, str) else each for each in samples]
+    columns = batch.values() if isinstance(batch, Mapping) else ()
+    if not all(isinstance(each, list | tuple | Tensor) for each in columns) or len(set(map(len, columns))) != 1:
+        raise _no_prompts(batch)
+    return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _no_prompts(batch: Any) -> DataError:
+    return DataError(
+        f"Generate can't find the prompts in {describe(batch)}. Give it samples such as "
+        '{"prompt": "2 + 2 =", "answer": "4"}, or batches with a row of input_ids for each sample.'
+    )
+
+
+def _prompts(share: Sequence[Sequence[_Answer]]) -> list[Any]:
+    return [each.sample["prompt"] for batch in share for each in batch]
+
+
+def _check_padding(inputs: Mapping[str, Tensor], pad: int) -> None:
+    mask = inputs.get("attention_mask")
+    if mask is None and (inputs["input_ids"] == pad).any():
+        raise DataError("Generate's prompts hold the pad token, but have no attention_mask. Put one in the batch.")
+    if mask is not None and not mask[:, -1].all():
+        raise DataError(
+            "A prompt is empty or padded on the right, so a decoder-only model would carry on from the padding. Pad "
+            'with padding_side="left", or give Generate the prompts as text.'
+        )
+
+
+def _numbers(value: Any, count: int) -> float | list[float]:
+    """One for all the texts, or one for each."""
+    value = _listed(value)
+    if isinstance(value, Real):
+        return float(value)
+    if isinstance(value, list | tuple) and len(value) == count and all(isinstance(_listed(x), Real) for x in value):
+        return list(map(float, value))
+    raise ConfigError(
+        f"Generate's score gave {value!r:.60} for {count} texts. Return a number for each, one for them all, or a "
+        "dict of those."
+    )
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
+
+
+def _is_plain(cell: Any) -> bool:
+    return all(map(_is_plain, cell)) if isinstance(cell, list | tuple) else isinstance(cell, str | int | float)
