@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ def rebuild_adapted(description: Description, weights: Mapping[str, Any]) -> nn.
         raise UnknownModelError("its layers are not those that its configuration describes")
     for name, tokens in vars(model).get("prompt_tokens", {}).items():  # They are no weights, and saving reads them.
         model.prompt_tokens[name] = torch.arange(len(tokens))
-    return model
+    return cast(nn.Module, model)
 
 
 def _base(configs: Mapping[str, str]) -> Any:
