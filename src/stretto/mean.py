@@ -10,6 +10,7 @@ from torch import Tensor
 from stretto.arguments import is_number
 from stretto.errors import ConfigError
 from stretto.time import Clock
+from stretto.varying import Varying
 
 
 class Mean(Tensor):
@@ -96,6 +97,8 @@ class Mean(Tensor):
 
 def checked_count(count: Any, origin: str) -> float | Tensor:
     """A count as a number, or as a 0-dim tensor where reading it would make the host wait."""
+    if isinstance(count, Varying):
+        return count  # type: ignore[return-value]
     if isinstance(count, Tensor) and count.numel() == 1:
         count = count.detach().reshape(())
         if not count.is_cpu or type(count) is not Tensor:

@@ -106,6 +106,10 @@ class GlobalGenerators:
         for generator, state in zip(self._torch, contents.torch, strict=False):
             if _bytes(generator.get_state()) != _bytes(state):
                 return False
+        return self.hold_on_host(contents)
+
+    def hold_on_host(self, contents: Contents) -> bool:
+        """The same, of NumPy's and Python's alone."""
         numpy, python = self._numpy.state(), self._python.state()
         return (numpy is contents.numpy or _same_numpy(numpy, contents.numpy)) and (
             python is contents.python or python == contents.python

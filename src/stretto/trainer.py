@@ -81,7 +81,8 @@ class Trainer:
         seed: Fixes data order, augmentation, dropout and plug-in randomness.
         device: `"auto"` takes CUDA, else MPS, else the CPU.
         parallel: How the processes of `torchrun` share the model: `"ddp"`, the default, or `"fsdp"`.
-        compile: Whether to compile the step with torch.compile and replay it, as CUDA graphs on a GPU.
+        compile: Whether to compile the forward pass and the loss with torch.compile.
+        replay: Whether to record the step as CUDA graphs, once for each shape of batch, and replay it.
         iteration_length: Groups epochs or tokens into iterations.
         log_interval: How often metrics are read from the device and written.
         progress: Whether to show a live bar on a terminal, and plain lines elsewhere.
@@ -119,6 +120,7 @@ class Trainer:
         device: str | torch.device = "auto",
         parallel: Literal["auto", "ddp", "fsdp"] | DDP | FSDP = "auto",
         compile: bool = False,
+        replay: bool = False,
         iteration_length: TimeLike | None = None,
         log_interval: TimeLike = "10ba",
         progress: bool = True,
@@ -153,6 +155,7 @@ class Trainer:
             device=device,
             parallel=as_options(parallel),
             compile=flag(compile, "compile"),
+            replay=flag(replay, "replay"),
             iteration_length=None if iteration_length is None else parse_time(iteration_length, "iteration_length"),
             log_interval=parse_time(log_interval, "log_interval"),
             progress=progress,
@@ -204,9 +207,9 @@ class Trainer:
             export(self._run, self._checkpointer, path, flag(best, "best"), module, flag(merge, "merge"))
 
     def explain(self) -> str:
-        """The plan as text: each event's algorithms in order and why, and what is compiled."""
+        """The plan as text: each event's algorithms in order and why, and what is compiled and replayed."""
         compiled = [line for phase in self._run.step.phases for line in phase.calls.explain()]
-        return "\n".join([self._run.plugins.explain(), *compiled])
+        return "\n".join([self._run.plugins.explain(), *compiled, *self._run.step.runner.explain()])
 
     def snapshot(self) -> Snapshot:
         """A CPU copy from between two steps: `.weights` by name, and their `.timestamp`. Any thread may call it."""

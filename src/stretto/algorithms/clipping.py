@@ -33,6 +33,7 @@ class GradientClipping(Algorithm):
     """
 
     role = "smooth"
+    traceable = True
 
     def __init__(
         self, max_norm: float = 1.0, *, mode: Literal["norm", "value", "adaptive"] = "norm", module: str | None = None
@@ -42,7 +43,6 @@ class GradientClipping(Algorithm):
         if mode not in tuple(_READS):
             raise ConfigError(f'GradientClipping\'s mode must be "norm", "value" or "adaptive", but got {mode!r}.')
         self.max_norm, self.mode, self.module = float(max_norm), mode, restrict(self, module)
-        self.traceable = mode == "norm" and module is None
         self.access = {Event.BEFORE_STEP: Access(reads=_READS[mode], writes={"gradients"})}
         if module is not None:
             self.access = {Event.FIT_START: Access(reads={"parameters"}), **self.access}

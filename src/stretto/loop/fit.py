@@ -32,6 +32,8 @@ def fit(run: Run, checkpointer: Checkpointer | None) -> None:
 def _train(run: Run, checkpointer: Checkpointer | None) -> None:
     saved, fire = run.saved, run.plugins.fire
     run.progress.note(run.step.prepare.arithmetic())
+    if run.step.runner.note is not None:
+        run.progress.note(run.step.runner.note)
     if run.pending is None or run.intervals is None:
         run.intervals = _intervals(run, checkpointer)
     run.step.source.start_clock()

@@ -120,6 +120,7 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
 def _tidy(run: Run) -> None:
     run.parallel.close()
     run.step.gate.undo()
+    run.step.runner.release()
     run.around.requests.stop = run.current.recompute = None
     for feed in (run.saved.feed, *run.around.eval_feeds.values()):
         if feed is not None:

@@ -26,6 +26,10 @@ class FunctionObjective(Objective):
         self.function, self.in_forward, self._is_plain_cross_entropy = None, True, False
         self._call, self._view = function, view
 
+    @property
+    def code(self) -> object:
+        return self._call
+
     def forward(self, batch: Any) -> Any:
         targets = batches.find(batch, "targets")
         if type(targets) is not WeightedTargets:

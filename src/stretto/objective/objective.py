@@ -66,6 +66,11 @@ class Objective:
         self._is_plain_cross_entropy = is_cross_entropy and _option(self.function, "weight", None) is None
         self._soft_loss = SoftLoss(self.ignore_index)
 
+    @property
+    def code(self) -> object:
+        """What of the user's it calls, apart from the model."""
+        return self.function, self._method, self.spec.targets, self.spec.count_terms
+
     def forward(self, batch: Any) -> Any:
         if self._method is not None:
             return self.model(batch)

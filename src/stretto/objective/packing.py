@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stretto.parallel.devices import is_capturing
+
 _CACHES = ("cache", "past_key_values", "cache_params")
 
 
@@ -35,6 +37,10 @@ def _arguments(module: nn.Module) -> tuple[str, ...]:
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
 
 
+def _is_in_graph() -> bool:
+    return torch.compiler.is_compiling() or is_capturing()
+
+
 class _NoCache:
     """A forward pre-hook. It holds plain data, since a callback may copy or pickle the model."""
 
@@ -47,11 +53,11 @@ class _NoCache:
         if not isinstance(positions, Tensor) or given.get("attention_mask") is not None:
             return None
         if any(given.get(name) is not None for name in _CACHES) or asked:
-            if not torch.compiler.is_compiling():
+            if not _is_in_graph():
                 self._warn_if_packed(module, positions)
             return None
         # A graph can't look at the positions. In an eager call, transformers is about to read them itself.
-        if asked is None and module.config.use_cache and (torch.compiler.is_compiling() or _restart(positions)):
+        if asked is None and module.config.use_cache and (_is_in_graph() or _restart(positions)):
             if (place := self._names.index("use_cache")) < len(args):
                 return (*args[:place], False, *args[place + 1 :]), kwargs
             return args, {**kwargs, "use_cache": False}

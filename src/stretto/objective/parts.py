@@ -1,6 +1,7 @@
 """The parts of what a loss returned: their names, which of them are trained, and with what weight."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from stretto.data import batch as batches
 from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.time import Clock
+from stretto.varying import varying
 
 WHOLE = ""
 """The key of a loss that has no parts."""
@@ -43,7 +45,7 @@ def trained_parts(parts: Mapping[str, Tensor], has_total: bool) -> dict[str, Ten
 def weight_of(part: Tensor, clock: Clock) -> float:
     if not isinstance(part, Mean):
         return 1
-    return part.weight(clock) if callable(part.weight) else part.weight
+    return varying(partial(part.weight, clock)) if callable(part.weight) else part.weight
 
 
 def value_of(part: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Weights each microbatch by its share of the loss terms, so that any split gives the whole batch's gradient."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -115,6 +116,13 @@ class LossSums:
             gradients.multiply(factor)
             self.loss = None if self.loss is None else self.loss * factor
 
+    def mapped(self, function: Callable[[Any], Any]) -> "LossSums":
+        """A copy with `function` applied to each count."""
+        twin = copy.copy(self)
+        twin.terms, twin._late_terms = function(self.terms), function(self._late_terms)
+        twin.parts = [each._replace(terms=function(each.terms)) for each in self.parts]
+        return twin
+
     def _terms(
         self, key: str, part: Tensor, counted: Mapping[str, Terms], samples: int, is_trained: bool
     ) -> tuple[Terms, Count]:
@@ -139,7 +147,7 @@ class LossSums:
             raise _unforeseen(WHOLE)
         logged = value.detach()
         if isinstance(count, Tensor) or not count:
-            empty = torch.as_tensor(count == 0, device=value.device)
+            empty = (count == 0).to(value.device) if isinstance(count, Tensor) else value.new_ones((), dtype=torch.bool)
             if not getattr(part, "_safe_when_empty", self._counting.safe_when_empty and not isinstance(part, Mean)):
                 _silence(value, empty, is_alone)
             finite = logged.isfinite()

@@ -80,7 +80,7 @@ class BufferGuard:
         self.places = _places(modules)
         self._unsaved = {key for key, (module, name) in _owners(modules) if name in module._non_persistent_buffers_set}
         self._seen: list[Tensor | None] = []
-        self._blocks: list[_Block] = []
+        self.blocks: list[_Block] = []
 
     def __bool__(self) -> bool:
         return bool(self.places)
@@ -88,14 +88,14 @@ class BufferGuard:
     @torch.no_grad()
     def save(self) -> None:
         self._follow(in_step=False)
-        for block in self._blocks:
+        for block in self.blocks:
             block.save()
 
     @torch.no_grad()
     def screen(self, finite: Tensor) -> Tensor:
         """`finite`, made false if the step has spoilt a buffer."""
         self._follow()
-        for block in self._blocks:
+        for block in self.blocks:
             if (spoilt := block.screen()) is not None:
                 finite = finite & ~spoilt.to(finite.device)
         return finite
@@ -104,17 +104,17 @@ class BufferGuard:
     def keep_if(self, finite: Tensor, share: Callable[[Tensor], None] | None = None) -> None:
         """Undo the step's changes unless `finite`. `share` then makes the persistent buffers equal on all processes."""
         self._follow()
-        for block in self._blocks:
+        for block in self.blocks:
             block.keep_if(finite, share)
 
     def take_non_finite(self) -> list[str]:
         """The buffers that have been spoilt since the last call. It reads the device."""
-        return [name for block in self._blocks for name in block.take_non_finite()]
+        return [name for block in self.blocks for name in block.take_non_finite()]
 
     def _follow(self, in_step: bool = True) -> None:
         """Track buffers that were assigned anew, as in `self.mean = 0.9 * self.mean + ...`, or have just been made."""
         now = [holder.get(name) for holder, name in self.places.values()]
-        if len(now) == len(self._seen) and all(map(is_, now, self._seen)) and all(map(_Block.fits, self._blocks)):
+        if len(now) == len(self._seen) and all(map(is_, now, self._seen)) and all(map(_Block.fits, self.blocks)):
             return
         if in_step and self._seen:
             now = self._unshare(now)
@@ -123,9 +123,9 @@ class BufferGuard:
         for name, buffer in zip(self.places, self._seen, strict=True):
             if buffer is not None and is_writable(buffer):
                 kinds.setdefault((buffer.dtype, buffer.device, name in self._unsaved), {})[name] = buffer
-        known = {(tuple(block.names), _layout(block.before)): block for block in self._blocks}
-        saved = {name: copy for block in self._blocks for name, copy in zip(block.names, block.before, strict=True)}
-        self._blocks = []
+        known = {(tuple(block.names), _layout(block.before)): block for block in self.blocks}
+        saved = {name: copy for block in self.blocks for name, copy in zip(block.names, block.before, strict=True)}
+        self.blocks = []
         for named in kinds.values():
             names, buffers = list(named), list(named.values())
             block = known.get((tuple(names), _layout(buffers)))
@@ -135,7 +135,7 @@ class BufferGuard:
                     earlier = saved.get(name, buffer)
                     copy.copy_(earlier if earlier.shape == buffer.shape else buffer)
             block.buffers = buffers
-            self._blocks.append(block)
+            self.blocks.append(block)
 
     def _unshare(self, now: list[Tensor | None]) -> list[Tensor | None]:
         """Give reassigned buffers memory of their own: after `self.last = x`, restoring would overwrite the batch."""

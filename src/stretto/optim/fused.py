@@ -30,12 +30,16 @@ class FusedStep:
         self.optimizer = optimizer
         self._device = device
         self._kernel = kernels.kernel_for(optimizer, device)
-        self._buckets: dict[int, Bucket] = {}
+        self.buckets: dict[int, Bucket] = {}
         self._state = optimizer.state
+
+    @property
+    def has_kernel(self) -> bool:
+        return self._kernel is not None
 
     def forget(self) -> None:
         """Drop the cached tensors, after something else may have replaced the optimizer's state."""
-        self._buckets.clear()
+        self.buckets.clear()
         self._state = self.optimizer.state
 
     def try_step(self, finite: Tensor, found_inf: Tensor) -> bool:
@@ -83,9 +87,9 @@ class FusedStep:
                 group["fused"] = True
 
     def _cached_bucket(self, kernel: Kernel, index: int, group: Group, parameters: list[Tensor]) -> Bucket:
-        bucket, slots = self._buckets.get(index), kernel.slots(group)
+        bucket, slots = self.buckets.get(index), kernel.slots(group)
         if bucket is None or bucket.slots != slots or not _same(bucket.parameters, parameters):
-            bucket = self._buckets[index] = self._bucket(group, list(parameters), slots, kernel.counts_steps)
+            bucket = self.buckets[index] = self._bucket(group, list(parameters), slots, kernel.counts_steps)
         return bucket
 
     def _bucket(self, group: Group, parameters: list[Tensor], slots: tuple[str, ...], counts_steps: bool) -> Bucket:

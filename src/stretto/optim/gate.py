@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,8 +28,21 @@ class LateWrites(Enum):
     MAY_DIFFER = auto()
 
 
+class Verdict(NamedTuple):
+    """Where the gate stands in one update.
+
+    Attributes:
+        unfused: The optimizers that have yet to make their own steps.
+    """
+
+    finite: Tensor
+    norm: Tensor | None
+    is_open: bool
+    unfused: list[FusedStep]
+
+
 class Gate:
-    """Takes each update from `open`, through `screen`, to `update`.
+    """Takes each update from `open`, through `screen` and `update`, to `finish_update`.
 
     Attributes:
         finite: A device boolean: whether the latest step passed its screens.
@@ -52,6 +65,7 @@ class Gate:
         self._limits: dict[torch.dtype, Tensor] = {}
         self._norm: Tensor | None = None
         self._is_open = False
+        self._unfused: list[FusedStep] = []
         self.finite = torch.ones((), dtype=torch.bool, device=device)
         self.refresh()
 
@@ -116,7 +130,7 @@ class Gate:
         return self._norm
 
     def update(self, optimizers: Sequence[Optimizer], closure: Callable[[bool], Any]) -> Tensor:
-        """Apply the step if it is finite, and else undo it. Returns 1 for a discarded step and 0 otherwise."""
+        """Make the fused updates if the step is finite, and else undo it. Returns 1 for a discarded step, or 0."""
         if self._late_writes is not LateWrites.NONE:
             self.screen_again(may_differ=self._late_writes is LateWrites.MAY_DIFFER)
         if optimizers[0] in self._with_closure:  # It is then the only one.
@@ -127,15 +141,37 @@ class Gate:
         if self._has_buffers:
             self.buffers.keep_if(self.finite, share=self._parallel.follow_leader)
         self._is_open = False
-        passed = None
         with torch.no_grad():
-            for step in map(self._steps.__getitem__, optimizers):
-                if self._takes_sparse(step.optimizer) or not step.try_step(self.finite, found_inf):
-                    passed = bool(self.finite) if passed is None else passed  # The one host read of this path.
-                    if passed:
-                        self._own_steps[step].update(self.parameters)
+            self._unfused = [
+                step
+                for step in map(self._steps.__getitem__, optimizers)
+                if self._takes_sparse(step.optimizer) or not step.try_step(self.finite, found_inf)
+            ]
         self.scaler.advance(found_inf)
         return found_inf
+
+    def finish_update(self, own_step: Callable[[FusedStep], None]) -> None:
+        """Let the optimizers that are off the fused path make their steps, which takes the one host read."""
+        if self._unfused and self.finite:
+            with torch.no_grad():
+                for step in self._unfused:
+                    self._own_steps[step].update(self.parameters, own_step)
+
+    def verdict(self) -> Verdict:
+        return Verdict(self.finite, self._norm, self._is_open, self._unfused)
+
+    def adopt(self, verdict: Verdict) -> None:
+        """Stand where an update that was recorded left the gate."""
+        self.finite, self._norm, self._is_open, self._unfused = verdict
+
+    def parts(self) -> tuple[object, ...]:
+        """What holds the gate's own tensors. A recorded update is good only while these are the same."""
+        return self.gradients, *self.buffers.blocks
+
+    def held_for(self, optimizers: Sequence[Optimizer]) -> dict[str, object]:
+        """The optimizers that have a fused kernel, and what is cached of their state, by name."""
+        steps = enumerate(map(self._steps.__getitem__, optimizers))
+        return {f"optimizers[{index}]": (step.optimizer, step.buckets) for index, step in steps if step.has_kernel}
 
     def sum_up(self, applied: Sequence[Tensor]) -> None:
         """After the updates of one batch, make `finite` tell whether any of them was made."""

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -32,22 +32,22 @@ class HalfWeights:
         self._updates = 0
         self._next_sample: int | None = 0 if channel.rank == 0 else None
 
-    def update(self, named: Mapping[str, Tensor]) -> None:
+    def update(self, named: Mapping[str, Tensor], own_step: Callable[[FusedStep], None]) -> None:
         sampled = self._samples_if_due()
         if self._updates < _UNDOABLE_UPDATES:
-            self._update_or_undo(named)
+            self._update_or_undo(named, own_step)
         else:
-            self._step.own_step()
+            own_step(self._step)
         self._updates += 1
         if sampled:
             self._warn_if_lost(sampled, named)
 
-    def _update_or_undo(self, named: Mapping[str, Tensor]) -> None:
+    def _update_or_undo(self, named: Mapping[str, Tensor], own_step: Callable[[FusedStep], None]) -> None:
         """In float16 Adam's eps and its squared gradients are 0, so its very first update divides by zero."""
         groups = self._step.optimizer.param_groups
         narrow = [each for group in groups for each in group["params"] if _trains(each, torch.float16)]
         before = [local(each).to("cpu", copy=True) for each in narrow]  # The device may have no room for them.
-        self._step.own_step()
+        own_step(self._step)
         if not narrow:
             return
         pairs = list(zip(narrow, before, strict=True))

@@ -132,7 +132,7 @@ class Traces:
         copies = self._spare if self._spare is not None and self._spare.fit(found) else _Copies(found)
         self._spare = None
         copies.save()
-        versions, rewinds = list(map(_VERSION, copies.buffers)), list(map(_rewind_of, self._generators))
+        versions, rewinds = list(map(_VERSION, copies.buffers)), list(map(rewind_of, self._generators))
         return Mark(self._modules, list(map(_MODE, self._modules)), owners, copies, versions, rewinds)
 
     def restore(self, mark: Mark) -> None:
@@ -168,7 +168,7 @@ def _generators(module: nn.Module) -> Iterator[Any]:
                 yield each
 
 
-def _rewind_of(generator: Any) -> Callable[[], object]:
+def rewind_of(generator: Any) -> Callable[[], object]:
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if isinstance(generator, np.random.RandomState):

@@ -77,3 +77,11 @@ def _has_bf16(device: torch.device) -> bool:
         with torch.cuda.device(device):
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(device.type == "cpu" or torch.backends.mps.is_macos_or_newer(14, 0))
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, or a pass is to take the path that it would then."""
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # There is no CUDA.
+        return False

@@ -26,7 +26,7 @@ _AUDITED_CALLS = {"first": 3, "strict": math.inf, "off": 0}
 class _Handler:
     """One method of one plug-in at one event. `call` is audited at first, and then is the bare method."""
 
-    __slots__ = ("_access", "_audits_left", "_event", "_method", "_state", "call", "plugin")
+    __slots__ = ("_access", "_event", "_method", "_state", "audits_left", "call", "plugin")
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class _Handler:
         audits: float,
     ) -> None:
         self.plugin, self._method, self._state, self._event = plugin, method, state, event
-        self._access, self._audits_left = access, audits
+        self._access, self.audits_left = access, audits
         self.call = self._audited if audits else method
 
     def _audited(self) -> Any:
@@ -49,8 +49,8 @@ class _Handler:
         for key in changed(before, fingerprints(state, event, allowed)):
             what = "requires_grad or a module's train mode ('trainable')" if key == "trainable" else repr(key)
             raise undeclared(self.plugin.name, event, f"changed {what} in place", key, True, is_callback=access is None)
-        self._audits_left -= 1
-        if not self._audits_left:
+        self.audits_left -= 1
+        if not self.audits_left:
             self.call = self._method
         return result
 
@@ -195,6 +195,11 @@ class Dispatcher:
         tables = [self._table[event] for event in events if event in self._table]
         handlers = [each for algorithms, callbacks in tables for each in (*(a[1] for a in algorithms), *callbacks)]
         return list({id(handler.plugin): handler.plugin for handler in handlers}.values())
+
+    def audits_left(self, events: Iterable[Event]) -> float:
+        """For how many more calls the audit will check some algorithm at one of `events`."""
+        handlers = [each[1] for event in events if event in self._table for each in self._table[event][0]]
+        return max((handler.audits_left for handler in handlers), default=0)
 
     def explain(self) -> str:
         return self.plan.explain(self._watchers)

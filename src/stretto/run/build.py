@@ -196,5 +196,10 @@ def _initialise(
 def _late_writes(saved: RunState, plan: Plan) -> LateWrites:
     if not (writers := plan.writers(Event.BEFORE_STEP, "gradients", "buffers")):
         return LateWrites.NONE
-    # A traceable algorithm is a pure function of the gradients' norm, which is the same on every process.
-    return LateWrites.ALIKE if all(saved.algorithms[name].traceable for name in writers) else LateWrites.MAY_DIFFER
+    # A traceable algorithm that sees only the gradients has nothing that differs between the processes.
+    declared = plan.handlers[Event.BEFORE_STEP]
+    alike = all(
+        saved.algorithms[name].traceable and declared[name].reads | declared[name].writes == {"gradients"}
+        for name in writers
+    )
+    return LateWrites.ALIKE if alike else LateWrites.MAY_DIFFER

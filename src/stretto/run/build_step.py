@@ -29,8 +29,10 @@ from stretto.step.gradient_cache import GradientCache
 from stretto.step.inputs import Backpropagate, StepPhase, StepResult
 from stretto.step.preparing import Preparer
 from stretto.step.repeats import Closure, FinerSplits, Recomputable, Rewinder, keeping_buffers, on_copies_of_batch
+from stretto.step.replay import graphs
+from stretto.step.replay.replayer import Replayer
 from stretto.step.split_check import SplitCheck
-from stretto.step.step import Passes, Step
+from stretto.step.step import Passes, Runner, Step, Update
 from stretto.step.trials import Trials
 from stretto.step.turns import Turns
 
@@ -67,11 +69,13 @@ def build_step(
     check = SplitCheck(saved, trials, logger, enabled=settings.audit != "off")
     prepare = Preparer(saved, source, trials, check, parallel)
     rewinder = Rewinder(saved, current, gate, plugins, logger, prepare)
-    passes: Backpropagate = Passes(saved, current, gate, parallel, plugins.fire)
+    has_closure = any(map(needs_closure, saved.optimizers))
+    repeats = has_closure or any(map(can_recompute_gradients, plugins.plan.handlers[Event.BEFORE_STEP].values()))
+    batch_loss = _batch_loss(anyone_reads_step_loss(settings, plugins.plan, parallel.channel) or has_closure, parallel)
+    runner = _runner(parts, phases, Update(gate, plugins.fire, Closure(rewinder, batch_loss)), repeats)
+    passes: Backpropagate = runner.passes
     if settings.loss_over == "batch":
         passes = GradientCache(passes, saved, gate, trials, unchecked=settings.audit != "off")
-    has_closure = any(map(needs_closure, saved.optimizers))
-    batch_loss = _batch_loss(anyone_reads_step_loss(settings, plugins.plan, parallel.channel) or has_closure, parallel)
     return Step(
         phases=phases,
         turns=turns,
@@ -80,33 +84,42 @@ def build_step(
         rates=rates,
         source=source,
         prepare=prepare,
-        backpropagate=_with_repeats(passes, rewinder, settings, has_closure, note),
+        runner=runner,
+        backpropagate=_with_repeats(passes, rewinder, settings, repeats, note),
         batch_loss=batch_loss,
-        closure=Closure(rewinder, batch_loss),
         fire=plugins.fire,
         report=partial(_report, log, check),
     )
+
+
+def _runner(parts: StepParts, phases: Sequence[StepPhase], update: Update, repeats: bool) -> Runner:
+    passes = Passes(parts.saved, parts.current, parts.gate, parts.parallel, parts.plugins.fire)
+    if not parts.settings.replay:
+        return Runner(passes, update)
+    if (made := graphs.graphs_on(parts.parallel.device)) is None:
+        return Runner(passes, update, f"Replay: eager, because {parts.parallel.device.type!r} has no CUDA graphs.")
+    return Replayer(phases, passes, update, parts.plugins, parts.logger, made, repeats)
 
 
 def _calls(parts: StepParts, objective: Objective) -> Calls:
     if not parts.settings.compile:
         return Calls(objective)
     eager = ExtraPasses(parts.current, parts.saved, parts.parallel)
-    arguments = objective, parts.saved, parts.plugins, parts.parallel, eager
+    arguments = objective, parts.saved, parts.plugins, parts.parallel, eager, parts.settings.replay
     if isinstance(objective, FunctionObjective):
         return CompiledModules(callable_modules(parts.saved.models), *arguments)
     return CompiledCalls(*arguments)
 
 
 def _with_repeats(
-    passes: Backpropagate, rewinder: Rewinder, settings: Settings, has_closure: bool, note: Callable[[str], None]
+    passes: Backpropagate, rewinder: Rewinder, settings: Settings, repeats: bool, note: Callable[[str], None]
 ) -> Backpropagate:
     """Only a run that may need to go back pays for marking the way."""
     first, again, plan = passes, keeping_buffers(passes, rewinder.saved), rewinder.plugins.plan
     if settings.grad_accum == "auto":
         first = FinerSplits(first, rewinder, note)
         again = FinerSplits(again, rewinder, note, changes_buffers=False)
-    if has_closure or any(map(can_recompute_gradients, plan.handlers[Event.BEFORE_STEP].values())):
+    if repeats:
         first = Recomputable(first, again, rewinder)
     if len(settings.phases) > 1 and plan.writers(IN_MICROBATCH, *BATCH_KEYS):
         first = on_copies_of_batch(first, rewinder)

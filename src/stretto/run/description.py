@@ -48,6 +48,7 @@ def describe_arguments(
         "checkpoints": plain(settings.checkpoints),
         "loss_over": settings.loss_over,
         "compile": settings.compile,
+        "replay": settings.replay,
         "device": settings.device.type,
         "parallel": None if processes == 1 else "fsdp" if parallel.sharded else "ddp",
         "world_size": processes,

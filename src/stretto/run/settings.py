@@ -56,6 +56,7 @@ class Settings:
     device: torch.device
     parallel: DDP | FSDP
     compile: bool
+    replay: bool
     iteration_length: Time | None
     log_interval: Time
     progress: bool

@@ -52,6 +52,7 @@ class Current:
         objective: That phase's, or the run's only one. Between the phases of a run with several there is none.
         gate: There is none until INIT is over.
         recompute: Runs the phase's passes again, if the run may ask for that, and returns this process's loss.
+        borrowed: Values that the next replay overwrites. The State hands out copies of them.
         thread: The one that is at work on the model, if one is.
     """
 
@@ -63,6 +64,7 @@ class Current:
     objective: Any = None
     gate: Gate | None = None
     recompute: Callable[[], Tensor | None] | None = None
+    borrowed: tuple[Any, ...] = ()
     last_batch_size: int = 0
     data_wait_seconds: float = 0.0
     thread: int | None = None

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ from stretto.schedules import ComposableScheduler
 from stretto.state.logger import Logger
 from stretto.state.run_state import Current, RunState, Surroundings
 from stretto.time import Clock, Time, TimeLike, Timer, Timestamp, TimeUnit, parse_time
+
+T = TypeVar("T")
 
 
 class ReadOnlyError(StateAccessError, AttributeError):
@@ -260,7 +262,7 @@ class State:
     @property
     def outputs(self) -> Any:
         """What the model returned for the latest microbatch."""
-        return self._current.outputs
+        return self._lasting(self._current.outputs)
 
     @outputs.setter
     def outputs(self, outputs: Any) -> None:
@@ -269,7 +271,7 @@ class State:
     @property
     def loss(self) -> Any:
         """The microbatch's loss, unscaled and unweighted. From `BEFORE_STEP` on, the whole batch's, detached."""
-        return self._current.loss
+        return self._lasting(self._current.loss)
 
     @loss.setter
     def loss(self, loss: Any) -> None:
@@ -310,7 +312,7 @@ class State:
     def gradient_norm(self) -> Tensor:
         """At `BEFORE_STEP`, the norm of all gradients together, on the device. The gate has already computed it."""
         gate = self._current.gate
-        return torch.zeros((), device=self.device) if gate is None else gate.gradient_norm
+        return torch.zeros((), device=self.device) if gate is None else self._lasting(gate.gradient_norm)
 
     def scale_gradients(self, factor: Tensor) -> None:
         """At `BEFORE_STEP`, multiply every gradient by a 0-dim tensor, in one fused pass."""
@@ -403,6 +405,12 @@ class State:
         """Save after this step, if the run has a `run_dir`."""
         self._around.requests.checkpoint = True
 
+    def _lasting(self, value: T) -> T:
+        for each in self._current.borrowed:
+            if each is value:
+                return batches.map_tensors(Tensor.clone, value)  # type: ignore[no-any-return]
+        return value
+
     def _part(self, part: batches.Part) -> Any:
         batch = self._current.batch
         found = batches.find(batch, part)
@@ -446,8 +454,9 @@ class Algorithm(Plugin):
             Sharing a role is a claim that any order among those who share it is sound.
         needs_whole_parameters: Whether it can't work on the shards of parameters and gradients that FSDP leaves in
             the model. If so, it is refused under FSDP.
-        traceable: Whether `apply` at `BEFORE_STEP` can be a part of a compiled step. It must then keep no state, have
-            no `match`, and use only `state.gradient_norm`, `state.scale_gradients` and `logger.log_metrics`.
+        traceable: Whether `apply`, from `BEFORE_FORWARD` to `BEFORE_STEP`, can be recorded once and replayed. It must
+            then have no `match`, read no value from the device, draw only with torch's own generator there, and keep
+            any state in tensors that it writes in place.
     """
 
     access: Mapping[Event, Access] = {}

@@ -29,6 +29,8 @@ class Calls:
     """The objective's own forward pass and loss. Until its terms are known, a whole batch's are watched as they run."""
 
     draws_alike_without_gradients = True
+    needs_python: str | None = None
+    """Why these calls can't be replayed, if so."""
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
@@ -51,6 +53,11 @@ class Calls:
             return False
         self._watch = Watch(batch)
         return True
+
+    @property
+    def variant(self) -> object:
+        """What, apart from the batch, decides which kernels this step's calls run."""
+        return None
 
     def in_force(self) -> AbstractContextManager[None]:
         """To be entered round the forward and backward passes."""
@@ -92,7 +99,13 @@ class CompiledCalls(Calls):
     draws_alike_without_gradients = False  # That would be another graph.
 
     def __init__(
-        self, objective: Objective, saved: RunState, plugins: Dispatcher, parallel: Strategy, eager: Passes
+        self,
+        objective: Objective,
+        saved: RunState,
+        plugins: Dispatcher,
+        parallel: Strategy,
+        eager: Passes,
+        replay: bool,
     ) -> None:
         super().__init__(objective)
         dynamo.check_compiler(parallel.device)
@@ -105,7 +118,7 @@ class CompiledCalls(Calls):
         self._between += ["the loss is over the whole batch"] * objective.over_batch
         self._parameters = list(saved.models.parameter_names())
         self._lazy = [each for each in (*self._parameters, *saved.models.main.buffers()) if is_lazy(each)]
-        self._on_cuda = parallel.device.type == "cuda"
+        self._own_graphs = parallel.device.type == "cuda" and not replay
         self._freezes = bool(plugins.plan.writers(AFTER_INIT, "trainable"))
         self._trainable: list[bool] = []
         self._graphs: dict[object, Callable[..., Any]] = {}
@@ -117,7 +130,7 @@ class CompiledCalls(Calls):
     def begin(self, batch: Any) -> None:
         self._lazy = self._lazy and [each for each in self._lazy if is_lazy(each)]
         self._shapes = None if batch is None or self._lazy else self._policy.choose(batch)
-        if self._on_cuda:
+        if self._own_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         # torch stops recompiling a graph after eight changes, and a resumed run would count anew.
         if self._freezes and (trainable := [each.requires_grad for each in self._parameters]) != self._trainable:
@@ -126,6 +139,10 @@ class CompiledCalls(Calls):
 
     def watch_next(self, batch: Any) -> bool:
         return False
+
+    @property
+    def variant(self) -> object:
+        return self._shapes
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         """A microbatch's outputs. Where the loss is a part of the same graph, it is kept for `loss`."""
@@ -164,7 +181,7 @@ class CompiledCalls(Calls):
     def _run(self, function: Callable[..., Any], batch: Any) -> Any:
         assert self._shapes is not None
         # With several microbatches, a CUDA graph's replay would overwrite the gradients that the last one left.
-        replayed = self._on_cuda and self._saved.grad_accum == 1 and self._parallel.topology.size == 1
+        replayed = self._own_graphs and self._saved.grad_accum == 1 and self._parallel.topology.size == 1
         if (graph := self._graphs.get(key := (self._shapes, function, replayed))) is None:
             graph = self._graphs[key] = dynamo.compile_apart(function, cuda_graphs=replayed)
         try:
@@ -200,8 +217,9 @@ class CompiledModules(CompiledCalls):
         plugins: Dispatcher,
         parallel: Strategy,
         eager: Passes,
+        replay: bool,
     ) -> None:
-        super().__init__(objective, saved, plugins, parallel, eager)
+        super().__init__(objective, saved, plugins, parallel, eager, replay)
         self._modules = [module for module in modules if not is_compiled(module)]
 
     def in_force(self) -> AbstractContextManager[None]:

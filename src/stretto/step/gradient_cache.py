@@ -92,6 +92,8 @@ class GradientCache:
 class _SecondPass(Calls):
     """Gives the whole batch's loss for each microbatch's, with the gradient that was found for its outputs."""
 
+    needs_python = 'loss_over="batch" takes the loss between two rounds of them'
+
     def __init__(
         self, calls: Calls, loss: Tensor, pieces: Sequence[Piece], gradients: Iterator[Tensor | None], check: bool
     ) -> None:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from stretto.events import Event
-from stretto.objective.weighting import LossSums, Microbatch, backward, weightless
+from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, weightless
 from stretto.optim import Gate
 from stretto.optim.buffers import buffers_untouched
+from stretto.optim.fused import FusedStep
 from stretto.parallel import Strategy, autocast
 from stretto.schedules import LearningRates
 from stretto.seeding import GlobalGenerators
@@ -25,9 +27,9 @@ class Step:
     """Trains each phase on one batch.
 
     Attributes:
-        backpropagate: `Passes`, inside whatever from `repeats.py` and `gradient_cache.py` runs them again.
+        runner: Runs `Passes`, `Update` and the optimizers' own steps, or replays them.
+        backpropagate: Its passes, inside whatever from `repeats.py` and `gradient_cache.py` runs them again.
         batch_loss: Makes what plug-ins see as `state.loss` out of this process's part of it.
-        closure: For an optimizer that runs the passes again by itself.
         report: Copies a result into the queue that the log and the loss scaler read.
     """
 
@@ -38,9 +40,9 @@ class Step:
     rates: LearningRates
     source: BatchSource
     prepare: Preparer
+    runner: "Runner"
     backpropagate: Backpropagate
     batch_loss: Callable[[Tensor | None], Tensor | None]
-    closure: Callable[[bool], object]
     fire: Callable[[Event], None]
     report: Callable[[StepPhase, StepResult], None]
 
@@ -84,9 +86,9 @@ class Step:
         """The device's half, from tensors to tensors: the passes, the screen and the gated update."""
         losses = self.backpropagate(phase, inputs)
         self.current.loss = self.batch_loss(losses.loss)
-        self.gate.screen()  # Before the algorithms, since clipping can hide an overflow.
-        self.fire(Event.BEFORE_STEP)
-        return StepResult(losses, self.gate.update(phase.optimizers, self.closure))
+        found_inf = self.runner.update(phase)
+        self.gate.finish_update(partial(self.runner.own_step, phase))
+        return StepResult(losses, found_inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,10 +112,21 @@ class Passes:
                     inputs.filler.remember(self.current.batch)
                 else:
                     self._run_filler(phase, inputs.filler.batch)
-        self.parallel.finish_gradients()
-        losses.finish(self.gate.gradients, self.parallel)
+        self.finish(losses)
         self.current.batch = inputs.batch
         return losses
+
+    def of_this_process(self, phase: StepPhase, microbatches: Sequence[Microbatch], totals: Totals | None) -> LossSums:
+        """The same passes with no collective among them, which leaves all of those to `finish`."""
+        losses = LossSums(phase.objective.counting, totals, self.saved.clock)
+        with phase.calls.in_force():
+            for microbatch in microbatches:
+                self._accumulate(phase, microbatch, losses)
+        return losses
+
+    def finish(self, losses: LossSums) -> None:
+        self.parallel.finish_gradients()
+        losses.finish(self.gate.gradients, self.parallel)
 
     def _accumulate(self, phase: StepPhase, microbatch: Microbatch, losses: LossSums) -> None:
         """Add one microbatch's share to the gradients and to `losses`."""
@@ -144,3 +157,47 @@ class Passes:
                 outputs = phase.objective.forward(batch)
                 loss = 0.0 if phase.objective.over_batch else phase.objective.loss(outputs, batch)
             backward(weightless(loss, device), outputs, 1, self.gate.scaler)
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """From finished gradients to the fused update. Returns 1 if the step is discarded.
+
+    Attributes:
+        closure: For an optimizer that runs the passes again by itself.
+    """
+
+    gate: Gate
+    fire: Callable[[Event], None]
+    closure: Callable[[bool], object]
+
+    def __call__(self, phase: StepPhase) -> Tensor:
+        self.gate.screen()  # Before the algorithms, since clipping can hide an overflow.
+        self.fire(Event.BEFORE_STEP)
+        return self.gate.update(phase.optimizers, self.closure)
+
+
+class Runner:
+    """Runs each stretch of the step as it is written. `replay/` has the one that records them.
+
+    Attributes:
+        note: What to say as training starts.
+    """
+
+    def __init__(self, passes: Passes, update: Update, note: str | None = None) -> None:
+        self._passes, self._update, self.note = passes, update, note
+
+    def passes(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
+        return self._passes(phase, inputs)
+
+    def update(self, phase: StepPhase) -> Tensor:
+        return self._update(phase)
+
+    def own_step(self, phase: StepPhase, step: FusedStep) -> None:
+        step.own_step()
+
+    def release(self) -> None:
+        """Let go of what was recorded."""
+
+    def explain(self) -> list[str]:
+        return [] if self.note is None else [self.note]

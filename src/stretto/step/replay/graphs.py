@@ -1,0 +1,103 @@
+"""`torch.cuda.CUDAGraph` behind two methods, record and replay, so that tests can put a stand-in in its place."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+
+class Graph(Protocol):
+    def record(self, work: Callable[[], Any]) -> Any:
+        """Call `work` and note its operations, without running them. Its tensors get their values from `replay`."""
+
+    def replay(self) -> None: ...
+
+
+class Graphs:
+    """Makes the graphs of one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pool(self) -> Callable[[], Graph]:
+        """Makes graphs that share their memory: what one has written is good until any of them is replayed."""
+        raise NotImplementedError
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        """For the eager runs of what may be recorded later."""
+        return nullcontext()
+
+
+def graphs_on(device: torch.device) -> Graphs | None:
+    return _CudaGraphs(device) if device.type == "cuda" else None
+
+
+class _CudaGraphs(Graphs):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.Stream(device)
+
+    def pool(self) -> Callable[[], Graph]:
+        handle, latest = torch.cuda.graph_pool_handle(), list[torch.cuda.CUDAGraph]()
+        return lambda: _CudaGraph(self._stream, handle, latest)
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """A capture needs a stream other than the default. Autograd and cuBLAS remember which they ran on."""
+        usual = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(usual)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            usual.wait_stream(self._stream)
+
+
+class _CudaGraph:
+    def __init__(self, stream: torch.cuda.Stream, pool: Any, latest: list[torch.cuda.CUDAGraph]) -> None:
+        self._stream, self._pool, self._latest = stream, pool, latest
+        self._graph = torch.cuda.CUDAGraph()
+        self.replay = self._graph.replay
+
+    def record(self, work: Callable[[], Any]) -> Any:
+        # Other threads may go on pinning batches and writing checkpoints.
+        capture = torch.cuda.graph(self._graph, self._pool, self._stream, capture_error_mode="thread_local")
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
+                with capture, _reads_refused():
+                    return work()
+        finally:
+            self._latest[:] = [self._graph]  # A pool can't be used again once it has been without a graph.
+
+
+@contextmanager
+def _reads_refused() -> Iterator[None]:
+    """A read must raise before CUDA sees it. After a capture that CUDA itself has failed, no random draw works."""
+    earlier = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(earlier)
+
+
+def as_if_capturing() -> AbstractContextManager[Any]:
+    """Inside it, a model that takes another path under capture takes that path, as those of transformers do.
+
+    Eager passes then round as replayed ones do, so the bits don't depend on when a recording was made.
+    """
+    return patch("torch.cuda.graphs._cuda_isCurrentStreamCapturing", lambda: True)
+
+
+def borrowed(tensor: Tensor, graph: Graph) -> Tensor:
+    """A view of what `graph` writes that leaves its memory to the pool. Else each shape would keep its gradients."""
+    owned = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), owned.device, owned.nbytes())
+    storage.graph = graph  # type: ignore[attr-defined]
+    view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,0 +1,149 @@
+"""Records some work, and finds the Python in it that a replay would skip."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from stretto.callers import call_users, is_users, line_of
+from stretto.optim.traces import rewind_of
+from stretto.seeding import GlobalGenerators
+from stretto.step.replay.attributes import Attributes
+from stretto.step.replay.graphs import Graph
+from stretto.step.replay.operations import Obstacle, Operations, Trace
+from stretto.time.timer import Counts
+from stretto.varying import HostNumbers, Room, depend_on
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Nothing runs on the device while it is recorded, and what happens on the host is taken back."""
+
+    work: Callable[[], Any]
+    new_graph: Callable[[], Graph]
+    attributes: Attributes
+    room: Room
+    counts: Counts
+
+    def inspect(self) -> Trace:
+        """Watch the work being recorded. That graph is not kept: under a watch, a few of torch's formulas differ."""
+        operations = Operations(self.room.device)
+        self._record(operations)
+        if operations.obstacle is not None:
+            raise operations.obstacle
+        return operations.trace()
+
+    def record(self) -> tuple[Graph, HostNumbers, Any]:
+        return self._record(nullcontext())
+
+    def _record(self, watch: Any) -> tuple[Graph, HostNumbers, Any]:
+        graph, numbers, draws = self.new_graph(), HostNumbers(self.room), _HostDraws(self.attributes.generators)
+        try:
+            result = graph.record(partial(self._run, numbers, watch))
+        except Exception as error:
+            self.attributes.restore()
+            draws.restore()
+            failure = f"recording failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise Obstacle(str(error) if isinstance(error, Obstacle) else failure + _raised_at(error)) from None
+        name, drew = self.attributes.changed(), draws.happened()
+        if name is None and not drew:
+            return graph, numbers, result
+        changes_again = self.attributes.restore()
+        draws.restore()
+        line = self._line_where(draws.happened if drew else changes_again)
+        self.attributes.restore()
+        draws.restore()
+        raise Obstacle(("it draws from the host's generator" if drew else f"it changes {name}") + line)
+
+    def _run(self, numbers: HostNumbers, watch: Any) -> Any:
+        with ExitStack() as held:
+            if "torch._dynamo" in sys.modules:  # The compiler reads the device.
+                held.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+            held.enter_context(numbers.in_force())
+            held.enter_context(_time_noted(self.counts))
+            held.enter_context(watch)
+            return call_users(self.work)
+
+    def _line_where(self, happened: Callable[[], object]) -> str:
+        """Record once more, looking after each line of the user's."""
+        found, latest = list[str](), [""]
+
+        def follow(frame: FrameType, event: str, _: object) -> Any:
+            if found or not is_users(frame.f_code.co_filename):
+                return None
+            if happened():
+                found.append(latest[0])
+            latest[0] = line_of(frame.f_back if event == "return" else frame)
+            return follow
+
+        @contextmanager
+        def following() -> Iterator[None]:
+            earlier = sys.gettrace()
+            sys.settrace(follow)
+            try:
+                yield
+            finally:
+                sys.settrace(earlier)
+
+        with suppress(Exception):
+            self.new_graph().record(partial(self._run, HostNumbers(self.room), following()))
+        return found[0] if found else ""
+
+
+class _HostDraws:
+    """Python's and NumPy's generators. A draw from torch's on the host is an operation, and is seen as one."""
+
+    def __init__(self, own: list[Any]) -> None:
+        self._globals, self._own = GlobalGenerators(), own
+        self._contents, self._rewinds, self._states = self._globals.capture(), list(map(rewind_of, own)), self._read()
+
+    def happened(self) -> bool:
+        return not self._globals.hold_on_host(self._contents) or self._read() != self._states
+
+    def restore(self) -> None:
+        self._globals.restore(self._contents)
+        for rewind in self._rewinds:
+            rewind()
+
+    def _read(self) -> list[object]:
+        return [
+            each.getstate()
+            if isinstance(each, random.Random)
+            else str(each.bit_generator.state if isinstance(each, np.random.Generator) else each.get_state())
+            for each in self._own
+        ]
+
+
+class _NotedCounts(Counts):
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        read = partial(object.__getattribute__, self, name)
+        if name in Counts.__slots__:
+            depend_on(read, "it reads the time")
+        return read()
+
+
+@contextmanager
+def _time_noted(counts: Counts) -> Iterator[None]:
+    counts.__class__ = _NotedCounts
+    try:
+        yield
+    finally:
+        counts.__class__ = Counts
+
+
+def _raised_at(error: Exception) -> str:
+    line, traceback = "", error.__traceback__
+    while traceback is not None:
+        if is_users(file := traceback.tb_frame.f_code.co_filename):
+            line = f", at {file}:{traceback.tb_lineno}"
+        traceback = traceback.tb_next
+    return line

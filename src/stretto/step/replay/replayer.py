@@ -1,0 +1,335 @@
+"""Replays a phase in three stretches: the passes, the screen with the fused update, and each other optimizer's step.
+
+Each can fall back to eager by itself. Between them come the collectives, and the one read that an optimizer off the
+fused path needs.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from operator import is_
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stretto.data.batch import map_tensors
+from stretto.events import IN_MICROBATCH, Event
+from stretto.objective.weighting import LossSums
+from stretto.optim import kernels
+from stretto.optim.fused import FusedStep
+from stretto.optim.gate import Gate, Verdict
+from stretto.plugins.dispatch import Dispatcher
+from stretto.state import Algorithm, Current, Logger, RunState
+from stretto.state.logger import Logged
+from stretto.step.inputs import StepInputs, StepPhase
+from stretto.step.replay.attributes import Attributes
+from stretto.step.replay.graphs import Graph, Graphs, as_if_capturing, borrowed
+from stretto.step.replay.operations import Obstacle
+from stretto.step.replay.stretch import Pool, Recording, Stretch
+from stretto.step.step import Passes, Runner, Update
+from stretto.varying import plain, varying
+
+
+class _Logs(NamedTuple):
+    pending: dict[str, Any]
+    means: list[Logged]
+
+
+class _Passed(NamedTuple):
+    losses: LossSums
+    outputs: Any
+    gradients: list[Tensor | None]
+    logs: _Logs
+
+
+class _Updated(NamedTuple):
+    found_inf: Tensor
+    verdict: Verdict
+    gradients: list[Tensor | None] | None
+    logs: _Logs
+
+
+@dataclass
+class _Stretches:
+    """Those of one phase. The later ones read what `latest` wrote, so they last only as long as its `generation`."""
+
+    passes: Stretch[_Passed]
+    update: Stretch[_Updated]
+    own_steps: dict[Optimizer, Stretch[None]]
+    generation: int = 0
+    latest: Recording[_Passed] | None = None
+
+    def all(self) -> list[Stretch[Any]]:
+        return [self.passes, self.update, *self.own_steps.values()]
+
+
+class Replayer(Runner):
+    """
+    Args:
+        repeats: Whether an algorithm or an optimizer may run a step's passes again, which would overwrite the first.
+    """
+
+    def __init__(
+        self,
+        phases: Sequence[StepPhase],
+        passes: Passes,
+        update: Update,
+        plugins: Dispatcher,
+        logger: Logger,
+        graphs: Graphs,
+        repeats: bool,
+    ) -> None:
+        super().__init__(passes, update)
+        self._plugins, self._logger, self._graphs, self._repeats = plugins, logger, graphs, repeats
+        self._saved: RunState = passes.saved
+        self._current: Current = passes.current
+        self._gate: Gate = passes.gate
+        self._parallel, self._is_alone = passes.parallel, passes.parallel.topology.size == 1
+        self._pools = Pool(graphs), Pool(graphs), Pool(graphs)
+        self._phases = {phase.name: self._stretches(phase) for phase in phases}
+        self._in_passes, self._in_update = self._untraceable(IN_MICROBATCH), self._untraceable([Event.BEFORE_STEP])
+        self._audited = True
+        self._finished: list[Tensor | None] = []
+
+    def passes(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
+        stretches = self._phases[phase.name]
+        stretches.latest, current, saved = None, self._current, self._saved
+        current.outputs = current.loss = None
+        self._gate.gradients.clear()
+        if (why := self._passes_obstacle() or phase.calls.needs_python) is not None:
+            stretches.passes.give_up(why)
+            return super().passes(phase, inputs)
+        if inputs.microbatches and self._is_warm(stretches.passes, phase):
+            key = saved.precision, phase.calls.variant
+            stretches.latest = stretches.passes.replay(key, (inputs.microbatches, inputs.totals))
+        if stretches.generation != stretches.passes.generation:
+            stretches.generation = stretches.passes.generation
+            for each in stretches.all()[1:]:
+                each.clear()
+        if stretches.latest is None:
+            with self._graphs.warming_up(), as_if_capturing():
+                return super().passes(phase, inputs)
+
+        losses, outputs, gradients, logs = stretches.latest.result
+        losses = losses.mapped(plain)
+        self._set_gradients(gradients)
+        self._log(logs)
+        if not self._is_alone:
+            self._passes.finish(losses)
+        self._finished = gradients if self._is_alone else self._gradients()
+        current.batch, current.outputs, current.borrowed = inputs.batch, outputs, (outputs, losses.loss)
+        current.samples = inputs.microbatches[-1].samples
+        return losses
+
+    def update(self, phase: StepPhase) -> Tensor:
+        stretches, gate = self._phases[phase.name], self._gate
+        recording = None
+        if not self._is_alone:
+            stretches.update.give_up("it talks to other processes", expected=True)
+        elif stretches.latest is not None and self._in_update is not None:
+            stretches.update.give_up(self._in_update)
+        elif stretches.latest is not None:
+            recording = stretches.update.replay((stretches.latest, gate.parts(), _tensor_rates(phase.optimizers)))
+        if recording is None:
+            return self._update(phase)
+        found_inf, verdict, gradients, logs = recording.result
+        gate.adopt(verdict._replace(finite=verdict.finite.clone()))  # It outlasts the next phase's replay.
+        if gradients is not None:
+            self._set_gradients(gradients)
+        self._log(logs)
+        self._current.borrowed += (verdict.norm,)
+        return found_inf
+
+    def own_step(self, phase: StepPhase, step: FusedStep) -> None:
+        stretches, optimizer = self._phases[phase.name], step.optimizer
+        if (stretch := stretches.own_steps.get(optimizer)) is None:
+            stretch = stretches.own_steps[optimizer] = self._own_stretch(phase, step)
+        if stretches.latest is not None and all(map(is_, self._gradients(), self._finished)):
+            if kernels.is_observed(optimizer):
+                stretch.give_up("it has hooks, or its step is wrapped")
+            elif stretch.replay((stretches.latest, _tensor_rates([optimizer]))) is not None:
+                return
+        with self._graphs.warming_up():
+            step.own_step()
+
+    def release(self) -> None:
+        current, self._finished = self._current, []
+        if any(current.outputs is each for each in current.borrowed):  # They would keep the whole pool.
+            current.outputs = map_tensors(Tensor.clone, current.outputs)
+        current.borrowed = ()
+        for stretches in self._phases.values():
+            stretches.latest = None
+            for each in stretches.all():
+                each.clear()
+        for pool in self._pools:
+            pool.release()
+
+    def explain(self) -> list[str]:
+        lines = [line for each in self._phases.values() for line in map(Stretch.explain, each.all()) if line]
+        if not lines:
+            obstacles = {"the passes": self._passes_obstacle(), "the update": self._in_update}
+            lines = [
+                f"{name}: eager, because {why}" if why else f"{name}: to be recorded" for name, why in obstacles.items()
+            ]
+        return ["Replay:", *(f"  {line}" for line in lines)]
+
+    def _passes_obstacle(self) -> str | None:
+        if self._parallel.lockstep:
+            return "FSDP and SyncBatchNorm talk to other processes inside them"
+        return "an algorithm or an optimizer runs them again within a step" if self._repeats else self._in_passes
+
+    def _is_warm(self, stretch: Stretch[_Passed], phase: StepPhase) -> bool:
+        if self._audited:  # The audit reads checksums in a plug-in's first calls.
+            left = self._plugins.audits_left([*IN_MICROBATCH, *[Event.BEFORE_STEP] * (self._in_update is None)])
+            self._audited = left > 0
+            if left == math.inf:
+                stretch.give_up('audit="strict" reads the device round every plug-in')
+        is_learning = phase.calls.is_watching or not phase.objective.counting.settled
+        return not (self._audited or is_learning or self._logger.history is not None)
+
+    def _untraceable(self, events: Iterable[Event]) -> str | None:
+        for event in events:
+            for plugin in self._plugins.at([event]):
+                if isinstance(plugin, Algorithm) and plugin.traceable and type(plugin).match is Algorithm.match:
+                    continue
+                method = inspect.unwrap(plugin.apply if isinstance(plugin, Algorithm) else getattr(plugin, event.value))
+                code = getattr(method, "__code__", None)
+                line = "" if code is None else f", at {code.co_filename}:{code.co_firstlineno}"
+                return f"{plugin.name} runs at {event.name} and is no traceable Algorithm{line}"
+        return None
+
+    # What is recorded.
+
+    def _stretches(self, phase: StepPhase) -> _Stretches:
+        whose = "the" if phase.name is None else f"the {phase.name} phase's"
+
+        def in_passes() -> dict[str, Any]:
+            models = {name or "model": module for name, module in self._saved.models.items()}
+            return (
+                models | {"loss": phase.objective.code} | {each.name: each for each in self._plugins.at(IN_MICROBATCH)}
+            )
+
+        def in_update() -> dict[str, Any]:
+            plugins = {each.name: each for each in self._plugins.at([Event.BEFORE_STEP])}
+            return plugins | self._gate.held_for(phase.optimizers)
+
+        return _Stretches(
+            self._stretch(f"{whose} passes", partial(self._record_passes, phase), _borrow, in_passes, self._pools[0]),
+            self._stretch(f"{whose} update", partial(self._record_update, phase), _own, in_update, self._pools[1]),
+            {},
+        )
+
+    def _own_stretch(self, phase: StepPhase, step: FusedStep) -> Stretch[None]:
+        def work(_: None) -> None:
+            with _varying_rates([step.optimizer]):
+                step.own_step()
+
+        name = type(step.optimizer).__name__
+        return self._stretch(f"{name}'s step", work, _own, lambda: {name: step.optimizer}, self._pools[2])
+
+    def _stretch(
+        self, name: str, work: Any, keep: Any, roots: Callable[[], dict[str, Any]], pool: Pool
+    ) -> Stretch[Any]:
+        saved = self._saved
+        readings = {
+            "eval_metrics": lambda: saved.eval_metrics,
+            "max_duration": lambda: str(saved.clock.max_duration),
+            "train_batch_size": lambda: saved.feed and saved.feed.batch_size,
+        }
+        speaks = self._parallel.topology.rank == 0
+        return Stretch(name, work, keep, lambda: Attributes(roots(), readings), pool, saved.clock, speaks)
+
+    def _record_passes(self, phase: StepPhase, inputs: Any) -> _Passed:
+        current, (microbatches, totals) = self._current, inputs
+        batch = current.batch
+        try:
+            with self._logs_apart() as logs, as_if_capturing():
+                losses = self._passes.of_this_process(phase, microbatches, totals)
+                if self._is_alone:
+                    self._passes.finish(losses)
+            return _Passed(losses, current.outputs, self._gradients(), logs)
+        finally:
+            current.batch, current.outputs, current.loss = batch, None, None
+            self._gate.gradients.clear()
+
+    def _record_update(self, phase: StepPhase, _: None) -> _Updated:
+        gate, gradients = self._gate, self._gradients()
+        verdict = gate.verdict()
+        try:
+            with self._logs_apart() as logs, _varying_rates(phase.optimizers):
+                found_inf = self._update(phase)
+            replaced = not all(map(is_, after := self._gradients(), gradients))
+            return _Updated(found_inf, gate.verdict(), after if replaced else None, logs)
+        finally:
+            gate.adopt(verdict)
+            self._set_gradients(gradients)
+
+    @contextmanager
+    def _logs_apart(self) -> Iterator[_Logs]:
+        logger, logs = self._logger, _Logs({}, [])
+        before = logger.pending, logger.means, logger._media
+        logger.pending, logger.means = logs
+        try:
+            yield logs
+            if logger._media is not before[2]:
+                raise Obstacle("it logs images or a table")
+        finally:
+            logger.pending, logger.means, logger._media = before
+
+    def _log(self, logs: _Logs) -> None:
+        for name, value in logs.pending.items():
+            self._logger.pending[name] = _copy(value)
+        self._logger.means += [each._replace(value=_copy(each.value), terms=_copy(each.terms)) for each in logs.means]
+
+    def _gradients(self) -> list[Tensor | None]:
+        return [each.grad for each in self._gate.parameters.values()]
+
+    def _set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        for parameter, gradient in zip(self._gate.parameters.values(), gradients, strict=True):
+            parameter.grad = gradient
+
+
+def _borrow(passed: _Passed, graph: Graph) -> _Passed:
+    def view(value: Any) -> Any:
+        return borrowed(value, graph) if isinstance(value, Tensor) and value.numel() > 1 else _detached(value)
+
+    gradients = list(map(view, passed.gradients))
+    return _Passed(passed.losses, map_tensors(view, passed.outputs), gradients, passed.logs)
+
+
+def _own(result: Any, _: Graph) -> Any:
+    return result
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else plain(value)
+
+
+def _tensor_rates(optimizers: Sequence[Optimizer]) -> tuple[int | None, ...]:
+    """A rate that is a tensor is read where it lies."""
+    rates = (group.get("lr") for optimizer in optimizers for group in optimizer.param_groups)
+    return tuple(rate.data_ptr() if isinstance(rate, Tensor) else None for rate in rates)
+
+
+@contextmanager
+def _varying_rates(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    groups = [group for each in optimizers for group in each.param_groups if isinstance(group.get("lr"), int | float)]
+    rates = [group["lr"] for group in groups]
+    stand_ins = [varying(partial(group.__getitem__, "lr")) for group in groups]
+    for group, rate in zip(groups, stand_ins, strict=True):
+        group["lr"] = rate
+    try:
+        yield
+        if not all(group["lr"] is rate for group, rate in zip(groups, stand_ins, strict=True)):
+            raise Obstacle("it changes the rate")
+    finally:
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate

@@ -1,0 +1,187 @@
+"""One stretch of the step, and when to run it eagerly, record it, replay it and check it."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from stretto.step.replay.attributes import Attributes
+from stretto.step.replay.graphs import Graph, Graphs
+from stretto.step.replay.inspection import Recorder
+from stretto.step.replay.operations import Obstacle, Trace
+from stretto.step.replay.places import Given, Places
+from stretto.time import Clock
+from stretto.varying import HostNumbers, Room
+
+T = TypeVar("T")
+
+AT_ONCE, WORTH_IT, MOST = 8, 8, 64
+"""The first few layouts are recorded when they come again, and a later one when it has proved common."""
+_SHORT_LIFE, _MOST_WASTED = 8, 3
+_FIRST_CHECK, _LONGEST_GAP = 8, 4096
+_ENOUGH_TO_JUDGE = 256
+
+
+class Pool:
+    """The memory that some stretches share, because no result of one is needed after another has run."""
+
+    def __init__(self, graphs: Graphs) -> None:
+        self.graphs = graphs
+        self.release()
+
+    def release(self) -> None:
+        self.new_graph = self.graphs.pool()
+
+
+@dataclass(eq=False)
+class Recording(Generic[T]):
+    graph: Graph
+    places: Places
+    numbers: HostNumbers
+    trace: Trace
+    result: T
+    checked_at: int
+    replays: int = 0
+    next_check: int = _FIRST_CHECK
+    misses: int = 0
+
+
+class Stretch(Generic[T]):
+    """The choice never changes a result, since an eager run and a replay do the same. So none of it is saved.
+
+    Args:
+        name: What it is called in `explain()` and in a warning.
+        work: The stretch, from inputs to a result. It leaves the run's own objects as they were.
+        keep: Makes of that result what is held beside the graph.
+        note: Notes the attributes that the work rests on.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        work: Callable[[Any], T],
+        keep: Callable[[T, Graph], T],
+        note: Callable[[], Attributes],
+        pool: Pool,
+        clock: Clock,
+        speaks: bool,
+    ) -> None:
+        self.name, self._work, self._keep, self._note, self._pool, self._clock = name, work, keep, note, pool, clock
+        self._speaks = speaks
+        self._recordings: dict[Hashable, Recording[T]] = {}
+        self._sightings = Counter[Hashable]()
+        self._attributes: Attributes | None = None
+        self._calls = self._replays = self._resting_until = self._wasted = 0
+        self._why_eager: str | None = None
+        self.generation = 0
+
+    def replay(self, key: Hashable, inputs: Any = None) -> Recording[T] | None:
+        """Replay the recording for `key` and the layout of `inputs`. None if the caller must run the stretch itself."""
+        self._calls += 1
+        if self._calls <= self._resting_until:
+            return None
+        try:
+            given = Given(inputs)
+            recording = self._recording((key, given.layout), given)
+        except Obstacle as obstacle:
+            # It may pass, as a warm-up does, so it is tried again when the run is twice as old.
+            self.clear()
+            self._resting_until, self._wasted = max(self._resting_until, 2 * self._calls + 16), 0
+            self.give_up(str(obstacle))
+            return None
+        if recording is None:
+            if self._calls >= _ENOUGH_TO_JUDGE and self._replays < self._calls / 4 and len(self._sightings) > MOST:
+                self.give_up("few batches are alike in their shapes and in what they hold beside tensors")
+            return None
+        recording.graph.replay()
+        recording.places.give_back(given)
+        recording.replays, self._replays, self._why_eager = recording.replays + 1, self._replays + 1, None
+        return recording
+
+    def give_up(self, reason: str, expected: bool = False) -> None:
+        self._why_eager = reason
+        if self._speaks and not expected:
+            self._speaks = False
+            warnings.warn(
+                f"replay=True runs {self.name} eagerly, because {reason}. The results are the same, but come slower.",
+                stacklevel=1,
+            )
+
+    def clear(self) -> None:
+        self._recordings.clear()
+        self._sightings.clear()
+        self._attributes = None
+        self.generation += 1
+
+    def explain(self) -> str | None:
+        if self._why_eager is not None:
+            return f"{self.name}: eager, because {self._why_eager}"
+        return f"{self.name}: replayed in {self._replays} of {self._calls} steps" if self._calls else None
+
+    def _recording(self, key: Hashable, given: Given) -> Recording[T] | None:
+        if self._attributes is not None and (name := self._attributes.changed()) is not None:
+            replays = sum(each.replays for each in self._recordings.values())
+            self.clear()
+            self._count_loss(replays, f"{name} keeps changing")
+        if (recording := self._recordings.get(key)) is not None:
+            recording.places.load(given)
+        elif self._is_worth_recording(key):
+            recording = self._recordings[key] = self._record(given)
+        else:
+            return None
+        if (why := recording.numbers.refresh()) is not None:
+            recording.misses += 1
+            if recording.misses > 1:  # One step that is unlike the others doesn't outdate it.
+                del self._recordings[key]
+                self.generation += 1
+                self._count_loss(recording.replays, why)
+            return None
+        recording.misses = 0
+        if recording.replays >= recording.next_check:
+            self._check(recording)
+        return recording
+
+    def _is_worth_recording(self, key: Hashable) -> bool:
+        """It has run eagerly at least once by then, which makes whatever is made lazily."""
+        if len(self._sightings) > 64 * MOST:
+            self._sightings.clear()
+        self._sightings[key] += 1
+        recorded = len(self._recordings)
+        return recorded < MOST and self._sightings[key] > (1 if recorded < AT_ONCE else WORTH_IT)
+
+    def _record(self, given: Given) -> Recording[T]:
+        self._attributes = self._attributes or self._note()
+        places = Places(given)
+        recorder = self._recorder(places, Room(self._pool.graphs.device))
+        trace = recorder.inspect()
+        graph, numbers, result = recorder.record()
+        return Recording(graph, places, numbers, trace, self._keep(result, graph), self._clock.timer.counts.batch + 1)
+
+    def _check(self, recording: Recording[T]) -> None:
+        step = self._clock.timer.counts.batch + 1
+        difference = self._recorder(recording.places, recording.numbers.room).inspect().differs_from(recording.trace)
+        if difference is not None:
+            self._speaks, self._resting_until = False, 2**63
+            warnings.warn(
+                f"Steps {recording.checked_at + 1} to {step - 1} may have been replayed with an old value: in "
+                f"{self.name}, {difference}. It came from Python that a replay skips. Keep that value in a buffer and "
+                "write it in place, and go back to a checkpoint from before those steps. The rest will run eagerly.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            raise Obstacle(difference)
+        recording.checked_at = step
+        recording.next_check = recording.replays + min(3 * recording.replays, _LONGEST_GAP)
+
+    def _recorder(self, places: Places, room: Room) -> Recorder:
+        assert self._attributes is not None
+        work = partial(places.call, self._work)
+        return Recorder(work, self._pool.new_graph, self._attributes, room, self._clock.timer.counts)
+
+    def _count_loss(self, replays: int, why: str) -> None:
+        """A change now and then only costs a new recording."""
+        self._wasted = self._wasted + 1 if replays < _SHORT_LIFE else 0
+        if self._wasted >= _MOST_WASTED:
+            raise Obstacle(why)

@@ -1,0 +1,13 @@
+from collections import Counter
+
+import pytest
+
+from tests.replay.stand_in import install
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    """Real graphs on a GPU, and their stand-in on the CPU."""
+    if request.param == "cpu":
+        install(monkeypatch, Counter())
+    return request.param
