@@ -79,7 +79,7 @@ def _shared_state(run: Run) -> dict[str, Any]:
         "in_epoch": saved.in_epoch,
         "in_iteration": saved.in_iteration,
         "phase_periods": saved.phase_periods,
-        "step_applied": bool(run.step.gate.finite),
+        "step_applied": run.step.gate.finite,
         "data": saved.feed.state_dict() if saved.feed.shared else None,
         "other_modules": {name: plain_weights(module) for name, module in saved.models.items() if name},
         "frozen": [name for parameter, name in plain_names(saved).items() if not parameter.requires_grad],
