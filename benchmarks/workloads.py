@@ -72,12 +72,12 @@ def mlp_shuffled(folder: Path) -> Workload:
     return Workload(mlp, DataLoader(TensorDataset(images.flatten(1), classes), 64, shuffle=True), epochs=4)
 
 
-def cnn_ready(folder: Path) -> Workload:
+def cnn_ready(folder: Path = fashion_data.FOLDER) -> Workload:
     images, classes = _first(folder, 16 * 128)
     return Workload(cnn, list(zip(images.split(128), classes.split(128), strict=True)), epochs=1)
 
 
-def gpt_ready(_: Path) -> Workload:
+def gpt_ready(_: Path | None = None) -> Workload:
     """The demo's model and optimizer, on Python's help pages. The text makes no difference to the time."""
     corpus = gpt.Corpus.from_text("".join(filter(str.isascii, "\n".join(topics.values()))))
     inputs, targets = gpt.consecutive_windows(corpus.train)[: 16 * gpt.BATCH_SIZE]

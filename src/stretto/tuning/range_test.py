@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean, median
@@ -12,12 +12,10 @@ from torch import Tensor
 
 from stretto import Access, Algorithm, ConfigError, Event, NonFiniteError, State, Trainer, arguments
 from stretto.state import Logger
-from stretto.tuning.trial import trial_arguments
+from stretto.tuning.trial import ENDLESS, listed_algorithms, trial_arguments
 
 _WINDOW = 9
 _MOST_DISCARDED_IN_A_ROW = 25  # More than fp16 needs to bring its scale down to 1.
-# So long that an algorithm which follows the run's progress stays at its start, and only the rate moves the loss.
-_ENDLESS = "1e12ba"
 
 
 @dataclass(frozen=True)
@@ -62,10 +60,9 @@ def find_learning_rate(
     sweep = _Sweep([lowest * (highest / lowest) ** (index / (steps - 1)) for index in range(steps)])
     with trial_arguments(trainer_arguments) as trial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Discarded step")  # The test is meant to end in divergence.
-        given = trial.pop("algorithms", None) or []
-        algorithms = [*(given if isinstance(given, Iterable) else [given]), sweep]
+        trial["algorithms"] = [*listed_algorithms(trial), sweep]
         try:
-            Trainer(**trial, algorithms=algorithms, max_duration=_ENDLESS).fit()
+            Trainer(**trial, max_duration=ENDLESS).fit()
         except NonFiniteError:
             if not sweep.losses:  # Then it was no rate that did it.
                 raise

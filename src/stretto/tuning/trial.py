@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,6 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from stretto import Checkpoints, ConfigError, Loader
 from stretto.parallel import choose_device
 from stretto.seeding import GlobalGenerators
+
+ENDLESS = "1e12ba"
+"""So long that an algorithm which follows the run's progress stays at its start."""
 
 _LEFT_OUT = (
     *("schedulers", "max_duration", "callbacks", "run_dir", "checkpoints"),
@@ -39,6 +42,11 @@ def trial_arguments(given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         if isinstance(given["model"], nn.Module):
             held.enter_context(_out_of_reach(given["model"]))
         yield arguments
+
+
+def listed_algorithms(arguments: Mapping[str, Any]) -> list[Any]:
+    given = arguments.get("algorithms") or []
+    return list(given) if isinstance(given, Iterable) else [given]
 
 
 def _copies(originals: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Makes the objects that a checked run file names, and the Trainer from them."""
 
+import copy
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -34,6 +35,13 @@ class Builder:
         self._arguments = check(document, problems)
         if problems:
             self.arguments()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Builder":
+        """A trial run copies the means to make optimizers, which must refer to its own modules. No data is copied."""
+        twin = memo[id(self)] = copy.copy(self)
+        modules = {name: each for name, each in self._built.items() if isinstance(each, nn.Module)}
+        twin._built = self._built | copy.deepcopy(modules, memo)
+        return twin
 
     def arguments(self) -> dict[str, Any]:
         """The Trainer's arguments. Each starts from the seed, so none depends on which others the file has."""

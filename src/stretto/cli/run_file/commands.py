@@ -1,6 +1,8 @@
-"""`stretto train` and `stretto check`: the commands that build a Trainer from a run file."""
+"""`stretto train`, `check` and `tune`: the commands that build a Trainer from a run file."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -68,13 +70,42 @@ def check(run_file: RunFile, overrides: Overrides = None) -> None:
     from stretto.cli.run_file.building import Builder
     from stretto.cli.trial import Trial
 
-    earlier, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # No __pycache__ beside the user's modules.
-    try:
+    with _no_bytecode():
         builder = Builder(document, problems)
         trial = Trial(builder.arguments())
         trainer = builder.trainer(trial.arguments)
         print(trainer.explain(), end="\n\n", flush=True)
         trainer.fit()
+    print(f"\n{run_file} works: {trial.verdict(trainer.state)}")
+
+
+def tune(
+    run_file: RunFile,
+    overrides: Overrides = None,
+    rounds: Annotated[int, typer.Option(metavar="N", help="More can tell smaller gains from noise.")] = 15,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="OPTION", help="One not to try, such as compile or bf16. Repeatable.")
+    ] = None,
+) -> None:
+    """Time the speed options on a run file's job, and print the lines to add.
+
+    Each is tried on a copy and has its losses checked. The run's folder is left alone.
+    """
+    problems = Problems()
+    document = read_document(run_file, overrides or (), problems)
+
+    from stretto.cli.run_file.building import Builder
+    from stretto.tuning import find_fastest
+
+    with _no_bytecode():
+        find_fastest(rounds=rounds, skip=skip or (), **Builder(document, problems).arguments())
+
+
+@contextmanager
+def _no_bytecode() -> Iterator[None]:
+    """No __pycache__ beside the user's modules."""
+    earlier, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
     finally:
         sys.dont_write_bytecode = earlier
-    print(f"\n{run_file} works: {trial.verdict(trainer.state)}")
