@@ -26,6 +26,7 @@ BUILT_INS = {
     "BlurPool": lambda: a.BlurPool(),
     "ChannelPruning": lambda: a.ChannelPruning(),
     "ChannelsLast": lambda: a.ChannelsLast(),
+    "ChunkedLoss": lambda: a.ChunkedLoss("head", chunks=2),
     "ColOut": lambda: a.ColOut(),
     "CutMix": lambda: a.CutMix(),
     "CutOut": lambda: a.CutOut(),
@@ -49,7 +50,7 @@ BUILT_INS = {
     "WeightClipping": lambda: a.WeightClipping(0.3),
 }
 ON_TOKENS = {"SequenceLengthWarmup"}
-SAME_ARITHMETIC = {"ActivationCheckpointing", "ChannelsLast", "OneDNNLinear"}
+SAME_ARITHMETIC = {"ActivationCheckpointing", "ChannelsLast", "ChunkedLoss", "OneDNNLinear"}
 ROUNDING = 1e-5
 
 RECIPES = {

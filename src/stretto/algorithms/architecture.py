@@ -1,10 +1,11 @@
 """Changing the model's layers once, at `INIT`. Each class calls its function in `stretto.functional`."""
 
-from stretto import Access, Algorithm, Event, State, arguments
+from stretto import Access, Algorithm, ConfigError, Event, State, arguments
 from stretto.functional import (
     apply_activation_checkpointing,
     apply_blur_pool,
     apply_channels_last,
+    apply_chunked_loss,
     apply_ghost_batch_norm,
     apply_onednn_linear,
     apply_squeeze_excite,
@@ -132,3 +133,28 @@ class ActivationCheckpointing(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         apply_activation_checkpointing(state.model, self.modules)
+
+
+class ChunkedLoss(Algorithm):
+    """Runs the last linear layer and the cross-entropy on a few rows at a time, so the logits are never held whole.
+
+    The arguments are `apply_chunked_loss`'s.
+    """
+
+    access = {Event.INIT: Access(writes={"architecture"})}
+    role = "smooth"
+
+    def __init__(self, head: str | None = None, chunks: int = 16) -> None:
+        if head is not None and not isinstance(head, str):
+            raise ConfigError(
+                f"ChunkedLoss's head is a layer's name, such as \"lm_head\", not a {type(head).__name__}."
+            )
+        self.head, self.chunks = head, arguments.count(chunks, "ChunkedLoss's chunks")
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if state.settings["loss_over"] == "batch":
+            raise ConfigError(
+                'ChunkedLoss never holds the whole logits, but loss_over="batch" gathers those of every microbatch. '
+                "Remove one of them."
+            )
+        apply_chunked_loss(state.model, self.head, self.chunks)

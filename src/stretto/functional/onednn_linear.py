@@ -46,7 +46,7 @@ class _OnOneDNN(Wrapper):
             return self.inner(input)
         rows = input.reshape(-1, input.shape[-1])
         rows = _Linear.apply(rows, weight, self.module.bias)  # type: ignore[no-untyped-call]
-        return rows.view(*input.shape[:-1], -1)
+        return rows.view(*input.shape[:-1], len(weight))
 
 
 def _suits(tensor: Tensor) -> bool:

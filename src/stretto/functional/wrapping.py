@@ -13,6 +13,7 @@ class Level(IntEnum):
     SEGMENTS = auto()
     VIEWS = auto()
     LAYER = auto()
+    DEFER = auto()
     GATE = auto()
     DROP = auto()
     CHECKPOINT = auto()
