@@ -69,7 +69,7 @@ class Trainer:
         grad_accum: How many microbatches each batch is split into. One loader batch is always one optimizer step.
             `"auto"` splits more finely whenever memory runs out.
         batch_spec: How to count and split batches that the defaults misjudge.
-        precision: `"fp32"`, `"bf16"`, `"fp16"`, or `"amp"`: bf16 where the device has it, else fp16.
+        precision: `"fp32"`, `"tf32"`, `"bf16"`, `"fp16"`, or `"amp"`: bf16 where the device has it, else fp16.
         scaler: How the loss scale moves in fp16.
         algorithms: Plug-ins that change the run. Their order in the list means nothing; a `Chain` gives one.
         callbacks: Plug-ins that watch it.

@@ -1,7 +1,8 @@
 """Choosing the device, and the precision of forward passes on it. Weights and optimizer state keep their own."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import StrEnum
 from typing import Any
 
@@ -43,9 +44,13 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Precision(StrEnum):
-    """The precision of the forward pass. `AMP` is bf16 where the device has it, else fp16 with loss scaling."""
+    """The precision of the forward pass. `AMP` is bf16 where the device has it, else fp16 with loss scaling.
+
+    `TF32` is fp32 with TensorFloat-32 matrix products on CUDA, and plain fp32 elsewhere.
+    """
 
     FP32 = "fp32"
+    TF32 = "tf32"
     BF16 = "bf16"
     FP16 = "fp16"
     AMP = "amp"
@@ -60,7 +65,9 @@ def resolve_precision(wanted: Precision | str, device: torch.device) -> Precisio
     try:
         precision = Precision(wanted.lower())
     except (ValueError, AttributeError):
-        raise ConfigError(f'precision={wanted!r} is unknown. Use "fp32", "bf16", "fp16" or "amp".') from None
+        raise ConfigError(f'precision={wanted!r} is unknown. Use "fp32", "tf32", "bf16", "fp16" or "amp".') from None
+    if precision is Precision.TF32 and device.type != "cuda":
+        return Precision.FP32
     if precision is not Precision.AMP:
         return precision
     return Precision.BF16 if _has_bf16(device) else Precision.FP16
@@ -69,7 +76,27 @@ def resolve_precision(wanted: Precision | str, device: torch.device) -> Precisio
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
     """The context for a forward pass in a resolved precision."""
     dtype = _DTYPES.get(precision)
-    return _UNCHANGED if dtype is None else torch.autocast(device.type, dtype)
+    return matrix_products(precision) if dtype is None else torch.autocast(device.type, dtype)
+
+
+def matrix_products(precision: Precision) -> AbstractContextManager[None]:
+    """The context for a backward pass. It follows autocast's types by itself, but not torch's switch for TF32."""
+    return _tensor_float_32() if precision is Precision.TF32 else _UNCHANGED
+
+
+@contextmanager
+def _tensor_float_32() -> Iterator[None]:
+    # torch has an older switch and a newer one, and raises where they disagree. The older sets both.
+    matmul = torch.backends.cuda.matmul
+    if (before := matmul.fp32_precision) == "tf32":
+        yield
+        return
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = before
 
 
 def _has_bf16(device: torch.device) -> bool:

@@ -19,7 +19,7 @@ from stretto.objective.parts import WHOLE
 from stretto.objective.weighting import LossSums, Microbatch, scaled_sum
 from stretto.objective.whole_batch import Piece, detached, everyones, joined
 from stretto.optim import Gate
-from stretto.parallel import autocast
+from stretto.parallel import autocast, matrix_products
 from stretto.parallel.shards import is_sharded
 from stretto.state import RunState
 from stretto.step.compiled import Calls
@@ -61,7 +61,8 @@ class GradientCache:
         ]
         gradients: Sequence[Tensor | None] = []
         if entries and (seed := scaled_sum(parts, 1, scaler)) is not None:
-            found = torch.autograd.grad(seed, [*entries, *weights], allow_unused=True)
+            with matrix_products(self.saved.precision):
+                found = torch.autograd.grad(seed, [*entries, *weights], allow_unused=True)
             gradients = [None if each is None else _widened(each) / scaler.factor[0] for each in found]
         assert losses.loss is not None
         second = _SecondPass(phase.calls, losses.loss, own, iter(gradients), self.unchecked)

@@ -212,7 +212,8 @@ def _always_normalises_batches(models: Models) -> bool:
 
 def _tolerance(models: Mapping[str, torch.nn.Module], precision: Precision, device: torch.device) -> float:
     weights: list[Tensor] = [each for root in models.values() for each in root.parameters()]
-    if precision is not Precision.FP32 or any(each.is_floating_point() and each.itemsize < 4 for each in weights):
+    is_half = any(each.is_floating_point() and each.itemsize < 4 for each in weights)
+    if is_half or precision in (Precision.BF16, Precision.FP16):
         return 3e-2
     # A GPU's convolutions round to TensorFloat-32 by default, and so may any matrix product that is asked to.
     return 1e-5 if device.type == "cpu" and torch.get_float32_matmul_precision() == "highest" else 3e-3

@@ -12,7 +12,7 @@ from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, 
 from stretto.optim import Gate
 from stretto.optim.buffers import buffers_untouched
 from stretto.optim.fused import FusedStep
-from stretto.parallel import Strategy, autocast
+from stretto.parallel import Strategy, autocast, matrix_products
 from stretto.schedules import LearningRates
 from stretto.seeding import GlobalGenerators
 from stretto.state import Current, RunState
@@ -104,7 +104,7 @@ class Passes:
     def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
         losses = LossSums(phase.objective.counting, inputs.totals, self.saved.clock)
         self.gate.gradients.clear()
-        with phase.calls.in_force():
+        with phase.calls.in_force(), matrix_products(self.saved.precision):
             for index in range(passes := len(inputs.microbatches) + inputs.fillers):
                 self.parallel.before_microbatch(last=index == passes - 1)
                 if index < len(inputs.microbatches):
@@ -119,7 +119,7 @@ class Passes:
     def of_this_process(self, phase: StepPhase, microbatches: Sequence[Microbatch], totals: Totals | None) -> LossSums:
         """The same passes with no collective among them, which leaves all of those to `finish`."""
         losses = LossSums(phase.objective.counting, totals, self.saved.clock)
-        with phase.calls.in_force():
+        with phase.calls.in_force(), matrix_products(self.saved.precision):
             for microbatch in microbatches:
                 self._accumulate(phase, microbatch, losses)
         return losses
