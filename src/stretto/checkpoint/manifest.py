@@ -15,6 +15,8 @@ from stretto.storage import Place
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+MILESTONE = "milestone.json"
+"""A checkpoint that lists this file is never pruned."""
 
 _LARGEST = 8 * 2**20  # Room for about 60,000 files.
 _FILE_NAME = re.compile(r"[a-z_]{1,64}(-[0-9]{1,12})?\.(json|safetensors)")

@@ -1,12 +1,15 @@
 """`Checkpoints`: when a run saves, what it keeps and where it starts."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal
+from typing import Literal, get_args
 
 from stretto.errors import ConfigError
 from stretto.time import TimeLike, parse_time
+
+Resettable = Literal["data", "optimizer", "schedule"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Checkpoints:
         allow_changes: Resume although the seed, config, an optimizer, schedule or algorithm differs. The script wins.
         start_from: Another run's checkpoint folder, to continue from while this run has no checkpoint.
         weights_from: A checkpoint folder or an export, to take the evaluation weights from while this run has none.
+        keep_every: Also save at each multiple of this time, and never delete those checkpoints.
+        reset: What `start_from` takes from the script, and begins afresh: `"data"`, `"optimizer"`, `"schedule"`.
     """
 
     every: TimeLike = "10min"
@@ -30,6 +35,8 @@ class Checkpoints:
     allow_changes: bool = False
     start_from: str | os.PathLike[str] | None = None
     weights_from: str | os.PathLike[str] | None = None
+    keep_every: TimeLike | None = None
+    reset: Collection[Resettable] = frozenset()
 
     def __post_init__(self) -> None:
         parse_time(self.every, "Checkpoints.every")
@@ -46,6 +53,22 @@ class Checkpoints:
                 "Checkpoints got both start_from and weights_from. Keep start_from to continue that run, or "
                 "weights_from to begin a new one from its weights."
             )
+        if self.keep_every is not None:
+            parse_time(self.keep_every, "Checkpoints.keep_every")
+        self._check_reset()
+
+    def _check_reset(self) -> None:
+        reset = [self.reset] if isinstance(self.reset, str) else self.reset
+        if not isinstance(reset, Collection) or any(each not in get_args(Resettable) for each in reset):
+            raise ConfigError(
+                f'Checkpoints(reset={self.reset!r}) is unknown. Give a set of "data", "optimizer" and "schedule".'
+            )
+        if reset and self.start_from is None:
+            raise ConfigError(
+                "Checkpoints(reset=...) says what not to take from another run. Name that run with start_from, and "
+                "give this one a new run_dir."
+            )
+        object.__setattr__(self, "reset", frozenset(reset))
 
 
 def unknown_best(metric: str, known: list[str]) -> ConfigError:

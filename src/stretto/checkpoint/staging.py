@@ -10,7 +10,7 @@ from torch import Tensor
 from stretto.checkpoint.codec import Path, encode
 from stretto.checkpoint.frozen import FrozenFile, worth_sharing
 from stretto.checkpoint.host_memory import HostMemory
-from stretto.checkpoint.manifest import new_frozen_name
+from stretto.checkpoint.manifest import MILESTONE, new_frozen_name
 from stretto.checkpoint.pieces import place_of
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.parallel import Channel, shards
@@ -55,6 +55,7 @@ class Staged:
 
     def __init__(self, rank: int, memory: HostMemory, earlier: Mapping[str, FrozenFile] | None = None) -> None:
         self._rank, self._memory, self._earlier = rank, memory, earlier or {}
+        self.is_milestone = False
         self._parts: dict[str, _Part] = {}
         self._frozen = _Part()
         self._shared: dict[str, Tensor] = {}
@@ -115,6 +116,8 @@ class Staged:
         yield json_name(self._rank), [_json(trees.pop(OWN_PART))]
         if self._rank == 0:
             yield json_name(), [_json(trees)]
+            if self.is_milestone:
+                yield MILESTONE, [_json({})]
 
 
 def _json(tree: Any) -> bytes:

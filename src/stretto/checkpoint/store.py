@@ -13,14 +13,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from stretto.checkpoint.manifest import MANIFEST, DamagedError, Manifest, is_frozen
+from stretto.checkpoint.manifest import MANIFEST, MILESTONE, DamagedError, Manifest, is_frozen
 from stretto.checkpoint.policy import Checkpoints
 from stretto.errors import CheckpointError
 from stretto.storage import SET_ASIDE, Place
 
 _MARKER = "UNFINISHED"
 _NAME = re.compile(r"ba[0-9]{12}(-[0-9]{3,})?")
-_WRITTEN = re.compile(r"manifest\.json|state\.json|[a-z_]+-[0-9]{5,}\.(json|safetensors)")
+_WRITTEN = re.compile(r"(manifest|state|milestone)\.json|[a-z_]+-[0-9]{5,}\.(json|safetensors)")
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,11 @@ class _Summary:
 
     metrics: Mapping[str, float]
     frozen: frozenset[str]
+    is_milestone: bool
 
     @classmethod
     def of(cls, manifest: Manifest) -> "_Summary":
-        return cls(manifest.metrics, frozenset(filter(is_frozen, manifest.files)))
+        return cls(manifest.metrics, frozenset(filter(is_frozen, manifest.files)), MILESTONE in manifest.files)
 
 
 class CheckpointStore:
@@ -116,17 +117,22 @@ class CheckpointStore:
         return self._scores(self.names(), metric)
 
     def prune(self, policy: Checkpoints, newest: str) -> None:
-        """Delete all but the newest and the best. Call it only once `newest` is whole."""
+        """Delete all but the newest, the best and the milestones. Call it only once `newest` is whole."""
         if policy.keep is None:
             return
         names = sorted(name for name in self._held if name <= newest)
         best = None if policy.best is None else best_of(self._scores(names, policy.best), policy.mode)
         released: set[str] = set()
         for name in names[: -policy.keep]:
-            if name != best:
+            if name != best and not self._is_milestone(name):
                 released |= self._retire(name)
         if released - self._summary(newest).frozen:
             self._clear_unlisted()
+
+    def _is_milestone(self, name: str) -> bool:
+        with suppress(DamagedError, FileNotFoundError):
+            return self._summary(name).is_milestone
+        return False
 
     def _retire(self, name: str) -> frozenset[str]:
         """Delete a checkpoint if its manifest shows it to be one. Returns the frozen files that it listed."""

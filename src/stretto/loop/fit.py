@@ -71,9 +71,12 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
 
 
 def _intervals(run: Run, checkpointer: Checkpointer | None) -> Intervals:
-    clock = run.saved.clock
-    saving = None if checkpointer is None else Interval(checkpointer.every, clock)
-    return Intervals(Interval(run.settings.eval_interval, clock), Interval(run.settings.log_interval, clock), saving)
+    clock, settings = run.saved.clock, run.settings
+    saves = (None, None) if checkpointer is None else (checkpointer.every, checkpointer.keep_every)
+    saving, milestones = (None if period is None else Interval(period, clock) for period in saves)
+    return Intervals(
+        Interval(settings.eval_interval, clock), Interval(settings.log_interval, clock), saving, milestones
+    )
 
 
 def _start(run: Run) -> bool:
@@ -148,9 +151,11 @@ def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
     clock, pending, intervals = run.saved.clock, run.pending, run.intervals
     assert pending is not None and intervals is not None
     _end_periods(run, pending)
+    if intervals.milestones is not None and intervals.milestones.due():
+        pending.is_milestone = pending.save_due = True
     stop = _evaluate_if_due(run, pending, intervals.evaluation, can_postpone=checkpointer is not None)
     if checkpointer is not None and pending.postponed:
-        checkpointer.save(None)
+        checkpointer.save(None, pending.is_milestone)
         return True
     if not pending.rates_stepped:
         pending.rates_stepped = True
@@ -166,7 +171,7 @@ def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
         checkpointer.check()
         pending.save_due |= intervals.saving.due() or finished or stop or checkpointer.is_new_best(pending.results)
         if pending.save_due:
-            checkpointer.save(pending.results)
+            checkpointer.save(pending.results, pending.is_milestone)
     return finished or stop
 
 

@@ -1,6 +1,7 @@
 """Everything that affects a run's future, as the parts of a checkpoint. `restore.py` is its mirror."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from stretto.checkpoint.descriptions import describe_pretrained
@@ -81,6 +82,7 @@ def _shared_state(run: Run) -> dict[str, Any]:
         "phase_periods": saved.phase_periods,
         "step_applied": run.step.gate.finite,
         "data": saved.feed.state_dict() if saved.feed.shared else None,
+        "data_lead": asdict(run.step.source.lead),
         "other_modules": {name: plain_weights(module) for name, module in saved.models.items() if name},
         "frozen": [name for parameter, name in plain_names(saved).items() if not parameter.requires_grad],
         "in_eval_mode": [plain_name(name) for name, module in saved.models.main.named_modules() if not module.training],

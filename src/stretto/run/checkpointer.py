@@ -46,6 +46,7 @@ class Checkpointer:
         self._best: dict[str, float] = {}
         self._kept_by: tuple[str | None, str] = None, policy.mode  # By the run that was resumed, until this one saves.
         self.every = parse_time(policy.every, "Checkpoints.every")
+        self.keep_every = None if policy.keep_every is None else parse_time(policy.keep_every, "Checkpoints.keep_every")
         self.resumed_from: Place | None = None
         if run.saved.feed is not None:
             run.saved.feed.keep_state = True
@@ -93,7 +94,7 @@ class Checkpointer:
         scores = self._best | {"now": results[metric]}
         return math.isfinite(results[metric]) and best_of(scores, self._policy.mode) == "now"
 
-    def save(self, results: Mapping[str, float] | None) -> None:
+    def save(self, results: Mapping[str, float] | None, milestone: bool = False) -> None:
         """Copy the state now and write it in the background. `results` are those of an evaluation at this step."""
         run = self._run
         self._writer.wait()
@@ -103,6 +104,7 @@ class Checkpointer:
         metrics = {name: value for name, value in (results or {}).items() if math.isfinite(value)}
         frozen = self._writer.frozen and self._in_store(lambda: untouched(self._writer.frozen, self._store.folder))
         staged = stage(run, self._memory, frozen)
+        staged.is_milestone = milestone
         self._kept_by = None, self._policy.mode
         self._writer.start(staged, run.saved.clock.timer.counts.batch, metrics)
 

@@ -74,7 +74,9 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
     if settings.evaluates:
         clock.check(settings.eval_interval, "eval_interval", continuous=False)
     if settings.run_dir is not None:
-        clock.check(parse_time(settings.checkpoints.every, "Checkpoints.every"), "Checkpoints.every", continuous=False)
+        for name in ("every", "keep_every"):
+            if (period := getattr(settings.checkpoints, name)) is not None:
+                clock.check(parse_time(period, f"Checkpoints.{name}"), f"Checkpoints.{name}", continuous=False)
         losses = [f"{phase.name}/loss" for phase in settings.phases] or ["loss"]
         results = [
             f"{prefix}/{name}" for prefix in eval_feeds for name in (*losses * settings.eval_loss, *settings.metrics)

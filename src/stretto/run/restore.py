@@ -1,5 +1,6 @@
 """Puts a checkpoint's state into a run. `capture.py` is its mirror."""
 
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -21,9 +22,13 @@ from stretto.run.experiment import warn_of_changes
 from stretto.run.run import PendingWork, Run
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
+from stretto.step.batches import Lead
+
+_RESET_SETTINGS = {"optimizer": r"optimizers", "schedule": r"schedulers|optimizers\S*\.lr:"}
+"""How the changes begin that each reset is there to make."""
 
 
-def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
+def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collection[str] = ()) -> None:
     """Carry on from `checkpoint`. A Trainer that has no optimizers takes what evaluation and export need."""
     saved, topology = run.saved, run.parallel.topology
     model = saved.models.main
@@ -31,8 +36,12 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
     weights = check_weights(model, checkpoint.read("weights", tensors), checkpoint.place)
     stored = checkpoint.read("training", tensors)
     changes = guarded_changes(stored["settings"], run.around.description) if saved.optimizers else {}
-    if changes and not allow_changes:
-        lines = "".join(f"\n  {line}" for lines in changes.values() for line in lines)
+    meant = [pattern for name, pattern in _RESET_SETTINGS.items() if name in reset]
+    unmeant = [line for lines in changes.values() for line in lines if not any(re.match(each, line) for each in meant)]
+    if "schedule" in reset:
+        changes.setdefault("schedulers", [])
+    if unmeant and not allow_changes:
+        lines = "".join(f"\n  {line}" for line in unmeant)
         raise CheckpointError(
             f"The settings differ from those that '{checkpoint.place}' was saved with:{lines}\n"
             "For a new experiment, choose a new run_dir; Checkpoints(weights_from=...) begins one from these weights. "
@@ -51,10 +60,12 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
         same_processes = checkpoint.manifest.processes == topology.size
         own = checkpoint.read_own(topology.rank) if same_processes else None
         _restore_what_algorithms_own(run, stored, changes)
-        _restore_position(run, stored, own)
-        _restore_optimizers(run, stored, changes)
+        _restore_position(run, stored, own, "data" in reset)
+        if "optimizer" not in reset:
+            _restore_optimizers(run, stored, changes)
         _restore_loose_tensors(saved, stored, changes)
-        _restore_rates_and_scale(run, stored, changes)
+        _restore_rates(run, stored, changes, reset)
+        _restore_scale(run, stored)
         _restore_randomness(saved, stored, own, changes)
         run.log.load_state_dict(stored["log"])
         _restore_pending_work(run, stored, changes)
@@ -66,7 +77,9 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
     if run.files is not None:
         run.files.length = stored["metrics_bytes"]
     if saved.optimizers and "experiment" in stored and topology.rank == 0:
-        warn_of_changes(stored["experiment"], run.as_built.experiment, checkpoint.place)
+        present = run.as_built.experiment
+        new_data = {"train_dataloader": present["train_dataloader"]} if "data" in reset else {}
+        warn_of_changes(stored["experiment"] | new_data, present, checkpoint.place)
 
 
 def _restore_compiled_shapes(run: Run, own: Mapping[str, Any]) -> None:
@@ -106,13 +119,13 @@ def _restore_what_algorithms_own(run: Run, stored: Mapping[str, Any], changes: C
             module.training = plain_name(name) not in in_eval_mode
 
 
-def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any] | None) -> None:
-    saved = run.saved
+def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any] | None, new_data: bool) -> None:
+    saved, source, counts = run.saved, run.step.source, run.saved.clock.timer.counts
     assert saved.feed is not None
     position = stored["data"] or (own and own["data"])
-    if position:
+    if position and not new_data:
         saved.feed.load_state_dict(position)
-    elif stored["in_epoch"]:
+    elif stored["in_epoch"] and not new_data:
         raise CheckpointError(
             f"The run was saved in mid-epoch by {stored['settings']['world_size']} process(es), each with an iterable "
             f"of its own, and those positions can't be shared out among {run.parallel.topology.size}. Resume with "
@@ -120,9 +133,12 @@ def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any
         )
     saved.in_epoch, saved.in_iteration = stored["in_epoch"], stored["in_iteration"]
     saved.phase_periods = dict(stored.get("phase_periods", {}))
-    run.step.source.forget_batch()
-    run.step.source.measure_epoch()
+    source.lead = Lead(**stored.get("data_lead", {}))
+    source.forget_batch()
+    source.measure_epoch()
     saved.clock.load_state_dict(stored["clock"])
+    if new_data:  # An epoch that is under way goes on until the new data ends.
+        saved.in_epoch, source.lead, saved.clock.extra_steps = False, Lead(epochs=-counts.epoch), counts.batch_in_epoch
 
 
 def _restore_pending_work(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
@@ -220,10 +236,14 @@ def _has_new_rates(run: Run, stored: Mapping[str, Any]) -> bool:
     return before != now
 
 
-def _restore_rates_and_scale(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
+def _restore_rates(run: Run, stored: Mapping[str, Any], changes: Collection[str], reset: Collection[str]) -> None:
     saved, counts = run.saved, run.saved.clock.timer.counts
     rates = run.step.rates
-    if _is_rescheduled(run, stored, changes):
+    if "schedule" in reset:
+        rates.count_from(stored["timer"])
+        return
+    rates.load_origin(stored["schedulers"])
+    if "optimizer" in reset or _is_rescheduled(run, stored, changes):
         rates.catch_up(counts.batch, counts.epoch)
         if not _has_new_rates(run, stored):
             rates.keep_plateaus(stored["schedulers"])
@@ -233,7 +253,10 @@ def _restore_rates_and_scale(run: Run, stored: Mapping[str, Any], changes: Colle
         for attributes, entry in zip(run.as_built.schedulers, stored.get("scheduler_attributes", ()), strict=False):
             attributes.restore(entry, portable)
         rates.follow_functions()
-    scaler = stored["scaler"]
+
+
+def _restore_scale(run: Run, stored: Mapping[str, Any]) -> None:
+    saved, scaler = run.saved, stored["scaler"]
     if (stored["current_settings"]["precision"] == "fp16") != saved.scaler.scaling:
         scaler = saved.scaler.state_dict() | {"skipped_steps": scaler["skipped_steps"]}
     saved.scaler.load_state_dict(scaler)

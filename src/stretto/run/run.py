@@ -22,6 +22,7 @@ class Intervals(NamedTuple):
     evaluation: Interval
     logging: Interval
     saving: Interval | None
+    milestones: Interval | None
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +45,7 @@ class PendingWork:
     rates_stepped: bool = False
     logged: bool = False
     save_due: bool = False
+    is_milestone: bool = False
     postponed: bool = False
 
 

@@ -34,7 +34,7 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
             if argument == "weights_from":
                 load_weights(model, check_weights(model, checkpoint.read(checkpoint.evaluation_part, tensors), place))
                 return None
-            restore(run, checkpoint, policy.allow_changes)
+            restore(run, checkpoint, policy.allow_changes, policy.reset)
     except DamagedError as error:
         raise CheckpointError(f"{argument}='{place}' is damaged: {error}. Name another checkpoint.") from None
     if run.files is not None:

@@ -12,6 +12,7 @@ from stretto.errors import CheckpointError, ConfigError
 from stretto.schedules import torch_schedulers
 from stretto.schedules.composable import ComposableScheduler
 from stretto.time import Clock
+from stretto.time.since import ClockSince
 
 _Rate = float | Tensor
 
@@ -162,7 +163,7 @@ class LearningRates:
         self, schedulers: Sequence[ComposableScheduler], optimizers: Sequence[Optimizer], clock: Clock
     ) -> None:
         self._schedulers = tuple(schedulers)
-        self._clock = clock
+        self._clock = self._whole_clock = clock
         self._pure = [each for each in schedulers if each.interval is None]
         self._adapted = [_Adapted(each, each.scheduler) for each in schedulers if each.interval is not None]
         tracks = (_Track(optimizer, self._adapted) for optimizer in optimizers)
@@ -201,6 +202,8 @@ class LearningRates:
     def apply(self) -> None:
         """Set every group's rate for the coming update."""
         multiplier, clock = 1.0, self._clock
+        if type(clock) is ClockSince:
+            clock.follow()
         for wrapper in self._pure:
             multiplier *= wrapper.multiplier(clock)
         for track in self._tracks:
@@ -216,8 +219,22 @@ class LearningRates:
         for track in self._tracks:
             track.step(epoch_ended)
 
+    def count_from(self, origin: Mapping[str, Any] | None) -> None:
+        """Have the schedules begin at `origin`, a timer's `state_dict`, or with None at the start of the run."""
+        self._clock = self._whole_clock if origin is None else ClockSince(self._whole_clock, origin)
+        for wrapper in self._schedulers if origin is not None else ():
+            wrapper.check(self._clock)
+
+    def load_origin(self, state: Mapping[str, Any]) -> None:
+        """Restore the part of `state_dict` that says where the schedules began, which holds for any schedulers."""
+        self.count_from(state["since"]["origin"] if "since" in state else None)
+        if "since" in state:
+            self._clock.load_state_dict(state["since"])
+
     def catch_up(self, batches: int, epochs: int) -> None:
         """Bring torch schedulers that are new to a resumed run to where they would be had they been there all along."""
+        if type(self._clock) is ClockSince:
+            batches, epochs = batches - self._clock.origin.counts.batch, epochs - self._clock.origin.counts.epoch
         for index in range(batches if self._adapted else 0):
             for track in self._tracks:
                 track.step(epoch_ended=index < epochs)
@@ -248,7 +265,8 @@ class LearningRates:
         """The state of torch's schedulers, as plain data. Pure schedules have none."""
         schedulers = [each.state_dict() for each in self._adapted]
         rates = [track.rates for track in self._tracks if track.adapted]
-        return {"schedulers": torch_schedulers.to_plain(schedulers), "rates": torch_schedulers.to_plain(rates)}
+        since = {"since": self._clock.state_dict()} if type(self._clock) is ClockSince else {}
+        return {"schedulers": torch_schedulers.to_plain(schedulers), "rates": torch_schedulers.to_plain(rates), **since}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore `state_dict`. Cycled momentum is in the optimizer's own state."""

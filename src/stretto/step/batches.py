@@ -1,6 +1,7 @@
 """Draws batches from the loader and brings them to the device, in agreement with the other processes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -34,6 +35,17 @@ class Drawn(NamedTuple):
     ends_epoch: bool
     seconds: float | None = None
     collated: Collated | None = None
+
+
+@dataclass(slots=True)
+class Lead:
+    """How far the data is ahead of the clock.
+
+    Attributes:
+        epochs: The number of the data's epoch, less that of the clock's.
+    """
+
+    epochs: int = 0
 
 
 class Filler:
@@ -84,6 +96,7 @@ class BatchSource:
         self._unfinished: Drawn | None = None  # After an exception, the next `fit` begins with it.
         self._agreed: Drawn | None = None
         self.filler = Filler(parallel)
+        self.lead = Lead()
         self.finished: Drawn | None = None
         self.is_dropped = False
         self.partly_trained = False
@@ -110,8 +123,9 @@ class BatchSource:
         self._clock.steps_per_epoch = _longest(lengths)
 
     def start_epoch(self) -> None:
-        feed = self.feed
-        feed.start_epoch(self._clock.timer.counts.epoch)
+        feed, counts = self.feed, self._clock.timer.counts
+        feed.start_epoch(counts.epoch + self.lead.epochs)
+        self._clock.extra_steps = counts.batch_in_epoch
         exhausted, lengths = self._channel.exchange([feed.exhausted, _as_number(feed.steps_per_epoch)])
         if all(exhausted):
             raise DataError(feed.why_empty())

@@ -37,6 +37,7 @@ class Clock:
         self.max_duration = max_duration  # This and steps_per_epoch may be assigned at any time.
         self.iteration_length = iteration_length
         self.steps_per_epoch: int | None = None
+        self.extra_steps = 0  # How many more steps this epoch has than its data has batches, if the two have parted.
         self.uses_tokens: list[str] = []  # The checked arguments that need batches with tokens.
         self._counts = timer.counts
         self._starts: set[Time] = set()
@@ -186,12 +187,12 @@ class Clock:
     def state_dict(self) -> dict[str, Any]:
         """Where the watched spans started. The timer and `max_duration` are saved by their owners."""
         marks = [[str(unit), value, dict(mark)] for (unit, value), mark in sorted(self._marks.items())]
-        return {"marks": marks, "previous": self._previous and dict(self._previous)}
+        return {"marks": marks, "previous": self._previous and dict(self._previous), "extra_steps": self.extra_steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._marks = {(unit, value): dict(mark) for unit, value, mark in state["marks"]}
         self._previous = state["previous"] and dict(state["previous"])
-        self._watching = bool(self._starts)
+        self._watching, self.extra_steps = bool(self._starts), state.get("extra_steps", 0)
 
     def _done(self, unit: TimeUnit) -> tuple[float, int]:
         """The position in `unit`, as a numerator and a denominator."""
@@ -202,7 +203,7 @@ class Clock:
             steps = self.steps_per_epoch
             if not steps:
                 return counts.epoch, 1
-            step = counts.batch_in_epoch
+            step, steps = counts.batch_in_epoch, max(steps + self.extra_steps, 1)
             return counts.epoch * steps + (step if step < steps else steps), steps
         if unit is _DURATION:
             budget = self._budget()
