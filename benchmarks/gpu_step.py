@@ -1,8 +1,8 @@
 """Stretto's step on a GPU over the hand-written loop's: with no option, with replay, and with the best options.
 
 A workload's contenders are built once, stay in memory together and take turns. Start-up is building and warming up; set
-TORCHINDUCTOR_CACHE_DIR to an empty folder for a cold cache. `--tiny` only tries the script: on a CPU, and uncompiled.
-It ends with status 1 if a contender fails. A target that is missed is reported, and is no failure.
+TORCHINDUCTOR_CACHE_DIR to an empty folder for a cold cache. `--tiny` tries the script on a CPU, uncompiled, and
+its figures mean nothing. It ends with status 1 if a contender fails. A missed target is reported, and is no failure.
 """
 
 import argparse

@@ -2,6 +2,7 @@ import copy
 import itertools
 import random
 import threading
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +12,9 @@ from torch.nn import functional as F
 
 from stretto import Access, Algorithm, Chain, ConfigError, Event, NonFiniteError, Precision, Trainer
 from stretto.algorithms import ChannelsLast, GradientClipping, LabelSmoothing
-from stretto.tuning import find_fastest, timing
+from stretto.tuning import fastest, find_fastest, timing
 from stretto.tuning.speed_options import worth_trying
+from tests.replay.stand_in import install
 from tests.support import batches, mlp
 
 
@@ -145,6 +147,14 @@ def test_a_stream_that_cannot_be_copied_gives_each_trial_the_same_batches_and_is
 
     found = search(job(lambda _: 1, model=mlp(), train_dataloader=(stream := Stream())), "bf16")
     assert "0.00%" in row(found, "OneDNNLinear") and stream.position == 0
+
+
+def test_a_replayed_trial_gives_the_plain_losses(monkeypatch):
+    install(monkeypatch, counts := Counter())
+    monkeypatch.setattr(fastest, "worth_trying", lambda *_: ["replay"])
+    found = search(job(lambda _: 1))
+    assert row(found, "replay=True").endswith("0.00% no clear gain") and "warned" not in found.report
+    assert counts["replays"] > 12
 
 
 def test_the_options_suit_the_device_and_the_model_and_leave_out_what_the_job_has():
