@@ -105,6 +105,11 @@ def attributes_restored(roots: Iterable[nn.Module]) -> Iterator[None]:
                 holder.update(before)
 
 
+def is_cache(value: Any) -> bool:
+    """Whether it is a Hugging Face cache of keys and values."""
+    return hasattr(value, "get_seq_length")
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm)
 

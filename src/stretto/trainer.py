@@ -27,6 +27,7 @@ from stretto.run.settings import (
     Settings,
     checked_checkpoints,
     checked_companions,
+    checked_compile,
     checked_config,
     checked_evaluators,
     checked_loss_over,
@@ -81,7 +82,8 @@ class Trainer:
         seed: Fixes data order, augmentation, dropout and plug-in randomness.
         device: `"auto"` takes CUDA, else MPS, else the CPU.
         parallel: How the processes of `torchrun` share the model: `"ddp"`, the default, or `"fsdp"`.
-        compile: Whether to compile the forward pass and the loss with torch.compile.
+        compile: Whether to compile the forward pass and the loss with torch.compile. `"blocks"` compiles each
+            repeated block once, which starts far sooner on a deep model.
         replay: Whether to record the step as CUDA graphs, once for each shape of batch, and replay it.
         iteration_length: Groups epochs or tokens into iterations.
         log_interval: How often metrics are read from the device and written.
@@ -119,7 +121,7 @@ class Trainer:
         seed: int = 0,
         device: str | torch.device = "auto",
         parallel: Literal["auto", "ddp", "fsdp"] | DDP | FSDP = "auto",
-        compile: bool = False,
+        compile: bool | Literal["blocks"] = False,
         replay: bool = False,
         iteration_length: TimeLike | None = None,
         log_interval: TimeLike = "10ba",
@@ -154,7 +156,7 @@ class Trainer:
             seed=checked_seed(seed),
             device=device,
             parallel=as_options(parallel),
-            compile=flag(compile, "compile"),
+            compile=checked_compile(compile),
             replay=flag(replay, "replay"),
             iteration_length=None if iteration_length is None else parse_time(iteration_length, "iteration_length"),
             log_interval=parse_time(log_interval, "log_interval"),

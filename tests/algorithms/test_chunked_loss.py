@@ -115,7 +115,7 @@ def test_the_loss_and_its_gradients_are_torchs_with_no_tensor_larger_than_a_chun
     with Largest() as largest:
         found = gradients(model, LOSSES[name](model(inputs), targets))
     torch.testing.assert_close(found, gradients(reference, LOSSES[name](reference(inputs), targets)), equal_nan=True)
-    assert largest.elements <= targets.numel() * CLASSES / 16
+    assert largest.elements <= targets.numel() * CLASSES / 8
 
 
 def test_the_head_keeps_the_precision_that_it_was_called_in():

@@ -1,14 +1,18 @@
 import warnings
+from collections import Counter
 
 import pytest
 import torch
 from torch.optim import SGD, Adagrad, AdamW, Optimizer
 
-from stretto import NonFiniteError
+from stretto import Access, Event, NonFiniteError
 from stretto.models import whole_weights
+from stretto.optim import half_weights, kernels
+from stretto.optim.fused import FusedStep
 from stretto.schedules import Cosine
 from tests.processes import outcomes_on
-from tests.support import assert_same_bits, batches, make_trainer, mlp
+from tests.replay.stand_in import install
+from tests.support import Do, assert_same_bits, batches, make_trainer, mlp
 
 
 class Signs(Optimizer):
@@ -104,3 +108,53 @@ def test_frozen_half_weights_get_no_warning(dtype):
     model = mlp()
     model[0].to(dtype).requires_grad_(False)
     assert said_by(make_trainer(model, optimizers=AdamW(model.parameters(), lr=2e-5), precision="bf16")) == []
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def fusing_bf16(request, monkeypatch):
+    """A device on which bf16 weights take the fused path. The CPU's Adam kernel is sound."""
+    if request.param == "cpu":
+        monkeypatch.setattr(kernels, "dtypes_on", lambda device: (torch.float32, torch.bfloat16))
+    return request.param
+
+
+class Mixed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+        self.layers[0].bfloat16()
+
+    def forward(self, inputs):
+        return self.layers[1:](self.layers[0](inputs.bfloat16()).float())
+
+
+@pytest.mark.filterwarnings("ignore:Discarded step")
+def test_a_group_of_two_types_is_fused_and_gated_and_gets_torchs_own_bits(fusing_bf16, monkeypatch):
+    data, reference = batches(), Mixed().to(fusing_bf16)
+    optimizer = AdamW(reference.parameters(), lr=0.05, fused=True)
+    for inputs, targets in data:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(reference(inputs.to(fusing_bf16)), targets.to(fusing_bf16)).backward()
+        optimizer.step()
+    monkeypatch.setattr(FusedStep, "own_step", lambda self: pytest.fail("It left the fused path."))
+    data.insert(2, (data[0][0] * torch.nan, data[0][1]))
+    options = {"optimizers": lambda model: AdamW(model.parameters(), lr=0.05), "device": fusing_bf16}
+    make_trainer(model := Mixed(), train_dataloader=data, **options).fit()
+    assert_same_bits(model, reference)
+
+
+@pytest.mark.parametrize("replay", [False, True])
+def test_fused_updates_that_round_away_are_still_reported(fusing_bf16, replay, monkeypatch):
+    if fusing_bf16 == "cpu":
+        install(monkeypatch, Counter())
+
+    def shrink(state):  # Only after the update has been recorded.
+        if state.step == 9:
+            state.optimizers[0].param_groups[0]["eps"] = 1e4
+
+    options = {"device": fusing_bf16, "replay": replay, "max_duration": "20ba"}
+    options["algorithms"] = [Do(Event.BATCH_START, Access(writes={"optimizer.eps"}), shrink)]
+    trainer = trainer_in(torch.bfloat16, lambda model: AdamW(model.parameters(), lr=0.05, weight_decay=0), **options)
+    monkeypatch.setattr(half_weights, "drops_small_updates", lambda *_: True)
+    (said,) = said_by(trainer)
+    assert "round away" in said

@@ -144,7 +144,7 @@ class ChunkedLoss(Algorithm):
     access = {Event.INIT: Access(writes={"architecture"})}
     role = "smooth"
 
-    def __init__(self, head: str | None = None, chunks: int = 16) -> None:
+    def __init__(self, head: str | None = None, chunks: int = 8) -> None:
         if head is not None and not isinstance(head, str):
             raise ConfigError(
                 f"ChunkedLoss's head is a layer's name, such as \"lm_head\", not a {type(head).__name__}."

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stretto.functional.submodules import Selection, inside, report, select
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
-from stretto.modules import CONVOLUTIONS
+from stretto.modules import CONVOLUTIONS, is_cache
 
 # One layer each, even when it holds a gate or a parametrization.
 _LAYERS = (nn.Linear, *CONVOLUTIONS, nn.BatchNorm2d, nn.SyncBatchNorm)
@@ -90,11 +90,11 @@ class _Checkpointed(Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]
-        caches = list(filter(_is_cache, values))
+        caches = list(filter(is_cache, values))
         if not (self.module.training and torch.is_grad_enabled()) or any(map(self._has_history, caches)):
             return self.inner(*args, **kwargs)
         # A second run would append to a cache again, so the block gets none, as under Hugging Face's own switch.
-        values = [None if _is_cache(value) else value for value in values]
+        values = [None if is_cache(value) else value for value in values]
         # All by position: only there does torch check tensors for writes in place, and learn whose generator to replay.
         return _recomputed(partial(self._call, len(args), list(kwargs)), [self.module], *values)
 
@@ -104,11 +104,6 @@ class _Checkpointed(Wrapper):
     def _has_history(self, cache: Any) -> bool:
         indices = (getattr(each, "layer_idx", None) for each in self.module.modules())
         return bool(cache.get_seq_length(next((index for index in indices if index is not None), 0)))
-
-
-def _is_cache(value: Any) -> bool:
-    """Whether it is a Hugging Face cache of keys and values."""
-    return hasattr(value, "get_seq_length")
 
 
 class _Segmented(Wrapper):

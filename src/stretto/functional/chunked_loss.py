@@ -28,7 +28,7 @@ from stretto.parallel.shards import is_sharded
 _Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
 
-def apply_chunked_loss(model: nn.Module, head: str | None = None, chunks: int = 16) -> None:
+def apply_chunked_loss(model: nn.Module, head: str | None = None, chunks: int = 8) -> None:
     """In training mode, put off the last linear layer until the cross-entropy, and run both on a chunk at a time.
 
     Each chunk is computed again in the backward pass. In eval mode the logits are an ordinary tensor.
@@ -335,7 +335,9 @@ class DeferredLogits:
 
 
 pytree.register_pytree_node(
-    DeferredLogits, lambda each: ([each.hidden], each.recipe), lambda values, recipe: DeferredLogits(*values, recipe)
+    DeferredLogits,
+    lambda each: ([each.hidden], each.recipe),
+    lambda values, recipe: DeferredLogits(next(iter(values)), recipe),
 )
 
 

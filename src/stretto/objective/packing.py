@@ -7,7 +7,7 @@ by default a call makes a cache.
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +28,21 @@ def documents_apart(models: Iterable[nn.Module]) -> Iterator[None]:
             if "use_cache" in names and not any(type(each) is _NoCache for each in module._forward_pre_hooks.values()):
                 hooks.enter_context(module.register_forward_pre_hook(_NoCache(names, warned), with_kwargs=True))
         yield
+
+
+def without_cache(model: Any) -> AbstractContextManager[Any]:
+    """Inside it, a call of a Hugging Face model, or of its PEFT wrapper, makes no cache that it did not ask for."""
+    if "use_cache" not in _arguments(model.get_base_model() if hasattr(model, "get_base_model") else model):
+        return nullcontext()
+    return model.register_forward_pre_hook(_drop_cache, with_kwargs=True)  # type: ignore[no-any-return]
+
+
+def _drop_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = {name for name, value in kwargs.items() if value is not None}
+    may_be_packed = "position_ids" in given and "attention_mask" not in given  # That is for `_NoCache` to decide.
+    if len(args) > 1 or may_be_packed or given & {"use_cache", *_CACHES}:
+        return None
+    return args, {**kwargs, "use_cache": False}
 
 
 def _arguments(module: nn.Module) -> tuple[str, ...]:

@@ -14,11 +14,15 @@ from stretto.parallel.shards import is_sharded, local
 
 @dataclass(slots=True, eq=False)
 class Bucket:
-    """The parameters of one group that have gradients. `arguments` is None if the kernel cannot take them."""
+    """The parameters of one group that have gradients.
+
+    Attributes:
+        calls: For each dtype, the places of its parameters and the kernel's arguments. None if it cannot take them.
+    """
 
     parameters: list[Tensor]
     slots: tuple[str, ...]
-    arguments: Arguments | None = None
+    calls: list[tuple[list[int], Arguments]] | None = None
     counter: Tensor | None = None
     sharded: bool = False
 
@@ -55,15 +59,17 @@ class FusedStep:
             if len(gradients) < len(parameters):
                 parameters = [parameter for parameter in parameters if parameter.grad is not None]
             bucket = self._cached_bucket(kernel, index, group, parameters)
-            if bucket.arguments is None:
+            if bucket.calls is None:
                 return False
             if bucket.sharded:
                 gradients = list(map(local, gradients))
-            calls.append((group, bucket.arguments, bucket.counter, gradients))
-        for group, arguments, counter, gradients in calls:
+            calls.append((group, bucket.calls, bucket.counter, gradients))
+        for group, by_dtype, counter, gradients in calls:
             if counter is not None:
                 counter.add_(finite)
-            kernel.call(group, arguments, gradients, found_inf)
+            for places, arguments in by_dtype:
+                own = gradients if len(by_dtype) == 1 else [gradients[place] for place in places]
+                kernel.call(group, arguments, own, found_inf)
         return True
 
     def _usable_kernel(self) -> Kernel | None:
@@ -112,16 +118,18 @@ class FusedStep:
                 if state.get(slot) is None:
                     state[slot] = torch.full_like(parameter, kernels.initial_value(self.optimizer, slot))
                 state[slot] = laid_out_like(parameter, state[slot])
-        steps = [state["step"] for state in states] if counts_steps else []
-        tensors = [[local(state[slot]) for state in states] for slot in slots]
-        arguments = Arguments(list(map(local, parameters)), tensors, steps)
-        return Bucket(parameters, slots, arguments, counter, any(map(is_sharded, parameters)))
+        calls = []
+        for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
+            places = [place for place, parameter in enumerate(parameters) if parameter.dtype is dtype]
+            steps = [states[place]["step"] for place in places] if counts_steps else []
+            tensors = [[local(states[place][slot]) for place in places] for slot in slots]
+            calls.append((places, Arguments([local(parameters[place]) for place in places], tensors, steps)))
+        return Bucket(parameters, slots, calls, counter, any(map(is_sharded, parameters)))
 
     def _fits(self, parameter: Tensor) -> bool:
-        # Only fp32: on the CPU, fused SGD silently skips most elements of a half-precision parameter.
         return (
             type(parameter) in (torch.nn.Parameter, Tensor)
-            and parameter.dtype is torch.float32
+            and parameter.dtype in kernels.dtypes_on(self._device)
             and parameter.device == self._device
             and parameter.layout is torch.strided
             and torch.empty_like(parameter, device="meta").stride() == parameter.stride()

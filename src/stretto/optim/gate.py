@@ -59,7 +59,7 @@ class Gate:
         device = parallel.device
         self._models, self.scaler, self._parallel, self._late_writes = models, scaler, parallel, late_writes
         self._steps = {optimizer: FusedStep(optimizer, device) for optimizer in optimizers}
-        self._own_steps = {step: HalfWeights(step, parallel.channel) for step in self._steps.values()}
+        self._half_weights = {each: HalfWeights(step, parallel.channel) for each, step in self._steps.items()}
         self._with_closure = set(filter(needs_closure, optimizers))
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         self._limits: dict[torch.dtype, Tensor] = {}
@@ -150,12 +150,19 @@ class Gate:
         self.scaler.advance(found_inf)
         return found_inf
 
+    def sample_half_weights(self, optimizers: Sequence[Optimizer]) -> None:
+        """Before `update`, which may be a replay: note a few weights now and then, for `finish_update` to compare."""
+        for optimizer in optimizers:
+            self._half_weights[optimizer].sample_if_due()
+
     def finish_update(self, own_step: Callable[[FusedStep], None]) -> None:
         """Let the optimizers that are off the fused path make their steps, which takes the one host read."""
         if self._unfused and self.finite:
             with torch.no_grad():
                 for step in self._unfused:
-                    self._own_steps[step].update(self.parameters, own_step)
+                    self._half_weights[step.optimizer].update(self.parameters, own_step)
+        for each in self._half_weights.values():
+            each.check_samples(self.parameters, self.finite)
 
     def verdict(self) -> Verdict:
         return Verdict(self.finite, self._norm, self._is_open, self._unfused)

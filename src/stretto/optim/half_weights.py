@@ -24,23 +24,33 @@ _Group = dict[str, Any]
 
 
 class HalfWeights:
-    """Makes one optimizer's own steps, which is how all half-precision weights are updated."""
+    """Watches one optimizer. It also makes that one's own steps, which is how all float16 weights are updated."""
 
     def __init__(self, step: FusedStep, channel: Channel) -> None:
         self._step, self._channel = step, channel
         self._base_rates = [float(group.get("initial_lr", _rate(group))) for group in step.optimizer.param_groups]
-        self._updates = 0
+        self._updates = self._steps = 0
+        self._sampled: list[tuple[_Group, Tensor, Tensor]] = []
         self._next_sample: int | None = 0 if channel.rank == 0 else None
 
     def update(self, named: Mapping[str, Tensor], own_step: Callable[[FusedStep], None]) -> None:
-        sampled = self._samples_if_due()
         if self._updates < _UNDOABLE_UPDATES:
             self._update_or_undo(named, own_step)
         else:
             own_step(self._step)
         self._updates += 1
-        if sampled:
-            self._warn_if_lost(sampled, named)
+
+    def sample_if_due(self) -> None:
+        self._sampled = self._samples_if_due()
+        self._steps += 1
+
+    def check_samples(self, named: Mapping[str, Tensor], applied: Tensor) -> None:
+        """After the update. It reads the device, but only in a step that was sampled."""
+        if self._sampled:
+            sampled, self._sampled = [each for each in self._sampled if each[1].grad is not None], []
+            if sampled and applied:
+                with torch.no_grad():
+                    self._warn_if_lost(sampled, named)
 
     def _update_or_undo(self, named: Mapping[str, Tensor], own_step: Callable[[FusedStep], None]) -> None:
         """In float16 Adam's eps and its squared gradients are 0, so its very first update divides by zero."""
@@ -63,12 +73,12 @@ class HalfWeights:
 
     def _samples_if_due(self) -> list[tuple[_Group, Tensor, Tensor]]:
         """At growing intervals. Only near the base rate, since a warm-up's first updates are meant to be negligible."""
-        if self._next_sample is None or self._updates < self._next_sample:
+        if self._next_sample is None or self._steps < self._next_sample:
             return []
         groups = list(zip(self._step.optimizer.param_groups, self._base_rates, strict=False))
         at_rate = [group for group, base in groups if base and _rate(group) >= base / 2]
-        half = [(group, each) for group in at_rate for each in group["params"] if _trains(each, *_HALF)]
-        self._next_sample = self._updates + 1 + self._updates // (1 if half else 8)
+        half = [(group, each) for group in at_rate for each in group["params"] if _may_train_in_half(each)]
+        self._next_sample = self._steps + 1 + self._steps // (1 if half else 8)
         return [(group, each, _sample(each).clone()) for group, each in half]
 
     def _warn_if_lost(self, sampled: list[tuple[_Group, Tensor, Tensor]], named: Mapping[str, Tensor]) -> None:
@@ -141,6 +151,10 @@ def _name(parameter: Tensor, named: Mapping[str, Tensor]) -> str:
 
 def _rate(group: _Group) -> float:
     return 1.0 if group.get("lr") is None else float(group["lr"])
+
+
+def _may_train_in_half(parameter: Tensor) -> bool:
+    return parameter.dtype in _HALF and parameter.requires_grad and not nn.parameter.is_lazy(parameter)
 
 
 def _trains(parameter: Tensor, *dtypes: torch.dtype) -> bool:

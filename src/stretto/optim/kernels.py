@@ -113,6 +113,15 @@ def kernel_for(optimizer: Optimizer, device: torch.device) -> Kernel | None:
     return kernel
 
 
+def dtypes_on(device: torch.device) -> tuple[torch.dtype, ...]:
+    """The types of the parameters that the kernels are given.
+
+    On the CPU, fused SGD silently skips most elements of a half-precision one. An update of a float16 one can overflow,
+    and must be undoable.
+    """
+    return (torch.float32, torch.bfloat16) if device.type == "cuda" else (torch.float32,)
+
+
 def wants_own_step(group: Group) -> bool:
     """Whether the user chose an implementation, or an option that the kernels lack."""
     return group["fused"] is False or group["foreach"] is not None or bool(group["differentiable"])

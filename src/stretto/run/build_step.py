@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from stretto.access import BATCH_KEYS
@@ -23,9 +24,11 @@ from stretto.run.settings import Settings
 from stretto.schedules import LearningRates
 from stretto.state import Current, Logger, RunState
 from stretto.step.batches import BatchSource
+from stretto.step.blocks import CompiledBlocks
 from stretto.step.compiled import Calls, CompiledCalls, CompiledModules
 from stretto.step.extra_passes import ExtraPasses
 from stretto.step.gradient_cache import GradientCache
+from stretto.step.host_bound import HostBound
 from stretto.step.inputs import Backpropagate, StepPhase, StepResult
 from stretto.step.preparing import Preparer
 from stretto.step.repeats import Closure, FinerSplits, Recomputable, Rewinder, keeping_buffers, on_copies_of_batch
@@ -89,7 +92,12 @@ def build_step(
         batch_loss=batch_loss,
         fire=plugins.fire,
         report=partial(_report, log, check),
+        host_bound=HostBound(_mark_on(parallel.device), current, note, settings.replay),
     )
+
+
+def _mark_on(device: torch.device) -> torch.Event | None:
+    return torch.Event(device) if device.type == "cuda" else None
 
 
 def _runner(parts: StepParts, phases: Sequence[StepPhase], update: Update, repeats: bool) -> Runner:
@@ -106,6 +114,8 @@ def _calls(parts: StepParts, objective: Objective) -> Calls:
         return Calls(objective)
     eager = ExtraPasses(parts.current, parts.saved, parts.parallel)
     arguments = objective, parts.saved, parts.plugins, parts.parallel, eager, parts.settings.replay
+    if parts.settings.compile == "blocks":
+        return CompiledBlocks(*arguments)
     if isinstance(objective, FunctionObjective):
         return CompiledModules(callable_modules(parts.saved.models), *arguments)
     return CompiledCalls(*arguments)

@@ -55,7 +55,7 @@ class Settings:
     seed: int
     device: torch.device
     parallel: DDP | FSDP
-    compile: bool
+    compile: bool | Literal["blocks"]
     replay: bool
     iteration_length: Time | None
     log_interval: Time
@@ -183,3 +183,9 @@ def checked_model(model: Any, argument: str = "model") -> nn.Module:
             'model.to_empty(device="cpu") and then initialise or load its weights.'
         )
     return module.module if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else module
+
+
+def checked_compile(value: Any) -> bool | Literal["blocks"]:
+    if not isinstance(value, bool) and value != "blocks":
+        raise ConfigError(f'compile must be True or False, or "blocks", but got {value!r}.')
+    return value if isinstance(value, bool) else "blocks"

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from stretto.data import WeightedTargets
 from stretto.data.batch import find, map_tensors, tensors_in
+from stretto.data.spec import Count
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
 from stretto.modules import call_uncompiled, called_through, is_compiled
 from stretto.objective.objective import Objective
@@ -146,14 +147,10 @@ class CompiledCalls(Calls):
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         """A microbatch's outputs. Where the loss is a part of the same graph, it is kept for `loss`."""
-        objective, counting, self._loss = self._objective, self._objective.counting, None
-        counts = [each.count for each in (microbatch.terms or {}).values()]
-        if self._shapes is None or any(map(is_known_empty, counts)):
-            return objective.forward(batch)
-        # The weights of mixed targets are numbers that change with every batch, and would be compiled every time.
-        self._weighted = type(find(batch, "targets")) is WeightedTargets
-        may_be_empty = any(isinstance(each, Tensor) for each in counts) and not counting.safe_when_empty
-        if self._between or self._weighted or counting.uses_means or may_be_empty:
+        self._loss = None
+        if self._shapes is None or any(map(is_known_empty, _counts(microbatch))):
+            return self._objective.forward(batch)
+        if not self._can_compile_loss(microbatch, batch) or self._between:
             return self._run(_forward, batch)
         outputs, self._loss = self._run(_forward_and_loss, batch)
         return outputs
@@ -177,6 +174,14 @@ class CompiledCalls(Calls):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._policy.load_state_dict(state)
+
+    def _can_compile_loss(self, microbatch: Microbatch, batch: Any) -> bool:
+        counting, counts = self._objective.counting, _counts(microbatch)
+        # The weights of mixed targets are numbers that change with every batch, and would be compiled every time.
+        self._weighted = type(find(batch, "targets")) is WeightedTargets
+        is_unknown = any(isinstance(each, Tensor) for each in counts)
+        may_be_empty = any(map(is_known_empty, counts)) or (is_unknown and not counting.safe_when_empty)
+        return self._shapes is not None and not (self._weighted or counting.uses_means or may_be_empty)
 
     def _run(self, function: Callable[..., Any], batch: Any) -> Any:
         assert self._shapes is not None
@@ -238,9 +243,17 @@ class CompiledModules(CompiledCalls):
         ]
 
     def _call_of(self, module: nn.Module) -> Callable[..., Any]:
-        if (graph := self._graphs.get(key := (self._shapes, module))) is None:
-            graph = self._graphs[key] = dynamo.compile_apart(call_uncompiled, cuda_graphs=False)
-        return partial(graph, module)
+        return partial(self._graph(call_uncompiled, module), module)
+
+    def _graph(self, function: Callable[..., Any], *apart: object) -> Callable[..., Any]:
+        """`function` compiled for this step's shapes, anew for each value of `apart`."""
+        if (graph := self._graphs.get(key := (self._shapes, function, *apart))) is None:
+            graph = self._graphs[key] = dynamo.compile_apart(function, cuda_graphs=False)
+        return graph
+
+
+def _counts(microbatch: Microbatch) -> list[Count]:
+    return [each.count for each in (microbatch.terms or {}).values()]
 
 
 def _forward_and_loss(objective: Objective, batch: Any) -> tuple[Any, Any]:

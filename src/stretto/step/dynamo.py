@@ -1,6 +1,7 @@
 """torch.compile, and what is private about it, wrapped once."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
 
@@ -39,6 +40,14 @@ def compile_apart(function: Any, *, cuda_graphs: bool) -> Callable[..., Any]:
     # Choosing kernels by timing them would round differently from one process to the next, and spoil exact resume.
     options: dict[str, Any] = {"deterministic": True, "triton.cudagraphs": cuda_graphs}
     return torch.compile(copy, dynamic=False, options=options)
+
+
+def with_room_for(users: int) -> AbstractContextManager[Any]:
+    """Inside it, a compiled function that so many share can have as many graphs as they would have had apart."""
+    config = torch._dynamo.config
+    limit = config.recompile_limit * max(users, 1)
+    total = max(limit, config.accumulated_recompile_limit)
+    return config.patch(recompile_limit=limit, accumulated_recompile_limit=total)  # type: ignore[no-any-return]
 
 
 def detached(outputs: Any) -> Any:

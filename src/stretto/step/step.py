@@ -17,6 +17,7 @@ from stretto.schedules import LearningRates
 from stretto.seeding import GlobalGenerators
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
+from stretto.step.host_bound import HostBound
 from stretto.step.inputs import Backpropagate, StepInputs, StepPhase, StepResult
 from stretto.step.preparing import Preparer
 from stretto.step.turns import Turns
@@ -45,6 +46,7 @@ class Step:
     batch_loss: Callable[[Tensor | None], Tensor | None]
     fire: Callable[[Event], None]
     report: Callable[[StepPhase, StepResult], None]
+    host_bound: HostBound
 
     def run(self) -> None:
         """The host's half: it works out all that `learn` needs, and queues what that gives."""
@@ -52,6 +54,7 @@ class Step:
         fire(Event.BATCH_START)
         self.rates.apply()
         current.batch = self.source.draw()
+        self.host_bound.batch_arrived()
         if due := turns.due():
             gate.open()
             if current.batch is not None:  # With several processes, this one's share may be empty.
@@ -69,6 +72,7 @@ class Step:
                 applied.append(gate.finite)
                 fire(Event.AFTER_STEP)
         gate.sum_up(applied)
+        self.host_bound.step_queued()
 
     def _train(self, phase: StepPhase) -> StepResult | None:
         current, gate = self.current, self.gate
@@ -86,6 +90,7 @@ class Step:
         """The device's half, from tensors to tensors: the passes, the screen and the gated update."""
         losses = self.backpropagate(phase, inputs)
         self.current.loss = self.batch_loss(losses.loss)
+        self.gate.sample_half_weights(phase.optimizers)
         found_inf = self.runner.update(phase)
         self.gate.finish_update(partial(self.runner.own_step, phase))
         return StepResult(losses, found_inf)
