@@ -1,4 +1,4 @@
-"""Distil the model that banking77.py exported into a small one, and train the same student alone as the control."""
+"""Distil the model that banking77.py exported into its first layer, and train that student alone as the control."""
 
 import argparse
 from pathlib import Path
@@ -6,13 +6,11 @@ from pathlib import Path
 import banking77
 import torch
 from torch.nn import functional as F
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, BertForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from stretto import Checkpoints, Trainer
 from stretto.algorithms import GradientClipping
 from stretto.schedules import Linear
-
-STUDENT = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 
 
 def distil(model, batch, state):
@@ -28,8 +26,8 @@ def main(arguments=None):
     parser.add_argument("data", type=Path, help="the folder of train.csv and test.csv")
     parser.add_argument("--teacher", default="runs/banking77/best")
     parser.add_argument("--run-dir", type=Path, default=Path("runs/distil"), help="the folder of the two runs")
-    parser.add_argument("--duration", default="2ep")
-    parser.add_argument("--lr", type=float, default=2e-3)
+    parser.add_argument("--duration", default="1ep")
+    parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
@@ -47,8 +45,7 @@ def main(arguments=None):
 
     score("teacher", options.teacher)
     for name, teaching in {"alone": {}, "distilled": {"objective": distil, "companions": {"teacher": teacher}}}.items():
-        torch.manual_seed(options.seed)
-        student = BertForSequenceClassification(BertConfig.from_pretrained(options.teacher, **STUDENT))
+        student = AutoModelForSequenceClassification.from_pretrained(options.teacher, num_hidden_layers=1)
         trainer = Trainer(
             model=student,
             optimizers=torch.optim.AdamW(student.parameters(), lr=options.lr),
