@@ -58,6 +58,7 @@ _EVENTS: dict[str, tuple[tuple[Event, ...], tuple[Event, ...]]] = {
     "outputs": _from(Event.AFTER_FORWARD, Event.AFTER_BACKWARD),
     "loss": _from(Event.AFTER_LOSS, Event.BEFORE_BACKWARD),
     "gradients": ((Event.BEFORE_STEP,), (Event.BEFORE_STEP,)),
+    "step": ((Event.BEFORE_STEP,), (Event.BEFORE_STEP,)),
     "architecture": ((Event.INIT,), (Event.INIT,)),
     **dict.fromkeys(("parameters", "buffers", "trainable", "optimizer.state", "companions"), (_ALWAYS, _ALWAYS)),
     **dict.fromkeys(("augmentation", "train_batch_size", "eval_batch_size", "max_duration"), (_ALWAYS, _ALWAYS)),

@@ -32,6 +32,7 @@ BUILT_INS = {
     "CutOut": lambda: a.CutOut(),
     "EMA": lambda: a.EMA(0.5),
     "GhostBatchNorm": lambda: a.GhostBatchNorm(2),
+    "SkipSpikes": lambda: a.SkipSpikes(window=4, sigmas=0.01),
     "GradientClipping": lambda: a.GradientClipping(0.1),
     "HyperparameterSchedule": lambda: a.HyperparameterSchedule("momentum", Linear(1, 0.2)),
     "LabelSmoothing": lambda: a.LabelSmoothing(),
@@ -61,7 +62,7 @@ RECIPES = {
     "compressed": "AdversarialTraining BatchSizeRamp ChannelPruning EMA GradientClipping HyperparameterSchedule "
     "LayerFreezing MagnitudePruning OneDNNLinear WeightClipping",
     "language": "ActivationCheckpointing BatchSizeRamp EMA GradientClipping HyperparameterSchedule LabelSmoothing "
-    "LayerFreezing SAM SequenceLengthWarmup StochasticDepth",
+    "LayerFreezing SAM SequenceLengthWarmup SkipSpikes StochasticDepth",
 }
 RECIPES = {title: names.split() for title, names in RECIPES.items()}
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from stretto import Access, Algorithm, Checkpoints, Event, LossScaleOptions, Mean, Phase
-from stretto.algorithms import EMA, GradientClipping, LabelSmoothing, MixUp
+from stretto.algorithms import EMA, GradientClipping, LabelSmoothing, MixUp, SkipSpikes
 from stretto.schedules import Cosine, Linear
 from tests.processes import run_on
 from tests.replay.runs import assert_replays_alike, replays, trained
@@ -100,6 +100,21 @@ def test_overflows_in_fp16_are_discarded_inside_the_graph(device):
     assert 5 < trainer.state.scaler.skipped_steps < 25
 
 
+def test_spikes_are_skipped_inside_the_graph_with_no_host_read(device):
+    def job():
+        data = batches(20)
+        data[14] = data[14][0] * 100, data[14][1]
+        return {
+            "algorithms": [SkipSpikes(window=16), GradientClipping()],
+            "train_dataloader": data,
+            "precision": "fp16",
+            "scaler": LossScaleOptions(initial=2),
+        }
+
+    assert_replays_alike(job, device, passes=16, update=15)
+    assert trained(job, device, replay=True)[1][4]["discarded"]["reasons"]["loss spike"] == [15]
+
+
 def test_a_microbatch_with_no_terms_runs_eagerly_and_outdates_nothing(device):
     def job():
         data = batches(20)
@@ -126,7 +141,7 @@ def test_each_phase_is_replayed(device):
             Phase("critic", critic, lambda model: sgd(model["critic"])),
             Phase("generator", generator, lambda model: sgd(model["generator"]), every="2ba"),
         ]
-        clipping = GradientClipping(0.1, module="critic")
+        clipping = [GradientClipping(0.1, module="critic"), SkipSpikes(window=8, sigmas=1)]
         data = with_nan(batches(24), 13)
         return {
             "model": model,

@@ -22,6 +22,7 @@ from stretto.algorithms.layer_freezing import LayerFreezing
 from stretto.algorithms.magnitude_pruning import MagnitudePruning
 from stretto.algorithms.mixing import CutMix, LabelSmoothing, MixUp
 from stretto.algorithms.sequence_length_warmup import SequenceLengthWarmup
+from stretto.algorithms.spikes import SkipSpikes
 
 __all__ = [
     "EMA",
@@ -50,6 +51,7 @@ __all__ = [
     "RandAugment",
     "SelectiveBackprop",
     "SequenceLengthWarmup",
+    "SkipSpikes",
     "SqueezeExcite",
     "StochasticDepth",
     "WeightClipping",

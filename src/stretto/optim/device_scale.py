@@ -45,13 +45,21 @@ class DeviceScaler(LossScaler):
         self.scaling, self._state = scaling, LossScaleState(self._options if scaling else _UNSCALED)
         self.load_state_dict(self.state_dict() | {"skipped_steps": skipped})
 
-    def advance(self, found_inf: Tensor) -> None:
-        """Move the scale on the device, by GradScaler's kernel. `found_inf` is a float32, exactly 0 or 1."""
+    def advance(self, found_inf: Tensor, unless: Tensor | None = None) -> None:
+        """Move the scale on the device, by GradScaler's kernel. `found_inf` is a float32, exactly 0 or 1.
+
+        A step for which the device boolean `unless` is true doesn't count either way.
+        """
         if self.scaling:
             options, factor, moved = self._state.options, self._factor, self._factor.clone()
             interval = min(options.growth_interval, _INT32_MAX)
-            torch._amp_update_scale_(moved, self._clean_steps, found_inf, options.growth, options.backoff, interval)
-            torch.where(moved == moved.clamp(options.minimum, options.maximum), moved, factor, out=factor)
+            clean = self._clean_steps if unless is None else self._clean_steps.clone()
+            torch._amp_update_scale_(moved, clean, found_inf, options.growth, options.backoff, interval)
+            allowed = moved == moved.clamp(options.minimum, options.maximum)
+            if unless is not None:
+                allowed &= ~unless
+                torch.where(unless, self._clean_steps, clean, out=self._clean_steps)
+            torch.where(allowed, moved, factor, out=factor)
 
     def observe(self, overflow: bool) -> None:
         """Take a step's flag as it comes out of the queue."""

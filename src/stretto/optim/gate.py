@@ -1,6 +1,6 @@
 """The gate: a step is screened on the device, and a non-finite one changes nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from functools import reduce
 from typing import Any, NamedTuple
@@ -39,13 +39,18 @@ class Verdict(NamedTuple):
     norm: Tensor | None
     is_open: bool
     unfused: list[FusedStep]
+    screened_norm: Tensor
+    reasons: Mapping[str, Tensor]
 
 
 class Gate:
     """Takes each update from `open`, through `screen` and `update`, to `finish_update`.
 
     Attributes:
-        finite: A device boolean: whether the latest step passed its screens.
+        finite: A device boolean: whether the latest step passed its screens and, after `update`, was not discarded.
+        screened_norm: The gradients' norm as `screen` found it.
+        reasons: Whether algorithms on this process discarded the step, by their reasons. After `update`, the empty
+            reason tells whether any did on any process. They are left out in a run where none may.
     """
 
     def __init__(
@@ -55,6 +60,7 @@ class Gate:
         scaler: DeviceScaler,
         parallel: Strategy,
         late_writes: LateWrites,
+        may_discard: bool,
     ) -> None:
         device = parallel.device
         self._models, self.scaler, self._parallel, self._late_writes = models, scaler, parallel, late_writes
@@ -64,8 +70,10 @@ class Gate:
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         self._limits: dict[torch.dtype, Tensor] = {}
         self._norm: Tensor | None = None
-        self._is_open = False
+        self.is_open = False
         self._unfused: list[FusedStep] = []
+        self._may_discard, self.screened_norm = may_discard, self._zero
+        self.reasons: Mapping[str, Tensor] = {}
         self.finite = torch.ones((), dtype=torch.bool, device=device)
         self.refresh()
 
@@ -84,14 +92,15 @@ class Gate:
 
     def open(self) -> None:
         """Begin an update, unless one has begun: from here on, what happens to the buffers can be undone."""
-        if self._has_buffers and not self._is_open:
+        if self._has_buffers and not self.is_open:
             self.buffers.save()
-        self._is_open = True
+        self.is_open = True
 
     def screen(self) -> None:
         """Unscale the finished gradients, and screen them and the buffers."""
         self.collect()
-        self._norm = self.gradients.norm()
+        self._norm = self.screened_norm = self.gradients.norm()
+        self.reasons = {}
         self.finite = self._norm_is_finite()
         if self._has_buffers:  # The gradients are the same everywhere by now, but the buffers are not.
             self.finite = self._parallel.everywhere(self.buffers.screen(self.finite))
@@ -114,6 +123,9 @@ class Gate:
         self.gradients.multiply(factor)
         self._norm = None
 
+    def discard(self, when: Tensor, reason: str) -> None:
+        self.reasons = {**self.reasons, reason: self.reasons[reason] | when if reason in self.reasons else when.clone()}
+
     def screen_again(self, may_differ: bool = True) -> None:
         """Screen what algorithms made of the step. They can't save one that has already failed."""
         self.finite = self.finite & self._norm_is_finite()
@@ -130,25 +142,36 @@ class Gate:
         return self._norm
 
     def update(self, optimizers: Sequence[Optimizer], closure: Callable[[bool], Any]) -> Tensor:
-        """Make the fused updates if the step is finite, and else undo it. Returns 1 for a discarded step, or 0."""
+        """Make the fused updates if the step is finite, and else undo it. Returns 1 if it was not finite, or 0."""
         if self._late_writes is not LateWrites.NONE:
             self.screen_again(may_differ=self._late_writes is LateWrites.MAY_DIFFER)
+        dropped = self._agree_on_discards() if self._may_discard else None
         if optimizers[0] in self._with_closure:  # It is then the only one.
+            reasons = self.reasons
             made = bool(self.finite) and step_with_closure(optimizers[0], closure, self._passes_again)
             self.finite, optimizers = torch.full_like(self.finite, made), ()
+            self.reasons = reasons
         # Exactly 0 or 1, as the kernels demand. Never a product with the gradients: 0 * inf is NaN.
         found_inf = torch.where(self.finite, self._zero, self._one)
         if self._has_buffers:
             self.buffers.keep_if(self.finite, share=self._parallel.follow_leader)
-        self._is_open = False
+        self.is_open = False
         with torch.no_grad():
             self._unfused = [
                 step
                 for step in map(self._steps.__getitem__, optimizers)
                 if self._takes_sparse(step.optimizer) or not step.try_step(self.finite, found_inf)
             ]
-        self.scaler.advance(found_inf)
-        return found_inf
+        overflow = found_inf if dropped is None else found_inf.masked_fill(dropped, 0)
+        self.scaler.advance(overflow, unless=dropped)
+        return overflow
+
+    def _agree_on_discards(self) -> Tensor:
+        """A step that is not finite counts as that, whatever else was held against it."""
+        asked = reduce(torch.logical_or, self.reasons.values(), torch.zeros_like(self.finite))
+        dropped = self.finite & ~self._parallel.everywhere(~asked)
+        self.finite, self.reasons = self.finite & ~dropped, {"": dropped, **self.reasons}
+        return dropped
 
     def sample_half_weights(self, optimizers: Sequence[Optimizer]) -> None:
         """Before `update`, which may be a replay: note a few weights now and then, for `finish_update` to compare."""
@@ -165,11 +188,11 @@ class Gate:
             each.check_samples(self.parameters, self.finite)
 
     def verdict(self) -> Verdict:
-        return Verdict(self.finite, self._norm, self._is_open, self._unfused)
+        return Verdict(self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons)
 
     def adopt(self, verdict: Verdict) -> None:
         """Stand where an update that was recorded left the gate."""
-        self.finite, self._norm, self._is_open, self._unfused = verdict
+        self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons = verdict
 
     def parts(self) -> tuple[object, ...]:
         """What holds the gate's own tensors. A recorded update is good only while these are the same."""
@@ -188,9 +211,9 @@ class Gate:
     def undo(self) -> None:
         """Drop the gradients, and put the buffers back if a step was begun and not finished."""
         self.gradients.clear()
-        if self._is_open and self._has_buffers:
+        if self.is_open and self._has_buffers:
             self.buffers.keep_if(torch.zeros_like(self.finite))
-        self._is_open = False
+        self.is_open = False
 
     def skip(self) -> None:
         """End a step that had no data. No update is applied, and nothing counts as having overflowed."""

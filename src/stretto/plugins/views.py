@@ -19,14 +19,14 @@ _READ_KEYS = {
     **{key: key for key in ("inputs", "targets", "outputs", "loss", "augmentation", "companions")},
     **dict.fromkeys(("model", "compute_loss", "compute_sample_losses"), "parameters"),
     **dict.fromkeys(("optimizers", "schedulers"), "optimizer.lr"),
-    "gradient_norm": "gradients",
+    **dict.fromkeys(("gradient_norm", "raw_gradient_norm"), "gradients"),
 }
 _ASSIGNED_KEYS = {
     **{key: key for key in ("batch", "inputs", "targets", "outputs", "loss", "augmentation", "precision")},
     **{key: key for key in ("train_batch_size", "eval_batch_size", "grad_accum", "max_duration")},
     "max_epochs": "max_duration",
 }
-_WRITING_METHODS = {"scale_gradients": "gradients", "recompute_gradients": "gradients"}
+_WRITING_METHODS = {"scale_gradients": "gradients", "recompute_gradients": "gradients", "discard_step": "step"}
 _PASSES = ("compute_loss", "compute_sample_losses")
 
 

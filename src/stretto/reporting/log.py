@@ -24,7 +24,7 @@ _SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_ro
 
 
 class _Step(NamedTuple):
-    """A step's result, as one process has read it."""
+    """A step's result, as one process has read it. It is `discarded` if it was not finite, or else for `reasons`."""
 
     number: int
     phase: str
@@ -33,6 +33,8 @@ class _Step(NamedTuple):
     terms: float
     samples: int
     means: list[Logged]
+    non_finite: bool
+    reasons: list[str]
 
 
 class TrainingLog:
@@ -56,6 +58,7 @@ class TrainingLog:
         self._latest: dict[str, float] = {}
         self._discarded: list[int] = []
         self._culprits: list[str] = []
+        self._reasons: dict[str, list[int]] = {}
         self._total_discarded = 0
         self._in_a_row: dict[str, int] = {}
         self._most_in_a_row = 0
@@ -68,20 +71,33 @@ class TrainingLog:
         samples: int,
         parts: Sequence[Logged],
         found_inf: Tensor,
+        reasons: Mapping[str, Tensor],
     ) -> None:
         """Queue this process's share of a step's loss, the global batch's terms and samples, and the loss's parts."""
         prefix = _prefix(phase)
         means = [*(each._replace(name=prefix + each.name) for each in parts), *self._logger._take_means()]
-        receive = partial(self._receive, self._saved.clock.timer.counts.batch + 1, phase or "", samples, _labels(means))
-        self._results.put((found_inf, terms, 0.0 if loss is None else loss, *_numbers(means)), receive)
+        number = self._saved.clock.timer.counts.batch + 1
+        receive = partial(self._receive, number, phase or "", samples, _labels(means), [*reasons])
+        values = found_inf, terms, 0.0 if loss is None else loss, *reasons.values(), *_numbers(means)
+        self._results.put(values, receive)
         self._has_unsettled_steps = True
 
     def _receive(
-        self, number: int, phase: str, samples: int, labels: list[tuple[str, int]], values: list[float]
+        self,
+        number: int,
+        phase: str,
+        samples: int,
+        labels: list[tuple[str, int]],
+        reasons: list[str],
+        values: list[float],
     ) -> None:
-        discarded, terms, loss, *numbers = values
-        self._saved.scaler.observe(bool(discarded))
-        self._steps.append(_Step(number, phase, bool(discarded), loss, terms, samples, _read(labels, numbers)))
+        found_inf, terms, loss, *numbers = values
+        held = [reason for reason, flag in zip(reasons, numbers, strict=False) if flag]
+        dropped, means = "" in held, _read(labels, numbers[len(reasons) :])
+        if not dropped:
+            self._saved.scaler.observe(bool(found_inf))
+        discarded, held = dropped or bool(found_inf), held[1:] if dropped else []
+        self._steps.append(_Step(number, phase, discarded, loss, terms, samples, means, bool(found_inf), held))
 
     @property
     def has_news(self) -> bool:
@@ -99,6 +115,8 @@ class TrainingLog:
         line = self.bare_line(merged(self._sums.means(), self._latest, evaluation or {}))
         if self._discarded:
             line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
+            if self._reasons:
+                line["discarded"]["reasons"], self._reasons = self._reasons, {}
         if self._media:
             line[MEDIA_KEY], self._media = self._media, []
         self._sums, self._latest, self._discarded, self._culprits = MeanSums(), {}, [], []
@@ -122,11 +140,17 @@ class TrainingLog:
     def report_discards(self, line: Mapping[str, Any]) -> str | None:
         """Warn of the steps that `line` says were discarded, or raise if there were too many in a row.
 
-        In fp16 some are part of finding the scale, so the report is returned, to be shown without a warning.
+        Some are meant: by an algorithm, or in fp16 to find the scale. Their report is returned, with no warning.
         """
         if "discarded" not in line:
             return None
-        steps, culprits = line["discarded"]["steps"], line["discarded"]["non_finite"]
+        reasons, culprits = line["discarded"].get("reasons", {}), line["discarded"]["non_finite"]
+        meant = " ".join(f"Discarded {_steps(steps)}: {reason}." for reason, steps in reasons.items())
+        explained = {step for steps in reasons.values() for step in steps}
+        steps = [step for step in line["discarded"]["steps"] if step not in explained]
+        if not steps and not culprits:
+            return meant
+        steps = steps or line["discarded"]["steps"]  # One phase was not finite, and another discarded.
         cause = f"non-finite values in {_some(culprits)}" if culprits else "an overflow of the gradients' total norm"
         in_a_row, self._most_in_a_row = self._most_in_a_row, 0
         if in_a_row >= _MOST_DISCARDED_IN_A_ROW:
@@ -135,17 +159,18 @@ class TrainingLog:
                 "Their updates were not applied. Check the data for NaN, lower the learning rate, or use "
                 'precision="bf16" or "fp32".'
             )
-        report = f"Discarded step{'s' * (len(steps) > 1)} {_some(steps)} for {cause}."
+        report = f"Discarded {_steps(steps)} for {cause}."
         if self._saved.scaler.scaling or self._channel.rank:
-            return report
+            return f"{report} {meant}".strip()
         warnings.warn(f"{report} No update was made from those gradients.", RuntimeWarning, stacklevel=2)
-        return None
+        return meant
 
     def state_dict(self) -> dict[str, Any]:
         """What has been gathered since the last line. It reads the device."""
         self._settle()
         return copy.deepcopy(
-            {name: getattr(self, f"_{name}") for name in _SAVED} | {"sums": dict(self._sums), "media": self._media}
+            {name: getattr(self, f"_{name}") for name in _SAVED}
+            | {"sums": dict(self._sums), "media": self._media, "reasons": self._reasons}
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -156,6 +181,7 @@ class TrainingLog:
         self._sums, self._logger.means = MeanSums(self._sums), []
         if isinstance(self._in_a_row, int):  # Format 1 has no phases.
             self._in_a_row = {"": self._in_a_row}
+        self._reasons = copy.deepcopy(state.get("reasons", {}))
         self._media, self._logger._media = copy.deepcopy(state.get("media", [])), []
 
     def _settle(self) -> None:
@@ -165,12 +191,12 @@ class TrainingLog:
         self._results.put([*latest.values(), *_numbers(means)], logged.extend)
         self._results.read()
         together = self._has_unsettled_steps
-        steps, self._steps, self._has_unsettled_steps, known = self._steps, [], False, len(self._discarded)
+        steps, self._steps, self._has_unsettled_steps = self._steps, [], False
         media, self._logger._media = [each.on_host() for each in self._logger._media], []
         own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :]), media
         shares = self._channel.gather(own) if together else [own]
         for step, *others in zip(*(each for each, *_ in shares), strict=True):
-            self._count(step)
+            self._count(step, sorted({reason for each in (step, *others) for reason in each.reasons}))
             loss = Logged(
                 f"{_prefix(step.phase)}loss", sum(each.loss for each in (step, *others)), step.terms, step.samples
             )
@@ -179,7 +205,7 @@ class TrainingLog:
         for _, values, *_ in reversed(shares):  # Where processes log under one name, the first one's value stands.
             self._latest.update(values)
         self._media += self._media_files.add([each for *_, each in shares])
-        if len(self._discarded) > known:
+        if any(step.non_finite for step in steps):
             own_names = self._gate.take_non_finite()
             found = [name for names in self._channel.gather(own_names) for name in names]
             # In the model's order, not that of discovery, which depends on when a save or a stop made it look.
@@ -193,9 +219,13 @@ class TrainingLog:
             is_left_out = discarded and not math.isfinite(value)
             self._sums.add(name, float(value), 0 if is_left_out else float(count), fallback)
 
-    def _count(self, step: _Step) -> None:
+    def _count(self, step: _Step, reasons: Sequence[str]) -> None:
         """A step counts once, however many of its phases were discarded."""
-        in_a_row = self._in_a_row[step.phase] = self._in_a_row.get(step.phase, 0) + 1 if step.discarded else 0
+        in_a_row = self._in_a_row.get(step.phase, 0) + step.non_finite if step.discarded else 0
+        self._in_a_row[step.phase] = in_a_row
+        for reason in reasons:
+            if step.number not in (steps := self._reasons.setdefault(reason, []))[-1:]:
+                steps.append(step.number)
         self._most_in_a_row = max(self._most_in_a_row, in_a_row)
         if step.discarded and step.number not in self._discarded[-1:]:
             self._total_discarded += 1
@@ -231,6 +261,10 @@ def _numbers(means: Sequence[Logged]) -> list[float | Tensor]:
 def _read(labels: Sequence[tuple[str, int]], numbers: Sequence[float]) -> list[Logged]:
     rows = zip(labels, numbers[::2], numbers[1::2], strict=True)
     return [Logged(name, value, terms, fallback) for (name, fallback), value, terms in rows]
+
+
+def _steps(numbers: list[int]) -> str:
+    return f"step{'s' * (len(numbers) > 1)} {_some(numbers)}"
 
 
 def _some(items: list[Any], most: int = 6) -> str:

@@ -98,7 +98,8 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
         if saved.optimizers:
             rates.check(has_evaluation=settings.evaluates)
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
-    gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, _late_writes(saved, plan))
+    late_writes, may_discard = _late_writes(saved, plan), bool(plan.writers(Event.BEFORE_STEP, "step"))
+    gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, late_writes, may_discard)
     log = TrainingLog(saved, logger, results, gate, channel, MediaFiles(settings.run_dir, writes=channel.rank == 0))
     progress = Display(settings.progress and channel.rank == 0, saved.clock)
     parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)

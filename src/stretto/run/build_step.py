@@ -138,7 +138,7 @@ def _with_repeats(
 
 def _report(log: TrainingLog, check: SplitCheck, phase: StepPhase, result: StepResult) -> None:
     losses = result.losses
-    log.add_step(phase.name, losses.loss, losses.terms, losses.samples, losses.parts, result.found_inf)
+    log.add_step(phase.name, losses.loss, losses.terms, losses.samples, losses.parts, result.found_inf, result.reasons)
     check.after_step()
 
 

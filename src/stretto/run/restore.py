@@ -261,7 +261,7 @@ def _restore_scale(run: Run, stored: Mapping[str, Any]) -> None:
         scaler = saved.scaler.state_dict() | {"skipped_steps": scaler["skipped_steps"]}
     saved.scaler.load_state_dict(scaler)
     gate = run.step.gate
-    gate.finite = gate.finite.new_full((), stored.get("step_applied", not scaler["last_step_skipped"]))
+    gate.finite = gate.finite.new_full((), bool(stored.get("step_applied", not scaler["last_step_skipped"])))
 
 
 def _restore_randomness(

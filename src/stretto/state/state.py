@@ -314,6 +314,27 @@ class State:
         gate = self._current.gate
         return torch.zeros((), device=self.device) if gate is None else self._lasting(gate.gradient_norm)
 
+    @property
+    def raw_gradient_norm(self) -> Tensor:
+        """The same, as it was before any algorithm, such as clipping, had changed the gradients."""
+        gate = self._current.gate
+        return torch.zeros((), device=self.device) if gate is None else self._lasting(gate.screened_norm)
+
+    def discard_step(self, when: Tensor | bool, reason: str) -> None:
+        """At `BEFORE_STEP`, discard the update on every process if the device boolean `when` is true on any.
+
+        Declare that you write `step`. The log gives the `reason`, and the loss scale doesn't move.
+        """
+        if self._current.gate is None or not self._current.gate.is_open:
+            raise StateAccessError("state.discard_step() is for an Algorithm, inside a step, at BEFORE_STEP.")
+        flag = torch.full((), when, device=self.device) if isinstance(when, bool) else when
+        if not isinstance(flag, Tensor) or flag.dtype is not torch.bool or flag.numel() != 1:
+            found = f"{flag.dtype} of shape {tuple(flag.shape)}" if isinstance(flag, Tensor) else repr(when)
+            raise ConfigError(f"discard_step takes one boolean, but got {found}. Pass, say, state.loss > 10.")
+        if not isinstance(reason, str) or not reason:
+            raise ConfigError(f'discard_step takes a reason for the log, such as "loss spike", but got {reason!r}.')
+        self._current.gate.discard(flag.reshape(()).to(self.device), reason)
+
     def scale_gradients(self, factor: Tensor) -> None:
         """At `BEFORE_STEP`, multiply every gradient by a 0-dim tensor, in one fused pass."""
         if self._current.gate is not None:

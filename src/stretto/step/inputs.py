@@ -1,6 +1,6 @@
 """What a step takes and gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,10 +50,11 @@ class StepInputs(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """A step's losses, and 1 if it was discarded."""
+    """A step's losses, 1 if it was not finite, and the `Gate.reasons` for which algorithms discarded it."""
 
     losses: LossSums
     found_inf: Tensor
+    reasons: Mapping[str, Tensor]
 
 
 Backpropagate = Callable[[StepPhase, StepInputs], LossSums]

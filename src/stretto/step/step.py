@@ -93,7 +93,7 @@ class Step:
         self.gate.sample_half_weights(phase.optimizers)
         found_inf = self.runner.update(phase)
         self.gate.finish_update(partial(self.runner.own_step, phase))
-        return StepResult(losses, found_inf)
+        return StepResult(losses, found_inf, self.gate.reasons)
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,7 +166,7 @@ class Passes:
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """From finished gradients to the fused update. Returns 1 if the step is discarded.
+    """From finished gradients to the fused update. Returns 1 if the step is not finite.
 
     Attributes:
         closure: For an optimizer that runs the passes again by itself.

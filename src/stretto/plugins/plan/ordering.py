@@ -186,8 +186,8 @@ class _EventRules:
         return None
 
     def _both_write(self, first: str, second: str) -> frozenset[str]:
-        """The keys that both write, less those that another of them includes."""
-        shared = self._writes[first] & self._writes[second]
+        """The keys that both write, less those that another of them includes. A step is discarded in any order."""
+        shared = self._writes[first] & self._writes[second] - {"step"}
         return shared.difference(*(covered({key}, writing=True) - {key} for key in shared))
 
     def _fact_between(self, first: str, second: str) -> str:

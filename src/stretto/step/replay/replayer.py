@@ -141,7 +141,7 @@ class Replayer(Runner):
         if gradients is not None:
             self._set_gradients(gradients)
         self._log(logs)
-        self._current.borrowed += (verdict.norm,)
+        self._current.borrowed += verdict.norm, verdict.screened_norm
         return found_inf
 
     def own_step(self, phase: StepPhase, step: FusedStep) -> None:
