@@ -28,7 +28,10 @@ PAGES = {
     "api/functional.md": ("API: methods as functions", ["stretto.functional"]),
     "api/runs.md": (
         "API: schedules, callbacks, loggers and processes",
-        [f"stretto.{name}" for name in ("schedules", "tuning", "callbacks", "evaluators", "loggers", "parallel")],
+        [
+            f"stretto.{name}"
+            for name in ("schedules", "tuning", "diagnosis", "callbacks", "evaluators", "loggers", "parallel")
+        ],
     ),
     "api/extending.md": (
         "API: for writing plug-ins and schedules",
@@ -42,6 +45,7 @@ INTERNAL = {
     "Clock": {"__init__", "advance", "iteration_due", "state_dict", "load_state_dict"},
     "ComposableScheduler": {"check", "multiplier"},
     "DDP": {"patience"},
+    "Diagnosis": {"__init__"},
     "FSDP": {"patience"},
     "Logger": {"__init__"},
     "RangeTest": {"__init__"},

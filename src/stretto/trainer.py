@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from stretto.arguments import count, flag
 from stretto.checkpoint import Checkpoints
 from stretto.data import BatchSpec
+from stretto.diagnosis import Diagnosis
+from stretto.diagnosis.rerun import diagnose
 from stretto.loop.evaluate import evaluate_loaders
 from stretto.loop.fit import fit
 from stretto.loop.metrics import checked_metrics
@@ -34,6 +36,7 @@ from stretto.run.settings import (
     checked_model,
     checked_phases,
     checked_seed,
+    checked_stall,
     instance_of,
 )
 from stretto.schedules import ComposableScheduler, Schedule, as_schedulers
@@ -88,6 +91,7 @@ class Trainer:
         iteration_length: Groups epochs or tokens into iterations.
         log_interval: How often metrics are read from the device and written.
         progress: Whether to show a live bar on a terminal, and plain lines elsewhere.
+        stall: After this long with nothing advancing, each process says what it waits for and prints its stacks.
     """
 
     def __init__(
@@ -126,6 +130,7 @@ class Trainer:
         iteration_length: TimeLike | None = None,
         log_interval: TimeLike = "10ba",
         progress: bool = True,
+        stall: TimeLike | None = "10min",
     ) -> None:
         device = choose_device(device)
         settings = Settings(
@@ -161,6 +166,7 @@ class Trainer:
             iteration_length=None if iteration_length is None else parse_time(iteration_length, "iteration_length"),
             log_interval=parse_time(log_interval, "log_interval"),
             progress=progress,
+            stall=checked_stall(stall),
         )
         self._run, self._checkpointer = set_up(settings)
 
@@ -182,7 +188,7 @@ class Trainer:
         For a dict of loaders the keys are `eval/<name>/loss` and so on. `weights="best"` uses the best checkpoint's
         weights, and `"raw"` the model as it is, with no averaging. The training weights stay as they were.
         """
-        with noting_step("evaluate", self._run.saved.clock):
+        with noting_step("evaluate", self._run.saved.clock), self._run.stall.watching():
             return evaluate_loaders(self._run, dataloader, chosen_weights(weights, self._checkpointer))
 
     def predict(
@@ -193,7 +199,7 @@ class Trainer:
         `weights` is as for `evaluate`. The loader's and the model's random draws follow `seed`, by default the run's.
         """
         seed = self._run.settings.seed if seed is None else checked_seed(seed)
-        with noting_step("predict", self._run.saved.clock):
+        with noting_step("predict", self._run.saved.clock), self._run.stall.watching():
             return predict(self._run, dataloader, chosen_weights(weights, self._checkpointer), seed)
 
     def export(
@@ -207,6 +213,15 @@ class Trainer:
         """
         with noting_step("export", self._run.saved.clock):
             export(self._run, self._checkpointer, path, flag(best, "best"), module, flag(merge, "merge"))
+
+    def diagnose(self, step: int, *, run_dir: str | os.PathLike[str] | None = None) -> Diagnosis:
+        """Run `step` again from the nearest checkpoint, and find its worst samples and first non-finite layer.
+
+        The run's folder and this Trainer stay as they were, and no callback is called. `run_dir` is for a Trainer that
+        was built without one, as it must be while another process is training there.
+        """
+        folder = self._run.settings.run_dir if run_dir is None else Place.of(run_dir, "run_dir")
+        return diagnose(self._run, count(step, "step"), folder, self._run.settings.checkpoints)
 
     def explain(self) -> str:
         """The plan as text: each event's algorithms in order and why, and what is compiled and replayed."""

@@ -198,6 +198,11 @@ def _warn(text: str) -> None:
     warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
+def step_of(name: str) -> int:
+    """The step that a checkpoint of this name was saved after."""
+    return int(name.removeprefix("ba").partition("-")[0])
+
+
 def best_of(scores: Mapping[str, float], mode: str) -> str | None:
     """The name with the best score. Of equals, the first."""
     return (min if mode == "min" else max)(scores, key=scores.__getitem__, default=None)

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -33,10 +33,17 @@ class Writer:
     """
 
     def __init__(
-        self, store: CheckpointStore, policy: Checkpoints, channel: Channel, lock: FolderLock, records: Records | None
+        self,
+        store: CheckpointStore,
+        policy: Checkpoints,
+        channel: Channel,
+        lock: FolderLock,
+        records: Records | None,
+        advance: Callable[[], None],
     ) -> None:
         self._store, self._policy, self._channel = store, policy, channel
-        self._lock, self._records = lock, records
+        self._lock, self._records, self._advance = lock, records, advance
+        self.folder = store.folder
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         self._error: CheckpointError | None = None
@@ -132,6 +139,7 @@ class Writer:
         for chunk in chunks:
             if self._abandoned:
                 raise CheckpointError("the save was interrupted")
+            self._advance()
             digest.update(chunk)
             entry["bytes"] += len(chunk)
             yield chunk

@@ -10,11 +10,11 @@ from stretto.cli.demo import demo
 from stretto.cli.export import export
 from stretto.cli.inspect import inspect
 from stretto.cli.report import report
-from stretto.cli.run_file.commands import check, train, tune
+from stretto.cli.run_file.commands import check, diagnose, train, tune
 from stretto.cli.tracebacks import arose_in_users_code
 from stretto.errors import StrettoError
 
-_COMMANDS = (train, check, tune, inspect, export, report, demo)
+_COMMANDS = (train, check, tune, diagnose, inspect, export, report, demo)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

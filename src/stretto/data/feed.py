@@ -26,6 +26,8 @@ class Feed(ABC):
     """Set before the first epoch if `state_dict()` will be called. Without it a stateful source resumes by replay."""
     drawn_samples: int | None = None
     """How many samples were collated into the latest batch, if that is known."""
+    drawn_indices: Any = None
+    """Their indices in the dataset, if they have any."""
     collate: Callable[[list[Any]], Any] | None = None
     """What collates some of the samples again, if the batches are `Collated`."""
     follows_model = False
@@ -79,6 +81,19 @@ class Feed(ABC):
     @transform.setter
     def transform(self, transform: Transform | None) -> None:
         raise self._cannot_transform()
+
+    @property
+    def collates_in_order(self) -> bool:
+        """Whether a batch is known to have one row for each of `drawn_indices`, in that order."""
+        return False
+
+    def drawn_singly(self) -> list[Any]:
+        """The samples at `drawn_indices` again, with the same random draws, each collated by itself."""
+        return []
+
+    def mark_source(self) -> Callable[[], None]:
+        """Returns what puts back whatever of the source's own state `state_dict` leaves out."""
+        return lambda: None
 
     def read_on(self) -> None:  # noqa: B027
         """Read what had to wait for the update that has just been made."""

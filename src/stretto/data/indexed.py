@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from stretto.arguments import count
 from stretto.data.feed import Feed, Transform, call_set_epoch, length_of
@@ -50,7 +51,7 @@ class IndexedFeed(Feed):
         self._generators = GlobalGenerators(device)
         self._length = length_of(reader.dataset)
         self._epoch: int | None = None
-        self._position = self._drawn = 0
+        self._position = self._drawn = self._drawn_from = 0
         self._tensors: TensorReader | None = None
         self._workers: ReadingWorkers | None = None
         self._workers_in_step = False
@@ -82,6 +83,7 @@ class IndexedFeed(Feed):
             if self._pin:
                 batch = self._pinned(batch)
         self._position, self.drawn_samples = end, len(share) if self._reader.batched else None
+        self._drawn_from, self.drawn_indices = start, share if self._reader.batched else None
         self._drawn += 1
         self._order.advance(end)
         if not self._has_batch_at(end):
@@ -89,6 +91,15 @@ class IndexedFeed(Feed):
             if not self._options.persistent_workers:
                 self.close()
         return batch
+
+    @property
+    def collates_in_order(self) -> bool:
+        return self._reader.collate_fn is default_collate
+
+    def drawn_singly(self) -> list[Any]:
+        with self._generators.seeded(self._seed_at(self._drawn_from)):
+            samples = replace(self._reader, collate_fn=list).read(self.drawn_indices)
+            return [self._reader.collate_fn([sample]) for sample in samples]
 
     @property
     def steps_per_epoch(self) -> int | None:

@@ -1,8 +1,9 @@
 """The feed for any other iterable of batches, which is this process's own share of the data."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from stretto.data.batch import map_tensors, tensors_in
 from stretto.data.feed import Feed, call_set_epoch, length_of
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, is_stock, iterate_afresh
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, ConfigError
 from stretto.seeding import GlobalGenerators, derive_seed
 
 _END: Any = object()
@@ -143,6 +144,16 @@ class StreamedFeed(Feed):
                 self._check_saved(what, state["layout"].get(what), now)
         self._epoch, self._drawn, self.exhausted = state["epoch"], state["batches"], state["exhausted"]
         self._kept, self._source_lags = kept, True
+
+    def mark_source(self) -> Callable[[], None]:
+        if self._stateful is None or self._kept is not None:
+            return super().mark_source()
+        if not self.exhausted:
+            raise ConfigError(
+                f"{self.name} could not be put back where it is in its epoch, as a Trainer with no run_dir doesn't "
+                "keep its state. Use a new Trainer."
+            )
+        return partial(self._stateful.load_state_dict, deepcopy(self._stateful.state_dict()))
 
     def _layout(self) -> dict[str, int | None]:
         """What must be unchanged for a replay to skip the very batches that were drawn."""

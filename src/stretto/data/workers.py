@@ -6,6 +6,7 @@ when their owner is collected, at exit, and by themselves if the main process is
 """
 
 import copy
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -13,7 +14,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from multiprocessing import resource_tracker
@@ -34,6 +35,7 @@ from stretto.data.worker_errors import send_errors_whole
 from stretto.seeding import GlobalGenerators
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_PRINT_STACKS = getattr(signal, "SIGURG", None)  # It does no harm to a worker that is not yet listening.
 _GRACE_SECONDS = 0.25
 
 Task = tuple[Indices, int]
@@ -71,6 +73,14 @@ class Workers:
 
     def close(self) -> None:
         self._end()
+
+    def print_stacks(self) -> None:
+        """Have each worker print its own, in turn. Any thread may call it."""
+        for worker in self._iterator._workers:  # type: ignore[attr-defined]
+            if _PRINT_STACKS is not None and self._end.still_active():
+                with suppress(ProcessLookupError):
+                    os.kill(worker.pid, _PRINT_STACKS)
+                time.sleep(0.05)
 
 
 class ReadingWorkers(Workers):
@@ -201,6 +211,8 @@ def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> No
         signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    if _PRINT_STACKS is not None:
+        faulthandler.register(_PRINT_STACKS, file=2)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     send_errors_whole()
     info = get_worker_info()

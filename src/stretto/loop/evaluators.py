@@ -28,6 +28,7 @@ def run_evaluators(run: Run, interruptible: bool) -> dict[str, float]:
             raise Interrupted
         seed = derive_seed(run.settings.seed, f"evaluator {name}", parallel.topology.data_rank)
         run.current.samples = 1
+        run.stall.advance()
         with (
             noting(f"Raised by the evaluator {name!r}."),
             GlobalGenerators(parallel.device).seeded(seed),

@@ -58,6 +58,7 @@ def _batches(
         batch, over = feed.draw(), feed.exhausted
         collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
         had_data |= batch is not None
+        run.stall.advance()
         if together or parallel.sharded or interruptible:
             own = [over, batch is not None, filler.batch is None, run.around.requests.signal]
             ended, has_data, lacks_filler, signals = channel.exchange(own)

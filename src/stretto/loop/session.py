@@ -24,10 +24,11 @@ from stretto.time import Clock
 @contextmanager
 def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
     saved, current, parallel = run.saved, run.current, run.parallel
-    _require_training_arguments(saved)
+    require_training_arguments(saved, "fit")
     _refuse_outer_autocast()
     with ExitStack() as held:
         held.enter_context(run.snapshots.owned())
+        held.enter_context(run.stall.watching())
         held.enter_context(deferred_signals(run.around.requests, parallel.topology.size > 1))
         held.enter_context(parallel.reporting_failures())
         held.enter_context(noting_step("fit", saved.clock))
@@ -74,10 +75,11 @@ def _set_train_mode(run: Run) -> None:
         wake_loaded(model, held_by(*run.saved.optimizers))  # Otherwise the modes are as an algorithm has left them.
 
 
-def _require_training_arguments(saved: RunState) -> None:
+def require_training_arguments(saved: RunState, method: str) -> None:
     given = {"optimizers": saved.optimizers, "train_dataloader": saved.feed, "max_duration": saved.clock.max_duration}
     if absent := [name for name, value in given.items() if value is None or (isinstance(value, tuple) and not value)]:
-        raise ConfigError(f"fit() needs {' and '.join(absent)}. Pass {'them' if absent[1:] else 'it'} to Trainer(...).")
+        them = "them" if absent[1:] else "it"
+        raise ConfigError(f"{method}() needs {' and '.join(absent)}. Pass {them} to Trainer(...).")
 
 
 def _refuse_outer_autocast() -> None:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from stretto.errors import StrettoError
+from stretto.parallel.pulse import Pulse
 from stretto.parallel.rendezvous import STORE_SECONDS, within
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Failures:
         self._groups, self._hosts, self._timeout = weakref.WeakSet(groups), hosts, timeout
         self._rank: int = dist.get_rank(groups[0])
         self._notice, self._present = (f"stretto/{kind}/{groups[0].group_name}" for kind in ("failure", "present"))
+        self.pulse = Pulse(groups[0].group_name, self._rank, hosts, _ask)
         self._posted = False
         self._verdict: str | None = None
 

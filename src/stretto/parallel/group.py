@@ -49,6 +49,7 @@ class Grouped(Strategy):
         close_with(self, own)
         on_gloo = [*own, self.group] if device.type == "cpu" else own
         self._failures = Failures(on_gloo, self.background.gather(socket.gethostname()), timeout)
+        self.pulse = self._failures.pulse
 
     def total(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.device, copy=True)  # NCCL takes nothing from the host.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.parallel.channel import Channel
+from stretto.parallel.pulse import Pulse
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Strategy:
     Attributes:
         channel: For the training thread's agreements.
         background: For those of the thread that writes checkpoints.
+        pulse: For the thread that watches for stalls. One process has none.
         sharded: Whether each process holds only some rows of each parameter.
         lockstep: Whether a training pass holds collectives, so that all processes must run equally many.
         gradient_factor: What a loss is multiplied by, to make up for a reduction that averages.
@@ -40,6 +42,7 @@ class Strategy:
     lockstep = False
     gradient_factor = 1
     leader = 0
+    pulse: Pulse | None = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

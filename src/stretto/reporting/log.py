@@ -100,6 +100,10 @@ class TrainingLog:
         self._steps.append(_Step(number, phase, discarded, loss, terms, samples, means, bool(found_inf), held))
 
     @property
+    def results(self) -> DeviceQueue:
+        return self._results
+
+    @property
     def has_news(self) -> bool:
         logged = self._logger.pending or self._logger.means or self._logger._media
         return bool(self._has_unsettled_steps or self._sums or self._latest or self._media or logged)

@@ -1,5 +1,7 @@
 """From the settings to a run that is ready for its first step, in one pass: each part is made from those above it."""
 
+from dataclasses import replace
+
 from torch.optim import Optimizer
 
 from stretto.device_queue import DeviceQueue
@@ -33,11 +35,12 @@ from stretto.run.finite_weights import FiniteWeights
 from stretto.run.optimizers import check_coverage, move_state, rebind
 from stretto.run.run import Run
 from stretto.run.settings import Settings
+from stretto.run.stall import StallWatch
 from stretto.run.warm_start import warm_start
 from stretto.schedules import LearningRates
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.seeding import TrainingStream
-from stretto.state import Current, Logger, RunState, State, Surroundings
+from stretto.state import Callback, Current, Logger, RunState, State, Surroundings
 from stretto.state.snapshots import Snapshots
 from stretto.state.streams import Streams
 from stretto.step.batches import BatchSource
@@ -121,6 +124,35 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
         log=log,
         files=None if settings.run_dir is None or channel.rank else RunFiles(settings.run_dir, around.description),
         progress=progress,
+        stall=StallWatch(settings.stall, saved.clock, parallel),
+    )
+
+
+def silent_twin(run: Run, callback: Callback) -> Run:
+    """A run on the same model, optimizers and data, with one callback and no files, display or replay."""
+    saved, current, parallel, logger, gate = run.saved, run.current, run.parallel, run.logger, run.step.gate
+    listed = replace(run.settings.plugins, callbacks={callback.name: callback})
+    settings = replace(run.settings, plugins=listed, audit="off", run_dir=None, replay=False, progress=False)
+    plan, channel, progress = run.plugins.plan, parallel.channel, Display(False, saved.clock)
+    plugins = Dispatcher(listed, plan, run.state, parallel, logger, settings.audit)
+    source = BatchSource(saved.feed, saved.clock, current, run.objective, plan, parallel)
+    source.lead = replace(run.step.source.lead)
+    log = TrainingLog(saved, logger, run.log.results, gate, channel, MediaFiles(None, writes=False))
+    log.load_state_dict(run.log.state_dict())
+    objectives, groups = zip(*((each.objective, each.optimizers) for each in run.step.phases), strict=True)
+    parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)
+    return replace(
+        run,
+        settings=settings,
+        plugins=plugins,
+        step=build_step(parts, objectives, list(groups), source, run.step.rates, log, progress.note),
+        snapshots=Snapshots(saved, current, parallel.sharded, lambda: plugins.watching),
+        finite=FiniteWeights(saved, run.log.results, channel),
+        log=log,
+        files=None,
+        progress=progress,
+        intervals=None,
+        pending=None if run.pending is None else replace(run.pending),
     )
 
 

@@ -29,9 +29,8 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     run.finite.check_training_weights()
     staged = Staged(channel.rank, memory, frozen)
     _share_frozen(staged, run)
-    staged.add("weights", plain_weights(model))
-    staged.add("training", _shared_state(run))
-    staged.add(OWN_PART, _own_state(run))
+    for name, part in training_parts(run).items():
+        staged.add(name, part)
     if configs := configs_of(model):
         staged.add("configs", configs)
     if described := describe_pretrained(model):
@@ -43,6 +42,11 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
             staged.add("eval_weights", plain_weights(model))
     staged.add("non_finite", run.finite.state_dict())
     return staged
+
+
+def training_parts(run: Run) -> dict[str, Any]:
+    """What `restore` reads. The tensors are the run's own."""
+    return {"weights": plain_weights(run.saved.models.main), "training": _shared_state(run), OWN_PART: _own_state(run)}
 
 
 def _share_frozen(staged: Staged, run: Run) -> None:

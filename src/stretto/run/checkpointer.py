@@ -41,7 +41,7 @@ class Checkpointer:
         self._run, self.folder, self._policy, self._channel = run, folder, policy, run.parallel.channel
         self._store = CheckpointStore(folder / "checkpoints")
         self._lock, self._next_look = FolderLock(folder), 0.0
-        self._writer = Writer(self._store, policy, run.parallel.background, self._lock, run.files)
+        self._writer = Writer(self._store, policy, run.parallel.background, self._lock, run.files, run.stall.advance)
         self._memory = HostMemory()
         self._best: dict[str, float] = {}
         self._kept_by: tuple[str | None, str] = None, policy.mode  # By the run that was resumed, until this one saves.

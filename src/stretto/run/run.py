@@ -12,6 +12,7 @@ from stretto.reporting.progress import Display
 from stretto.run.as_built import AsBuilt
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.settings import Settings
+from stretto.run.stall import StallWatch
 from stretto.state import Current, Logger, RunState, State, Surroundings
 from stretto.state.snapshots import Snapshots
 from stretto.step.step import Step
@@ -74,6 +75,7 @@ class Run:
     log: TrainingLog
     files: RunFiles | None
     progress: Display
+    stall: StallWatch
     intervals: Intervals | None = None
     pending: PendingWork | None = None
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal, TypeVar
@@ -21,7 +22,7 @@ from stretto.phase import Phase, takes_three
 from stretto.plugins.listing import PluginList
 from stretto.schedules import ComposableScheduler
 from stretto.storage import Place
-from stretto.time import Time
+from stretto.time import Time, TimeUnit, parse_time
 
 T = TypeVar("T")
 
@@ -60,6 +61,7 @@ class Settings:
     iteration_length: Time | None
     log_interval: Time
     progress: bool
+    stall: Time | None
 
     def __post_init__(self) -> None:
         if self.objectives:
@@ -157,6 +159,15 @@ def _as_json(value: Any, path: str) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [_as_json(item, f"{path}[{index}]") for index, item in enumerate(value)]
     raise ConfigError(f"{path} is a {type(value).__name__}, which is no JSON. Give text, a number, a list or a dict.")
+
+
+def checked_stall(stall: Any) -> Time | None:
+    if stall is None:
+        return None
+    with suppress(ConfigError):
+        if (time := parse_time(stall, "stall")).unit is TimeUnit.SECOND:
+            return time
+    raise ConfigError(f'stall must be a clock time of whole seconds, but got {stall!r}. Write stall="10min", or None.')
 
 
 def checked_seed(seed: Any) -> int:

@@ -165,6 +165,16 @@ class BatchSource:
         return Portion(batch, drawn.batch if self._moves else batch, drawn.samples, drawn.collated)
 
     @property
+    def holds_batch(self) -> bool:
+        """Whether a step failed after its batch was drawn."""
+        return self._unfinished is not None or self._uncounted is not None
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether algorithms change the whole batch once it is loaded."""
+        return self._changes_targets or self._changes_inputs
+
+    @property
     def drawn_samples(self) -> int | None:
         """How many samples the loader collated into the step's batch, if that is known and still holds."""
         return None if self._changes_targets else self.feed.drawn_samples

@@ -1,4 +1,4 @@
-"""`stretto train`, `check` and `tune`: the commands that build a Trainer from a run file."""
+"""`stretto train`, `check`, `tune` and `diagnose`: the commands that build a Trainer from a run file."""
 
 import sys
 from collections.abc import Iterator
@@ -99,6 +99,39 @@ def tune(
 
     with _no_bytecode():
         find_fastest(rounds=rounds, skip=skip or (), **Builder(document, problems).arguments())
+
+
+def diagnose(
+    run_file: RunFile,
+    step: Annotated[int, typer.Option(metavar="N", min=1, help="The step, as the log counts them.")],
+    overrides: Overrides = None,
+    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes the run had.")] = 1,
+) -> None:
+    """Run one step again, and name its worst samples and first non-finite layer.
+
+    Nothing is written, and the run may be live.
+    """
+    problems = Problems()
+    document = read_document(run_file, overrides or (), problems)
+
+    from stretto import Checkpoints
+    from stretto.cli.launch import launch
+    from stretto.cli.run_file.building import Builder
+    from stretto.diagnosis import rerun
+
+    with _no_bytecode():
+        builder = Builder(document, problems)
+        if nproc > 1:
+            raise typer.Exit(launch(nproc, ["diagnose", f"--step={step}", "--", str(run_file), *(overrides or ())]))
+        arguments = builder.arguments()
+        folder, policy = arguments.pop("run_dir", None), arguments.get("checkpoints")
+        if isinstance(policy, Checkpoints) and policy.start_from is None and policy.weights_from is None:
+            del arguments["checkpoints"]  # They need a run_dir, and that would take the folder's lock.
+        trainer = builder.trainer({**arguments, "callbacks": ()})
+        place = None if folder is None else Place.of(folder, "run_dir")
+        found = rerun.diagnose(trainer._run, step, place, policy or Checkpoints(), keep=False)
+    if trainer.state.rank == 0:
+        print(found)
 
 
 @contextmanager

@@ -1,0 +1,156 @@
+"""Takes a run to just before a step, and through it with the ordinary loop."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from stretto.checkpoint import Checkpoints
+from stretto.checkpoint.manifest import DamagedError
+from stretto.checkpoint.reader import open_checkpoint
+from stretto.checkpoint.store import CheckpointStore, step_of
+from stretto.diagnosis.inspection import Inspection
+from stretto.diagnosis.record import AsRecorded, Line, compare, lines_between
+from stretto.diagnosis.result import Diagnosis
+from stretto.errors import CheckpointError, ConfigError, NonFiniteError
+from stretto.loop.fit import fit
+from stretto.loop.session import require_training_arguments
+from stretto.parallel import on_device
+from stretto.run.build import silent_twin
+from stretto.run.put_back import go_to, put_back
+from stretto.run.run import Run
+from stretto.state import Callback, Logger, State
+from stretto.storage import Place
+
+
+def diagnose(run: Run, step: int, folder: Place | None, policy: Checkpoints, keep: bool = True) -> Diagnosis:
+    """Look into `step` of the run in `folder`. Without `keep`, `run` is not put back, and must not be used again."""
+    require_training_arguments(run.saved, "diagnose")
+    if run.current.thread is not None:
+        raise ConfigError("diagnose() was called while this Trainer is at work. Call it after fit() has returned.")
+    follower = _Follower(step)
+    with _borrowed(run, follower, keep) as twin:
+        notes = _go_before(twin, step, folder, policy.allow_changes, can_stay=not run.step.source.holds_batch)
+        start = twin.saved.clock.timer.counts.batch
+        recorded = twin.parallel.channel.on_first(lambda: lines_between(folder, start, step))
+        inspection = Inspection(twin, step)
+        twin.step = replace(twin.step, backpropagate=inspection)
+        follower.follow(twin, recorded)
+        try:
+            fit(twin, None)
+        except NonFiniteError as error:
+            if follower.applied is None:
+                raise
+            notes.append(f"The run then ends with NonFiniteError: {error}")
+        if follower.applied is None:
+            raise ConfigError(
+                f"The run ends after step {twin.saved.clock.timer.counts.batch}, so it has no step {step} to diagnose."
+            )
+    losses = [f"train/{phase.name}/loss" for phase in run.settings.phases] or ["train/loss"]
+    matches, verdict = compare(recorded, follower.lines, step, losses)
+    if matches is False and run.settings.compile:
+        verdict += " This step ran uncompiled, which rounds otherwise and draws other dropout masks."
+    finding = inspection.finding
+    where = "Its loss and gradients are finite."
+    if finding is not None:
+        where = f"First non-finite: {finding.module!r}, {finding.how}."
+    elif not inspection.gradient_norms:
+        where = "Nothing was trained: the loader gave no batch, or no phase was due."
+    return Diagnosis(
+        step=step,
+        loss=inspection.loss,
+        applied=follower.applied,
+        samples=inspection.samples,
+        first_non_finite=None if finding is None else finding.module,
+        gradient_norms=inspection.gradient_norms,
+        matches_log=matches,
+        notes=[where, *notes, verdict, *inspection.notes],
+    )
+
+
+class _Follower(Callback):
+    """Has the rerun evaluate and log where the run did, and stops it at the line that covers the step.
+
+    Attributes:
+        applied: Whether the step made an update. None until it has been taken.
+    """
+
+    name = "diagnose"
+
+    def __init__(self, step: int) -> None:
+        self._step = step
+        self.applied: bool | None = None
+        self.lines: dict[int, Line] = {}
+
+    def follow(self, run: Run, recorded: Mapping[int, Line]) -> None:
+        self._run, self._recorded, self._logged_until = run, recorded, max(recorded, default=0)
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        run, clock, until = self._run, self._run.saved.clock, self._logged_until
+        assert run.intervals is not None
+        evaluated = [at for at, line in self._recorded.items() if any(key.startswith("eval/") for key in line)]
+        run.intervals = run.intervals._replace(
+            evaluation=AsRecorded(run.intervals.evaluation, clock, evaluated, until),
+            logging=AsRecorded(run.intervals.logging, clock, self._recorded, until),
+        )
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if state.step == self._step:
+            self.applied = bool(state.step_applied)
+        if state.step >= max(self._step, self._logged_until):
+            state.request_stop()
+
+    def metrics_line(self, state: State, line: Mapping[str, Any]) -> None:
+        self.lines[line["batch"]] = dict(line)
+
+
+@contextmanager
+def _borrowed(run: Run, follower: Callback, keep: bool) -> Iterator[Run]:
+    """The run's model, optimizers and data, without its callbacks, files or display."""
+    with ExitStack() as held:
+        held.enter_context(run.parallel.reporting_failures())
+        held.enter_context(on_device(run.parallel.device))
+        held.enter_context(run.snapshots.owned())  # No other thread may take the rerun's weights for the run's.
+        held.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Discarded step")
+        held.callback(setattr, run.saved, "callbacks", run.saved.callbacks)
+        run.saved.callbacks = {}
+        twin = silent_twin(run, follower)
+        if keep:
+            held.enter_context(put_back(run, twin))
+        yield twin
+
+
+def _go_before(run: Run, step: int, folder: Place | None, allow_changes: bool, can_stay: bool) -> list[str]:
+    """Restore the nearest whole checkpoint before `step`, or else stay, if the run has yet to get there."""
+    channel, present, notes = run.parallel.channel, run.saved.clock.timer.counts.batch, []
+    names = channel.on_first(lambda: _checkpoints(folder))
+    for name in (each for each in reversed(names) if step_of(each) < step):
+        assert folder is not None
+        with ExitStack() as held:
+            try:
+                checkpoint = held.enter_context(open_checkpoint(folder / "checkpoints" / name, channel))
+            except DamagedError as error:  # Or a live run has just pruned it.
+                notes.append(f"The checkpoint {name} was passed over: {error}.")
+                continue
+            go_to(run, checkpoint, allow_changes)
+            if checkpoint.manifest.processes != channel.size:
+                notes.append(f"The run had {checkpoint.manifest.processes} process(es), and the rerun {channel.size}.")
+        return [f"It was run again from the checkpoint of step {step_of(name)}.", *notes]
+    if present < step and can_stay:
+        return [f"It was run from step {present}, as no checkpoint comes before it.", *notes]
+    kept = f" The oldest is of step {step_of(names[0])}." if names else ""
+    raise CheckpointError(
+        f"No whole checkpoint comes before step {step}, and this Trainer has gone past it.{kept} To run from the "
+        f"start, use stretto diagnose, or build the Trainer with no run_dir and call diagnose({step}, run_dir=...)."
+    )
+
+
+def _checkpoints(folder: Place | None) -> list[str]:
+    if folder is None:
+        return []
+    with folder.explaining(f"The checkpoints in '{folder}' can't be listed"):
+        if not folder.exists():
+            raise CheckpointError(f"There is no run in '{folder}'. Check run_dir, or train first.")
+        return CheckpointStore(folder / "checkpoints").names()
