@@ -11,7 +11,17 @@ from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils import data
 
-from stretto import Checkpoints, ComposableScheduler, Loader, LossScaleOptions, Trainer, algorithms, schedules
+from stretto import (
+    Checkpoints,
+    ComposableScheduler,
+    Loader,
+    LossScaleOptions,
+    Mean,
+    Phase,
+    Trainer,
+    algorithms,
+    schedules,
+)
 from stretto import callbacks as built_in_callbacks
 from stretto.loggers import CSVLogger
 from tests.networks import Residual, seeded
@@ -101,12 +111,54 @@ def _in_parts(criterion, outputs, targets):
     return {"plain": criterion(outputs, targets), "cooled": 0.5 * criterion(outputs / 2, targets)}
 
 
-def _model_and_loss(c):
+def _as_means(task, outputs, targets):
+    if task == "regression":
+        each, known = F.mse_loss(outputs, targets, reduction="none"), None
+    else:
+        each, known = F.cross_entropy(outputs, targets, reduction="none"), targets != -100
+    size = Mean.over(outputs.square().flatten(1).mean(1), weight=schedules.Linear(0.01, 0.1))
+    return {"plain": Mean.over(each, known), "size": size, "squared": Mean.over(each.square(), known, weight=0)}
+
+
+def _centred(criterion, outputs, targets):
+    return criterion(outputs - outputs.mean(0), targets)
+
+
+def _supervised(model, batch, state):
+    inputs, targets = _parts(batch)
+    return model.criterion()(model(inputs), targets)
+
+
+def _taught(model, batch, state):
+    inputs, targets = _parts(batch)
+    outputs = model(inputs)
+    distances = (outputs - state.companions["teacher"](inputs)).square().flatten(1).mean(1)
+    return {"own": model.criterion()(outputs, targets), "taught": Mean.over(distances, weight=1 + state.epoch)}
+
+
+def _job(c, lr):
+    """The model, what it is trained on, and its optimizers, or those of its first phase."""
     kind = {"method": WithLossMethod, "forward": WithLossInForward}.get(c.convention, Network)
     model = seeded(kind, c.task, c.quirks)
+    optimizers = partial(_optimizers, c.optimizer, lr, c.convention == "phases")
+    if c.seed % 2 or not all(hasattr(schedules, name) for name, _ in c.schedules):  # torch's need it made already.
+        optimizers = optimizers(model)
     module = nn.HuberLoss() if c.task == "regression" else nn.CrossEntropyLoss(torch.linspace(0.5, 2, CLASSES))
-    losses = {"function": model.criterion(), "module": module, "parts": partial(_in_parts, model.criterion())}
-    return model, losses.get(c.convention)
+    teaching = {"companions": {"teacher": seeded(Network, c.task, ("dropout", "unused"))}}
+    phases = [
+        Phase("body", _taught, optimizers),
+        Phase("bias", _supervised, lambda model: optim.SGD([model.head.bias], 5 * lr), every="2ba"),
+    ]
+    ways = {
+        "function": {"loss": model.criterion()},
+        "module": {"loss": module},
+        "parts": {"loss": partial(_in_parts, model.criterion())},
+        "means": {"loss": partial(_as_means, c.task)},
+        "whole batch": {"loss": partial(_centred, model.criterion()), "loss_over": "batch"},
+        "objective": {"objective": _taught, **teaching},
+        "phases": {"phases": phases, "optimizers": None, **teaching},
+    }
+    return {"model": model, "optimizers": optimizers} | ways.get(c.convention, {}), optimizers
 
 
 def _tensors(c, count, bad=()):
@@ -215,8 +267,8 @@ def _eval_loaders(c):
     return {"a": first, "b": second} if "two evaluations" in c.quirks else first
 
 
-def _optimizers(kind, lr, model):
-    parameters = list(model.parameters())
+def _optimizers(kind, lr, leaves_bias, model):
+    parameters = [each for each in model.parameters() if not (leaves_bias and each is model.head.bias)]
     matrices, rest = [p for p in parameters if p.ndim == 2], [p for p in parameters if p.ndim != 2]
     decay = 0 if any(getattr(module, "sparse", False) for module in model.modules()) else 0.01
     make = {
@@ -265,21 +317,25 @@ def _spread(outputs, targets):
     return (outputs["logits"] if isinstance(outputs, dict) else outputs).float().square().mean()
 
 
+def _probe(c, model, state, logger):
+    """Each process scores its own noisy samples, as often as its rank says."""
+    inputs = [jitter(_tensors(c, 2))[0] for _ in range(1 + state.rank)]
+    outputs = torch.cat([Network.forward(model, each) for each in inputs])
+    logger.log_table("probe", [{"first": float(outputs.flatten()[0])}])
+    return Mean.over(outputs.square())
+
+
 def build(c, run_dir, *, callbacks=(), lr=0.01, **arguments):
     """A Trainer for `c`, with further `callbacks`. Other `arguments` replace its own."""
-    model, loss = _model_and_loss(c)
-    optimizers = partial(_optimizers, c.optimizer, lr)
-    if c.seed % 2 or not all(hasattr(schedules, name) for name, _ in c.schedules):  # torch's need it made already.
-        optimizers = optimizers(model)
+    job, optimizers = _job(c, lr)
     best = watched_result(c) if "best" in c.quirks and c.eval_interval else None
     own = {
-        "model": model,
-        "loss": loss,
-        "optimizers": optimizers,
+        **job,
         "schedulers": [_scheduler(c, *each, optimizers) for each in c.schedules] or None,
         "train_dataloader": _train_loader(c),
         "eval_dataloader": _eval_loaders(c),
         "metrics": {"spread": _spread},
+        "evaluators": {"probe": partial(_probe, c)} if "evaluator" in c.quirks and c.eval_interval else None,
         "eval_interval": c.eval_interval or "1ep",
         "scaler": LossScaleOptions(initial=c.initial_scale, growth_interval=2),
         "algorithms": [_algorithm(c, *each) for each in c.algorithms],

@@ -87,6 +87,7 @@ ALGORITHMS = {
     "BlurPool": lambda d: {},
     "ChannelPruning": lambda d: {"fraction": d.pick(0.25, 0.5)},
     "ChannelsLast": lambda d: {},
+    "ChunkedLoss": lambda d: {"head": "head", "chunks": d.pick(2, 3)},
     "ColOut": lambda d: {},
     "CutMix": lambda d: {},
     "CutOut": lambda d: {"holes": d.pick(1, 2)},
@@ -105,6 +106,7 @@ ALGORITHMS = {
     "SWA": lambda d: {"start": d.time(0.1, 0.7), "every": d.pick("1ba", d.time(0.1, 0.3))},
     "SelectiveBackprop": lambda d: d.span("start", "until"),
     "SequenceLengthWarmup": lambda d: {"initial": 2, "multiple": 2, "until": d.time(0.3, 0.9)},
+    "SkipSpikes": lambda d: {"window": 4, "sigmas": d.pick(0.5, 3)},
     "SqueezeExcite": lambda d: {"min_channels": 4},
     "StochasticDepth": lambda d: {"drop_rate": 0.5, "per_sample": d.chance(0.5)},
     "WeightClipping": lambda d: {"bound": 0.3},
@@ -134,7 +136,7 @@ _CALLBACKS = {
     "Tally": lambda d: {},
 }
 _OPTIMIZERS = ("SGD", "momentum", "Adam", "AdamW", "Adagrad", "RMSprop", "unfused", "groups", "two", "Muon")
-_QUIRKS = ("batch norm", "dropout", "frozen", "tied", "unused", "two evaluations", "best")
+_QUIRKS = ("batch norm", "dropout", "frozen", "tied", "unused", "two evaluations", "best", "evaluator", "replay")
 
 
 def draw(seed, *, processes=1, compile=None):
@@ -152,7 +154,9 @@ def draw(seed, *, processes=1, compile=None):
 
 def _model(dice, chosen):
     task = dice.pick("images", "images", "tokens", "vectors", "regression")
-    convention = dice.pick("function", "function", "module", "parts", "method", "forward")
+    convention = dice.pick(
+        "function", "module", "parts", "method", "forward", "means", "whole batch", "objective", "phases"
+    )
     structures = ("dict", "mapping") + ("tuple", "list", "namedtuple", "dataclass") * (convention != "forward")
     quirks = [quirk for quirk in _QUIRKS if dice.chance(0.35)]
     if task == "tokens" and "tied" not in quirks and not chosen["parallel"] and dice.chance(0.3):
@@ -232,6 +236,9 @@ def _unfit(chosen):
         (task == "tokens", {"AdversarialTraining", "MixUp"}),
         (task == "regression", {"LabelSmoothing"}),
         (chosen["convention"] == "forward", {"CutMix", "MixUp"}),
+        (chosen["convention"] == "whole batch", {"AdversarialTraining", "ChunkedLoss", "SelectiveBackprop"}),
+        (chosen["convention"] == "whole batch" and chosen["parallel"], {"CutMix", "MixUp"}),
+        (chosen["convention"] == "phases", {"SelectiveBackprop"}),
         (chosen["loader"] not in ("tensors", "Loader"), {"AugmentationSchedule"}),
         (chosen["loader"] not in MAP_STYLE[:4], {"BatchSizeRamp"}),
         (chosen["eval_interval"] is None, {"AugmentationSchedule", "EarlyStopping"}),

@@ -3,12 +3,14 @@
 import random
 import tempfile
 import warnings
+from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from stretto import Callback, Event, StrettoError
@@ -16,14 +18,16 @@ from stretto.callbacks import GradientMonitor
 from stretto.functional import onednn_linear
 from stretto.step import dynamo
 from tests.processes import run_on
+from tests.replay import stand_in
 from tests.support import Watch, assert_same_bits, metrics_lines
 from tests.together.building import build, jitter
 from tests.together.configurations import MAP_STYLE
 
 _READS_EVALUATIONS = {"AugmentationSchedule", "EarlyStopping", "ReduceLROnPlateau"}
 _MOVES_WEIGHTS_BY_ITSELF = {"MagnitudePruning", "WeightClipping"}
-_DEPENDS_ON_THE_SPLIT = {"GhostBatchNorm", "StochasticDepth"}
+_DEPENDS_ON_THE_SPLIT = {"GhostBatchNorm", "SkipSpikes", "StochasticDepth"}
 _DRAWS_IN_EACH_PROCESS = {"ColOut", "CutMix", "CutOut", "MixUp", "RandAugment", "SelectiveBackprop"}
+_JUDGES_BATCHES = {"SelectiveBackprop", "SkipSpikes"}  # One may leave a bad sample out, the other a good step.
 _MEASURED = ("seconds", "speed/", "memory/")
 
 
@@ -60,6 +64,7 @@ def _check_here(c, folder):
             raise Refused(f"{type(error).__name__}: {error}") from error
         promises = [the_same_bits_after_resuming, the_same_bits_in_any_order]
         promises += [no_trace_of_a_bad_batch] * bool(c.bad_samples)
+        promises += [the_same_bits_when_replayed] * ("replay" in c.quirks and not c.compile)
         for promise in promises:
             promise(c, folder / promise.__name__, plain)
         checked = [promise.__name__.replace("_", " ") for promise in promises]
@@ -187,10 +192,19 @@ def the_same_bits_in_any_order(c, run_dir, plain):
     assert_same_bits(reordered["tensors"], plain["tensors"])
 
 
+def the_same_bits_when_replayed(c, run_dir, _):
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in.install(patch, Counter())
+        c = _with_other_workers(c)
+        eager, replayed = (_fitted(c, run_dir / str(on), Steps(c), replay=on, audit="off") for on in (False, True))
+    assert_same_bits(replayed["tensors"], eager["tensors"])
+    _assert_same_lines(replayed["lines"], eager["lines"])
+
+
 def no_trace_of_a_bad_batch(c, run_dir, plain):
     """The run ends as one does on sound data whose steps are discarded at the same places for another reason."""
-    if "SelectiveBackprop" in c.names:  # It may leave the bad sample out, and then the step is a good one.
-        c = replace(c, algorithms=tuple(each for each in c.algorithms if each[0] != "SelectiveBackprop"))
+    if c.names & _JUDGES_BATCHES:
+        c = replace(c, algorithms=tuple(each for each in c.algorithms if each[0] not in _JUDGES_BATCHES))
         plain = _fitted(c, run_dir / "bad", Steps(c))
     sound = replace(_with_other_workers(c), bad_samples=())
     twin = _fitted(sound, run_dir / "sound", Steps(c, spoil=plain["discarded"]))

@@ -120,6 +120,30 @@ def test_a_microbatch_of_ignored_soft_targets_can_be_attacked():
     assert_same_bits(*(trainer.state.model for trainer in trainers))
 
 
+def test_a_loss_of_the_whole_batch_takes_mixed_and_smoothed_targets_under_any_split():
+    def loss(outputs, targets):
+        return nn.functional.cross_entropy(outputs - outputs.mean(0), targets)
+
+    def fitted(**options):
+        sgd = lambda model: torch.optim.SGD(model.parameters(), lr=0.1)  # noqa: E731
+        trainer = make_trainer(loss=loss, optimizers=sgd, algorithms=[algorithms.MixUp(1), LabelSmoothing()], **options)
+        trainer.fit()
+        return trainer.state.model.state_dict()
+
+    torch.testing.assert_close(fitted(loss_over="batch", grad_accum=4), fitted())
+
+
+def test_beside_an_objective_a_model_that_takes_no_labels_is_not_given_them():
+    ((inputs, labels),) = batches(1)
+    trainer = make_trainer(
+        loss=None,
+        objective=lambda model, batch, state: nn.functional.cross_entropy(model(batch["inputs"]), batch["labels"]),
+        metrics={"mean": lambda outputs, targets: outputs.mean()},
+    )
+    results = trainer.evaluate([{"inputs": inputs, "labels": labels}])
+    assert results["eval/mean"] == pytest.approx(trainer.state.model(inputs).mean().item())
+
+
 def test_freezing_layer_after_layer_never_uses_up_the_recompilations():
     """Past torch's limit the step would be split, but not in a resumed run, which would round differently."""
     model = nn.Sequential(*(nn.Linear(6, 6, bias=False) for _ in range(3)))

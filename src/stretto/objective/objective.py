@@ -1,5 +1,6 @@
 """How a model is called, how its loss is taken, and how its batches are counted and cut."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -8,11 +9,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stretto.data import batch as batches
-from stretto.data.spec import BatchSpec, Count, count_samples, count_tokens, is_integer, split_batch, targets_of
+from stretto.data.spec import (
+    BatchSpec,
+    Count,
+    count_samples,
+    count_targets,
+    count_tokens,
+    is_integer,
+    split_batch,
+    targets_of,
+)
 from stretto.data.targets import WeightedTargets
 from stretto.errors import ConfigError, DataError
 from stretto.mean import checked_count
 from stretto.models import Models
+from stretto.modules import uncompiled
 from stretto.objective.counting import Counting
 from stretto.objective.parts import WHOLE, parts_of, trained_parts, value_of, weight_of
 from stretto.objective.smoothing import smoothed
@@ -37,12 +48,13 @@ class Objective:
         spec: BatchSpec,
         over_batch: bool,
         companions: Mapping[str, nn.Module] | None = None,
+        has_objectives: bool = False,
     ) -> None:
         own = getattr(model, "loss", None)
         if loss is not None and (not callable(loss) or isinstance(loss, type)):
             fix = f"loss={loss.__name__}()" if isinstance(loss, type) else "loss=F.cross_entropy"
             raise ConfigError(f"loss must be a function of (outputs, targets), but got {loss!r}. Write, say, {fix}.")
-        self.model, self.spec, self.over_batch = model, spec, over_batch
+        self.model, self.spec, self.over_batch, self._has_objectives = model, spec, over_batch, has_objectives
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None
         self.in_forward = self.function is None and self._method is None
@@ -85,7 +97,7 @@ class Objective:
                     "(inputs, targets) pairs, or give the model a loss(outputs, batch) method to get the whole batch."
                 )
             return self.model(inputs)
-        if self.in_forward:
+        if self.in_forward and not (self._has_objectives and self._refuses_targets(batch)):
             return self._forward_with_loss(batch)
         fields = self._model_fields(batch)
         return self.model(*fields.values()) if len(fields) == 1 else self.model(**fields)
@@ -128,7 +140,10 @@ class Objective:
     def loss_of_whole(self, outputs: Any, targets: Any) -> Any:
         """Under `loss_over="batch"`, the loss of outputs and targets that have been joined."""
         assert self.function is not None
-        return self.function(outputs, targets)
+        if type(targets) is not WeightedTargets:
+            return self.function(outputs, targets)
+        terms = [count_targets(share.indices, self.ignore_index) * share.weight for share in targets.shares]
+        return self._soft_loss(partial(self.function, outputs), outputs, targets, terms)
 
     def unreduced_loss(self, outputs: Any, batch: Any) -> Tensor | None:
         """Each sample's loss in one call, if the loss is plain cross-entropy on one class for each. Else None."""
@@ -192,6 +207,14 @@ class Objective:
         taken = {id(each) for each in (found, *(batches.children(found) or {}).values())}
         inputs = batches.key_of(batch, "inputs")  # They may be the targets too, as in an autoencoder.
         return {key: value for key, value in batch.items() if id(value) not in taken or key == inputs}
+
+    def _refuses_targets(self, batch: Mapping[str, Any]) -> bool:
+        """Beside an objective this serves metrics and predictions, and the model need have no loss of its own."""
+        try:
+            inspect.signature(uncompiled(self.model).forward).bind(**batch)
+        except TypeError:
+            return True
+        return False
 
     def _forward_with_loss(self, batch: Any) -> Any:
         targets = batches.find(batch, "targets")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stretto.data.batch import children, describe, map_tensors, rebuild, tensors_in
 from stretto.data.spec import lists_samples
+from stretto.data.targets import Share, WeightedTargets
 from stretto.errors import DataError
 from stretto.parallel import Strategy
 
@@ -73,6 +74,15 @@ def _join(nodes: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
             )
             raise _cannot_join(name, f"their shapes are {shapes} samples")
         return torch.cat(list(nodes))
+    if type(first) is WeightedTargets:
+        if len({(*(share.weight for share in node.shares), node.smoothing) for node in nodes}) > 1:
+            raise DataError(
+                'loss_over="batch" takes one loss of all the samples, but their targets were mixed in other shares, '
+                "as each process does by itself. Remove MixUp and CutMix, or train in one process."
+            )
+        columns = zip(*(node.shares for node in nodes), strict=True)
+        shares = [Share(_join([each.indices for each in column], sizes, name), column[0].weight) for column in columns]
+        return WeightedTargets(tuple(shares), first.smoothing)
     if all(lists_samples(node, size) for node, size in zip(nodes, sizes, strict=True)):
         return type(first)(item for node in nodes for item in node)
     if (items := children(first)) is None:

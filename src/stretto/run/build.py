@@ -71,7 +71,9 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     # What plug-ins can reach, from INIT on.
     ready, over_batch = phases.ready_optimizers(settings), settings.loss_over == "batch"
     phases.settle_companions(settings.companions, settings.model, phases.distinct(ready))
-    objective = Objective(settings.model, settings.loss, settings.batch_spec, over_batch, settings.companions)
+    objective = Objective(
+        settings.model, settings.loss, settings.batch_spec, over_batch, settings.companions, bool(settings.objectives)
+    )
     results, current = DeviceQueue(settings.device), Current()
     saved = _initial_state(settings, objective.models, phases.distinct(ready), results, parallel)
     names = [phase.name for phase in settings.phases]
