@@ -1,6 +1,7 @@
 """Kills training processes with SIGKILL at random moments, and checks that every run ends on the unbroken run's bits.
 
 Each process resumes what the last one left. They are forked from this one, which has already imported torch.
+With --rollbacks the data has mislabelled stretches, and some of the kills are aimed at the rollbacks that those cause.
 """
 
 import argparse
@@ -8,20 +9,21 @@ import json
 import multiprocessing
 import os
 import random
-import signal
 import tempfile
 import time
 import warnings
 from collections import Counter
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from stretto import Checkpoints, Loader, Trainer
+from stretto import Checkpoints, Loader, Rollback, Trainer
 from stretto.schedules import Cosine
 
 
@@ -30,57 +32,84 @@ def augment(sample: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, to
     return inputs + 0.1 * (torch.randn_like(inputs) + np.random.normal() + random.random()), target
 
 
-def make_trainer(run_dir: Path, workers: int = 0) -> Trainer:
+def make_trainer(run_dir: Path, rollbacks: bool, workers: int = 0) -> Trainer:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 4))
-    inputs = torch.randn(200, 16)
-    data = TensorDataset(inputs, inputs[:, :4].argmax(1))
+    inputs = torch.randn(1600 if rollbacks else 200, 16)
+    targets = inputs[:, :4].argmax(1)
+    for batch in (40, 70, 94) if rollbacks else ():  # The last is passed over into the next epoch.
+        targets[16 * batch : 16 * (batch + 6)] = inputs[16 * batch : 16 * (batch + 6), :4].argmin(1)
+    data = TensorDataset(inputs, targets)
+    rollback = Rollback(back="4ba", skip="8ba", patience="3ba") if rollbacks else None
     return Trainer(
         model=model,
         loss=F.cross_entropy,
         optimizers=torch.optim.AdamW(model.parameters(), lr=0.01),
         schedulers=Cosine(warmup="5ba"),
-        train_dataloader=Loader(data, 16, shuffle=True, transform=augment, num_workers=workers),
-        eval_dataloader=Loader(data, 100),
-        max_duration="6ep",
+        train_dataloader=Loader(data, 16, shuffle=not rollbacks, transform=augment, num_workers=workers),
+        eval_dataloader=Loader(TensorDataset(*data[:200]), 100),
+        max_duration="78ba",
         precision="fp16",
         run_dir=run_dir,
-        checkpoints=Checkpoints(every="4ba", keep=1, best="eval/loss"),
+        checkpoints=Checkpoints(every="4ba", keep=1, best="eval/loss", rollback=rollback),
         log_interval="3ba",
         device="cpu",
         progress=False,
     )
 
 
-def train(run_dir: Path, workers: int) -> None:
+def train(run_dir: Path, rollbacks: bool, workers: int, rank: int, processes: int, store: str) -> None:
     # The workers of a killed process complain of it, so this is shown only if the run fails.
     os.dup2(os.open(f"{run_dir}.stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     tempfile.tempdir = str(run_dir.parent)  # Nor does a killed process remove its temporary files.
     warnings.filterwarnings("error", "The checkpoint .* is damaged")  # A kill may leave leftovers, but never damage.
-    make_trainer(run_dir, workers).fit()
+    if processes > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(processes), GLOO_SOCKET_IFNAME="lo")
+        dist.init_process_group("gloo", store=dist.FileStore(store, processes), rank=rank, world_size=processes)
+    make_trainer(run_dir, rollbacks, workers).fit()
 
 
-def is_killed(run_dir: Path, workers: int, delay: float | None) -> bool:
-    """Train in a new process, and kill it if it is still there after `delay` seconds."""
-    process = multiprocessing.get_context("fork").Process(target=train, args=(run_dir, workers))
-    process.start()
-    process.join(delay)
-    if process.exitcode is None:
-        os.kill(process.pid, signal.SIGKILL)
-        process.join()
-    if process.exitcode not in (0, -signal.SIGKILL):
-        raise SystemExit(
-            f"{Path(f'{run_dir}.stderr').read_text()}\n{run_dir.name} failed with status {process.exitcode}."
+def is_killed(run_dir: Path, job: argparse.Namespace, workers: int, delay: float | None, aimed: bool = False) -> bool:
+    """Train in new processes, and kill them if they are still there `delay` seconds after the start or a rollback."""
+    store, earlier = f"{run_dir}.{time.monotonic_ns()}", len(rollbacks_begun(run_dir))
+    processes = [
+        multiprocessing.get_context("fork").Process(
+            target=train, args=(run_dir, job.rollbacks, workers, rank, job.processes, store)
         )
-    return process.exitcode != 0
+        for rank in range(job.processes)
+    ]
+    for process in processes:
+        process.start()
+    while aimed and len(rollbacks_begun(run_dir)) == earlier and not wait([processes[0].sentinel], 0.001):
+        pass
+    processes[0].join(delay)
+    statuses = [process.exitcode for process in processes]  # Once one is killed, another may fail of that.
+    for process in processes:
+        if statuses[0] != 0:
+            process.kill()
+    for process in processes:
+        process.join()
+    if any(statuses):
+        raise SystemExit(f"{Path(f'{run_dir}.stderr').read_text()}\n{run_dir.name} failed with status {statuses}.")
+    return statuses[0] is None
 
 
-def outcome(run_dir: Path) -> tuple[dict[str, bytes], list[dict[str, object]], str]:
-    """The weights of the last checkpoint, every line of the log but for its seconds, and the status."""
-    weights = make_trainer(run_dir).state.model.state_dict()
+def outcome(run_dir: Path, rollbacks: bool) -> tuple[dict[str, bytes], list[dict[str, object]], str, list[int]]:
+    """The last checkpoint's weights, every line of the log but for its seconds, the status, and where it went back."""
+    weights = make_trainer(run_dir, rollbacks).state.model.state_dict()
     lines = [json.loads(line) | {"seconds": None} for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
-    status = json.loads((run_dir / "run.json").read_text())["status"]
-    return {name: tensor.numpy().tobytes() for name, tensor in weights.items()}, lines, status
+    facts = json.loads((run_dir / "run.json").read_text())
+    bits = {name: tensor.numpy().tobytes() for name, tensor in weights.items()}
+    return bits, lines, facts["status"], [each["to"] for each in facts["rollbacks"]]
+
+
+def rollbacks_begun(run_dir: Path) -> list[Path]:
+    return list(run_dir.glob("rollbacks/*"))
+
+
+def is_rolling_back(run_dir: Path) -> bool:
+    begun = rollbacks_begun(run_dir)
+    return bool(begun) and len(begun) > len(json.loads((run_dir / "run.json").read_text())["rollbacks"])
 
 
 def unfinished(run_dir: Path) -> set[tuple[Path, int]]:
@@ -92,32 +121,44 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="how many processes to kill")
     parser.add_argument("--seed", type=int, default=0, help="fixes the delays and the numbers of workers")
+    parser.add_argument("--rollbacks", action="store_true", help="train on data that makes the run roll back")
+    parser.add_argument("--processes", type=int, default=1, help="how many train together")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     chance, counts = random.Random(arguments.seed), Counter[str]()
 
     with tempfile.TemporaryDirectory() as folder:
-        make_trainer(Path(folder, "warm-up")).fit()  # Whatever torch imports on first use, it imports once.
+        make_trainer(
+            Path(folder, "warm-up"), arguments.rollbacks
+        ).fit()  # Whatever torch imports on first use, it imports once.
         start = time.perf_counter()
-        is_killed(Path(folder, "unbroken"), workers=0, delay=None)
-        seconds, expected = time.perf_counter() - start, outcome(Path(folder, "unbroken"))
+        is_killed(Path(folder, "unbroken"), arguments, workers=0, delay=None)
+        seconds, expected = time.perf_counter() - start, outcome(Path(folder, "unbroken"), arguments.rollbacks)
+        if arguments.rollbacks and not expected[-1]:
+            raise SystemExit("The unbroken run never rolled back.")
 
         while counts["kills"] < arguments.kills:
             counts["runs"] += 1
             run_dir = Path(folder, f"run-{counts['runs']}")
             while True:
                 delay = chance.uniform(0, seconds / 2) if counts["kills"] < arguments.kills else None
+                if aimed := delay is not None and arguments.rollbacks and chance.random() < 0.4:
+                    delay = chance.uniform(0, seconds / 40)
                 before = unfinished(run_dir)
-                if not is_killed(run_dir, chance.choice([0, 0, 2]), delay):
+                if not is_killed(run_dir, arguments, chance.choice([0, 0, 2]), delay, aimed):
                     break
-                counts.update(kills=1, in_saves=bool(unfinished(run_dir) - before))
-            if outcome(run_dir) != expected or unfinished(run_dir):
+                counts.update(
+                    kills=1, in_saves=bool(unfinished(run_dir) - before), in_rollbacks=is_rolling_back(run_dir)
+                )
+            if outcome(run_dir, arguments.rollbacks) != expected or unfinished(run_dir):
                 raise SystemExit(f"Run {counts['runs']} did not end as the unbroken run did.")
 
     print(
         f"{counts['kills']} kills, {counts['in_saves']} of them while a checkpoint was being written or deleted. "
         f"All {counts['runs']} runs ended with the unbroken run's weights and log."
     )
+    if arguments.rollbacks:
+        print(f"Each rolled back {len(expected[-1])} times, and {counts['in_rollbacks']} kills came during a rollback.")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ ERRORS = {"ConfigError", "ConflictError", "StateAccessError", "DataError", "NonF
 EXPORTS = {
     *["Trainer", "State", "Event", "Algorithm", "Callback", "Access", "Loader", "BatchSpec", "ComposableScheduler"],
     *["Time", "TimeUnit", "Timer", "Timestamp", "Precision", "LossScaler", "LossScaleOptions", "LossScaleState"],
-    *["Chain", "Mean", "Phase", "Checkpoints", "StrettoError", *ERRORS],
+    *["Chain", "Mean", "Phase", "Checkpoints", "Rollback", "StrettoError", *ERRORS],
 }
 SLOW_TO_IMPORT = {"fsspec", "rich", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"}
 

@@ -16,7 +16,7 @@ from stretto.errors import (
 # The names load on first use, so that time, planning and the command line start without torch.
 _HOMES = {
     "access": ("Access",),
-    "checkpoint": ("Checkpoints",),
+    "checkpoint": ("Checkpoints", "Rollback"),
     "data": ("BatchSpec", "Loader"),
     "events": ("Event",),
     "mean": ("Mean",),
@@ -31,7 +31,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from stretto.access import Access
-    from stretto.checkpoint import Checkpoints
+    from stretto.checkpoint import Checkpoints, Rollback
     from stretto.data import BatchSpec, Loader
     from stretto.events import Event
     from stretto.mean import Mean
@@ -77,6 +77,7 @@ __all__ = [
     "NonFiniteError",
     "Phase",
     "Precision",
+    "Rollback",
     "State",
     "StateAccessError",
     "StrettoError",

@@ -14,6 +14,8 @@ from stretto.errors import CheckpointError, ConfigError, StrettoError
 
 SET_ASIDE = "set-aside"
 """The folder of a run for what was in its way, and was not its to delete."""
+ROLLBACKS = "rollbacks"
+"""The folder of a run for the records of its rollbacks, and what they abandoned."""
 
 
 def is_full(error: BaseException) -> bool:

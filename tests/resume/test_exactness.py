@@ -72,9 +72,10 @@ def test_a_chain_of_new_processes_with_other_numbers_of_workers_ends_on_the_same
     assert logged(tmp_path / "chain") == logged(tmp_path / "whole")
 
 
-def test_runs_that_are_killed_at_random_end_on_the_same_bits():
+@pytest.mark.parametrize("options", [[], ["--rollbacks"]])
+def test_runs_that_are_killed_at_random_end_on_the_same_bits(options):
     script = Path(__file__).parents[2] / "scripts" / "kill_at_random.py"
-    done = subprocess.run([sys.executable, script, "--kills", "5"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--kills", "5", *options], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.startswith("5 kills"), done.stderr
 
 

@@ -10,6 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from enum import Enum
 from typing import Any
 
@@ -70,6 +71,21 @@ class Attributes:
                     "values and tensors there."
                 )
         return moved
+
+    def plain_values(self, portable: Portable) -> dict[Route, Any]:
+        """What `capture` leaves out for as long as it is as it was built."""
+        kept = {route: each for route, each in self._walk() if self._as_built.get(route) is not None}
+        names = {route: each.name for route, each in self._choices.items()}
+        return {route: deepcopy(portable.packed(each)) for route, each in kept.items()} | names
+
+    def reset(self, values: Mapping[Route, Any], portable: Portable) -> None:
+        """Put back `plain_values`, and drop the data that has been added since it was built."""
+        found = dict(self._walk())
+        for route, value in found.items():
+            is_added = route not in self._routes and route[:-1] in self._routes and _is_data(value)
+            if is_added and isinstance(holder := _children(found[route[:-1]]), dict):
+                del holder[route[-1]]
+        self.restore(deepcopy(values), portable)
 
     def _is_lost(self, route: Route, value: object) -> bool:
         """Whether it is an object that neither the script nor its owner's `load_state_dict` would make again."""

@@ -6,10 +6,40 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal, get_args
 
+from stretto.arguments import count
 from stretto.errors import ConfigError
-from stretto.time import TimeLike, parse_time
+from stretto.time import Time, TimeLike, TimeUnit, parse_time
 
 Resettable = Literal["data", "optimizer", "schedule"]
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """How a run goes back when its loss stays high, its values stop being finite, or a plug-in asks it to.
+
+    Attributes:
+        back: It goes back to at least this long before the trouble began.
+        skip: It passes over the data from there until this long after that beginning.
+        patience: How long the loss may stay far above its recent range.
+        limit: How many times it may go back. Trouble after that is an error.
+    """
+
+    back: TimeLike = "100ba"
+    skip: TimeLike = "200ba"
+    patience: TimeLike = "50ba"
+    limit: int = 3
+
+    def __post_init__(self) -> None:
+        count(self.limit, "Rollback.limit")
+        for name, time in self._times().items():
+            if time.unit is TimeUnit.SECOND:
+                raise ConfigError(
+                    f'Rollback({name}="{time}") is a clock time, so a resumed run would roll back elsewhere than an '
+                    f'unbroken one. Count in steps, samples, tokens or epochs: {name}="100ba", say.'
+                )
+
+    def _times(self) -> dict[str, Time]:
+        return {name: parse_time(getattr(self, name), f"Rollback.{name}") for name in ("back", "skip", "patience")}
 
 
 @dataclass(frozen=True)
@@ -26,6 +56,7 @@ class Checkpoints:
         weights_from: A checkpoint folder or an export, to take the evaluation weights from while this run has none.
         keep_every: Also save at each multiple of this time, and never delete those checkpoints.
         reset: What `start_from` takes from the script, and begins afresh: `"data"`, `"optimizer"`, `"schedule"`.
+        rollback: Go back by itself, and pass over some data, when training diverges.
     """
 
     every: TimeLike = "10min"
@@ -37,6 +68,7 @@ class Checkpoints:
     weights_from: str | os.PathLike[str] | None = None
     keep_every: TimeLike | None = None
     reset: Collection[Resettable] = frozenset()
+    rollback: Rollback | None = None
 
     def __post_init__(self) -> None:
         parse_time(self.every, "Checkpoints.every")
@@ -55,6 +87,8 @@ class Checkpoints:
             )
         if self.keep_every is not None:
             parse_time(self.keep_every, "Checkpoints.keep_every")
+        if not isinstance(self.rollback, Rollback | None):
+            raise ConfigError(f"Checkpoints(rollback={self.rollback!r}) is unknown. Write rollback=Rollback().")
         self._check_reset()
 
     def _check_reset(self) -> None:

@@ -56,6 +56,7 @@ class Staged:
     def __init__(self, rank: int, memory: HostMemory, earlier: Mapping[str, FrozenFile] | None = None) -> None:
         self._rank, self._memory, self._earlier = rank, memory, earlier or {}
         self.is_milestone = False
+        self.keep_from: int | None = None  # The earliest step that a rollback may yet go back to.
         self._parts: dict[str, _Part] = {}
         self._frozen = _Part()
         self._shared: dict[str, Tensor] = {}

@@ -9,14 +9,14 @@ Only files that a save writes are ever deleted, and never through a link.
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from stretto.checkpoint.manifest import MANIFEST, MILESTONE, DamagedError, Manifest, is_frozen
 from stretto.checkpoint.policy import Checkpoints
 from stretto.errors import CheckpointError
-from stretto.storage import SET_ASIDE, Place
+from stretto.storage import ROLLBACKS, SET_ASIDE, Place
 
 _MARKER = "UNFINISHED"
 _NAME = re.compile(r"ba[0-9]{12}(-[0-9]{3,})?")
@@ -112,19 +112,27 @@ class CheckpointStore:
     def frozen_files(self) -> list[Place]:
         return [self.folder / name for name in self.folder.names() if is_frozen(name)]
 
+    def milestones(self) -> list[int]:
+        """The steps of the checkpoints that `keep_every` saved."""
+        return sorted({step_of(name) for name in self.names() if (self.folder / name / MILESTONE).is_file()})
+
     def scores(self, metric: str) -> dict[str, float]:
         """The checkpoints that were evaluated, oldest first, with their results."""
         return self._scores(self.names(), metric)
 
-    def prune(self, policy: Checkpoints, newest: str) -> None:
-        """Delete all but the newest, the best and the milestones. Call it only once `newest` is whole."""
+    def prune(self, policy: Checkpoints, newest: str, keep_from: int | None = None) -> None:
+        """Delete all but the newest, the best and the milestones. Call it only once `newest` is whole.
+
+        With `keep_from`, the last one up to that step stays too, and all that follow it.
+        """
         if policy.keep is None:
             return
         names = sorted(name for name in self._held if name <= newest)
         best = None if policy.best is None else best_of(self._scores(names, policy.best), policy.mode)
         released: set[str] = set()
+        needed = newest if keep_from is None else last_up_to(names, keep_from) or names[0]
         for name in names[: -policy.keep]:
-            if name != best and not self._is_milestone(name):
+            if name < needed and name != best and not self._is_milestone(name):
                 released |= self._retire(name)
         if released - self._summary(newest).frozen:
             self._clear_unlisted()
@@ -173,7 +181,8 @@ class CheckpointStore:
                 return
             if not unlisted:
                 return
-        for aside in (self.damaged, self.folder.parent / SET_ASIDE):
+        rollbacks = self.folder.parent / ROLLBACKS
+        for aside in (self.damaged, self.folder.parent / SET_ASIDE, *(rollbacks / name for name in rollbacks.names())):
             for name in aside.names():
                 with suppress(CheckpointError):
                     unlisted -= Manifest.read(aside / name).files.keys()
@@ -201,6 +210,11 @@ def _warn(text: str) -> None:
 def step_of(name: str) -> int:
     """The step that a checkpoint of this name was saved after."""
     return int(name.removeprefix("ba").partition("-")[0])
+
+
+def last_up_to(names: Iterable[str], step: int) -> str | None:
+    """The last of these checkpoints that is no later than `step`."""
+    return max((name for name in names if step_of(name) <= step), default=None)
 
 
 def best_of(scores: Mapping[str, float], mode: str) -> str | None:

@@ -87,7 +87,7 @@ class Writer:
         def tidy() -> None:
             if self._records is not None:
                 self._records.note_saved()
-            store.prune(self._policy, name)
+            store.prune(self._policy, name, staged.keep_from)
 
         def commit() -> None:
             self._lock.confirm()

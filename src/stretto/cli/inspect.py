@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from stretto.checkpoint.manifest import is_frozen
+from stretto.checkpoint.manifest import MILESTONE, is_frozen
 from stretto.checkpoint.store import best_of
 from stretto.cli.run_folder import RunFolder, Saved, dig
+from stretto.reporting.history import discards_of, rollbacks_of
 from stretto.time.units import COUNTERS
 
 RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder: a path or an fsspec URL.")]
@@ -45,6 +46,8 @@ def _summary(folder: RunFolder) -> dict[str, Any]:
         "max_duration": dig(facts, "settings", "max_duration"),
         "config": dig(facts, "settings", "config") or {},
         "resumes": len(facts["resumes"]) if isinstance(facts.get("resumes"), list) else 0,
+        "discarded": _discarded(lines),
+        "rollbacks": rollbacks_of(facts),
         "metrics": _numbers(training) | next(filter(None, evaluations), {}),
         "best": _best(folder.best_policy(), checkpoints, lines),
         "checkpoints": [_described(each) for each in checkpoints],
@@ -55,6 +58,14 @@ def _summary(folder: RunFolder) -> dict[str, Any]:
 def _numbers(line: dict[str, Any], prefix: str = "") -> dict[str, float]:
     numbers = {name: value for name, value in line.items() if type(value) in (int, float) and abs(value) < 1e308}
     return {name: value for name, value in numbers.items() if name.startswith(prefix)}
+
+
+def _discarded(lines: list[dict[str, Any]]) -> dict[str, list[int]]:
+    steps: dict[str, set[int]] = {}
+    for line in lines:
+        for reason, listed in discards_of(line).items():
+            steps.setdefault(reason, set()).update(listed)
+    return {reason: sorted(listed) for reason, listed in steps.items() if listed}
 
 
 def _progress(line: dict[str, Any], checkpoints: list[Saved]) -> dict[str, float | None]:
@@ -87,6 +98,7 @@ def _described(saved: Saved) -> dict[str, Any]:
         "bytes": manifest and sum(each["bytes"] for each in manifest.files.values()),
         "shared_bytes": manifest and sum(each["bytes"] for name, each in manifest.files.items() if is_frozen(name)),
         "metrics": _numbers(dict(manifest.metrics)) if manifest else {},
+        "milestone": manifest is not None and MILESTONE in manifest.files,
         "verifies": saved.problem is None,
         "problem": saved.problem,
     }
@@ -103,6 +115,11 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Config", json.dumps(summary["config"], ensure_ascii=False)
     if summary["resumes"]:
         yield "Resumes", str(summary["resumes"])
+    for index, (reason, steps) in enumerate(summary["discarded"].items()):
+        yield "" if index else "Discarded", f"{len(steps):,} step(s): {reason}, last at batch {steps[-1]:,}"
+    for index, each in enumerate(summary["rollbacks"]):
+        went = f"back to batch {each['to']:,}, and on to batch {each['skip_until']:,} of the data"
+        yield "" if index else "Rollbacks", f"{each['reason']} at batch {each['began']:,}: {went}"
     if summary["metrics"]:
         yield "Latest", ", ".join(f"{name} {value:.6g}" for name, value in summary["metrics"].items())
     if best:
@@ -117,6 +134,7 @@ def _checkpoint_row(checkpoint: dict[str, Any], best: str | None) -> str:
     if not checkpoint["verifies"]:
         return f"{checkpoint['name']}  DOES NOT VERIFY: {checkpoint['problem']}"
     mark = "  best" if checkpoint["name"] == best else ""
+    mark += "  milestone" if checkpoint["milestone"] else ""
     shared = checkpoint["shared_bytes"]
     size = decimal(checkpoint["bytes"] - shared) + (f" + {decimal(shared)} shared" if shared else "")
     return f"{checkpoint['name']}  verifies  {size}" + mark

@@ -47,11 +47,11 @@ class RunFolder:
         return (metric, "max" if dig(policy, "mode") == "max" else "min") if isinstance(metric, str) else None
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        """The metrics lines that hold an evaluation, and the last whole ones. Others aren't worth parsing."""
+        """The lines with an evaluation or a discard, and the last whole ones. Others aren't worth parsing."""
         recent: deque[bytes] = deque(maxlen=_RECENT_LINES)
         for line in filter(None, recorded_text(self.place)):
             recent.append(line)
-            if b'"eval/' in line:
+            if b'"eval/' in line or b'"discarded"' in line:
                 yield as_object(line)
         yield from filter(None, map(as_object, recent))  # The very last may be half written.
 

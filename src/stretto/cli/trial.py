@@ -1,6 +1,7 @@
 """A run cut down to its first steps and one evaluation, with whatever would write taken out."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from stretto import Callback, Checkpoints, NonFiniteError, Phase, Precision, State
@@ -37,6 +38,8 @@ class Trial(Callback):
             self._best = policy.best
             if policy.start_from is None and policy.weights_from is None:
                 del self.arguments["checkpoints"]
+            else:
+                self.arguments["checkpoints"] = replace(policy, rollback=None)
 
     def after_step(self, state: State, logger: Logger) -> None:
         self._applied.append(bool(state.step_applied))

@@ -22,6 +22,8 @@ class Feed(ABC):
     """Whether `state_dict()` is the same on every process, rather than this process's own."""
     one_shot = False
     """Whether the source is an iterator, which has no second epoch."""
+    can_rewind = True
+    """Whether it can go back to a position that it has passed."""
     keep_state = False
     """Set before the first epoch if `state_dict()` will be called. Without it a stateful source resumes by replay."""
     drawn_samples: int | None = None
@@ -94,6 +96,15 @@ class Feed(ABC):
     def mark_source(self) -> Callable[[], None]:
         """Returns what puts back whatever of the source's own state `state_dict` leaves out."""
         return lambda: None
+
+    def pass_over(self, batches: int) -> int:
+        """Move on by that many batches, or to the end of the epoch. Returns how many it was."""
+        for passed in range(batches):
+            if self.exhausted:
+                return passed
+            self.draw()
+            self.read_on()
+        return batches
 
     def read_on(self) -> None:  # noqa: B027
         """Read what had to wait for the update that has just been made."""

@@ -82,15 +82,25 @@ class IndexedFeed(Feed):
             batch = self._read(start, share) if self._tensors is None else self._tensors.read(share)
             if self._pin:
                 batch = self._pinned(batch)
-        self._position, self.drawn_samples = end, len(share) if self._reader.batched else None
         self._drawn_from, self.drawn_indices = start, share if self._reader.batched else None
-        self._drawn += 1
+        self.drawn_samples = len(share) if self._reader.batched else None
+        self._advance(end)
+        return batch
+
+    def pass_over(self, batches: int) -> int:
+        """Nothing is read."""
+        first, self._workers_in_step = self._drawn, False
+        while not self.exhausted and self._drawn - first < batches:
+            self._advance(self._cut(self._position)[2])
+        return self._drawn - first
+
+    def _advance(self, end: int) -> None:
+        self._position, self._drawn = end, self._drawn + 1
         self._order.advance(end)
         if not self._has_batch_at(end):
             self.exhausted = True
             if not self._options.persistent_workers:
                 self.close()
-        return batch
 
     @property
     def collates_in_order(self) -> bool:

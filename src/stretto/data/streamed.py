@@ -44,6 +44,7 @@ class StreamedFeed(Feed):
         self.one_shot = self._is_cursor and not hasattr(type(source).__iter__, "__code__")
         self._source, self._loader = source, source if isinstance(source, DataLoader) else None
         self._stateful = state_holder(source)
+        self.can_rewind = self._stateful is not None or not self._is_cursor
         self._seed, self._rank, self._world_size, self._pin = seed, rank, world_size, pin_memory
         self._generators = GlobalGenerators(device)
         with self._generators.seeded(seed):

@@ -9,6 +9,7 @@ from typing import Any
 from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.reader import open_checkpoint
+from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore, step_of
 from stretto.diagnosis.inspection import Inspection
 from stretto.diagnosis.record import AsRecorded, Line, compare, lines_between
@@ -34,6 +35,8 @@ def diagnose(run: Run, step: int, folder: Place | None, policy: Checkpoints, kee
         notes = _go_before(twin, step, folder, policy.allow_changes, can_stay=not run.step.source.holds_batch)
         start = twin.saved.clock.timer.counts.batch
         recorded = twin.parallel.channel.on_first(lambda: lines_between(folder, start, step))
+        if folder is not None:
+            twin.step.source.skips = twin.parallel.channel.on_first(RollbackRecords(folder).skips)
         inspection = Inspection(twin, step)
         twin.step = replace(twin.step, backpropagate=inspection)
         follower.follow(twin, recorded)

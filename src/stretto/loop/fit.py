@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from stretto.errors import DataError
+from stretto.errors import DataError, NonFiniteError
 from stretto.events import Event, between
 from stretto.loop.evaluate import evaluate, evaluate_unless_signalled
 from stretto.loop.session import session, why_stopped
@@ -20,7 +20,13 @@ _STATE_CHECKS = (0, 31, 1023)
 
 
 def fit(run: Run, checkpointer: Checkpointer | None) -> None:
-    """Train until `max_duration` or a request to stop."""
+    """Train until `max_duration` or a request to stop. A rollback is a resume, so both give the same bits."""
+    _fit_once(run, checkpointer)
+    while checkpointer is not None and checkpointer.is_rolling_back:
+        _fit_once(run, checkpointer)
+
+
+def _fit_once(run: Run, checkpointer: Checkpointer | None) -> None:
     with session(run, checkpointer):
         if run.finished:
             run.progress.note(f'The run has finished: it reached max_duration="{run.saved.clock.max_duration}".')
@@ -36,6 +42,8 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
         run.progress.note(run.step.runner.note)
     if run.pending is None or run.intervals is None:
         run.intervals = _intervals(run, checkpointer)
+        if run.trouble.is_on:
+            run.trouble.begin(run.step.source.lead.batches)
     run.step.source.start_clock()
     run.plugins.failed = None
     over = _start(run)
@@ -43,15 +51,18 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
     first_step = saved.clock.timer.counts.batch + 1
     try:
         if run.pending is not None:  # An exception or a signal cut it short.
-            over = _do_what_is_due(run, checkpointer) or over
+            over = _after_step(run, checkpointer) or over
         while not over:
             run.pending = None
             run.snapshots.serve()
             _begin_periods(run)
+            if (until := run.step.source.skips.get(saved.clock.timer.counts.batch)) is not None:
+                run.step.source.pass_over(until)
+                run.trouble.clear()
             _step(run)
             if saved.clock.timer.counts.batch == first_step and run.parallel.topology.rank == 0:
                 warn_of_training_in_eval_mode(saved.models.main)
-            over = _do_what_is_due(run, checkpointer)
+            over = _after_step(run, checkpointer)
             if checkpointer is not None and saved.clock.timer.counts.batch - first_step in _STATE_CHECKS:
                 check_storable(run)
     except BaseException:
@@ -59,6 +70,8 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
         raise
     if checkpointer is not None:
         checkpointer.wait()
+        if checkpointer.is_rolling_back:
+            return
     if run.pending is not None and not run.pending.postponed:
         run.pending = None
     if not run.finished:
@@ -146,11 +159,32 @@ def _begin_periods(run: Run) -> None:
         run.plugins.fire(Event.EPOCH_START)
 
 
+def _after_step(run: Run, checkpointer: Checkpointer | None) -> bool:
+    """Do what is due, and roll back if that shows trouble. Returns whether this stretch of training is over."""
+    if checkpointer is None or not run.trouble.is_on:
+        return _do_what_is_due(run, checkpointer)
+    try:
+        over = _do_what_is_due(run, checkpointer)
+    except NonFiniteError:
+        if run.plugins.failed is not None:  # Other processes may not have raised it.
+            raise
+        run.log.settle()
+        run.trouble.note_non_finite()
+        checkpointer.roll_back()
+        return True
+    if run.trouble.found is None:
+        return over
+    checkpointer.roll_back()
+    return True
+
+
 def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
     """End the step and its periods, evaluate, log and save, each if it is due. Returns whether `fit` is over."""
     clock, pending, intervals = run.saved.clock, run.pending, run.intervals
     assert pending is not None and intervals is not None
     _end_periods(run, pending)
+    if run.trouble.is_on:
+        run.trouble.note_step(run.step.source.lead.batches)
     if intervals.milestones is not None and intervals.milestones.due():
         pending.is_milestone = pending.save_due = True
     stop = _evaluate_if_due(run, pending, intervals.evaluation, can_postpone=checkpointer is not None)
@@ -170,7 +204,7 @@ def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
     if checkpointer is not None and intervals.saving is not None:
         checkpointer.check()
         pending.save_due |= intervals.saving.due() or finished or stop or checkpointer.is_new_best(pending.results)
-        if pending.save_due:
+        if run.trouble.needs_checkpoint or (pending.save_due and run.trouble.found is None):
             checkpointer.save(pending.results, pending.is_milestone)
     return finished or stop
 
@@ -180,7 +214,7 @@ def _end_periods(run: Run, pending: PendingWork) -> None:
     if not pending.announced:
         pending.announced = True
         run.plugins.fire(Event.BATCH_END)
-    pending.ends_epoch = pending.ends_epoch or run.step.source.read_on()
+    pending.ends_epoch = pending.ends_epoch or run.step.source.read_on() or bool(run.step.source.lead.carried)
     if pending.ends_epoch and saved.in_epoch:
         _end_epoch(run)
     if saved.clock.iteration_due:
@@ -202,6 +236,9 @@ def _evaluate_if_due(run: Run, pending: PendingWork, interval: Interval, can_pos
         pending.save_due |= pending.postponed  # Again once it has results, which may make it the best.
         asked = requests.take(channel, earlier=asked)  # What the evaluation led plug-ins to ask for.
         pending.save_due |= asked.checkpoint
+    if asked.rollback and run.trouble.is_on:
+        run.log.settle()  # Trouble in the steps that are still unread comes first.
+        run.trouble.note_request()
     return asked.stop
 
 

@@ -103,7 +103,7 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
             files.confirm_finished(timer.state_dict())
         yield
         return
-    files.open(timer.counts.batch, None if source is None else str(source))
+    files.open(timer.counts.batch, None if source is None else str(source), checkpointer.rollbacks)
     try:
         run.log.rewind_media(files.flush)
         yield
@@ -115,6 +115,9 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
             files.close("failed", f"{type(error).__name__}: {error}", timer.state_dict())
         files.abandon()
         raise
+    if checkpointer.is_rolling_back:
+        files.close_for_rollback(timer.state_dict())
+        return
     status, reason = ("finished", "max_duration") if run.finished else ("stopped", why_stopped(run.around.requests))
     files.close(status, reason, timer.state_dict())
 

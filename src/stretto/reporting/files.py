@@ -6,7 +6,7 @@ import platform
 import tempfile
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from typing import Any, BinaryIO
@@ -18,14 +18,16 @@ from stretto.reporting.history import (
     FACTS,
     METRICS,
     PARTS,
+    as_object,
     media_of,
     part_name,
     recorded_blocks,
     recorded_facts,
     recorded_lines,
+    recorded_text,
 )
 from stretto.reporting.liveness import Heartbeat, is_locked
-from stretto.storage import SET_ASIDE, Place
+from stretto.storage import ROLLBACKS, SET_ASIDE, Place
 
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -47,6 +49,7 @@ class RunFiles:
         self._heartbeat: Heartbeat | None = None
         self._changing_facts = threading.Lock()
         self._uploaded = 0
+        self._is_rolling_back = False
         self.length = 0
 
     def had_checkpoint(self) -> bool:
@@ -61,17 +64,19 @@ class RunFiles:
                 return None
             aside = (self._folder / SET_ASIDE / "attempt").unused()
             media = [entry["file"] for line in filter(None, recorded_lines(self._folder)) for entry in media_of(line)]
-            for name in (*media, PARTS, METRICS, FACTS):
+            for name in (*media, ROLLBACKS, PARTS, METRICS, FACTS):
                 if (self._folder / name).exists():
                     (self._folder / name).move_into((aside / name).parent)
         return aside
 
-    def open(self, resumed_at: int, resumed_from: str | None) -> None:
+    def open(self, resumed_at: int, resumed_from: str | None, rollbacks: Sequence[Mapping[str, Any]] = ()) -> None:
         self._facts = self._read_facts()
         self._facts.setdefault("started", _now())
         self._facts.setdefault("resumes", [])
-        if resumed_at:
+        self._facts["rollbacks"] = list(rollbacks)
+        if resumed_at and not self._is_rolling_back:
             self._facts["resumes"].append({"batch": resumed_at, "time": _now(), "checkpoint": resumed_from})
+        self._is_rolling_back = False
         versions = {"stretto": __version__, "torch": torch.__version__, "python": platform.python_version()}
         beat = None if is_locked(self._folder) else _now()
         self._write_facts(status="running", reason=None, heartbeat=beat, settings=self._settings, versions=versions)
@@ -123,7 +128,7 @@ class RunFiles:
         if not self._facts.get("saved"):
             self._write_facts(saved=True)
 
-    def close(self, status: str, reason: str, progress: Mapping[str, Any]) -> None:
+    def close(self, status: str, reason: str | None, progress: Mapping[str, Any]) -> None:
         assert self._metrics is not None
         self._stop_heartbeat()
         with self._writing(), self._metrics:
@@ -132,6 +137,17 @@ class RunFiles:
             if self._folder.remote is not None:
                 (self._folder / PARTS).remove()
         self._write_facts(status=status, reason=reason, progress=progress)
+
+    def lines_after(self, step: int) -> bytes:
+        with self._writing():
+            self.flush()
+            texts = filter(bytes.strip, recorded_text(self._folder))
+            return b"".join(text for text in texts if as_object(text).get("batch", 0) > step)
+
+    def close_for_rollback(self, progress: Mapping[str, Any]) -> None:
+        """The run goes on, so the `open` that follows is no resume."""
+        self.close("running", None, progress)
+        self._is_rolling_back = True
 
     def abandon(self) -> None:
         """Let go of the log, and write nothing more."""

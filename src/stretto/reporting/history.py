@@ -13,6 +13,7 @@ from stretto.time.units import COUNTERS
 FACTS, METRICS = "run.json", "metrics.jsonl"
 MEDIA, MEDIA_KEY = "media", "media_files"
 MEDIA_FILE = re.compile(r"media/[\w-]+/(?P<step>\d{12})-[0-9a-f]{12}\.(png|json)", re.ASCII)
+NON_FINITE = "non-finite"
 PARTS = "metrics-parts"
 """Remote storage can't append. During a fit the log goes on here, in files named for the byte that they begin at."""
 
@@ -27,6 +28,31 @@ def recorded_facts(run_dir: Place) -> dict[str, Any]:
     with suppress(FileNotFoundError):
         return as_object((run_dir / FACTS).read())
     return {}
+
+
+def rollbacks_of(facts: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The well-formed entries under `rollbacks` in `run.json`."""
+    entries, kinds = facts.get("rollbacks"), {"began": int, "to": int, "skip_until": int, "reason": str}
+    return [
+        entry
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict) and all(type(entry.get(key)) is kind for key, kind in kinds.items())
+    ]
+
+
+def discards_of(line: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The steps that a recorded line says were discarded, by reason. The gate's own are under `NON_FINITE`."""
+
+    def steps(listed: Any) -> list[int]:
+        return [step for step in listed if type(step) is int] if isinstance(listed, list) else []
+
+    if not isinstance(discarded := line.get("discarded"), dict):
+        return {}
+    reasons = discarded.get("reasons")
+    found = {reason: steps(listed) for reason, listed in reasons.items()} if isinstance(reasons, dict) else {}
+    explained = set().union(*found.values())
+    others = [step for step in steps(discarded.get("steps")) if step not in explained]
+    return found | {NON_FINITE: [*found.get(NON_FINITE, ()), *others]} if others else found
 
 
 def recorded_lines(run_dir: Place) -> Iterator[dict[str, Any] | None]:

@@ -19,7 +19,7 @@ from stretto.reporting.media import MediaFiles
 from stretto.state import Logger, RunState
 from stretto.state.logger import Logged, MeanSums, merged
 
-_MOST_DISCARDED_IN_A_ROW = 50
+MOST_DISCARDED_IN_A_ROW = 50
 _SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row")
 
 
@@ -38,7 +38,11 @@ class _Step(NamedTuple):
 
 
 class TrainingLog:
-    """The values since the last metrics line."""
+    """The values since the last metrics line.
+
+    Args:
+        observe: Is told each step's number, phase and loss, and whether it was non-finite, once they have been read.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,9 @@ class TrainingLog:
         gate: Gate,
         channel: Channel,
         media: MediaFiles,
+        observe: Callable[[int, str, float | None, bool], None] | None = None,
     ) -> None:
+        self._observe = observe
         self._saved, self._logger, self._results, self._gate, self._channel = saved, logger, results, gate, channel
         self._media_files = media
         self._media: list[dict[str, Any]] = []
@@ -115,7 +121,7 @@ class TrainingLog:
     def line(self, evaluation: Mapping[str, float] | None = None) -> dict[str, Any]:
         """The next metrics line. A value that is not finite is None."""
         self._has_unsettled_steps |= evaluation is not None  # A save may have come between it and its step.
-        self._settle()
+        self.settle()
         line = self.bare_line(merged(self._sums.means(), self._latest, evaluation or {}))
         if self._discarded:
             line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
@@ -157,7 +163,7 @@ class TrainingLog:
         steps = steps or line["discarded"]["steps"]  # One phase was not finite, and another discarded.
         cause = f"non-finite values in {_some(culprits)}" if culprits else "an overflow of the gradients' total norm"
         in_a_row, self._most_in_a_row = self._most_in_a_row, 0
-        if in_a_row >= _MOST_DISCARDED_IN_A_ROW:
+        if in_a_row >= MOST_DISCARDED_IN_A_ROW:
             raise NonFiniteError(
                 f"{in_a_row} steps in a row were discarded, the last of them step {steps[-1]}, for {cause}. "
                 "Their updates were not applied. Check the data for NaN, lower the learning rate, or use "
@@ -171,7 +177,7 @@ class TrainingLog:
 
     def state_dict(self) -> dict[str, Any]:
         """What has been gathered since the last line. It reads the device."""
-        self._settle()
+        self.settle()
         return copy.deepcopy(
             {name: getattr(self, f"_{name}") for name in _SAVED}
             | {"sums": dict(self._sums), "media": self._media, "reasons": self._reasons}
@@ -188,7 +194,7 @@ class TrainingLog:
         self._reasons = copy.deepcopy(state.get("reasons", {}))
         self._media, self._logger._media = copy.deepcopy(state.get("media", [])), []
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Read everything that waits on the device, and fold it into the sums."""
         latest = (self._optimization() if self._has_unsettled_steps else {}) | self._logger.pending
         means, self._logger.pending, logged = self._logger._take_means(), {}, list[float]()
@@ -205,6 +211,8 @@ class TrainingLog:
                 f"{_prefix(step.phase)}loss", sum(each.loss for each in (step, *others)), step.terms, step.samples
             )
             self._add([loss, *(mean for each in (step, *others) for mean in each.means)], step.discarded)
+            if self._observe is not None:
+                self._observe(step.number, step.phase, float(loss.value) if step.terms else None, step.non_finite)
         self._add([mean for _, _, later, _ in shares for mean in later], discarded=False)
         for _, values, *_ in reversed(shares):  # Where processes log under one name, the first one's value stands.
             self._latest.update(values)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch.optim import Optimizer
 
+from stretto.checkpoint import Checkpoints
 from stretto.device_queue import DeviceQueue
 from stretto.events import Event
 from stretto.models import Models
@@ -36,6 +37,7 @@ from stretto.run.optimizers import check_coverage, move_state, rebind
 from stretto.run.run import Run
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
+from stretto.run.trouble import TroubleWatch
 from stretto.run.warm_start import warm_start
 from stretto.schedules import LearningRates
 from stretto.schedules.rates import scheduled_hyperparameters
@@ -105,7 +107,9 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
     late_writes, may_discard = _late_writes(saved, plan), bool(plan.writers(Event.BEFORE_STEP, "step"))
     gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, late_writes, may_discard)
-    log = TrainingLog(saved, logger, results, gate, channel, MediaFiles(settings.run_dir, writes=channel.rank == 0))
+    trouble = TroubleWatch(settings.checkpoints, saved.clock)
+    media = MediaFiles(settings.run_dir, writes=channel.rank == 0)
+    log = TrainingLog(saved, logger, results, gate, channel, media, trouble.observe if trouble.is_on else None)
     progress = Display(settings.progress and channel.rank == 0, saved.clock)
     parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)
     step = build_step(parts, objectives, groups, source, rates, log, progress.note)
@@ -124,6 +128,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
         logger=logger,
         finite=FiniteWeights(saved, results, channel),
         log=log,
+        trouble=trouble,
         files=None if settings.run_dir is None or channel.rank else RunFiles(settings.run_dir, around.description),
         progress=progress,
         stall=StallWatch(settings.stall, saved.clock, parallel),
@@ -131,7 +136,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
 
 
 def silent_twin(run: Run, callback: Callback) -> Run:
-    """A run on the same model, optimizers and data, with one callback and no files, display or replay."""
+    """A run on the same model, optimizers and data, with one callback and no files, display, replay or rollback."""
     saved, current, parallel, logger, gate = run.saved, run.current, run.parallel, run.logger, run.step.gate
     listed = replace(run.settings.plugins, callbacks={callback.name: callback})
     settings = replace(run.settings, plugins=listed, audit="off", run_dir=None, replay=False, progress=False)
@@ -151,6 +156,7 @@ def silent_twin(run: Run, callback: Callback) -> Run:
         snapshots=Snapshots(saved, current, parallel.sharded, lambda: plugins.watching),
         finite=FiniteWeights(saved, run.log.results, channel),
         log=log,
+        trouble=TroubleWatch(Checkpoints(), saved.clock),
         files=None,
         progress=progress,
         intervals=None,

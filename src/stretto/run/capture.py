@@ -97,6 +97,7 @@ def _shared_state(run: Run) -> dict[str, Any]:
         "eval_metrics": saved.eval_metrics,
         "postponed": {"ends_epoch": run.pending.ends_epoch} if run.pending and run.pending.postponed else None,
         "log": run.log.state_dict(),
+        "trouble": run.trouble.state_dict(),
         "metrics_bytes": 0 if run.files is None else run.files.length,
     }
 

@@ -5,7 +5,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
+from datetime import UTC, datetime
+from typing import Any, TypeVar
 
 from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.frozen import untouched
@@ -15,13 +16,16 @@ from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.mending import mend_frozen
 from stretto.checkpoint.policy import no_best, unknown_best
 from stretto.checkpoint.reader import Checkpoint, open_checkpoint
-from stretto.checkpoint.store import CheckpointStore, best_of
+from stretto.checkpoint.rollbacks import RollbackRecords
+from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to
 from stretto.checkpoint.writer import Writer
-from stretto.errors import CheckpointError, ConfigError
+from stretto.errors import CheckpointError, ConfigError, NonFiniteError, StrettoError
 from stretto.models import all_weights
+from stretto.run.beginning import Beginning
 from stretto.run.capture import check_storable, stage
 from stretto.run.restore import restore
 from stretto.run.run import Run
+from stretto.run.trouble import NON_FINITE
 from stretto.run.warm_start import warm_start
 from stretto.storage import Place
 from stretto.time import parse_time
@@ -35,6 +39,8 @@ class Checkpointer:
     """
     Attributes:
         resumed_from: The checkpoint that the run was last restored from, until a `fit` has reported it.
+        rollbacks: The record of each so far, while the folder is held.
+        is_rolling_back: Whether one has been recorded, and the run has yet to be restored.
     """
 
     def __init__(self, run: Run, folder: Place, policy: Checkpoints) -> None:
@@ -48,6 +54,10 @@ class Checkpointer:
         self.every = parse_time(policy.every, "Checkpoints.every")
         self.keep_every = None if policy.keep_every is None else parse_time(policy.keep_every, "Checkpoints.keep_every")
         self.resumed_from: Place | None = None
+        self._records = RollbackRecords(folder)
+        self._beginning = None if policy.rollback is None else Beginning(run)
+        self.rollbacks: list[dict[str, Any]] = []
+        self.is_rolling_back = False
         if run.saved.feed is not None:
             run.saved.feed.keep_state = True
 
@@ -57,6 +67,7 @@ class Checkpointer:
             self.resumed_from = warm_start(self._run, self._policy)
             return
         with self._locked():
+            self._finish_rollback()
             self._restore_newest()
 
     @contextmanager
@@ -64,12 +75,22 @@ class Checkpointer:
         """Own the folder for one `fit`, and leave no save unfinished."""
         check_storable(self._run)
         with self._locked():
+            self._finish_rollback()
             names = self._in_store(self._store.names)
-            if names and names[-1] != self._writer.newest:  # Another Trainer has moved the run on since.
+            # Another Trainer may have moved the run on since.
+            if names and (self.is_rolling_back or names[-1] != self._writer.newest):
+                if self._beginning is not None:
+                    self._beginning.return_to()
                 self._restore_newest()
+                self._run.step.gate.refresh()
+            if self.is_rolling_back:
+                self.is_rolling_back, self.resumed_from = False, None
             if not names and not self._run.finished:
                 self._in_store(self._set_aside_earlier_attempt)
             self._in_store(self._store.clear_leftovers)
+            self.rollbacks, self._run.step.source.skips = self._in_store(
+                lambda: (self._records.read(), self._records.skips())
+            )
             if (metric := self._policy.best) is not None:
                 self._best = self._in_store(lambda: self._store.scores(metric))
             try:
@@ -104,9 +125,45 @@ class Checkpointer:
         metrics = {name: value for name, value in (results or {}).items() if math.isfinite(value)}
         frozen = self._writer.frozen and self._in_store(lambda: untouched(self._writer.frozen, self._store.folder))
         staged = stage(run, self._memory, frozen)
-        staged.is_milestone = milestone
+        staged.is_milestone, staged.keep_from = milestone, self._rollback_target() if run.trouble.is_on else None
         self._kept_by = None, self._policy.mode
         self._writer.start(staged, run.saved.clock.timer.counts.batch, metrics)
+
+    def roll_back(self) -> None:
+        """Record a rollback for the trouble that was found. It is carried out when the folder is next `held`."""
+        run, policy, trouble = self._run, self._policy.rollback, self._run.trouble.found
+        assert policy is not None and trouble is not None
+        self._writer.wait()
+        began, target = trouble.began, self._rollback_target()
+        what = f"Trouble began at step {began.step + 1} ({trouble.reason})"
+        kind = NonFiniteError if trouble.reason == NON_FINITE else StrettoError
+        if len(self.rollbacks) >= policy.limit:
+            raise kind(
+                f"{what}, after {len(self.rollbacks)} rollback(s), and Rollback(limit={policy.limit}) allows no "
+                "more. Check the data and the learning rate, or raise skip or limit, and run again to resume."
+            )
+        if (name := last_up_to(self._in_store(self._store.names), target)) is None:
+            raise kind(f"{what}, and there is no checkpoint up to step {target} to roll back to.")
+        record = {
+            "reason": trouble.reason,
+            "began": began.step + 1,
+            "batch": run.state.step,
+            "to": target,
+            "skip_until": began.data + began.skip,
+            "checkpoint": name,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        }
+        self._in_store(lambda: self._records.add(record, b"" if run.files is None else run.files.lines_after(target)))
+        self.is_rolling_back = True
+        self._finish_rollback()
+        run.progress.note(f"{what}. Rolling back to step {target}, and on to batch {record['skip_until']} of the data.")
+
+    def _rollback_target(self) -> int:
+        """None goes further back than the one before it, whose checkpoint is the oldest that is sure to be there."""
+        return max([self._run.trouble.target(), *self._run.step.source.skips])
+
+    def _finish_rollback(self) -> None:
+        self._in_store(lambda: self._records.finish(self._store.names()))
 
     def best(self) -> Place:
         """The folder of the best checkpoint."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stretto.checkpoint.policy import unknown_best
+from stretto.checkpoint.policy import Rollback, unknown_best
 from stretto.data import BatchSpec, Feed, open_feed
 from stretto.data.samples import collator_of, keeping_samples
 from stretto.errors import ConfigError, DataError
@@ -77,6 +77,8 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
         for name in ("every", "keep_every"):
             if (period := getattr(settings.checkpoints, name)) is not None:
                 clock.check(parse_time(period, f"Checkpoints.{name}"), f"Checkpoints.{name}", continuous=False)
+        if (rollback := settings.checkpoints.rollback) is not None:
+            _check_rollback(rollback, clock, feed)
         losses = [f"{phase.name}/loss" for phase in settings.phases] or ["loss"]
         results = [
             f"{prefix}/{name}" for prefix in eval_feeds for name in (*losses * settings.eval_loss, *settings.metrics)
@@ -86,6 +88,16 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
         is_known = any(best == name or str(best).startswith(f"{name}/") for name in results)
         if best is not None and not is_known and not (settings.evaluates and _may_name_results(settings)):
             raise unknown_best(best, results)
+
+
+def _check_rollback(rollback: Rollback, clock: Clock, feed: Feed) -> None:
+    for name, time in rollback._times().items():
+        clock.check(time, f"Rollback.{name}", continuous=True)
+    if not feed.can_rewind:
+        raise ConfigError(
+            "A Rollback goes back in the data, but train_dataloader is an iterator, which can be read only once. Pass "
+            "an object whose __iter__ starts again each time, or give it state_dict and load_state_dict."
+        )
 
 
 def _may_name_results(settings: Settings) -> bool:

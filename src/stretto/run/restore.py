@@ -68,6 +68,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
         _restore_scale(run, stored)
         _restore_randomness(saved, stored, own, changes)
         run.log.load_state_dict(stored["log"])
+        run.trouble.load_state_dict(stored.get("trouble"))
         _restore_pending_work(run, stored, changes)
         _restore_compiled_shapes(run, own or {})
     elif not run.plugins.has_eval_weights and checkpoint.evaluation_part != "weights":

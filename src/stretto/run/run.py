@@ -13,6 +13,7 @@ from stretto.run.as_built import AsBuilt
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
+from stretto.run.trouble import TroubleWatch
 from stretto.state import Current, Logger, RunState, State, Surroundings
 from stretto.state.snapshots import Snapshots
 from stretto.step.step import Step
@@ -73,6 +74,7 @@ class Run:
     logger: Logger
     finite: FiniteWeights
     log: TrainingLog
+    trouble: TroubleWatch
     files: RunFiles | None
     progress: Display
     stall: StallWatch

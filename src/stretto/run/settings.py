@@ -182,6 +182,8 @@ def checked_checkpoints(checkpoints: Any, run_dir: Any) -> Checkpoints:
     policy = instance_of(Checkpoints, checkpoints, "checkpoints")
     if run_dir is None and policy.start_from is None and policy.weights_from is None:
         raise ConfigError('checkpoints was given, but without a run_dir nothing is saved. Pass run_dir="runs/name".')
+    if run_dir is None and policy.rollback is not None:
+        raise ConfigError('A Rollback needs checkpoints of its own to go back to. Pass run_dir="runs/name".')
     return policy
 
 

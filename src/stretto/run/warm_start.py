@@ -37,6 +37,7 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
             restore(run, checkpoint, policy.allow_changes, policy.reset)
     except DamagedError as error:
         raise CheckpointError(f"{argument}='{place}' is damaged: {error}. Name another checkpoint.") from None
+    run.trouble.load_state_dict(None)  # The steps that it could go back to are the other run's.
     if run.files is not None:
         run.files.length = 0
     return place

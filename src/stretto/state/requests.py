@@ -13,6 +13,7 @@ class Asked(NamedTuple):
     evaluation: bool = False
     checkpoint: bool = False
     signalled: bool = False
+    rollback: bool = False
 
 
 _NOTHING = Asked()
@@ -23,6 +24,7 @@ class Requests:
     stop: str | None = None
     evaluation: bool = False
     checkpoint: bool = False
+    rollback: bool = False
     signal: int = 0
 
     def take(self, channel: Channel, earlier: Asked = _NOTHING) -> Asked:
@@ -32,13 +34,16 @@ class Requests:
             self.evaluation = False
         if checkpoint:
             self.checkpoint = False
+        if rollback := self.rollback:
+            self.rollback = False
         if channel.size > 1:
-            stops, evaluations, checkpoints, signals = channel.exchange([stop, evaluation, checkpoint, signal])
-            stop, evaluation, checkpoint, signal = any(stops), any(evaluations), any(checkpoints), int(max(signals))
+            *flags, signals = channel.exchange([stop, evaluation, checkpoint, rollback, signal])
+            (stop, evaluation, checkpoint, rollback), signal = map(any, flags), int(max(signals))
             if stop:
                 self.stop = next(filter(None, channel.gather(self.stop)), "")
             if signal:
                 self.signal = signal
-        if not (stop or evaluation or checkpoint or signal):
+        if not (stop or evaluation or checkpoint or rollback or signal):
             return earlier
-        return Asked(stop or bool(signal), evaluation, checkpoint or earlier.checkpoint, bool(signal))
+        checkpoint, rollback = checkpoint or earlier.checkpoint, rollback or earlier.rollback
+        return Asked(stop or bool(signal), evaluation, checkpoint, bool(signal), rollback)

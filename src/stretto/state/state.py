@@ -426,6 +426,15 @@ class State:
         """Save after this step, if the run has a `run_dir`."""
         self._around.requests.checkpoint = True
 
+    def request_rollback(self) -> None:
+        """Roll back after this step, as if trouble had begun with it. It needs `Checkpoints(rollback=...)`."""
+        if self._around.description["checkpoints"]["rollback"] is None:
+            raise ConfigError(
+                "state.request_rollback() was called, but the run keeps nothing to go back to. Give the Trainer a "
+                "run_dir and checkpoints=Checkpoints(rollback=Rollback())."
+            )
+        self._around.requests.rollback = True
+
     def _lasting(self, value: T) -> T:
         for each in self._current.borrowed:
             if each is value:

@@ -1,6 +1,6 @@
 """Draws batches from the loader and brings them to the device, in agreement with the other processes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -43,9 +43,14 @@ class Lead:
 
     Attributes:
         epochs: The number of the data's epoch, less that of the clock's.
+        batches: How many have been passed over.
+        carried: How many of the clock's next epoch are gone, if passing over ran into it. The next step then takes the
+            last of them, and ends the clock's present epoch.
     """
 
     epochs: int = 0
+    batches: int = 0
+    carried: int = 0
 
 
 class Filler:
@@ -75,6 +80,7 @@ class Filler:
 class BatchSource:
     """
     Attributes:
+        skips: After which steps rollbacks have it pass over the data, and up to which batch of it.
         finished: The batch of the latest update, with the counts of all processes.
         is_dropped: Whether no process has data for this step, because the loader gave None.
         partly_trained: Whether some phases have made their update on the batch in hand, and others have yet to.
@@ -97,6 +103,7 @@ class BatchSource:
         self._agreed: Drawn | None = None
         self.filler = Filler(parallel)
         self.lead = Lead()
+        self.skips: Mapping[int, int] = {}
         self.finished: Drawn | None = None
         self.is_dropped = False
         self.partly_trained = False
@@ -123,9 +130,37 @@ class BatchSource:
         self._clock.steps_per_epoch = _longest(lengths)
 
     def start_epoch(self) -> None:
-        feed, counts = self.feed, self._clock.timer.counts
-        feed.start_epoch(counts.epoch + self.lead.epochs)
-        self._clock.extra_steps = counts.batch_in_epoch
+        clock, counts, lead = self._clock, self._clock.timer.counts, self.lead
+        if lead.carried and not self._is_exhausted():
+            clock.extra_steps = -lead.carried
+        else:
+            lead.epochs += bool(lead.carried)
+            self._open_epoch(counts.epoch + lead.epochs)
+            clock.extra_steps = counts.batch_in_epoch
+        lead.carried = 0
+
+    def pass_over(self, until: int) -> None:
+        """Move the data on to that batch of the whole run. The clock stays, and its epoch is that much shorter."""
+        clock, counts, lead = self._clock, self._clock.timer.counts, self.lead
+        while (left := until - counts.batch - lead.batches) > 0:
+            passed = int(max(self._channel.exchange([self.feed.pass_over(left)])[0]))
+            lead.batches += passed
+            lead.carried += passed if lead.carried else 0
+            clock.extra_steps -= passed
+            if self._is_exhausted():
+                lead.epochs += bool(lead.carried)
+                lead.carried = 1
+                self._open_epoch(counts.epoch + lead.epochs + 1)
+        if lead.carried:
+            clock.extra_steps = counts.batch_in_epoch + 1 - (clock.steps_per_epoch or 0)
+        self._parallel.release()
+
+    def _is_exhausted(self) -> bool:
+        return all(self._channel.exchange([self.feed.exhausted])[0])
+
+    def _open_epoch(self, epoch: int) -> None:
+        feed = self.feed
+        feed.start_epoch(epoch)
         exhausted, lengths = self._channel.exchange([feed.exhausted, _as_number(feed.steps_per_epoch)])
         if all(exhausted):
             raise DataError(feed.why_empty())
@@ -139,7 +174,7 @@ class BatchSource:
         self.feed.read_on()
         self._parallel.release()
         self._current.data_wait_seconds += perf_counter() - started
-        return all(self._channel.exchange([self.feed.exhausted])[0])
+        return self._is_exhausted()
 
     def draw(self) -> Any:
         """This process's next batch on the device, or None. If algorithms write to it, it is no view of the data."""

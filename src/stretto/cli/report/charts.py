@@ -22,6 +22,9 @@ def chart_data(runs: Sequence[Run], goal: Goal | None) -> dict[str, Any]:
                 "end": _columns([(run.end, 0)]),
                 "resumes": _columns(run.resumes.counted()),
                 "discards": _columns(run.discards.counted()),
+                "skips": _columns(run.skips.counted()),
+                "rollbacks": _columns(run.rollbacks.counted()),
+                "milestones": _columns(run.milestones.counted()),
             }
             for run in runs
         ],

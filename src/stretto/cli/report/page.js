@@ -134,8 +134,12 @@ function draw(chart) {
     ...[...shown].reverse().flatMap((series) => curves(chart, series, axis)), // The best run lies on top.
     ...shown.map(({ run, gaps }) => marks(run, gaps, "non-finite", axis, 0.97, { symbol: "triangle-up-open", size: 8 })),
     ...runs.map((run) => marks(run, data.runs[run].resumes, "resumed", axis, 0.97, { opacity: 0 })),
-    ...(showsDiscards ? runs : []).map((run) =>
-      marks(run, data.runs[run].discards, "discarded", axis, 0.025, { symbol: "x-thin" })),
+    ...(showsDiscards ? runs : []).flatMap((run) => [
+      marks(run, data.runs[run].discards, "discarded", axis, 0.025, { symbol: "x-thin" }),
+      marks(run, data.runs[run].skips, "skipped", axis, 0.025, { symbol: "line-ns", size: 8 }),
+      marks(run, data.runs[run].rollbacks, "rolled back", axis, 0.9, { symbol: "triangle-left", size: 9 }),
+      marks(run, data.runs[run].milestones, "milestone", axis, 0.97, { symbol: "diamond-open", size: 8 }),
+    ]),
   ];
   const options = { displayModeBar: false, showTips: false, responsive: true, doubleClick: "reset" };
   chart.stale = false;
@@ -205,8 +209,7 @@ function showKey(name, owners) {
 if (data.runs.length > 1) data.runs.forEach(addToLegend);
 data.charts.forEach(measure);
 data.charts.forEach(addCard);
-showKey("resumes", data.runs);
-showKey("discards", data.runs);
+for (const name of ["resumes", "discards", "skips", "rollbacks", "milestones"]) showKey(name, data.runs);
 showKey("gaps", data.charts.flatMap((chart) => chart.series));
 controls.hidden = !data.charts.length;
 document.addEventListener("change", (event) => event.target.type === "range" || redraw());

@@ -6,9 +6,20 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from stretto.checkpoint.store import CheckpointStore
 from stretto.cli.report.thinning import AXES, Curve, Marks, Point, Position
 from stretto.errors import ConfigError
-from stretto.reporting.history import FACTS, MEDIA_KEY, METRICS, flattened, media_of, recorded_lines
+from stretto.reporting.history import (
+    FACTS,
+    MEDIA_KEY,
+    METRICS,
+    NON_FINITE,
+    discards_of,
+    flattened,
+    media_of,
+    recorded_lines,
+    rollbacks_of,
+)
 from stretto.reporting.liveness import current_facts
 from stretto.storage import Place
 from stretto.time.units import COUNTERS
@@ -32,11 +43,12 @@ class Run:
     Attributes:
         goal: What it keeps its best checkpoint by.
         media: By name and kind, the log's entry for each step.
+        discards, skips: The steps that were discarded as not finite, and by an algorithm.
         end: The position of the last line.
         damaged: How many lines could not be read.
     """
 
-    def __init__(self, name: str, place: Place, facts: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, place: Place, facts: Mapping[str, Any], milestones: Sequence[int] = ()) -> None:
         self.name, self.place = name, place
         self.status, self.reason = str(facts.get("status") or "unknown"), str(facts.get("reason") or "")
         self.settings = flattened({**_part(facts, "settings", dict), "versions": _part(facts, "versions", dict)})
@@ -44,11 +56,13 @@ class Run:
         self.goal = Goal(metric, "max" if mode == "max" else "min") if isinstance(metric, str) else None
         self.media: dict[tuple[str, str], dict[int, dict[str, Any]]] = {}
         self.curves: defaultdict[str, Curve] = defaultdict(Curve)
-        self.resumes, self.discards = Marks(), Marks()
+        self.resumes, self.discards, self.skips, self.rollbacks, self.milestones = (Marks() for _ in range(5))
         self.end: Position = (0,) * len(AXES)
         self.damaged = 0
         batches = (resume.get("batch") for resume in _part(facts, "resumes", list) if isinstance(resume, dict))
-        self._resumes_ahead = sorted((batch for batch in batches if type(batch) is int), reverse=True)
+        ahead = [(batch, self.resumes) for batch in batches if type(batch) is int]
+        ahead += [(each["to"], self.rollbacks) for each in rollbacks_of(facts)]
+        self._ahead = sorted([*ahead, *((batch, self.milestones) for batch in milestones)], key=lambda each: -each[0])
 
     def add(self, line: Mapping[str, Any]) -> None:
         position, curves = _position(line), self.curves
@@ -60,12 +74,15 @@ class Run:
             elif value is None or type(value) is float:
                 curves[name].add_gap(position)
         self._add_throughput(position)
-        while self._resumes_ahead and self._resumes_ahead[-1] <= position[0]:
-            self.resumes.add(self._at_batch(self._resumes_ahead.pop(), position))
+        while self._ahead and self._ahead[-1][0] <= position[0]:
+            batch, marks = self._ahead.pop()
+            marks.add(self._at_batch(batch, position))
         if "discarded" in line:
-            for step in _part(_part(line, "discarded", dict), "steps", list):
-                if type(step) is int:
-                    self.discards.add(self._at_batch(step, position))
+            reasons = discards_of(line)
+            for step in reasons.pop(NON_FINITE, ()):
+                self.discards.add(self._at_batch(step, position))
+            for step in sorted(set().union(*reasons.values())):
+                self.skips.add(self._at_batch(step, position))
         for entry in media_of(line) if MEDIA_KEY in line else ():
             self.media.setdefault((entry["name"], entry["kind"]), {})[entry["step"]] = entry
         self.end = position
@@ -77,8 +94,9 @@ class Run:
 
     def finish(self) -> None:
         """A live run may have resumed and logged nothing since."""
-        while self._resumes_ahead:
-            self.resumes.add((self._resumes_ahead.pop(), *self.end[1:]))
+        while self._ahead:
+            batch, marks = self._ahead.pop()
+            marks.add((batch, *self.end[1:]))
 
     def _add_throughput(self, position: Position) -> None:
         (_, samples, tokens, seconds), (_, samples_before, tokens_before, seconds_before) = position, self.end
@@ -106,7 +124,8 @@ def read_runs(run_dirs: Sequence[str]) -> list[Run]:
     paths, depth = [path.replace("\\", "/").split("/") for path in places], 1
     while len({tuple(path[-depth:]) for path in paths}) < len(paths) and depth < max(map(len, paths)):
         depth += 1
-    runs = list(map(Run, ("/".join(path[-depth:]) for path in paths), places.values(), facts))
+    names = ("/".join(path[-depth:]) for path in paths)
+    runs = list(map(Run, names, places.values(), facts, map(_milestones, places.values())))
     for run in runs:
         with run.place.explaining(f"The metrics in '{run.place}' can't be read"):
             for line in recorded_lines(run.place):
@@ -124,6 +143,11 @@ def _facts(place: Place) -> dict[str, Any]:
         if not _is_run(place):
             raise _no_run(place)
         return current_facts(place)
+
+
+def _milestones(place: Place) -> list[int]:
+    with place.explaining(f"'{place}' can't be read"):
+        return CheckpointStore(place / "checkpoints").milestones()
 
 
 def _is_run(place: Place) -> bool:

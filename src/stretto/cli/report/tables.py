@@ -54,6 +54,8 @@ def summary(runs: Sequence[Run], goal: Goal | None) -> str:
         _Column("Time", [_duration(run.end[3]) for run in runs]),
         _Column("Resumes", [_total(run.resumes.counted()) for run in runs]),
         _Column("Discarded", [_total(run.discards.counted()) for run in runs]),
+        _Column("Skipped", [_total(run.skips.counted()) for run in runs]),
+        _Column("Rollbacks", [_total(run.rollbacks.counted()) for run in runs]),
     ]
     labels = [f"<label>{_switch(index)}{_swatch(index)}{escape(run.name)}</label>" for index, run in enumerate(runs)]
     return _table_of_runs("runs", labels, [column for column in columns if any(column.cells)])
