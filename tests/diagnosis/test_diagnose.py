@@ -15,6 +15,7 @@ from stretto.data import Stream
 from stretto.schedules import ComposableScheduler
 from tests.processes import outcomes_on, run_on
 from tests.replay.stand_in import install
+from tests.resume import test_rollback
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")
@@ -70,6 +71,7 @@ class Tracker(Callback):
         self._note()
 
 
+@pytest.mark.filterwarnings("ignore:grad_accum=2 splits")
 def test_it_names_the_planted_sample_and_layer_and_touches_nothing(tmp_path):
     tracker, model = Tracker(), mlp(dropout=0.1, batch_norm=True)
     trainer = job(tmp_path, workers=2, model=model, callbacks=[tracker], grad_accum=2, eval_dataloader=batches())
@@ -261,6 +263,20 @@ def test_a_damaged_checkpoint_is_passed_over_and_left_in_place(tmp_path):
     (tmp_path / "checkpoints/ba000000000006/weights-00000.safetensors").write_bytes(b"spoilt")
     before, found = contents(tmp_path), trainer.diagnose(7)
     assert found.matches_log and "checkpoint of step 3" in str(found) and contents(tmp_path) == before
+
+
+def test_it_follows_the_history_that_a_rollback_left(tmp_path):
+    trainer = test_rollback.make(tmp_path)
+    trainer.fit()
+    ((_, to, skip_until),) = test_rollback.recorded(tmp_path)
+    inputs, targets = test_rollback.GOOD[skip_until]
+    expected = F.cross_entropy(test_rollback.by_hand(test_rollback.GOOD[:to])(inputs), targets).item()
+
+    fresh = make_trainer(optimizers=test_rollback.adam, train_dataloader=test_rollback.spoilt(), max_duration="40ba")
+    found = fresh.diagnose(to + 1, run_dir=tmp_path)
+
+    assert found.matches_log and found.loss == pytest.approx(expected)
+    assert trainer.diagnose(40).matches_log
 
 
 def diagnose_from_outside(folder):

@@ -156,4 +156,7 @@ def _checkpoints(folder: Place | None) -> list[str]:
     with folder.explaining(f"The checkpoints in '{folder}' can't be listed"):
         if not folder.exists():
             raise CheckpointError(f"There is no run in '{folder}'. Check run_dir, or train first.")
-        return CheckpointStore(folder / "checkpoints").names()
+        names = CheckpointStore(folder / "checkpoints").names()
+        # A rollback that was cut short has yet to move aside the checkpoints that it abandoned.
+        limits = [each["checkpoint"] for each in RollbackRecords(folder).read() if each.get("unfinished")]
+        return [name for name in names if not limits or name <= limits[-1]]

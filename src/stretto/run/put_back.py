@@ -20,6 +20,7 @@ from stretto.modules import attributes_restored
 from stretto.optim.buffers import buffers_untouched
 from stretto.optim.gate import held_by
 from stretto.parallel import shards
+from stretto.run.beginning import Beginning
 from stretto.run.capture import check_storable, training_parts
 from stretto.run.restore import restore
 from stretto.run.run import Run
@@ -30,8 +31,10 @@ from stretto.storage import Place
 def put_back(run: Run, twin: Run) -> Iterator[None]:
     """Afterwards, all that `run` shares with its `twin` is as it was."""
     saved, feed = run.saved, run.step.source.feed
-    if feed.one_shot or any(map(is_lazy, all_weights(saved.models).values())):
-        cause = "train_dataloader is a one-shot iterator" if feed.one_shot else "the model's lazy modules are empty"
+    if not feed.can_rewind or any(map(is_lazy, all_weights(saved.models).values())):
+        cause = (
+            "train_dataloader is a one-shot iterator" if not feed.can_rewind else "the model's lazy modules are empty"
+        )
         raise ConfigError(f"The Trainer could not be put back as it is, because {cause}. Use stretto diagnose.")
     check_storable(run)
     with ExitStack() as held:
@@ -41,6 +44,7 @@ def put_back(run: Run, twin: Run) -> Iterator[None]:
         held.callback(feed.mark_source())
         held.callback(feed.close)
         held.callback(go_to, twin, _InMemory(run), False)
+        held.callback(Beginning(run).return_to)  # A checkpoint leaves out what is still as it was built.
         held.enter_context(attributes_restored(saved.models.values()))  # And what no checkpoint holds.
         held.enter_context(buffers_untouched(saved.models))
         feed.keep_state = True
