@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from stretto import Event
+from stretto import Event, Loader
+from stretto.data import Packed
 from tests.hugging_face.tiny import LENGTHS, build, examples, loss_by_hand, sgd, trainer_for
 from tests.support import Watch, assert_same_bits
 
@@ -77,3 +78,17 @@ def test_asking_for_a_cache_of_packed_documents_is_warned_of_once():
     with pytest.warns(UserWarning, match="documents attend to each other") as said:
         packed(build("causal"), PACKED | {"use_cache": True}, max_duration="3ba").fit()
     assert sum("position_ids" in str(each.message) for each in said) == 1
+
+
+@pytest.mark.parametrize("grad_accum", [1, 2])
+def test_packed_rows_train_as_the_documents_do_alone(grad_accum):
+    reference = copy.deepcopy(model := build("causal", initializer_range=0.5))
+    rows = Loader(Packed(examples("causal"), 12), batch_size=3)
+    trainer = trainer_for(
+        model, "causal", optimizers=sgd, train_dataloader=rows, eval_dataloader=rows, grad_accum=grad_accum
+    )
+    (loss := loss_by_hand(reference, "causal")).backward()
+    sgd(reference).step()
+    assert trainer.evaluate()["eval/loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert trainer.fit().batch == 1
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())

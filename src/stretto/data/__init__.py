@@ -2,9 +2,12 @@
 
 from stretto.data.feed import Feed as Feed
 from stretto.data.loader import Loader
+from stretto.data.mixture import Mixture
+from stretto.data.packed import Packed
 from stretto.data.sources import open_feed as open_feed
 from stretto.data.spec import BatchSpec
 from stretto.data.stream import Stream
 from stretto.data.targets import WeightedTargets
+from stretto.data.token_files import TokenFiles
 
-__all__ = ["BatchSpec", "Loader", "Stream", "WeightedTargets"]
+__all__ = ["BatchSpec", "Loader", "Mixture", "Packed", "Stream", "TokenFiles", "WeightedTargets"]

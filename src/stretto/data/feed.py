@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from stretto.errors import CheckpointError, ConfigError, DataError
+from stretto.time import Clock
 
 Transform = Callable[[Any], Any]
 
@@ -24,6 +25,8 @@ class Feed(ABC):
     """Whether the source is an iterator, which has no second epoch."""
     can_rewind = True
     """Whether it can go back to a position that it has passed."""
+    endless = False
+    """Whether it is known that its first epoch never ends."""
     keep_state = False
     """Set before the first epoch if `state_dict()` will be called. Without it a stateful source resumes by replay."""
     drawn_samples: int | None = None
@@ -108,6 +111,13 @@ class Feed(ABC):
 
     def read_on(self) -> None:  # noqa: B027
         """Read what had to wait for the update that has just been made."""
+
+    def follow(self, clock: Clock) -> None:  # noqa: B027
+        """Take the run's clock, if the batches depend on it, and check that it can tell the times that they need."""
+
+    def metrics(self) -> dict[str, float]:
+        """What each line of the log says of the position."""
+        return {}
 
     def refresh(self) -> None:  # noqa: B027
         """Make a change to the transform, made in place, hold from the next batch drawn."""

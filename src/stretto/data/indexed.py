@@ -179,10 +179,12 @@ class IndexedFeed(Feed):
             "samples": self._position,
             "batches": self._drawn,
             "exhausted": self.exhausted,
+            **self._order.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check_saved("kind", state.get("kind"), "indexed")
+        self._order.load_state_dict(state)
         if state["epoch"] is None:
             self._epoch, self._position, self._drawn, self.exhausted = None, 0, 0, True
             return

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from stretto.arguments import count
 from stretto.data.feed import Feed, Transform, length_of
 from stretto.data.indexed import IndexedFeed, check_function
+from stretto.data.mixture import Mixture, MixtureFeed, MixtureOrder
 from stretto.data.order import DatasetOrder
 from stretto.data.reading import SampleReader
 from stretto.data.workers import WorkerOptions
@@ -24,7 +25,8 @@ class Loader:
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`. A TensorDataset, or a Subset of one, is batched straight
-            from its tensors and needs no workers, unless there is a `transform` or a `collate_fn`.
+            from its tensors and needs no workers, unless there is a `transform` or a `collate_fn`. Or a `Mixture`,
+            which is endless and always shuffled.
         batch_size: Samples in a batch, over all processes.
         shuffle: Whether each epoch has its own random order.
         drop_last: Whether to leave out an epoch's last batch if it is short.
@@ -60,6 +62,8 @@ class Loader:
         self._passes = 0
 
     def __len__(self) -> int:
+        if isinstance(self.dataset, Mixture):
+            raise TypeError("A Loader of a Mixture is endless, and has no len().")
         batches, rest = divmod(len(self.dataset), self.batch_size)
         return batches + (rest > 0 and not self.drop_last)
 
@@ -74,9 +78,10 @@ def loader_feed(
     loader: Loader, *, seed: int, name: str, rank: int, world_size: int, pin_memory: bool, device: torch.device = CPU
 ) -> Feed:
     collate_fn = default_collate if loader.collate_fn is None else loader.collate_fn
-    return IndexedFeed(
+    mixed = isinstance(loader.dataset, Mixture)
+    return (MixtureFeed if mixed else IndexedFeed)(
         SampleReader(loader.dataset, collate_fn, loader.transform),
-        DatasetOrder(loader.dataset, loader.shuffle, seed),
+        MixtureOrder(loader.dataset, seed) if mixed else DatasetOrder(loader.dataset, loader.shuffle, seed),
         batch_size=loader.batch_size,
         drop_last=loader.drop_last,
         workers=WorkerOptions(loader.num_workers),
@@ -101,6 +106,8 @@ def _rest_of_epoch(feed: Feed) -> Iterator[Any]:
 
 def _check_dataset(dataset: object) -> None:
     kind = type(dataset).__name__
+    if isinstance(dataset, Mixture):
+        return
     if isinstance(dataset, Loader | DataLoader):
         raise ConfigError(
             f"Loader takes a dataset, not a {kind}. Pass its .dataset, or give it to the Trainer as it is."

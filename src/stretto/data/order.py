@@ -1,9 +1,10 @@
 """The order of an epoch's samples. It is the same on every process, and a position in it is a count of samples."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -12,9 +13,12 @@ import numpy as np
 import torch
 
 from stretto.data.feed import call_set_epoch, length_of
+from stretto.data.shuffle import Shuffle
 from stretto.seeding import RandomStream, derive_seed
 
 Indices = range | list[Any] | np.ndarray[Any, Any]
+
+_MOST_TABLED = 2**25  # 134 MB
 
 
 class Order(ABC):
@@ -35,6 +39,13 @@ class Order(ABC):
     def advance(self, position: int) -> None:  # noqa: B027
         """Nothing before `position` will be asked for again in this epoch."""
 
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, beside the seed, to get the same order."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """It holds from the next `begin`."""
+
     def batches_left(self, position: int, size: int, drop_last: bool) -> int | None:
         if self.length is None:
             return None
@@ -50,16 +61,20 @@ class DatasetOrder(Order):
     def __init__(self, dataset: Sized, shuffle: bool, seed: int) -> None:
         self._dataset, self._shuffle, self._seed = dataset, shuffle, seed
         self.length = len(dataset)
-        self._indices: Indices = range(self.length)
+        self._indices: range | Shuffle = range(self.length)
+        self._tabled: int | None = _MOST_TABLED
 
     def begin(self, epoch: int) -> None:
         self.length = len(self._dataset)
+        self._indices = range(self.length)  # This frees the old table before the new one is made.
         if self._shuffle:
-            generator = torch.Generator().manual_seed(derive_seed(self._seed, "order", epoch))
-            # An array slices faster than a tensor, and reaches a worker without a shared-memory file.
-            self._indices = torch.randperm(self.length, generator=generator, device="cpu").numpy()
-        else:
-            self._indices = range(self.length)
+            self._indices = Shuffle(self.length, derive_seed(self._seed, "order", epoch), self._tabled or math.inf)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tabled": self._tabled}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._tabled = state.get("tabled")  # A run that began in format 1 has a table of any length.
 
     def batch_at(self, position: int, size: int) -> Indices:
         return self._indices[position : position + size]

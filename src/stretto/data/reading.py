@@ -13,6 +13,11 @@ from stretto.data.feed import Transform
 from stretto.data.order import Indices
 
 
+def read_samples(dataset: Any, keys: list[Any]) -> Any:
+    read_many = getattr(dataset, "__getitems__", None)
+    return read_many(keys) if read_many else [dataset[key] for key in keys]
+
+
 @dataclass(frozen=True)
 class SampleReader:
     """Reads, transforms and collates samples. With `batched` off, one index gives a whole batch."""
@@ -26,8 +31,7 @@ class SampleReader:
         keys = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
         if not self.batched:
             return self.collate_fn(self.dataset[keys[0]])
-        read_many = getattr(self.dataset, "__getitems__", None)
-        samples = read_many(keys) if read_many else [self.dataset[key] for key in keys]
+        samples = read_samples(self.dataset, keys)
         if self.transform is not None:
             samples = [self.transform(sample) for sample in samples]
         return self.collate_fn(samples)

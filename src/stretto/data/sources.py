@@ -20,6 +20,7 @@ from torch.utils.data import (
 from stretto.data.feed import Feed, ListFeed
 from stretto.data.indexed import IndexedFeed
 from stretto.data.loader import Loader, loader_feed
+from stretto.data.mixture import Mixture
 from stretto.data.order import BatchSamplerOrder, DatasetOrder, Order, SamplerOrder, nested_samplers
 from stretto.data.reading import SampleReader
 from stretto.data.stream import Stream, StreamFeed
@@ -129,6 +130,8 @@ def _check_source(source: Any, name: str) -> None:
             f"{name} is a {kind}, not an iterable of batches. "
             f"Pass {name}=Loader(TensorDataset(inputs, targets), batch_size=...)."
         )
+    if isinstance(source, DataLoader) and isinstance(getattr(source, "dataset", None), Mixture):
+        raise ConfigError(f"A DataLoader can't read a Mixture. Pass {name}=Loader(mixture, batch_size=...).")
     if _is_dataset(source):
         raise ConfigError(
             f"{name} is a dataset ({kind}), which gives samples, not batches. "

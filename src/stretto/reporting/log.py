@@ -122,7 +122,8 @@ class TrainingLog:
         """The next metrics line. A value that is not finite is None."""
         self._has_unsettled_steps |= evaluation is not None  # A save may have come between it and its step.
         self.settle()
-        line = self.bare_line(merged(self._sums.means(), self._latest, evaluation or {}))
+        position = {} if self._saved.feed is None else self._saved.feed.metrics()
+        line = self.bare_line(position | merged(self._sums.means(), self._latest, evaluation or {}))
         if self._discarded:
             line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
             if self._reasons:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import RandomSampler, SequentialSampler
 
+from stretto.data import Mixture
 from stretto.modules import plain_name, uncompiled
 from stretto.reporting.describe import plain
 from stretto.run.description import ABSENT, differences, spelt
@@ -73,6 +74,8 @@ def _order(loader: Any) -> dict[str, Any]:
         shuffle = type(sampler) is RandomSampler
     elif not isinstance(shuffle, bool):
         shuffle = sampler is not None and type(sampler).__name__
+    if isinstance(mixture := getattr(loader, "dataset", None), Mixture):
+        return {"weights": {name: repr(weight) for name, weight in mixture.weights.items()}}
     return {"shuffle": shuffle}
 
 

@@ -41,7 +41,13 @@ def open_train_feed(loader: Any, seed: int, spec: BatchSpec, parallel: Strategy)
 
 
 def open_eval_feed(loader: Any, name: str, seed: int, spec: BatchSpec, parallel: Strategy) -> Feed:
-    return open_share(loader, name, derive_seed(seed, "eval"), spec, parallel)
+    feed = open_share(loader, name, derive_seed(seed, "eval"), spec, parallel)
+    if feed.endless:
+        raise ConfigError(
+            f"{name} is endless, so a pass over it would never finish. Give each source of the Mixture a Loader of its "
+            'own, as in eval_dataloader={"web": Loader(...), "code": Loader(...)}.'
+        )
+    return feed
 
 
 def open_eval_feeds(loaders: Any, seed: int, spec: BatchSpec, parallel: Strategy) -> dict[str, Feed]:
@@ -71,7 +77,9 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
         )
     clock.check(clock.max_duration, "max_duration", continuous=False)
     clock.check(settings.log_interval, "log_interval", continuous=False)
-    if settings.evaluates:
+    feed.follow(clock)
+    # With endless data, the default interval leaves the evaluation at the end of the run.
+    if settings.evaluates and not (feed.endless and str(settings.eval_interval) == "1ep"):
         clock.check(settings.eval_interval, "eval_interval", continuous=False)
     if settings.run_dir is not None:
         for name in ("every", "keep_every"):

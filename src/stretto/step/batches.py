@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stretto.data import Feed
 from stretto.data.batch import describe, host_copy, map_tensors, move
+from stretto.data.duplicates import DuplicateWatch
 from stretto.data.samples import Collated
 from stretto.data.spec import Count
 from stretto.data.upload import Upload
@@ -107,7 +108,9 @@ class BatchSource:
         self.finished: Drawn | None = None
         self.is_dropped = False
         self.partly_trained = False
+        self._duplicates = DuplicateWatch(feed is not None and not feed.shared, warns=self._channel.rank == 0)
         if feed is not None:
+            clock.endless = feed.endless
             feed.rereading = Traces(objective.models).removed
 
     @property
@@ -219,12 +222,15 @@ class BatchSource:
         parallel, own, parts = self._parallel, self._unfinished, len(microbatches)
         assert own is not None
         seconds = self.lap(own) if self._agreed is None else self._agreed.seconds or 0.0
+        mark = self._duplicates.fingerprint(own.batch) if self._agreed is None and self._channel.size > 1 else 0
         numbers = [
+            *(mark, parallel.topology.data_rank),
             *(own.samples, own.tokens, own.ends_epoch, seconds, _as_number(self.feed.steps_per_epoch)),
             *(parts, self.filler.batch is None, samples, any(isinstance(each, Tensor) for each in terms)),
             *(0 if isinstance(each, Tensor) else each for each in terms),
         ]
-        answers = self._channel.exchange(numbers)
+        marks, data_ranks, *answers = self._channel.exchange(numbers)
+        self._duplicates.compare(marks, data_ranks)
         loaded, tokens, ended, clocks, lengths, all_parts, lacking, all_samples, on_device, *counts = answers
         self._agreed = Drawn(own.batch, int(sum(loaded)), int(sum(tokens)), all(ended), clocks[0])
         self._clock.steps_per_epoch = _longest(lengths)

@@ -4,7 +4,9 @@ Positions and lengths are kept as ratios of ints and divided once, at the end. P
 two ways of naming one moment (step 3 of 30, and "0.1dur") give the very same float.
 """
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from stretto.errors import ConfigError
@@ -38,6 +40,7 @@ class Clock:
         self.iteration_length = iteration_length
         self.steps_per_epoch: int | None = None
         self.extra_steps = 0  # How many more steps this epoch has than its data has batches, if the two have parted.
+        self.endless = False  # Whether the data's first epoch is known never to end.
         self.uses_tokens: list[str] = []  # The checked arguments that need batches with tokens.
         self._counts = timer.counts
         self._starts: set[Time] = set()
@@ -121,6 +124,19 @@ class Clock:
             size *= self._smallest(length.unit)[1]
         return float(left / (scale * size))
 
+    def forecast(self, batches: int, samples: int) -> "Clock":
+        """A copy that is so much further on in the epoch, with tokens and seconds passing as they have so far."""
+        twin, now = copy.copy(self), self._counts
+        twin._counts = replace(
+            now,
+            batch=now.batch + batches,
+            batch_in_epoch=now.batch_in_epoch + batches,
+            sample=now.sample + samples,
+            token=now.token + samples * now.token // max(now.sample, 1),
+            seconds=now.seconds + batches * now.seconds / max(now.batch, 1),
+        )
+        return twin
+
     def advance(self) -> None:
         """Note the spans that have just started. Call it once after each step, when the timer has moved."""
         if not self._watching and self.max_duration is self._watched_budget:
@@ -156,6 +172,11 @@ class Clock:
             unit, size = self.iteration_length.unit, size * self.iteration_length.value
         if not size:
             return
+        if unit is _EPOCH and self.endless:
+            raise ConfigError(
+                f"{given} counts epochs, but the training data is endless, so none would ever pass. "
+                'Count in steps, samples or tokens: "1000ba", say.'
+            )
         if unit is _EPOCH and self.steps_per_epoch is None and (continuous or size % parts):
             culprit = "max_duration" if time.unit is _DURATION else argument
             raise ConfigError(

@@ -1,0 +1,65 @@
+"""Notices processes that should each have a share of a stream, and are given the same batches."""
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stretto.data.batch import children
+
+_STEPS_WATCHED = 4
+
+
+class DuplicateWatch:
+    """Compares the processes' first few batches, by a number for each that travels with the step's counts.
+
+    It takes two different batches to warn, since a job that makes its own data may be driven by a constant one.
+    """
+
+    def __init__(self, watching: bool, warns: bool) -> None:
+        self._left, self._warns = _STEPS_WATCHED * watching, warns
+        self._matched: dict[tuple[int, int], float] = {}
+
+    def fingerprint(self, batch: Any) -> int:
+        """A number that a float holds exactly, or 0 for a batch that isn't compared."""
+        if not self._left:
+            return 0
+        self._left -= 1
+        digest = hashlib.blake2b(digest_size=6)
+        return int.from_bytes(digest.digest()) if _absorb(digest, batch) else 0
+
+    def compare(self, fingerprints: Sequence[float], data_ranks: Sequence[float]) -> None:
+        if not self._warns or not any(fingerprints):
+            return
+        first_with: dict[float, int] = {}
+        for rank, mark in enumerate(fingerprints):
+            other = first_with.setdefault(mark, rank)
+            if mark and data_ranks[other] != data_ranks[rank] and self._matched.setdefault((other, rank), mark) != mark:
+                self._warns = False
+                warnings.warn(
+                    f"Processes {other} and {rank} draw identical batches from train_dataloader, so the same samples "
+                    "are trained on more than once in a step. An iterable is not shared out: give each process its "
+                    "own shard, by its rank, or pass Loader(dataset, batch_size=...), which does that.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+                return
+
+
+def _absorb(digest: Any, node: Any) -> bool:
+    """Returns whether `node` holds data, and not just a counter or objects that can't be compared."""
+    if isinstance(node, str | bytes | int | float):
+        digest.update(repr(node).encode())
+        return isinstance(node, str | bytes)
+    if isinstance(node, np.ndarray) and node.dtype != object:
+        digest.update(node.tobytes())
+        return node.size > 1
+    if type(node) is Tensor and node.layout is torch.strided and not (node.is_nested or node.is_meta):
+        flat = torch.empty(node.numel(), dtype=node.dtype, device="cpu").copy_(node.detach().flatten())
+        digest.update(flat.view(torch.uint8).numpy())
+        return len(flat) > 1
+    return sum(_absorb(digest, child) for child in (children(node) or {}).values()) > 0
