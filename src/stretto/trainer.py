@@ -32,6 +32,7 @@ from stretto.run.settings import (
     checked_compile,
     checked_config,
     checked_evaluators,
+    checked_init,
     checked_loss_over,
     checked_model,
     checked_phases,
@@ -54,7 +55,9 @@ class Trainer:
     """Trains, evaluates and runs a model. To fit, it needs `optimizers`, `train_dataloader` and `max_duration`.
 
     Args:
-        model: Any module. It is moved to the device and trained in place.
+        model: Any module. It is moved to the device and trained in place. One on the meta device is filled after it
+            is sharded: from a checkpoint or `weights_from`, else by its modules' own initialisers and `init`.
+        init: For a model on the meta device: called with each module, as by `model.apply`, to give it values.
         loss: `loss(outputs, targets)`, a mean. Without it: the model's `loss` method, else `outputs["loss"]`.
         loss_over: `"batch"` for a loss that compares samples with each other: it then sees the whole global batch.
         objective: In place of `loss`: `objective(model, batch, state)` calls the model itself, and returns the loss.
@@ -98,6 +101,7 @@ class Trainer:
         self,
         *,
         model: nn.Module,
+        init: Callable[[nn.Module], object] | None = None,
         loss: Callable[..., Any] | None = None,
         loss_over: Literal["terms", "batch"] = "terms",
         objective: Callable[..., Any] | None = None,
@@ -135,6 +139,7 @@ class Trainer:
         device = choose_device(device)
         settings = Settings(
             model=checked_model(model),
+            init=checked_init(init),
             loss=loss,
             loss_over=checked_loss_over(loss_over),
             objective=None if objective is None else checked_objective(objective, "objective"),

@@ -134,9 +134,9 @@ def test_another_default_type_changes_nothing(dtype):
 
 
 # https://github.com/Lightning-AI/pytorch-lightning/issues/20020
-def test_a_model_on_the_meta_device_is_refused_by_name():
-    with pytest.raises(ConfigError, match="0.weight is on the meta device"):
-        make_trainer(mlp().to("meta"))
+def test_a_model_on_the_meta_device_gets_its_layers_own_initial_weights():
+    layer = make_trainer(mlp().to("meta")).state.model[0]
+    assert 0.3 < layer.weight.abs().max() <= layer.in_features**-0.5
 
 
 # https://github.com/huggingface/transformers/issues/21381

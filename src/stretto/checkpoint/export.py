@@ -1,7 +1,7 @@
 """Weights for use outside the run: writing an export, checking it, and reading one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -92,14 +92,14 @@ def _of_module(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
     raise ConfigError(f"The checkpoint has no weights of a module {module!r}. Its submodules are: {parts}.")
 
 
-def read_export(source: Place, model: nn.Module) -> dict[str, Any]:
-    """An export's weights, sharded as those of `model` are."""
+def read_export(source: Place, model: nn.Module, into: Iterable[Tensor] = ()) -> dict[str, Any]:
+    """An export's weights, sharded as those of `model` are. Those of its tensors among `into` are overwritten."""
     folder, names = _weight_files(source)
     tensors = plain_weights(model)
     with ExitStack() as held:
         with source.explaining(f"'{source}' can't be read"):
             local = held.enter_context(folder.fetched([*names, "config.json", f"model{_SUFFIX}.index.json"]))
-            stored = held.enter_context(open_tensors([local / name for name in names]))
+            stored = held.enter_context(open_tensors([local / name for name in names], into))
         weights = {key: stored.get(key, tensors.get(key)) for key in stored.shapes}
         for name in names:
             weights |= _other_values(local / name, weights)

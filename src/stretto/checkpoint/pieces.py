@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,9 +24,13 @@ def place_of(tensor: Tensor, name: str) -> dict[str, Any]:
 
 
 class StoredTensors:
-    """The tensors in some safetensors files. Only the boxes that are asked for are read."""
+    """The tensors in some safetensors files. Only the boxes that are asked for are read.
 
-    def __init__(self, files: list[Any]) -> None:
+    One that is asked for `like` a tensor among `into` is read into that tensor, and takes no memory of its own.
+    """
+
+    def __init__(self, files: list[Any], into: Iterable[Tensor] = ()) -> None:
+        self._is_read = dict.fromkeys(map(id, into), False)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._pieces: dict[str, list[tuple[Box, Any]]] = {}
         self._files: dict[str, Any] = {}
@@ -41,11 +45,26 @@ class StoredTensors:
     def get(self, key: str, like: Tensor | None = None) -> Tensor:
         """A tensor on the CPU, or sharded as `like` is if that is sharded and has its shape."""
         shape = self.shapes[key]
-        if like is None or not shards.is_sharded(like) or tuple(like.shape) != shape:
-            return self.assemble(key, [Box([0] * len(shape), shape, [0] * len(shape))], shape)
-        return shards.from_local(self.assemble(key, shards.boxes(like), shards.local(like).shape), like)
+        whole = [Box([0] * len(shape), shape, [0] * len(shape))]
+        if like is None or not self.matters(like) or tuple(like.shape) != shape:
+            return self.assemble(key, whole, shape)
+        own, is_sharded = shards.local(like).detach(), shards.is_sharded(like)
+        wanted = shards.boxes(like) if is_sharded else whole
+        if id(like) not in self._is_read:
+            own = self.assemble(key, wanted, own.shape)
+        elif self._is_read[id(like)]:  # Another name of a tied weight, which is to be compared with the first.
+            own = self.assemble(key, wanted, own.shape, torch.empty_like(own))
+        else:
+            self._is_read[id(like)] = True
+            self.assemble(key, wanted, own.shape, own)
+            return like
+        return shards.from_local(own, like) if is_sharded else own
 
-    def assemble(self, key: str, wanted: Sequence[Box], shape: Sequence[int]) -> Tensor:
+    def matters(self, like: object) -> bool:
+        """Whether `get` gives anything else for it than the whole tensor on the CPU."""
+        return shards.is_sharded(like) or id(like) in self._is_read
+
+    def assemble(self, key: str, wanted: Sequence[Box], shape: Sequence[int], own: Tensor | None = None) -> Tensor:
         """A tensor of `shape` that holds each of the `wanted` boxes at its local offsets."""
         copies = []
         for box in wanted:
@@ -54,7 +73,8 @@ class StoredTensors:
                 raise CheckpointError(f"The shards of {key} don't add up to its shape. Use another checkpoint.")
             copies += [(part, _within(piece, part), file) for part, piece, file in parts]
         # A tensor of the library's is a view of the mapped file, so only the blocks that are copied are read.
-        own = torch.empty(tuple(shape), dtype=self._files[key].get_tensor(key).dtype, device="cpu")
+        if own is None:
+            own = torch.empty(tuple(shape), dtype=self._files[key].get_tensor(key).dtype, device="cpu")
         for target, source, file in copies:
             assert source is not None
             values = shards.block(file.get_tensor(key), source.local_offsets, source.sizes)

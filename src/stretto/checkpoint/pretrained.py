@@ -39,7 +39,7 @@ def model_configs(model: Any) -> dict[str, str]:
     # A run must not lose its checkpoints over a config that isn't the usual kind, or that JSON can't hold.
     with suppress(AttributeError, TypeError, ValueError):
         if is_pretrained(model):
-            facts = {"architectures": [_own_class(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+            facts = {"architectures": [own_class(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
             configs = {"config.json": json.dumps(json.loads(model.config.to_json_string()) | facts, indent=2) + "\n"}
             if model.can_generate():
                 configs["generation_config.json"] = model.generation_config.to_json_string()
@@ -53,7 +53,7 @@ def load_pretrained(folder: Path, model: nn.Module, strict: bool = False) -> _We
     tensors = [each for each in model.state_dict().values() if isinstance(each, Tensor) and each.is_floating_point()]
     types = {each.dtype for each in tensors if each.element_size() > 1}
     options = {"dtype": reduce(torch.promote_types, types)} if len(types) > 1 else {}
-    load = partial(_own_class(model).from_pretrained, folder, **options)
+    load = partial(own_class(model).from_pretrained, folder, **options)
     with torch.random.fork_rng(devices=[]):
         if not strict:
             return dict(load().state_dict())
@@ -110,7 +110,7 @@ def twin_of(module: nn.Module, weights: _Weights, prefix: str = "", made: dict[i
     module, made = uncompiled(module), {} if made is None else made
     if id(module) in made:
         return made[id(module)]  # type: ignore[no-any-return]
-    twin: Any = object.__new__(_own_class(module))
+    twin: Any = object.__new__(own_class(module))
     made[id(module)] = twin
     nn.Module.__init__(twin)
     for name in vars(module).keys() - vars(twin).keys():
@@ -151,6 +151,6 @@ def _unwrapped(name: str) -> str:
     return name.removeprefix(_PEFT_PREFIX)
 
 
-def _own_class(module: nn.Module) -> Any:
+def own_class(module: nn.Module) -> Any:
     """The module's class, under the wrapper of torch.compile and the subclass that FSDP gives it."""
     return next(kind for kind in type(uncompiled(module)).__mro__ if "FSDP" not in kind.__name__)

@@ -1,7 +1,7 @@
 """Opens a checkpoint, once it has verified, and puts its tensors together from however many shards."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from stretto.checkpoint.pieces import StoredTensors
 from stretto.checkpoint.staging import OWN_PART, json_name
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
-from stretto.parallel import Channel, shards
+from stretto.parallel import Channel
 from stretto.storage import Place
 
 ATTEMPTS = 5
@@ -32,9 +32,20 @@ class PrunedError(DamagedError):
 
 
 @contextmanager
-def open_tensors(paths: list[Path]) -> Iterator[StoredTensors]:
+def open_tensors(paths: list[Path], into: Iterable[Tensor] = ()) -> Iterator[StoredTensors]:
     with ExitStack() as held:
-        yield StoredTensors([_mapped(path, held) for path in paths])
+        yield StoredTensors([_BrieflyMapped(path, _mapped(path, held)) for path in paths], into)
+
+
+class _BrieflyMapped:
+    """A file that is mapped anew for each tensor. Pages that were read count as the process's until it is unmapped."""
+
+    def __init__(self, path: Path, file: Any) -> None:
+        self._path, self.keys, self.metadata, self.get_slice = path, file.keys, file.metadata, file.get_slice
+
+    def get_tensor(self, key: str) -> Any:
+        with ExitStack() as held:
+            return _mapped(self._path, held).get_tensor(key)
 
 
 def _mapped(path: Path, held: ExitStack) -> Any:
@@ -94,11 +105,14 @@ class Checkpoint:
                 found[name] = FrozenFile(self.manifest.files[name], frozenset(stored.shapes), stamp)
         return found
 
-    def read(self, part: str, parameters: Mapping[str, Tensor] | None = None) -> Any:
-        """A shared part. A tensor that is filed under the name of a sharded parameter comes sharded like it."""
+    def read(self, part: str, parameters: Mapping[str, Tensor] | None = None, into: Iterable[Tensor] = ()) -> Any:
+        """A shared part. A tensor that is filed under the name of a sharded parameter comes sharded like it.
+
+        The parameters among `into` are overwritten at once, and returned.
+        """
         names = [name for name in self.manifest.files if name.startswith(f"{part}-") or is_frozen(name)]
         with self._parsing():
-            return self._decode(self._trees[part], names, parameters or {})
+            return self._decode(self._trees[part], names, parameters or {}, into)
 
     def read_module(self, name: str, parameters: Mapping[str, Tensor]) -> Any:
         """The weights of a module other than the model, such as the loss, or None if they weren't saved."""
@@ -112,13 +126,15 @@ class Checkpoint:
         with self._parsing():
             return self._decode(json.loads(self._file(json_name(rank))), names, {})
 
-    def _decode(self, tree: Any, names: list[str], parameters: Mapping[str, Tensor]) -> Any:
-        stored = StoredTensors([self._file(name) for name in names])
+    def _decode(
+        self, tree: Any, names: list[str], parameters: Mapping[str, Tensor], into: Iterable[Tensor] = ()
+    ) -> Any:
+        stored = StoredTensors([self._file(name) for name in names], into)
         fetch = cache(stored.get)  # What was one tensor comes back as one.
 
         def get(path: codec.Path, key: str) -> Tensor:
             like = codec.filed_under(path, parameters)
-            return fetch(key, like if shards.is_sharded(like) else None)
+            return fetch(key, like if stored.matters(like) else None)
 
         return codec.decode(tree, get)
 

@@ -90,6 +90,10 @@ class GPT(nn.Module):
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        layers = len(self.blocks)
         for name, weight in self.named_parameters():
             if weight.dim() == 2:
                 # What writes to the residual stream starts smaller, so that its variance doesn't grow with depth.

@@ -75,7 +75,7 @@ class Grouped(Strategy):
         for prefix, module in modules.items():
             tensors.update((*module.named_parameters(prefix), *module.named_buffers(prefix)))
         for name, tensor in tensors.items():
-            if is_lazy(tensor) or tensor.is_meta:
+            if is_lazy(tensor):
                 raise ConfigError(
                     f"{name} has no values yet, so the processes can't be given the same ones. Initialise the "
                     "model, or run one batch through its lazy modules, before building the Trainer."
@@ -83,7 +83,7 @@ class Grouped(Strategy):
         shapes = self.channel.gather({name: tensor.shape for name, tensor in tensors.items()})
         for name, tensor in tensors.items():
             alike = all(each.get(name) == tensor.shape for each in shapes)  # A cache may have grown apart.
-            if alike and tensor.layout is torch.strided and not is_sharded(tensor):
+            if alike and tensor.layout is torch.strided and not is_sharded(tensor) and not tensor.is_meta:
                 received = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
                 self.follow_leader(received)
                 if self.channel.rank and not torch.equal(received.to(tensor.device), tensor):

@@ -100,8 +100,8 @@ class Replicated(Grouped):
         self._parameters = list(dict.fromkeys(each for module in modules.values() for each in module.parameters()))
         if any(map(is_sharded, self._parameters)):
             raise ConfigError('The model is already sharded, so it can\'t be replicated. Pass parallel="fsdp".')
-        super().place(modules)
         self._equalise(modules)
+        super().place(modules)
         self._sparse = [m.weight for m in members if isinstance(m, (nn.Embedding, nn.EmbeddingBag)) and m.sparse]
         self.lockstep = any(isinstance(member, nn.SyncBatchNorm) for member in members)
         return {}

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from stretto.errors import ConfigError
 from stretto.modules import entry_points
+from stretto.parallel.allocating import allocate
 from stretto.parallel.channel import Channel
 from stretto.parallel.gathering import GatheringMethod, gathered, is_gathered
 from stretto.parallel.group import Grouped
@@ -68,7 +69,7 @@ class Sharded(Grouped):
         self._equalise(modules)
         for prefix, module in modules.items():
             if prefix == "<loss>":
-                module.to(self.device)
+                super().place({prefix: module})
             else:
                 self._shard(module, is_main=not prefix)
         self._units = [each for root in modules.values() for each in root.modules() if isinstance(each, FSDPModule)]
@@ -84,6 +85,7 @@ class Sharded(Grouped):
         holders = Counter(each for root in roots for each in root.parameters())
         # A scalar has no rows to cut, and no one root could gather what belongs to none or to several.
         whole = {each for each in model.parameters() if not each.ndim or holders[each] != 1}
+        allocate(model, self.device, whole.__contains__)
         for each in whole:
             each.data = each.data.to(self.device)
         mesh, blocks = DeviceMesh.from_group(self.group, self.device.type), choose_blocks(model, self._blocks, is_main)
@@ -94,6 +96,7 @@ class Sharded(Grouped):
                         fully_shard(unit, mesh=mesh, ignored_params=whole)
             if callable(getattr(root, "generate", None)):
                 root.generate = GatheringMethod(root, "generate")  # type: ignore[assignment]
+        allocate(model, self.device)
         for module in model.modules():  # FSDP has moved only those inside a root.
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.to(self.device)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from stretto.parallel.allocating import allocate
 from stretto.parallel.channel import Channel
 from stretto.parallel.pulse import Pulse
 
@@ -50,8 +51,12 @@ class Strategy:
         self.channel, self.background = Channel(), Channel()
 
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
-        """Put the modules on the device, equal everywhere. Returns the parameters that were replaced, and by what."""
+        """Put the modules on the device, equal everywhere. Returns the parameters that were replaced, and by what.
+
+        Tensors on the meta device get memory, and no values.
+        """
         for module in modules.values():
+            allocate(module, self.device)
             module.to(self.device)
         return {}
 

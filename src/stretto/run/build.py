@@ -33,6 +33,7 @@ from stretto.run.description import describe_arguments, describe_optimizers
 from stretto.run.experiment import describe_experiment
 from stretto.run.feeds import check_times, open_eval_feeds, open_train_feed
 from stretto.run.finite_weights import FiniteWeights
+from stretto.run.meta_model import MetaModel
 from stretto.run.optimizers import check_coverage, move_state, rebind
 from stretto.run.run import Run
 from stretto.run.settings import Settings
@@ -54,8 +55,9 @@ from stretto.time import Clock, Timer
 def set_up(settings: Settings) -> tuple[Run, Checkpointer | None]:
     """Build the run, and resume it from its own checkpoints, or else from those that the script names."""
     parallel = make_strategy(settings.parallel, settings.device)
-    with parallel.reporting_failures(), on_device(settings.device):
-        run = _build(settings, parallel)
+    meta = MetaModel(settings, parallel)
+    with parallel.reporting_failures(), on_device(settings.device), meta.checked():
+        run = _build(settings, parallel, meta)
         if settings.run_dir is None:
             warm_start(run, settings.checkpoints)
             return run, None
@@ -65,7 +67,7 @@ def set_up(settings: Settings) -> tuple[Run, Checkpointer | None]:
         return run, checkpointer
 
 
-def _build(settings: Settings, parallel: Strategy) -> Run:
+def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     listed, channel = settings.plugins, parallel.channel
     plan = make_plan(listed.declarations, listed.chains, scheduled_hyperparameters(settings.schedulers))
     agreement.check_can_run_together(settings, plan, parallel)
@@ -96,7 +98,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
         source.measure_epoch()
 
     experiment = describe_experiment(settings)
-    groups = _initialise(settings, saved, ready, around, plugins, parallel)
+    groups = _initialise(settings, saved, ready, around, plugins, parallel, meta)
 
     # What needs the finished model and its optimizers.
     rates = LearningRates(saved.schedulers, saved.optimizers, saved.clock)
@@ -116,6 +118,7 @@ def _build(settings: Settings, parallel: Strategy) -> Run:
     return Run(
         settings=settings,
         as_built=note_as_built(experiment, saved, settings.device),
+        meta=meta,
         saved=saved,
         current=current,
         around=around,
@@ -211,13 +214,16 @@ def _initialise(
     around: Surroundings,
     plugins: Dispatcher,
     parallel: Strategy,
+    meta: MetaModel,
 ) -> phases.Groups:
-    """Let algorithms change the model, place and shard it, and make or rebind each phase's optimizers."""
+    """Let algorithms change the model, place, shard and fill it, and make or rebind each phase's optimizers."""
     plan, channel, models = plugins.plan, parallel.channel, saved.models
     with saved.randomness:
-        plugins.fire(Event.INIT)
+        with meta.refusing_values(plan):
+            plugins.fire(Event.INIT)
         agreement.check_same(channel, agreement.shared_facts(plan, models, saved.feed, around))
-        rebind(saved.optimizers, parallel.place(models))
+        with meta.filled_once_placed(saved.optimizers):
+            rebind(saved.optimizers, parallel.place(models))
         groups = phases.all_optimizers(settings, ready, models.main)
         saved.optimizers = phases.distinct(groups)
     names = models.parameter_names()

@@ -33,7 +33,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
     saved, topology = run.saved, run.parallel.topology
     model = saved.models.main
     tensors = all_weights(saved.models)
-    weights = check_weights(model, checkpoint.read("weights", tensors), checkpoint.place)
+    weights = check_weights(model, checkpoint.read("weights", tensors, run.meta.tensors), checkpoint.place)
     stored = checkpoint.read("training", tensors)
     changes = guarded_changes(stored["settings"], run.around.description) if saved.optimizers else {}
     meant = [pattern for name, pattern in _RESET_SETTINGS.items() if name in reset]

@@ -11,6 +11,7 @@ from stretto.reporting.log import TrainingLog
 from stretto.reporting.progress import Display
 from stretto.run.as_built import AsBuilt
 from stretto.run.finite_weights import FiniteWeights
+from stretto.run.meta_model import MetaModel
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
 from stretto.run.trouble import TroubleWatch
@@ -62,6 +63,7 @@ class Run:
 
     settings: Settings
     as_built: AsBuilt
+    meta: MetaModel
     saved: RunState
     current: Current
     around: Surroundings

@@ -30,6 +30,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: nn.Module
+    init: Callable[[nn.Module], object] | None
     loss: Callable[..., Any] | None
     loss_over: Literal["terms", "batch"]
     objective: Callable[..., Any] | None
@@ -190,12 +191,13 @@ def checked_checkpoints(checkpoints: Any, run_dir: Any) -> Checkpoints:
 def checked_model(model: Any, argument: str = "model") -> nn.Module:
     """The user's module. The Trainer spreads it over processes itself, so a wrapper that would too is taken off."""
     module = instance_of(nn.Module, model, argument)
-    if empty := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
-        raise ConfigError(
-            f"{empty[0]} is on the meta device, so it has no values to train. Build the model on the CPU, or call "
-            'model.to_empty(device="cpu") and then initialise or load its weights.'
-        )
     return module.module if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else module
+
+
+def checked_init(init: Any) -> Callable[[nn.Module], object] | None:
+    if init is not None and not callable(init):
+        raise ConfigError(f"init must be a function of a module, as for model.apply, but got {init!r}.")
+    return init  # type: ignore[no-any-return]
 
 
 def checked_compile(value: Any) -> bool | Literal["blocks"]:

@@ -26,13 +26,14 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
             "use weights_from."
         )
     if place is None:
-        load_weights(model, check_weights(model, read_export(given, model), given))
+        load_weights(model, check_weights(model, read_export(given, model, run.meta.tensors), given))
         return None
     try:
         with open_newest(given, place, channel) as checkpoint:
             place = checkpoint.place
             if argument == "weights_from":
-                load_weights(model, check_weights(model, checkpoint.read(checkpoint.evaluation_part, tensors), place))
+                weights = checkpoint.read(checkpoint.evaluation_part, tensors, run.meta.tensors)
+                load_weights(model, check_weights(model, weights, place))
                 return None
             restore(run, checkpoint, policy.allow_changes, policy.reset)
     except DamagedError as error:

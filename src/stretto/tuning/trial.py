@@ -21,7 +21,7 @@ _LEFT_OUT = (
     *("schedulers", "max_duration", "callbacks", "run_dir", "checkpoints"),
     *("eval_dataloader", "eval_interval", "metrics", "evaluators", "log_interval", "progress"),
 )
-_COPIED = ("model", "loss", "objective", "phases", "companions", "optimizers", "algorithms")
+_COPIED = ("model", "init", "loss", "objective", "phases", "companions", "optimizers", "algorithms")
 _CANNOT_COPY = (TypeError, ValueError, RuntimeError, NotImplementedError, copy.Error, pickle.PicklingError)
 
 

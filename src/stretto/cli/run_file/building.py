@@ -71,6 +71,9 @@ class Builder:
             # One that exists already is passed as it is, for the Trainer to point at the sharded parameters.
             exists = any(isinstance(each, Reference) for each in given.each)
             return self._optimizers_now(given) if exists else partial(self._make_optimizers, given)
+        if isinstance(given, Call) and given.meta:
+            with torch.device("meta"):
+                return self._call(given, model)
         return self._call(given, model) if isinstance(given, Call) else given
 
     def _call(self, call: Call, model: nn.Module | None) -> Any:

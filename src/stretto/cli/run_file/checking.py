@@ -21,7 +21,7 @@ from stretto.cli.run_file.references import Reference, building_order
 FAILED: Any = object()
 """Stands for a value whose problem has been noted."""
 
-_TARGET, _ARGS, _PARTIAL = _RESERVED = ("_target_", "_args_", "_partial_")
+_TARGET, _ARGS, _PARTIAL, _META = _RESERVED = ("_target_", "_args_", "_partial_", "_meta_")
 _NEEDED_TO_FIT = ("optimizers", "train_dataloader", "max_duration")
 # Where the Trainer's annotation says less than a run file needs to know.
 _NARROWER = {"metrics": Wanted.of(Mapping[str, Callable[..., Any]], None)}
@@ -35,6 +35,7 @@ class Call:
     Attributes:
         partial: Whether the result is the function with these arguments bound, and not what it returns.
         first: What the run passes as the first argument: the "model", its "parameters" or the "optimizer".
+        meta: Whether it and its arguments are built on the meta device.
     """
 
     where: Where
@@ -43,6 +44,7 @@ class Call:
     kwargs: dict[str, Any]
     partial: bool = False
     first: str | None = None
+    meta: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ class _Checker:
                 return self._fail(field.where, f"Unknown key. Did you mean {near}?")
         if wanted.options_class is not None:
             return self._call(node, wanted.options_class)
-        if values is None or _ARGS in node.fields or _PARTIAL in node.fields:
+        if values is None or any(key in node.fields for key in _RESERVED):
             return self._mismatch(node, wanted, f" with no {_TARGET}")
         return Group(dict, {key: self._value(field, values) for key, field in node.fields.items()})
 
@@ -171,6 +173,7 @@ class _Checker:
         parameters, first = _parameters(target), "optimizer" if _is_a(target, LRScheduler) else first
         fields = {key: field for key, field in node.fields.items() if key not in _RESERVED}
         partial = _PARTIAL in node.fields and self._value(node.fields[_PARTIAL], Wanted.of(bool))
+        meta = _META in node.fields and self._value(node.fields[_META], Wanted.of(bool))
         positional = node.fields.get(_ARGS, Items(node.where, []))
         if not isinstance(positional, Items):
             return self._mismatch(positional, Wanted.of(list))
@@ -186,9 +189,9 @@ class _Checker:
         args = self._positional(target, parameters, slots[skipped:], positional)
         taken = [each.name for each in slots[: skipped + len(args)]]
         kwargs = self._keywords(target, parameters, fields, node.where, taken, complete=not partial or bool(first))
-        if FAILED in (target, partial):
+        if FAILED in (target, partial, meta):
             return FAILED
-        return Call(node.where, target, args, kwargs, partial and first is None, first)
+        return Call(node.where, target, args, kwargs, partial and first is None, first, meta)
 
     def _positional(self, target: Any, parameters: list[Parameter], slots: list[Parameter], node: Items) -> list[Any]:
         slots = slots + [each for each in parameters if each.kind is Parameter.VAR_POSITIONAL] * len(node.items)

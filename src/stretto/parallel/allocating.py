@@ -1,0 +1,33 @@
+"""Memory for tensors that were made on the meta device."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from stretto.parallel.shards import is_sharded
+
+
+def allocate(model: nn.Module, device: torch.device, chosen: Callable[[Tensor], bool] = lambda _: True) -> None:
+    """Give those on the meta device memory, but no values. Of a sharded one it is this process's part."""
+    move_empty(model, device, lambda tensor: tensor.is_meta and chosen(tensor))
+
+
+def move_empty(model: nn.Module, device: torch.device, chosen: Callable[[Tensor], bool]) -> None:
+    """Unlike after `to_empty`, each tensor is the object that it was, so ties and optimizers' references hold."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        if tensor.device == device or not chosen(tensor):
+            return tensor
+        empty = torch.empty_like(tensor, device=device)
+        if is_sharded(tensor):  # torch swaps these itself, and FSDP then pads them again.
+            return empty
+        if isinstance(tensor, nn.Parameter):
+            empty = nn.Parameter(empty, tensor.requires_grad)
+            empty.__class__ = type(tensor)
+        vars(empty).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, empty)
+        return tensor
+
+    if any(map(chosen, (*model.parameters(), *model.buffers()))):
+        model._apply(moved)
