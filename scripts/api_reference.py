@@ -59,7 +59,8 @@ PROMISE = """\
 The names in this table, imported from the modules given here, are Stretto's public API, and later versions keep them
 working. **Everything else is internal** and may change in any version, whether or not its name starts with an
 underscore: other modules, other names in these modules, and members and base classes that the reference leaves out.
-Where a class is shown with no arguments, you don't pass any: you subclass it, catch it, or are handed one."""
+Where a class is shown with no arguments, you don't pass any: you subclass it, catch it, or are handed one.
+Each name has its signature and a summary here. `help(name)` explains each argument."""
 
 
 def pages() -> dict[str, str]:
@@ -94,7 +95,6 @@ def _index_row(module: str) -> str:
 
 def _module_section(module: str) -> Iterator[str]:
     yield f"## {module}"
-    yield _prose(importlib.import_module(module).__doc__)
     for name, value in _exports(module).items():
         if _homes()[name] == module:
             yield f"### {name}"
@@ -102,7 +102,7 @@ def _module_section(module: str) -> Iterator[str]:
                 yield from _class_entry(value)
             elif inspect.isfunction(value):
                 node, home = _definition(inspect.unwrap(value))
-                yield from (_code(_signature(name, node, home)), _prose(_docstring(node)))
+                yield from (_code(_signature(name, node, home)), _fill(_summary(_docstring(node))))
             else:
                 yield _code(f"{name} = {_text(*_assignment(name, importlib.import_module(module)))}")
 
@@ -112,7 +112,10 @@ def _class_entry(cls: type) -> Iterator[str]:
     base = next(each for each in cls.__mro__[1:] if each.__name__ in _homes() or not _is_ours(each))
     bases = [each.__name__ for each in (base, *cls.__bases__[1:]) if each.__name__ not in ("object", "ABC")]
     yield _code(_constructor(cls) + (f"  # Extends {' and '.join(bases)}" if bases else ""))
-    yield _prose(_docstring(_definition(cls)[0]))
+    docstring = _docstring(_definition(cls)[0])
+    yield _fill(_summary(docstring))
+    if names := [name for name in _attributes(docstring) if f"{name}: " not in _constructor(cls)]:
+        yield _fill(f"Attributes: {', '.join(f'`{name}`' for name in names)}.")
     if issubclass(cls, enum.Enum):
         yield _fill(", ".join(f'`{member.name}="{member.value}"`' for member in cls))
 
@@ -123,7 +126,7 @@ def _class_entry(cls: type) -> Iterator[str]:
         if _is_ours(each) and each not in base.__mro__:
             rows |= _members(each, skipped | set(rows))
     if rows:
-        yield "\n".join(["| Member | Meaning |", "|---|---|", *rows.values()])
+        yield "\n".join(rows.values())
 
 
 def _constructor(cls: type) -> str:
@@ -154,7 +157,7 @@ def _fields(cls: type) -> list[str]:
 
 
 def _members(cls: type, skipped: set[str]) -> dict[str, str]:
-    """A table row for each method and property."""
+    """A list item for each method and property."""
     node, home = _definition(cls)
     functions = [item for item in node.body if isinstance(item, ast.FunctionDef) and not item.name.startswith("_")]
     settable = {item.name for item in functions if f"{item.name}.setter" in _decorators(item)}
@@ -168,8 +171,7 @@ def _members(cls: type, skipped: set[str]) -> dict[str, str]:
         else:
             prefix = f"{cls.__name__}." if decorators & {"classmethod", "staticmethod"} else ""
             shown = f"{prefix}{item.name}({', '.join(_parameters(item, home))}) -> {_text(item.returns, home)}"
-        text = " ".join(_docstring(item).split()) + " Can be assigned." * (item.name in settable)
-        rows[item.name] = "| " + " | ".join(cell.replace("|", r"\|") for cell in (f"`{shown}`", text)) + " |"
+        rows[item.name] = f"- `{shown}`{' (assignable)' * (item.name in settable)}: {_summary(_docstring(item))}"
     return rows
 
 
@@ -247,20 +249,15 @@ def _docstring(node: ast.ClassDef | ast.FunctionDef) -> str:
     return text
 
 
-def _prose(docstring: str) -> str:
-    """A docstring as Markdown: sections such as `Args:` become lists, and indented text becomes code."""
-    parts = []
-    for paragraph in inspect.cleandoc(docstring).split("\n\n"):
-        title, _, rest = paragraph.partition("\n")
-        if title in ("Args:", "Attributes:"):
-            entries = (entry.partition(": ") for entry in re.split(r"\n(?=\S)", textwrap.dedent(rest)))
-            items = (_fill(f"- `{'`, `'.join(names.split(', '))}`: {text}", "  ") for names, _, text in entries)
-            parts += ["Attributes:"] * (title == "Attributes:") + ["\n".join(items)]
-        elif title.startswith(("    ", ">>>", "Example:")):
-            parts.append(_code(textwrap.dedent(rest if title == "Example:" else paragraph)))
-        else:
-            parts.append(_fill(paragraph.replace("::", ":")))
-    return "\n\n".join(parts)
+def _summary(docstring: str) -> str:
+    """The first sentence."""
+    return re.split(r"(?<=[^A-Z]\.) (?=[A-Z`])", " ".join(docstring.split("\n\n")[0].split()))[0]
+
+
+def _attributes(docstring: str) -> list[str]:
+    """The names under `Attributes:`."""
+    section = docstring.partition("\nAttributes:\n")[2].split("\n\n")[0]
+    return [name for names in re.findall(r"^    (\w[\w, ]*): ", section, re.MULTILINE) for name in names.split(", ")]
 
 
 def _wrapped(head: str, parameters: list[str], tail: str) -> str:

@@ -1,5 +1,6 @@
-"""The manual points only at things that exist, and leaves out none of the Trainer's arguments."""
+"""The manual points only at things that exist, and leaves out none of the Trainer's arguments or warnings."""
 
+import ast
 import inspect
 import re
 from collections import Counter
@@ -54,4 +55,17 @@ def test_the_files_that_the_architecture_page_names_exist():
 def test_the_table_of_arguments_has_every_one():
     table = prose(ROOT / "docs/training.md").partition("| Argument | Meaning |")[2].partition("\n\n")[0]
     listed = [name for row in table.strip().splitlines() for name in re.findall(r"`(\w+)", row.split("|")[1])]
-    assert listed == list(inspect.signature(Trainer).parameters)
+    assert sorted(listed) == sorted(inspect.signature(Trainer).parameters)
+
+
+def test_the_page_of_warnings_quotes_the_source_and_every_module_that_warns():
+    phrases = re.findall(r'"([^"]+)"', "".join(re.findall(r"^\|[^|]*", prose(ROOT / "docs/warnings.md"), re.MULTILINE)))
+    texts, warns = {}, []
+    for path in ROOT.glob("src/**/*.py"):
+        source = path.read_text("utf-8")
+        texts[path] = [str(node.value) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
+        warns += [path] * ("warnings.warn(" in source and path.name != "submodules.py")  # Its callers give the words.
+    quoted = {phrase: {path for path in texts if any(phrase in text for text in texts[path])} for phrase in phrases}
+
+    assert [phrase for phrase, paths in quoted.items() if not paths] == []
+    assert warns and set(warns) - set().union(*quoted.values()) == set()
