@@ -1,7 +1,7 @@
 """Lets a run go to another step and come back, through a checkpoint that is held in host memory."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from typing import Any
@@ -81,7 +81,7 @@ class _InMemory(Checkpoint):
         self._trees = {name: codec.encode(part, self._put) for name, part in training_parts(run).items()}
         self._originals = []
 
-    def read(self, part: str, parameters: Mapping[str, Tensor] | None = None) -> Any:
+    def read(self, part: str, parameters: Mapping[str, Tensor] | None = None, into: Iterable[Tensor] = ()) -> Any:
         return codec.decode(self._trees[part], self._get)
 
     def read_own(self, rank: int) -> Any:
