@@ -105,7 +105,7 @@ def _found(paths: Any) -> list[Path]:
     found = []
     # A set or a folder's listing may come in another order in another process.
     for each in map(os.path.expanduser, given if isinstance(paths, Sequence) else sorted(given, key=str)):
-        matches = [each] if Path(each).exists() else sorted(glob.glob(each, recursive=True))  # noqa: PTH207
+        matches = [each] if Path(each).exists() else sorted(glob.glob(each, recursive=True))
         if not matches or not all(Path(match).is_file() for match in matches):
             problem = "names a folder" if matches else "matches no local file"
             raise ConfigError(f"TokenFiles' path '{each}' {problem}. Give files, or a pattern such as 'shards/*.bin'.")
