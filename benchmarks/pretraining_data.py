@@ -37,7 +37,10 @@ def token_files():
             np.random.default_rng(shard).integers(50257, size=10**7, dtype="uint16").tofile(f"{folder}/{shard}.bin")
         for length in (256, 1024):
             files = TokenFiles(f"{folder}/*.bin", length)
-            for name, dataset in {"TokenFiles": files, "mixed": Mixture({"a": files, "b": files}, {"a": 3, "b": 1})}.items():
+            for name, dataset in {
+                "TokenFiles": files,
+                "mixed": Mixture({"a": files, "b": files}, {"a": 3, "b": 1}),
+            }.items():
                 started, batches = time.process_time(), islice(Loader(dataset, 32, shuffle=True), 1000)
                 rate = sum(inputs.numel() for inputs, _ in batches) / (time.process_time() - started)
                 print(f"{name}, 32 shuffled rows of {length}: {rate / 1e6:.0f}M tokens a second")

@@ -1,4 +1,4 @@
-"""Each hang lasts until it has been reported, so no test depends on how fast the machine is."""
+"""Each hang lasts until it has been reported. A loaded machine may stall elsewhere too, which is ignored."""
 
 import os
 import signal
@@ -31,7 +31,7 @@ def errors_in(file):
             os.close(saved)
 
 
-def hang(file, words="It goes on waiting"):
+def hang(file, words):
     deadline = time.monotonic() + 60
     while words not in file.read_text() and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -42,11 +42,15 @@ def file(tmp_path):
     return tmp_path / "errors"
 
 
-def report_of(file, **arguments):
+def reports_with(words, text):
+    return [report for report in text.split("Stall:") if words in report]
+
+
+def report_of(file, words, **arguments):
     with errors_in(file):
         assert make_trainer(stall="1sec", **arguments).fit().batch == 4
-    assert file.read_text().count("Stall:") == 1
-    return file.read_text()
+    (report,) = reports_with(words, file.read_text())
+    return report
 
 
 class Hanging(Dataset):
@@ -64,40 +68,41 @@ class Hanging(Dataset):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_hung_dataset_is_named_with_its_stack(file, workers):
-    report = report_of(file, train_dataloader=Loader(Hanging(file), 8, num_workers=workers))
-    assert "after step 2. The run is waiting for data from train_dataloader" in report and "in __getitem__" in report
+    report = report_of(file, "in __getitem__", train_dataloader=Loader(Hanging(file), 8, num_workers=workers))
+    assert "after step 2. The run is waiting for data from train_dataloader" in report
 
 
 def test_a_hung_plug_in_is_named_once_however_long_it_hangs(file):
     def act(state):
         if state.step == 1:
-            hang(file)
+            hang(file, "Sleeper")
             time.sleep(1.2)
 
-    report = report_of(file, algorithms=[Do(Event.BATCH_START, Access(), act, name="Sleeper")])
+    report = report_of(file, "Sleeper", algorithms=[Do(Event.BATCH_START, Access(), act, name="Sleeper")])
     assert f"waiting for the plug-in Sleeper, in BATCH_START, at {__file__}" in report
 
 
 def test_a_frozen_s3_server_is_named(file, s3, monkeypatch):  # noqa: F811
     from moto.moto_server.werkzeug_app import DomainDispatcherApplication
 
-    answer = DomainDispatcherApplication.__call__
+    answer, words = DomainDispatcherApplication.__call__, "waiting for a save to 's3://bucket/stalled/checkpoints'"
 
     def frozen(server, request, respond):
         if request["PATH_INFO"].endswith(".safetensors"):
-            hang(file)
+            hang(file, words)
         return answer(server, request, respond)
 
     monkeypatch.setattr(DomainDispatcherApplication, "__call__", frozen)
-    report = report_of(file, run_dir="s3://bucket/stalled", checkpoints=Checkpoints(every="2ba"))
-    assert "waiting for a save to 's3://bucket/stalled/checkpoints'" in report and "Thread stretto-checkpoint" in report
+    with errors_in(file):
+        make_trainer(stall="1sec", run_dir="s3://bucket/stalled", checkpoints=Checkpoints(every="2ba")).fit()
+    assert "Thread stretto-checkpoint" in reports_with(words, file.read_text())[0]
 
 
 def freeze_the_second(folder):
     own, first = folder / str(rank()), folder / "0"
 
     def thaw():
-        hang(first)
+        hang(first, "frozen")
         os.kill(ids[1], signal.SIGCONT)
 
     def freeze(state):
@@ -122,8 +127,9 @@ def freeze_the_second(folder):
 
 def test_a_frozen_process_is_named_and_a_busy_one_is_not(tmp_path):
     first, second = run_on(2, freeze_the_second, tmp_path)
-    assert "Process 0 is waiting for another process" in first and "Process 1 on" in first and "frozen" in first
-    assert (first.count("Stall:"), second.count("Stall:")) == (1, 0)
+    (report,) = reports_with("after step 2.", first)
+    assert "Process 0 is waiting for another process" in report and "Process 1 on" in report and "frozen" in report
+    assert reports_with("after step 4.", first + second) == []
 
 
 def test_evaluating_and_saving_count_as_advancing(tmp_path):

@@ -6,7 +6,7 @@ from stretto.algorithms import EMA, BlurPool, ChannelsLast, MixUp, StochasticDep
 from stretto.schedules import Cosine
 from tests.real_models.journey import all_ways, eager_ways, stop_resume_and_export
 
-timm = pytest.importorskip("timm")
+timm = pytest.importorskip("timm", reason="needs timm, and a torchvision built for this torch")
 optim, losses = pytest.importorskip("timm.optim"), pytest.importorskip("timm.loss")
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*BatchNorm", "ignore::DeprecationWarning")
 

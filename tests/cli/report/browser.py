@@ -11,7 +11,7 @@ from contextlib import contextmanager
 PROGRAM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 FLAGS = [
     "--headless",
-    "--no-sandbox",  # Containers run the tests as root, where Chromium has none.
+    *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),  # As root it won't start with one.
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--hide-scrollbars",
