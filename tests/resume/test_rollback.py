@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stretto import Access, Callback, Checkpoints, ConfigError, Event, Loader, Rollback, StrettoError
+from stretto import Access, Checkpoints, ConfigError, Event, Loader, Rollback, StrettoError
 from stretto.checkpoint import rollbacks
 from stretto.data import Stream
 from stretto.storage import Place
 from tests.algorithms import catalogue
 from tests.jobs import jobs
 from tests.processes import rank, run_on
-from tests.resume.workload import SOURCES, Stateful, logged, make_run
+from tests.resume.workload import SOURCES, AskOnce, Stateful, logged, make_run
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
 
 GOOD = batches(100)
@@ -48,17 +48,6 @@ def by_hand(data):
 def recorded(run_dir):
     facts = json.loads((run_dir / "run.json").read_text())
     return [(each["began"], each["to"], each["skip_until"]) for each in facts["rollbacks"]]
-
-
-class AskOnce(Callback):
-    """Asks for a rollback after `step`, unless the folder shows one."""
-
-    def __init__(self, step):
-        self.step = step
-
-    def batch_end(self, state, logger):
-        if state.step == self.step and not (Place(state.run_dir) / "rollbacks").exists():
-            state.request_rollback()
 
 
 class Killed(BaseException):

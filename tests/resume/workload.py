@@ -9,6 +9,7 @@ from torch.utils.data import WeightedRandomSampler as Weighted
 
 from stretto import Access, Algorithm, Callback, Checkpoints, Event, Loader, LossScaleOptions
 from stretto.schedules import Cosine
+from stretto.storage import Place
 from tests.support import Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples
 
 INPUTS, TARGETS = samples(18)
@@ -156,3 +157,14 @@ def assert_resumes_at_every_step(folder, make, steps=STEPS):
         assert_same_bits(first.state_dict()["state"], second.state_dict()["state"])
     assert logged(folder / "broken") == logged(folder / "whole")
     return whole, broken
+
+
+class AskOnce(Callback):
+    """Asks for a rollback after `step`, unless the folder shows one."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def batch_end(self, state, logger):
+        if state.step == self.step and not (Place(state.run_dir) / "rollbacks").exists():
+            state.request_rollback()

@@ -18,14 +18,16 @@ from stretto import (
     LossScaleOptions,
     Mean,
     Phase,
+    Rollback,
     Trainer,
     algorithms,
     schedules,
 )
 from stretto import callbacks as built_in_callbacks
+from stretto.data import Mixture
 from stretto.loggers import CSVLogger
 from tests.networks import Residual, seeded
-from tests.resume.workload import Tally
+from tests.resume.workload import AskOnce, Tally
 
 CLASSES, LENGTH, WIDTH = 5, 6, 8
 BAD_TOKEN = CLASSES
@@ -242,6 +244,11 @@ def _train_loader(c):
         options["collate_fn"] = None if c.loader == "tensors" and c.structure == "list" else join
         transform = jitter if c.noise else None
         return Loader(data.TensorDataset(*tensors), c.batch_size, True, c.drop_last, transform=transform, **options)
+    if c.loader == "Mixture":
+        whole = data.TensorDataset(*tensors)
+        sources = {"few": data.Subset(whole, range(3)), "many": data.Subset(whole, range(3, c.samples))}
+        mixture = Mixture(sources, weights={"few": 1, "many": schedules.Linear(0.5, 4)})
+        return Loader(mixture, c.batch_size, transform=jitter if c.noise else None, **options)
     if c.loader == "DataLoader":
         return data.DataLoader(samples, size, shuffle=True, drop_last=c.drop_last, **options)
     if c.loader == "sampler":
@@ -329,6 +336,7 @@ def build(c, run_dir, *, callbacks=(), lr=0.01, **arguments):
     """A Trainer for `c`, with further `callbacks`. Other `arguments` replace its own."""
     job, optimizers = _job(c, lr)
     best = watched_result(c) if "best" in c.quirks and c.eval_interval else None
+    asking, rollback = ([AskOnce(c.rollback[0])], Rollback(**c.rollback[1])) if c.rollback else ([], None)
     own = {
         **job,
         "schedulers": [_scheduler(c, *each, optimizers) for each in c.schedules] or None,
@@ -339,9 +347,9 @@ def build(c, run_dir, *, callbacks=(), lr=0.01, **arguments):
         "eval_interval": c.eval_interval or "1ep",
         "scaler": LossScaleOptions(initial=c.initial_scale, growth_interval=2),
         "algorithms": [_algorithm(c, *each) for each in c.algorithms],
-        "callbacks": [*(_callback(c, *each) for each in c.callbacks), *callbacks],
+        "callbacks": [*(_callback(c, *each) for each in c.callbacks), *asking, *callbacks],
         "run_dir": run_dir,
-        "checkpoints": Checkpoints(every=c.save_interval, keep=1, best=best),
+        "checkpoints": Checkpoints(every=c.save_interval, keep=1, best=best, rollback=rollback),
         "parallel": c.parallel or "auto",
         "compile": c.compile is not None,
         "device": "cpu",

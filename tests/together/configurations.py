@@ -4,9 +4,9 @@ import math
 import random
 from dataclasses import dataclass
 
-MAP_STYLE = ("tensors", "Loader", "DataLoader", "sampler", "batch sampler")
+MAP_STYLE = ("tensors", "Loader", "Mixture", "DataLoader", "sampler", "batch sampler")
 UNSIZED = ("replayed", "stateful", "IterableDataset")
-WITH_WORKERS = ("Loader", "DataLoader", "sampler", "batch sampler", "IterableDataset")
+WITH_WORKERS = ("Loader", "Mixture", "DataLoader", "sampler", "batch sampler", "IterableDataset")
 
 _ON_IMAGES = {"BlurPool", "ChannelsLast", "ColOut", "CutMix", "CutOut", "ProgressiveResizing", "RandAugment"}
 _ON_IMAGES |= {"SqueezeExcite", "ChannelPruning"}
@@ -16,7 +16,10 @@ _CARELESS = 0.04  # How often a choice ignores what is known not to fit, so that
 
 @dataclass(frozen=True, kw_only=True)
 class Configuration:
-    """Plug-ins and schedules are `(class name, arguments)`, and stops are `(step, manner)`."""
+    """Plug-ins and schedules are `(class name, arguments)`, and stops are `(step, manner)`.
+
+    A rollback is `(the step that asks for it, the Rollback's arguments)`.
+    """
 
     seed: int
     parallel: str | None
@@ -46,6 +49,7 @@ class Configuration:
     algorithms: tuple[tuple[str, dict], ...]
     callbacks: tuple[tuple[str, dict], ...]
     stops: tuple[tuple[int, str], ...]
+    rollback: tuple[int, dict] | None
 
     @property
     def names(self):
@@ -143,7 +147,7 @@ def draw(seed, *, processes=1, compile=None):
     """The configuration for `seed`. `compile` names a backend."""
     dice = _Dice(f"{seed} {processes} {compile}")
     chosen = {"seed": seed, "compile": compile, "parallel": dice.pick("ddp", "fsdp") if processes > 1 else None}
-    for stage in (_model, _data, _times, _optimization, _plugins):
+    for stage in (_model, _data, _times, _optimization, _plugins, _rollback):
         chosen |= stage(dice, chosen)
     manners = [
         dice.pick("restart", "restart", "carry on", "crash") for _ in range(1 if compile else dice.randint(1, 3))
@@ -180,11 +184,13 @@ def _data(dice, chosen):
 
 def _times(dice, chosen):
     epoch = (math.floor if chosen["drop_last"] else math.ceil)(chosen["samples"] / chosen["batch_size"])
-    per_step = {"ba": 1, "sp": chosen["batch_size"], "ep": 1 / epoch}
+    per_step = {"ba": 1, "sp": chosen["batch_size"]}
+    if chosen["loader"] != "Mixture":
+        per_step["ep"] = 1 / epoch
     if chosen["task"] == "tokens":
         per_step["tok"] = 5 * chosen["batch_size"]
     iteration_length = None
-    if dice.chance(0.2):
+    if "ep" in per_step and dice.chance(0.2):
         iteration_length, per_step["iter"] = dice.pick("1ep", "2ep"), 0.7 / epoch
         if "tok" in per_step and dice.chance(0.5):
             iteration_length = f"{2 * per_step['tok']}tok"
@@ -202,13 +208,13 @@ def _times(dice, chosen):
 
 
 def _optimization(dice, chosen):
-    schedules = []
+    schedules, has_epochs = [], chosen["loader"] != "Mixture"
     for name in dice.some(_SCHEDULES, 2):
         warmup = {"warmup": dice.time(0.1, 0.3, dice.pick("ba", "dur", "sp"))} if dice.chance(0.4) else {}
         schedules.append((name, _SCHEDULES[name](dice) | warmup))
     if dice.chance(0.2):
         name = dice.choice([name for name in _TORCH_SCHEDULERS if chosen["eval_interval"] or "Plateau" not in name])
-        schedules.append((name, _TORCH_SCHEDULERS[name] | {"interval": dice.pick("batch", "epoch")}))
+        schedules.append((name, _TORCH_SCHEDULERS[name] | {"interval": dice.pick("batch", *["epoch"] * has_epochs)}))
     # Under compile=True a split batch leaves less to compile.
     splits = (1, 1, 1, 1, 2, 3) if chosen["compile"] else (1, 1, 2, 3, 5)
     return {
@@ -227,6 +233,11 @@ def _plugins(dice, chosen):
     return {"algorithms": tuple(algorithms), "callbacks": tuple(callbacks)}
 
 
+def _rollback(dice, chosen):
+    times = {"back": dice.time(0.1, 0.4), "skip": dice.time(0.1, 1)}
+    return {"rollback": (dice.randint(1, dice.steps), times) if dice.chance(0.35) else None}
+
+
 def _unfit(chosen):
     """The plug-ins that the manual says don't apply."""
     task = chosen["task"]
@@ -239,8 +250,8 @@ def _unfit(chosen):
         (chosen["convention"] == "whole batch", {"AdversarialTraining", "ChunkedLoss", "SelectiveBackprop"}),
         (chosen["convention"] == "whole batch" and chosen["parallel"], {"CutMix", "MixUp"}),
         (chosen["convention"] == "phases", {"SelectiveBackprop"}),
-        (chosen["loader"] not in ("tensors", "Loader"), {"AugmentationSchedule"}),
-        (chosen["loader"] not in MAP_STYLE[:4], {"BatchSizeRamp"}),
+        (chosen["loader"] not in ("tensors", "Loader", "Mixture"), {"AugmentationSchedule"}),
+        (chosen["loader"] not in MAP_STYLE[:5], {"BatchSizeRamp"}),
         (chosen["eval_interval"] is None, {"AugmentationSchedule", "EarlyStopping"}),
         (chosen["parallel"] == "fsdp", _NOT_UNDER_FSDP),
     ]

@@ -118,6 +118,7 @@ class Steps(Callback):
 
     def batch_start(self, state, logger):
         state.model.factor.fill_(torch.nan if state.step + 1 in self.spoil else 1)
+        self.discarded = [step for step in self.discarded if step <= state.step]  # It may have rolled back.
         self._before = _learnt(state) if self._checks else {}
 
     def batch_end(self, state, logger):
@@ -215,6 +216,8 @@ def no_trace_of_a_bad_batch(c, run_dir, plain):
 def _independent(c):
     """`c` without what ties a sample's loss to its neighbours, to its process or to the rounding of another's."""
     without = _DEPENDS_ON_THE_SPLIT | (_DRAWS_IN_EACH_PROCESS if c.parallel else set())
+    if c.ignored and c.convention in ("means", "objective", "phases"):
+        without |= {"AdversarialTraining"}  # It attacks a microbatch's own loss, whose parts are in other proportions.
     algorithms = [(name, each | {"random_start": False} if "epsilon" in each else each) for name, each in c.algorithms]
     return replace(
         _with_other_workers(c),
@@ -223,6 +226,7 @@ def _independent(c):
         noise=c.noise and not c.parallel,
         precision="fp32",
         save_interval="10min",
+        rollback=None,
     )
 
 

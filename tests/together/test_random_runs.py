@@ -61,7 +61,7 @@ def test_a_broken_promise_is_noticed(monkeypatch, owner, method, promise):
     changes = {"quirks": ("batch norm", "dropout"), "bad_samples": (1,), "stops": ((1, "restart"),), "ignored": 0}
     monkeypatch.setattr(owner, method, lambda *arguments, **options: None)
     with pytest.raises(AssertionError) as caught:
-        check(replace(drawn, algorithms=(), loader="Loader", workers=0, **changes))
+        check(replace(drawn, algorithms=(), loader="Loader", workers=0, rollback=None, **changes))
     assert promise in [entry.name for entry in caught.traceback]
 
 
