@@ -5,14 +5,17 @@ import random
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from stretto import Callback, Checkpoints, ConfigError, Event
+from stretto import Callback, Checkpoints, ConfigError, Event, Rollback
 from stretto.loggers import CSVLogger, MLflowLogger, TensorBoardLogger, WandBLogger
+from stretto.loggers.base import TrackerLogger
 from tests.loggers.trackers import make_logger, read
 from tests.processes import Died, outcomes_on, rank, run_on
+from tests.resume.workload import AskOnce
 from tests.support import Watch, batches, make_trainer, metrics_lines
 
 KINDS = ["csv", "tensorboard", "mlflow", "wandb"]
@@ -73,6 +76,32 @@ def test_a_logger_added_on_a_resume_gets_the_earlier_lines_and_any_name_or_value
     held = assert_holds_the_log(kind, tmp_path, ["train/loss", "late"])
     assert held.steps() == [1, 2, 3, 4, 5, 6] and math.isnan(held.curves["lost"][0][1])
     assert held.curves["odd_ _é_ ../_" if kind == "mlflow" else 'odd, "é" ../%'] == [(5, 1)]
+
+
+class AppendOnly(TrackerLogger):
+    """Like MLflow and W&B, it forgets nothing, and reports the last batch that it was sent."""
+
+    def __init__(self):
+        super().__init__(timeout=30)
+        self.losses, self.outcomes = [], []
+
+    def _destination(self):
+        return SimpleNamespace(open=self.open, send=self.send, close=self.outcomes.append, abandon=lambda: None)
+
+    def open(self, start):
+        return self.losses[-1][0] if self.losses else 0
+
+    def send(self, rows):
+        self.losses += [(row.batch, row.values["train/loss"]) for row in rows]
+
+
+def test_a_rollback_is_no_failure_and_the_steps_that_it_trains_again_reach_the_tracker(tmp_path):
+    policy, tracker = Checkpoints("1ba", rollback=Rollback("1ba", "2ba")), AppendOnly()
+    for duration in ("5ba", "6ba"):
+        trainer_for(tmp_path, tracker, AskOnce(4), checkpoints=policy, max_duration=duration).fit()
+    assert [batch for batch, _ in tracker.losses] == [1, 2, 3, 4, 3, 4, 5, 6]
+    assert dict(tracker.losses) == {line["batch"]: line["train/loss"] for line in metrics_lines(tmp_path / "run")}
+    assert tracker.outcomes == ["stopped", "finished", "finished"]
 
 
 def killed_once_step_3_is_delivered(folder):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.loggers.destination import Destination, Outcome, Row, Start
 from stretto.reporting.history import recorded_lines
 from stretto.storage import Place
@@ -29,6 +30,7 @@ class SyncState:
     Attributes:
         identity: Names the run to the tracker.
         delivered: The last batch that was sent, or None before the tracker is first reached.
+        rollbacks: How many the run had made by then.
     """
 
     def __init__(self, file: Place | None) -> None:
@@ -36,6 +38,7 @@ class SyncState:
         self._settings: dict[str, Any] = {}
         self.identity = uuid.uuid4().hex
         self.delivered: int | None = None
+        self.rollbacks = 0
 
     def load(self, settings: Mapping[str, Any], from_scratch: bool) -> None:
         """Take up the earlier tracker run, unless the folder is starting over as another experiment."""
@@ -45,14 +48,15 @@ class SyncState:
                 saved = json.loads(self._file.read())
                 if not from_scratch or saved["settings"] == self._settings:
                     self.identity, self.delivered = saved["identity"], saved["delivered"]
-        self.save(self.delivered)
+                    self.rollbacks = 0 if from_scratch else int(saved.get("rollbacks", 0))
+        self.save(self.delivered, self.rollbacks)
 
-    def save(self, delivered: int | None) -> None:
-        self.delivered = delivered
+    def save(self, delivered: int | None, rollbacks: int) -> None:
+        self.delivered, self.rollbacks = delivered, rollbacks
         if self._file is not None:
             self._file.parent.make_folder()
-            facts = {"identity": self.identity, "delivered": delivered, "settings": self._settings}
-            self._file.replace(json.dumps(facts).encode())
+            facts = {"identity": self.identity, "delivered": delivered, "rollbacks": rollbacks}
+            self._file.replace(json.dumps(facts | {"settings": self._settings}).encode())
 
 
 class BackgroundSender:
@@ -73,6 +77,7 @@ class BackgroundSender:
     ) -> None:
         self._destination, self._sync_state, self._run_dir = destination, sync_state, run_dir
         self._settings, self._step, self._logged = settings, step, logged
+        self._rolled_back_to = _rollback_targets(run_dir)  # Now, before this fit can add to them.
         self._lock = threading.Lock()
         self._waiting: deque[Row] = deque()
         self._missed = logged or step  # Rows up to this batch are not in the queue.
@@ -129,7 +134,8 @@ class BackgroundSender:
             self._closing.wait(pause)
         try:
             if self._held is not None:
-                self._destination.close(self._outcome)
+                rolls_back = len(_rollback_targets(self._run_dir)) > len(self._rolled_back_to)
+                self._destination.close("stopped" if rolls_back else self._outcome)
         except Exception as error:
             self._note_failure(error)
 
@@ -156,9 +162,9 @@ class BackgroundSender:
     def _open(self) -> int:
         sync_state, name = self._sync_state, None if self._run_dir is None else self._run_dir.name
         sync_state.load(self._settings, from_scratch=self._step == 0)
-        return self._destination.open(
-            Start(sync_state.identity, name, self._settings, self._logged, sync_state.delivered)
-        )
+        start = Start(sync_state.identity, name, self._settings, self._logged, sync_state.delivered)
+        # A resume logs the same values again, so a tracker may keep those that it has. A rollback logs others.
+        return min([self._destination.open(start), *self._rolled_back_to[sync_state.rollbacks :]])
 
     def _send(self, rows: Sequence[Row]) -> None:
         if rows:
@@ -167,8 +173,9 @@ class BackgroundSender:
             self._held = self._sent = rows[-1].batch
 
     def _save_progress(self) -> None:
-        if self._sent not in (None, self._sync_state.delivered):
-            self._sync_state.save(self._sent)
+        progress = self._sent, len(self._rolled_back_to)
+        if self._sent is not None and progress != (self._sync_state.delivered, self._sync_state.rollbacks):
+            self._sync_state.save(*progress)
 
     def _recorded(self, after: int, through: int) -> Iterator[Row]:
         for line in () if self._run_dir is None else filter(None, recorded_lines(self._run_dir)):
@@ -182,6 +189,12 @@ class BackgroundSender:
 
     def _note(self, problem: str) -> None:
         self.problem = self.problem or problem
+
+
+def _rollback_targets(run_dir: Place | None) -> list[int]:
+    with suppress(Exception):  # The run reads them too, and says what is wrong.
+        return [] if run_dir is None else [each["to"] for each in RollbackRecords(run_dir).read()]
+    return []
 
 
 def _chunk(rows: Iterable[Row]) -> list[Row]:

@@ -64,6 +64,7 @@ class _Run(Destination):
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._run: Any = None
+        self._next_step = 0
 
     def open(self, start: Start) -> int:
         import wandb
