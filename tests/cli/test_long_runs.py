@@ -5,6 +5,8 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.support import metrics_lines
 
 SPOILT = """
@@ -43,7 +45,20 @@ def test_a_run_file_rolls_back_and_branches_and_the_tools_show_it(command, run_f
     marks = [run[name]["batch"] for name in ("skips", "discards", "rollbacks", "milestones")]
     assert marks == [[25], [], [40], [20, 40, 60]]
 
-    branch = "checkpoints={start_from: run/checkpoints/ba000000000020, reset: [data, schedule]}"
-    status, _, err = command("train", run_file, "run_dir=branch", "max_duration=23ba", OVERRIDES[4], branch)
+    branch = "checkpoints={start_from: run/checkpoints/ba000000000020, reset: [data, schedule], rollback: {}}"
+    changes = ["run_dir=branch", "max_duration=23ba", OVERRIDES[4], branch]
+    status, _, err = command("train", run_file, *changes)
     assert status == 0, err
     assert [line["batch"] for line in metrics_lines("branch")][-1] == 23
+    status, out, err = command("diagnose", run_file, *changes, "--step=21")
+    assert status == 0 and "matches the log exactly" in out, err
+
+
+@pytest.mark.parametrize(
+    ("policy", "name"),
+    [("{keep_every: 1e9tok}", "Checkpoints.keep_every"), ("{rollback: {skip: 2iter}}", "Rollback.skip")],
+)
+def test_check_refuses_the_times_that_the_real_run_would(command, run_file, policy, name):
+    for subcommand in ("check", "train"):
+        status, _, err = command(subcommand, run_file, "run_dir=run", f"checkpoints={policy}")
+        assert status == 2 and name in err

@@ -7,6 +7,7 @@ from typing import Any
 from stretto import Callback, Checkpoints, NonFiniteError, Phase, Precision, State
 from stretto.callbacks import Profiler
 from stretto.checkpoint.policy import unknown_best
+from stretto.run.feeds import check_saving
 from stretto.state import Logger
 
 _STEPS, _MOST_STEPS = 3, 20
@@ -32,14 +33,12 @@ class Trial(Callback):
         callbacks = list(given) if isinstance(given, list | tuple) else [given]
         self._left_out = [each.name for each in callbacks if _writes(each)]
         kept = [each for each in callbacks if not _writes(each)]
-        self.arguments = {**arguments, "run_dir": None, "audit": "strict", "callbacks": [*kept, self]}
-        self._best = None
-        if arguments.get("run_dir") is not None and isinstance(policy := arguments.get("checkpoints"), Checkpoints):
-            self._best = policy.best
-            if policy.start_from is None and policy.weights_from is None:
-                del self.arguments["checkpoints"]
-            else:
-                self.arguments["checkpoints"] = replace(policy, rollback=None)
+        self.arguments = without_run_dir(arguments) | {"audit": "strict", "callbacks": [*kept, self]}
+        self._policy = _policy_of(arguments)
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if self._policy is not None and state._saved.feed is not None:
+            check_saving(self._policy, state.clock, state._saved.feed)
 
     def after_step(self, state: State, logger: Logger) -> None:
         self._applied.append(bool(state.step_applied))
@@ -53,14 +52,30 @@ class Trial(Callback):
 
     def verdict(self, state: State) -> str:
         """What was tried. It raises for what would have ended the real run."""
-        if self._best is not None and self._steps and self._best not in state.eval_metrics:
-            raise unknown_best(self._best, sorted(state.eval_metrics))
+        best = None if self._policy is None else self._policy.best
+        if best is not None and self._steps and best not in state.eval_metrics:
+            raise unknown_best(best, sorted(state.eval_metrics))
         if self._applied and not any(self._applied) and state.precision is not Precision.FP16:
             raise NonFiniteError("Every step was discarded for non-finite values. Check the data, model and loss.")
         tried = f"{self._steps} step(s){' and an evaluation' if state.eval_metrics else ''}"
         left_out = f" Left out, because they write: {', '.join(self._left_out)}." if self._left_out else ""
         untried = f" Not yet due, so not tried: {', '.join(self._untried)}." if self._untried else ""
         return f"{tried} passed the strict audit.{untried}{left_out}"
+
+
+def without_run_dir(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a run that starts where this one first did, and neither locks its folder nor writes there."""
+    policy = _policy_of(arguments)
+    if policy is None:
+        return {**arguments, "run_dir": None}
+    starts_afresh = policy.start_from is None and policy.weights_from is None
+    return {**arguments, "run_dir": None, "checkpoints": None if starts_afresh else replace(policy, rollback=None)}
+
+
+def _policy_of(arguments: Mapping[str, Any]) -> Checkpoints | None:
+    """None also for one that the Trainer is going to refuse."""
+    policy = arguments.get("checkpoints")
+    return policy if arguments.get("run_dir") is not None and isinstance(policy, Checkpoints) else None
 
 
 def _writes(callback: object) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stretto.checkpoint.policy import Rollback, unknown_best
+from stretto.checkpoint.policy import Checkpoints, unknown_best
 from stretto.data import BatchSpec, Feed, open_feed
 from stretto.data.samples import collator_of, keeping_samples
 from stretto.errors import ConfigError, DataError
@@ -82,11 +82,7 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
     if settings.evaluates and not (feed.endless and str(settings.eval_interval) == "1ep"):
         clock.check(settings.eval_interval, "eval_interval", continuous=False)
     if settings.run_dir is not None:
-        for name in ("every", "keep_every"):
-            if (period := getattr(settings.checkpoints, name)) is not None:
-                clock.check(parse_time(period, f"Checkpoints.{name}"), f"Checkpoints.{name}", continuous=False)
-        if (rollback := settings.checkpoints.rollback) is not None:
-            _check_rollback(rollback, clock, feed)
+        check_saving(settings.checkpoints, clock, feed)
         losses = [f"{phase.name}/loss" for phase in settings.phases] or ["loss"]
         results = [
             f"{prefix}/{name}" for prefix in eval_feeds for name in (*losses * settings.eval_loss, *settings.metrics)
@@ -98,8 +94,13 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
             raise unknown_best(best, results)
 
 
-def _check_rollback(rollback: Rollback, clock: Clock, feed: Feed) -> None:
-    for name, time in rollback._times().items():
+def check_saving(policy: Checkpoints, clock: Clock, feed: Feed) -> None:
+    for name in ("every", "keep_every"):
+        if (period := getattr(policy, name)) is not None:
+            clock.check(parse_time(period, f"Checkpoints.{name}"), f"Checkpoints.{name}", continuous=False)
+    if policy.rollback is None:
+        return
+    for name, time in policy.rollback._times().items():
         clock.check(time, f"Rollback.{name}", continuous=True)
     if not feed.can_rewind:
         raise ConfigError(

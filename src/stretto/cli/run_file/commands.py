@@ -117,6 +117,7 @@ def diagnose(
     from stretto import Checkpoints
     from stretto.cli.launch import launch
     from stretto.cli.run_file.building import Builder
+    from stretto.cli.trial import without_run_dir
     from stretto.diagnosis import rerun
 
     with _no_bytecode():
@@ -124,10 +125,8 @@ def diagnose(
         if nproc > 1:
             raise typer.Exit(launch(nproc, ["diagnose", f"--step={step}", "--", str(run_file), *(overrides or ())]))
         arguments = builder.arguments()
-        folder, policy = arguments.pop("run_dir", None), arguments.get("checkpoints")
-        if isinstance(policy, Checkpoints) and policy.start_from is None and policy.weights_from is None:
-            del arguments["checkpoints"]  # They need a run_dir, and that would take the folder's lock.
-        trainer = builder.trainer({**arguments, "callbacks": ()})
+        folder, policy = arguments.get("run_dir"), arguments.get("checkpoints")
+        trainer = builder.trainer(without_run_dir(arguments) | {"callbacks": ()})
         place = None if folder is None else Place.of(folder, "run_dir")
         found = rerun.diagnose(trainer._run, step, place, policy or Checkpoints(), keep=False)
     if trainer.state.rank == 0:
