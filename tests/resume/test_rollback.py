@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 from unittest import mock
 
 import pytest
@@ -11,10 +12,12 @@ from torch.nn import functional as F
 from stretto import Access, Checkpoints, ConfigError, Event, Loader, Rollback, StrettoError
 from stretto.checkpoint import rollbacks
 from stretto.data import Stream
+from stretto.schedules import Cosine
 from stretto.storage import Place
 from tests.algorithms import catalogue
 from tests.jobs import jobs
 from tests.processes import rank, run_on
+from tests.resume.test_saved_state import Unfreeze
 from tests.resume.workload import SOURCES, AskOnce, Stateful, logged, make_run
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
 
@@ -203,6 +206,68 @@ def test_a_phase_that_had_yet_to_run_loses_its_moments(tmp_path):
     whole, broken = run("whole"), fit_with_a_new_trainer_at_the_rollback(lambda: run("broken"))
     whole.fit(), broken.fit()
     assert_same_bits(whole.state.model, broken.state.model)
+
+
+def test_what_the_script_changed_between_fits_outlasts_a_rollback(tmp_path):
+    (model := mlp())[0].requires_grad_(False)
+    trainer = make(tmp_path, model=model, optimizers=adam(model[1:]), max_duration="5ba")
+    trainer.fit()
+    trainer.state.max_duration, trainer.state.grad_accum = "40ba", 2
+    trainer.state.optimizers[0].add_param_group({"params": list(model[0].requires_grad_().parameters())})
+    assert trainer.fit().batch == 40 and recorded(tmp_path) == [(23, 15, 32)]
+    assert (trainer.state.grad_accum, len(trainer.state.optimizers[0].param_groups)) == (2, 2)
+
+
+def unfreezing(run_dir, **arguments):
+    (model := mlp())[0].requires_grad_(False)
+    own = {"optimizers": adam(model[1:]), "schedulers": Cosine(), "algorithms": [Unfreeze()], "max_duration": "8ba"}
+    own["log_interval"] = "1ba"
+    policy = Checkpoints("1ba", keep=None, rollback=Rollback("2ba", "9ba"))
+    return make_trainer(model, train_dataloader=GOOD, run_dir=run_dir, checkpoints=policy, **own | arguments)
+
+
+def test_a_group_that_an_algorithm_adds_is_taken_back_and_added_again(tmp_path):
+    (whole := unfreezing(tmp_path / "whole", callbacks=[AskOnce(5)])).fit()
+    broken = fit_with_a_new_trainer_at_the_rollback(lambda: unfreezing(tmp_path / "broken", callbacks=[AskOnce(5)]))
+    broken.fit()
+    assert whole.diagnose(2).matches_log and len(whole.state.optimizers[0].param_groups) == 2
+    assert_same_bits(*(each.state.optimizers[0].state_dict()["state"] for each in (whole, broken)))
+    assert_same_bits(whole.state.model, broken.state.model)
+
+
+def test_the_best_checkpoint_is_that_of_the_history_which_is_left(tmp_path):
+    def score(model, state, logger):
+        is_first_try = not (tmp_path / "rollbacks").exists()
+        return {2: 1.0, 7: 0.0 if is_first_try else 5.0}.get(state.step, 5.0)
+
+    policy = Checkpoints("1ba", keep=1, best="eval/score", rollback=Rollback("2ba"))
+    arguments = {"evaluators": {"score": score}, "eval_interval": "1ba", "train_dataloader": GOOD, "optimizers": adam}
+    trainer = make_trainer(
+        run_dir=tmp_path, checkpoints=policy, callbacks=[AskOnce(8)], max_duration="9ba", **arguments
+    )
+    trainer.fit()
+    assert_same_bits(trainer.predict(GOOD[:1], weights="best"), [by_hand(GOOD[:2])(GOOD[0][0]).detach()])
+
+
+def test_it_goes_back_past_a_change_that_was_allowed(tmp_path):
+    def run(duration, lr, allow_changes=False):
+        policy = Checkpoints("5ba", keep=1, rollback=SHORT, allow_changes=allow_changes)
+        arguments = {"train_dataloader": spoilt(), "max_duration": duration, "run_dir": tmp_path, "checkpoints": policy}
+        trainer = make_trainer(optimizers=lambda model: torch.optim.AdamW(model.parameters(), lr), **arguments)
+        trainer.fit()
+        return trainer.state
+
+    run("17ba", 0.001), run("20ba", 0.002, allow_changes=True)
+    state = run("30ba", 0.002)
+    assert (state.step, state.optimizers[0].param_groups[0]["lr"], recorded(tmp_path)) == (30, 0.002, [(23, 15, 32)])
+
+
+def test_a_signal_in_the_step_that_rolls_back_is_recorded_as_a_stop(tmp_path):
+    interrupt = Watch(Event.BATCH_END, lambda state: state.step == 8 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        make(tmp_path, callbacks=[AskOnce(8), interrupt]).fit()
+    facts = json.loads((tmp_path / "run.json").read_text())
+    assert (facts["status"], facts["reason"], recorded(tmp_path)) == ("stopped", "SIGTERM", [(8, 1, 17)])
 
 
 def test_what_can_not_roll_back_is_refused(tmp_path):

@@ -123,14 +123,16 @@ class CheckpointStore:
     def prune(self, policy: Checkpoints, newest: str, keep_from: int | None = None) -> None:
         """Delete all but the newest, the best and the milestones. Call it only once `newest` is whole.
 
-        With `keep_from`, the last one up to that step stays too, and all that follow it.
+        With `keep_from`, the last one up to that step stays too, and all that follow it. A rollback may abandon those,
+        so the best up to there stays even if one of them is better.
         """
         if policy.keep is None:
             return
         names = sorted(name for name in self._held if name <= newest)
-        best = None if policy.best is None else best_of(self._scores(names, policy.best), policy.mode)
-        released: set[str] = set()
         needed = newest if keep_from is None else last_up_to(names, keep_from) or names[0]
+        lasting = [name for name in names if name <= needed]
+        best = None if policy.best is None else best_of(self._scores(lasting, policy.best), policy.mode)
+        released: set[str] = set()
         for name in names[: -policy.keep]:
             if name < needed and name != best and not self._is_milestone(name):
                 released |= self._retire(name)

@@ -18,8 +18,10 @@ from stretto.errors import CheckpointError, ConfigError, NonFiniteError
 from stretto.loop.fit import fit
 from stretto.loop.session import require_training_arguments
 from stretto.parallel import on_device
+from stretto.run.beginning import forget_updates
 from stretto.run.build import silent_twin
-from stretto.run.put_back import go_to, put_back
+from stretto.run.put_back import put_back
+from stretto.run.restore import restore
 from stretto.run.run import Run
 from stretto.state import Callback, Logger, State
 from stretto.storage import Place
@@ -137,7 +139,8 @@ def _go_before(run: Run, step: int, folder: Place | None, allow_changes: bool, c
             except DamagedError as error:  # Or a live run has just pruned it.
                 notes.append(f"The checkpoint {name} was passed over: {error}.")
                 continue
-            go_to(run, checkpoint, allow_changes)
+            forget_updates(run)
+            restore(run, checkpoint, allow_changes)
             if checkpoint.manifest.processes != channel.size:
                 notes.append(f"The run had {checkpoint.manifest.processes} process(es), and the rerun {channel.size}.")
         return [f"It was run again from the checkpoint of step {step_of(name)}.", *notes]

@@ -115,8 +115,8 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
             files.close("failed", f"{type(error).__name__}: {error}", timer.state_dict())
         files.abandon()
         raise
-    if checkpointer.is_rolling_back:
-        files.close_for_rollback(timer.state_dict())
+    if checkpointer.is_rolling_back and not run.around.requests.signal:
+        files.close("running", None, timer.state_dict())
         return
     status, reason = ("finished", "max_duration") if run.finished else ("stopped", why_stopped(run.around.requests))
     files.close(status, reason, timer.state_dict())

@@ -144,9 +144,9 @@ class RunFiles:
             texts = filter(bytes.strip, recorded_text(self._folder))
             return b"".join(text for text in texts if as_object(text).get("batch", 0) > step)
 
-    def close_for_rollback(self, progress: Mapping[str, Any]) -> None:
+    def note_rollback(self, record: Mapping[str, Any]) -> None:
         """The run goes on, so the `open` that follows is no resume."""
-        self.close("running", None, progress)
+        self._write_facts(rollbacks=[*self._facts["rollbacks"], record])
         self._is_rolling_back = True
 
     def abandon(self) -> None:

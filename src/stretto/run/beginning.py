@@ -8,11 +8,12 @@ from copy import deepcopy
 from stretto.checkpoint.portable import Portable
 from stretto.run.as_built import plain_names
 from stretto.run.description import writable_settings
+from stretto.run.restore import may_add_groups, moves_setting
 from stretto.run.run import Run
 
 
 class Beginning:
-    """Make it before any checkpoint is restored."""
+    """Notes what a checkpoint may leave out, as it is now."""
 
     def __init__(self, run: Run) -> None:
         self._run, built = run, run.as_built
@@ -28,10 +29,9 @@ class Beginning:
 
     def return_to(self) -> None:
         run = self._run
+        forget_updates(run)
         for optimizer, groups in self._groups:
-            optimizer.state.clear()
-            del optimizer.param_groups[len(groups) :]
-            for group, options in zip(optimizer.param_groups, deepcopy(groups), strict=True):
+            for group, options in zip(optimizer.param_groups, deepcopy(groups), strict=False):
                 options["params"] = group["params"]
                 group.clear()
                 group.update(options)
@@ -40,5 +40,15 @@ class Beginning:
             attributes.reset(values, portable)
         run.step.rates.load_state_dict(deepcopy(self._rates))
         for key, value in writable_settings(run.saved, run.around.eval_feeds).items():
-            if value != self._settings[key]:
+            if value != self._settings[key] and moves_setting(run, key):
                 setattr(run.state, key, self._settings[key])
+
+
+def forget_updates(run: Run) -> None:
+    """Drop the optimizers' state, and the groups that algorithms have added. Groups that the script has added stay."""
+    described = run.around.description["optimizers"]
+    for optimizer, attributes, built in zip(run.saved.optimizers, run.as_built.optimizers, described, strict=True):
+        for member in (optimizer, *attributes.inner_optimizers):
+            member.state.clear()
+        if may_add_groups(run):
+            del optimizer.param_groups[len(built["groups"]) :]

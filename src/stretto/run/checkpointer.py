@@ -154,8 +154,10 @@ class Checkpointer:
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
         }
         self._in_store(lambda: self._records.add(record, b"" if run.files is None else run.files.lines_after(target)))
-        self.is_rolling_back = True
+        self.is_rolling_back, run.around.requests.rollback = True, False  # A late request is for the same trouble.
         self._finish_rollback()
+        if run.files is not None:
+            run.files.note_rollback(record)
         run.progress.note(f"{what}. Rolling back to step {target}, and on to batch {record['skip_until']} of the data.")
 
     def _rollback_target(self) -> int:
@@ -213,7 +215,8 @@ class Checkpointer:
         for name in reversed(self._in_store(self._store.names)):
             try:
                 with self._opened(name) as checkpoint:
-                    restore(self._run, checkpoint, self._policy.allow_changes)
+                    # A rollback may go back past a change that an earlier resume allowed.
+                    restore(self._run, checkpoint, self._policy.allow_changes or self.is_rolling_back)
                     self._kept_by = checkpoint.best_policy
                     self._writer.frozen = self._channel.on_first(checkpoint.frozen_files)
             except DamagedError as error:

@@ -14,11 +14,9 @@ from stretto.checkpoint.manifest import Manifest
 from stretto.checkpoint.reader import Checkpoint
 from stretto.checkpoint.staging import OWN_PART
 from stretto.errors import ConfigError
-from stretto.events import Event
 from stretto.models import all_weights
 from stretto.modules import attributes_restored
 from stretto.optim.buffers import buffers_untouched
-from stretto.optim.gate import held_by
 from stretto.parallel import shards
 from stretto.run.beginning import Beginning
 from stretto.run.capture import check_storable, training_parts
@@ -43,26 +41,13 @@ def put_back(run: Run, twin: Run) -> Iterator[None]:
         held.callback(setattr, feed, "keep_state", feed.keep_state)
         held.callback(feed.mark_source())
         held.callback(feed.close)
-        held.callback(go_to, twin, _InMemory(run), False)
+        held.callback(restore, twin, _InMemory(run), False)
         held.callback(Beginning(run).return_to)  # A checkpoint leaves out what is still as it was built.
         held.enter_context(attributes_restored(saved.models.values()))  # And what no checkpoint holds.
         held.enter_context(buffers_untouched(saved.models))
         feed.keep_state = True
         _assign(run.around.requests, type(run.around.requests)())
         yield
-
-
-def go_to(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> None:
-    """Restore a run that may be further on, and so hold optimizer state and groups that `checkpoint` has yet to."""
-    saved = run.saved
-    for optimizer, attributes in zip(saved.optimizers, run.as_built.optimizers, strict=True):
-        for member in (optimizer, *attributes.inner_optimizers) if saved.clock.timer.counts.batch else ():
-            for parameter in held_by(member):
-                member.state.pop(parameter, None)
-    if run.plugins.plan.writers(Event, "trainable", "optimizer.state"):
-        for optimizer, built in zip(saved.optimizers, run.around.description["optimizers"], strict=True):
-            del optimizer.param_groups[len(built["groups"]) :]
-    restore(run, checkpoint, allow_changes)
 
 
 def _assign(target: Any, source: Any) -> None:

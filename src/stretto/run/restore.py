@@ -83,6 +83,16 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
         warn_of_changes(stored["experiment"] | new_data, present, checkpoint.place)
 
 
+def moves_setting(run: Run, key: str) -> bool:
+    """Whether the run itself may change this writable setting. The others are the script's, whatever was saved."""
+    return bool(run.plugins.plan.writers(Event, key)) or run.around.description[key] == "auto"
+
+
+def may_add_groups(run: Run) -> bool:
+    """Whether an algorithm may give the optimizers more parameter groups, which a restore then adds too."""
+    return bool(run.plugins.plan.writers(Event, "trainable", "optimizer.state"))
+
+
 def _restore_compiled_shapes(run: Run, own: Mapping[str, Any]) -> None:
     by_phase = own.get("shapes_by_phase", {"": own.get("compiled_shapes")})
     for phase in run.step.phases:
@@ -109,8 +119,7 @@ def _restore_what_algorithms_own(run: Run, stored: Mapping[str, Any], changes: C
     for key, value in stored["current_settings"].items():
         # It may have come back to the script's value, from which INIT has now moved it again.
         moved = value != stored["settings"][key] or (value != after_init[key] and "algorithms" not in changes)
-        owned = plan.writers(Event, key) or run.around.description[key] == "auto"
-        if owned and stored["settings"][key] == run.around.description[key] and moved:
+        if moves_setting(run, key) and stored["settings"][key] == run.around.description[key] and moved:
             setattr(state, key, value)
     if plan.writers(AFTER_INIT, "trainable"):
         frozen, in_eval_mode = set(stored["frozen"]), set(stored["in_eval_mode"])
@@ -157,7 +166,7 @@ def _restore_optimizers(run: Run, stored: Mapping[str, Any], changes: Collection
     entries = zip(saved.optimizers, run.as_built.optimizers, stored["optimizers"], described, strict=False)
     portable = Portable(plain_names(saved), run.parallel.device)
     for optimizer, attributes, entry, (before, now) in entries:
-        if run.plugins.plan.writers(Event, "trainable", "optimizer.state"):
+        if may_add_groups(run):
             add_groups(optimizer, entry, len(before["groups"]), _unheld(saved))
         kept = (
             _moved_hyperparameters(run, entry, before, now, _is_rescheduled(run, stored, changes)) if changes else None
