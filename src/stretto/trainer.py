@@ -19,7 +19,7 @@ from stretto.loop.metrics import checked_metrics
 from stretto.loop.predict import predict
 from stretto.loop.session import noting_step
 from stretto.optim import LossScaleOptions
-from stretto.parallel import DDP, FSDP, Precision, choose_device, resolve_precision
+from stretto.parallel import DDP, FSDP, Mesh, Precision, choose_device, resolve_precision
 from stretto.parallel.options import as_options
 from stretto.phase import Phase, checked_objective
 from stretto.plugins.listing import list_plugins
@@ -87,7 +87,7 @@ class Trainer:
         config: The experiment's own settings, as plain JSON. They are recorded, and compared on a resume.
         seed: Fixes data order, augmentation, dropout and plug-in randomness.
         device: `"auto"` takes CUDA, else MPS, else the CPU.
-        parallel: How the processes of `torchrun` share the model: `"ddp"`, the default, or `"fsdp"`.
+        parallel: How the processes of `torchrun` share the model: `"ddp"`, the default, `"fsdp"`, or a `Mesh`.
         compile: Whether to compile the forward pass and the loss with torch.compile. `"blocks"` compiles each
             repeated block once, which starts far sooner on a deep model.
         replay: Whether to record the step as CUDA graphs, once for each shape of batch, and replay it.
@@ -128,7 +128,7 @@ class Trainer:
         config: Mapping[str, Any] | None = None,
         seed: int = 0,
         device: str | torch.device = "auto",
-        parallel: Literal["auto", "ddp", "fsdp"] | DDP | FSDP = "auto",
+        parallel: Literal["auto", "ddp", "fsdp"] | DDP | FSDP | Mesh = "auto",
         compile: bool | Literal["blocks"] = False,
         replay: bool = False,
         iteration_length: TimeLike | None = None,

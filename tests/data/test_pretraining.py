@@ -187,10 +187,10 @@ def test_processes_share_out_a_mixture_and_are_warned_of_one_stream():
 def test_processes_that_are_meant_to_share_a_batch_get_no_warning():
     watch = DuplicateWatch(watching=True, warns=True)
     for step in (1, 3):
-        watch.compare([step, step, step + 1, step + 1], data_ranks=[0, 0, 1, 1])
+        watch.compare([step, step, step + 1, step + 1], peers=2)
     with pytest.warns(RuntimeWarning, match="Processes 0 and 2"):
         for step in (5, 6):
-            watch.compare([step] * 4, data_ranks=[0, 0, 1, 1])
+            watch.compare([step] * 4, peers=2)
 
 
 @pytest.mark.parametrize("length", [1, 2, 1025, 20000])

@@ -141,7 +141,7 @@ def test_what_cannot_be_sharded_is_refused(kind):
 
 
 def test_reaching_into_a_block_is_explained():
-    with pytest.raises(RuntimeError, match="whole only inside its own forward. Pass"):
+    with pytest.raises(RuntimeError, match="whole only inside its own forward.* Pass"):
         run_on(2, misuse, "whole only inside its own forward")
 
 

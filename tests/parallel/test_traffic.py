@@ -70,11 +70,11 @@ def test_ddp_reduces_each_gradient_once_and_starts_during_the_last_backward_pass
 
 
 @pytest.mark.parametrize("grad_accum", [1, 4])
-def test_fsdp_reduces_each_block_once_and_never_gathers_the_whole_model(grad_accum):
+def test_fsdp_reduces_each_block_in_each_pass_and_never_gathers_the_whole_model(grad_accum):
     for calls, _ in run_on(2, traffic_of_a_step, "fsdp", grad_accum):
         kinds = Counter("scatter" if "scatter" in name else "gather" if "gather" in name else "" for name, *_ in calls)
         # The rest: two on the host, which parameters were used, and the norm before and after clipping.
-        assert kinds == {"scatter": 3, "gather": (1 + 2 * 2) * grad_accum, "": 2 + 3}
+        assert kinds == {"scatter": 3 * grad_accum, "gather": (1 + 2 * 2) * grad_accum, "": 2 + 3}
         assert max(size for *_, size in calls) < 0.6 * ELEMENTS
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
@@ -80,6 +81,16 @@ class Block(nn.Module):
 
 class GPT(nn.Module):
     """A decoder with learned positions and tied embeddings, and with no biases or dropout."""
+
+    # For `Mesh(tensor=...)`. Queries, keys and values are one matrix, so a run of its rows is no set of whole heads.
+    tp_plan = MappingProxyType(
+        {
+            "blocks.*.attention_in": "colwise_gather_output",
+            "blocks.*.attention_out": "rowwise_split_input",
+            "blocks.*.mlp_in": "colwise",
+            "blocks.*.mlp_out": "rowwise",
+        }
+    )
 
     def __init__(
         self, vocabulary: int, context: int = CONTEXT, layers: int = 4, heads: int = 4, width: int = 128

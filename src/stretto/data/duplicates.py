@@ -24,21 +24,21 @@ class DuplicateWatch:
         self._left, self._warns = _STEPS_WATCHED * watching, warns
         self._matched: dict[tuple[int, int], float] = {}
 
-    def fingerprint(self, batch: Any) -> int:
-        """A number that a float holds exactly, or 0 for a batch that isn't compared."""
+    def mark(self, batch: Any) -> int:
+        """Its fingerprint, or 0 for a batch that isn't compared."""
         if not self._left:
             return 0
         self._left -= 1
-        digest = hashlib.blake2b(digest_size=6)
-        return int.from_bytes(digest.digest()) if _absorb(digest, batch) else 0
+        return fingerprint(batch)
 
-    def compare(self, fingerprints: Sequence[float], data_ranks: Sequence[float]) -> None:
+    def compare(self, fingerprints: Sequence[float], peers: int) -> None:
+        """Each run of `peers` processes is meant to draw alike."""
         if not self._warns or not any(fingerprints):
             return
         first_with: dict[float, int] = {}
-        for rank, mark in enumerate(fingerprints):
+        for rank, mark in list(enumerate(fingerprints))[::peers]:
             other = first_with.setdefault(mark, rank)
-            if mark and data_ranks[other] != data_ranks[rank] and self._matched.setdefault((other, rank), mark) != mark:
+            if mark and other != rank and self._matched.setdefault((other, rank), mark) != mark:
                 self._warns = False
                 warnings.warn(
                     f"Processes {other} and {rank} draw identical batches from train_dataloader, so the same samples "
@@ -48,6 +48,12 @@ class DuplicateWatch:
                     stacklevel=1,
                 )
                 return
+
+
+def fingerprint(batch: Any) -> int:
+    """A number that a float holds exactly, or 0 for a batch with nothing to compare."""
+    digest = hashlib.blake2b(digest_size=6)
+    return int.from_bytes(digest.digest()) if _absorb(digest, batch) else 0
 
 
 def _absorb(digest: Any, node: Any) -> bool:

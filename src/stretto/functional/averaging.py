@@ -31,7 +31,8 @@ def update_average(
     for name, tensor in _averageable(model, module):
         if (kept := average.get(name)) is None:
             if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
-                average[name] = _laid_out_like(tensor).copy_(tensor)
+                average[name] = _laid_out_like(tensor)
+                local(average[name]).copy_(local(tensor))
             continue
         if kept.device != tensor.device or kept.stride() != tensor.stride():  # As after loading.
             kept = average[name] = _laid_out_like(tensor).copy_(kept)

@@ -1,14 +1,13 @@
 """Measuring and clipping gradients, which may be sparse, in half precision or sharded. No value is read on the host."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from stretto import arguments
-from stretto.parallel.shards import is_sharded, local
+from stretto.parallel.shards import groups_cutting, local
 
 _LEAST_WEIGHT_NORM = 1e-3  # The paper's. Without it a parameter that starts at zero could never leave.
 
@@ -40,9 +39,8 @@ def clip_gradients_adaptively(parameters: Iterable[Tensor], ratio: float) -> Non
     ratio = arguments.positive(ratio, "clip_gradients_adaptively's ratio")
     pairs = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
     for weight, gradient in pairs:
-        if weight.ndim > 1:  # Shards are whole rows, so no process needs another's.
-            rows = local(gradient)
-            rows.mul_(_factors(_row_norms(local(weight)), _row_norms(rows.to_dense()), ratio))
+        if weight.ndim > 1:
+            local(gradient).mul_(_factors(_row_norms(weight), _row_norms(gradient), ratio))
     if vectors := [pair for pair in pairs if pair[0].ndim <= 1]:
         norms = tensor_norms([tensor for pair in vectors for tensor in pair])
         for (_, gradient), factor in zip(vectors, _factors(norms[0::2], norms[1::2], ratio), strict=True):
@@ -50,7 +48,11 @@ def clip_gradients_adaptively(parameters: Iterable[Tensor], ratio: float) -> Non
 
 
 def _row_norms(tensor: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(widened(tensor), dim=tuple(range(1, tensor.ndim)), keepdim=True)
+    rows = widened(local(tensor).to_dense())
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=tuple(range(1, tensor.ndim)), keepdim=True)
+    for group in groups_cutting(tensor, first_dim=1):
+        dist.all_reduce(norms.square_(), group=group)
+        norms.sqrt_()
     return norms
 
 
@@ -66,13 +68,13 @@ def widened(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def tensor_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """The Euclidean norm of each, stacked. If they are sharded, every process must call it, and one message serves."""
+    """The Euclidean norm of each, stacked. If they are sharded, every process must call it."""
     values = (each.coalesce().values() if each.is_sparse else local(each) for each in tensors)
     norms = torch.stack([torch.linalg.vector_norm(widened(each)) for each in values])
-    sharded: dict[int, Any] = {index: each for index, each in enumerate(tensors) if is_sharded(each)}
-    if not sharded:
-        return norms
-    totals = norms.square()
-    dist.all_reduce(totals, group=next(iter(sharded.values())).device_mesh.get_group())
-    totals.sqrt_()
-    return torch.stack([(totals if index in sharded else norms)[index] for index in range(len(tensors))])
+    cuts = [groups_cutting(each) for each in tensors]
+    for group in dict.fromkeys(group for each in cuts for group in each):  # One message for each.
+        totals = norms.square()
+        dist.all_reduce(totals, group=group)
+        totals.sqrt_()
+        norms = torch.stack([(totals if group in each else norms)[index] for index, each in enumerate(cuts)])
+    return norms

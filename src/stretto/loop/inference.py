@@ -11,7 +11,7 @@ from stretto.errors import DataError
 from stretto.objective.splitting import Portion
 from stretto.parallel import autocast
 from stretto.run.run import Run
-from stretto.step.batches import Filler
+from stretto.step.batches import Filler, check_peers_drew_alike
 
 
 class Interrupted(BaseException):
@@ -57,6 +57,7 @@ def _batches(
     while not over:
         batch, over = feed.draw(), feed.exhausted
         collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
+        check_peers_drew_alike(batch, parallel)
         had_data |= batch is not None
         run.stall.advance()
         if together or parallel.sharded or interruptible:

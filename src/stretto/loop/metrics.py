@@ -49,7 +49,7 @@ class Tally:
     def __init__(
         self, metrics: Mapping[str, Any], parallel: Strategy, warn: Callable[[str, str], None] | None = None
     ) -> None:
-        self._channel, device = parallel.channel, parallel.device
+        self._parallel, self._channel, device = parallel, parallel.channel, parallel.device
         self._device = device
         self._objects = {name: metric for name, metric in metrics.items() if is_stateful(metric)}
         self._functions = {name: metric for name, metric in metrics.items() if name not in self._objects}
@@ -103,7 +103,7 @@ class Tally:
             self._show_all([])
 
     def _show_all(self, own: list[tuple[Any, Any]]) -> None:
-        for share in self._channel.gather(own):
+        for share in self._parallel.gather_shares(own):
             for outputs, targets in move(share, self._device):
                 for name, metric in self._unmerged.items():
                     with _raised_by(name):
@@ -122,7 +122,7 @@ class Tally:
         for name, metric in self._objects.items():
             merges = self._channel.size > 1 and is_torchmetric(metric)
             with _raised_by(name):
-                value = compute_together(metric, self._channel, self._has_data) if merges else metric.compute()
+                value = compute_together(metric, self._parallel, self._has_data) if merges else metric.compute()
             results = merged(results, dict(_scalars(name, value)))
         return results
 

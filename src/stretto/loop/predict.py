@@ -31,7 +31,7 @@ def predict(run: Run, loader: Any, weights: Weights, seed: int) -> list[Any]:
         for portion in portions:
             with in_precision(run):
                 own = [] if portion is None else [_on_host(run.objective.forward(portion.batch))]
-            shares = [outputs for share in run.parallel.channel.gather(own) for outputs in share]
+            shares = [outputs for share in run.parallel.gather_shares(own) for outputs in share]
             try:
                 results += [_joined(shares)] if feed.shared and len(shares) > 1 else shares
             except _RaggedError:

@@ -12,19 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from stretto.data.batch import host_copy, map_tensors
-from stretto.parallel import Channel
+from stretto.parallel import Strategy
 
 
 def is_torchmetric(metric: Any) -> bool:
     return any(kind.__module__.startswith("torchmetrics.") for kind in type(metric).__mro__)
 
 
-def compute_together(metric: Any, channel: Channel, has_data: bool) -> Any:
+def compute_together(metric: Any, parallel: Strategy, has_data: bool) -> Any:
     """`metric.compute()` on the merged states of the processes that had data. Each then gets its own state back."""
     members: list[Any] = [each for each in nn.Module.modules(metric) if hasattr(each, "_reductions")]
     own = [{name: getattr(each, name) for name in (*each._reductions, "_update_count")} for each in members]
     sent = host_copy(own) if has_data else None
-    shares = [share for share in channel.gather(sent) if share is not None]
+    shares = [share for share in parallel.gather_shares(sent) if share is not None]
     with ExitStack() as held:
         for member, states in zip(members, zip(*shares, strict=True), strict=True):
             merged = {name: _merged([each[name] for each in states], how) for name, how in member._reductions.items()}

@@ -32,10 +32,10 @@ def detached(outputs: Any) -> Any:
 
 def everyones(own: list[Piece], parallel: Strategy) -> list[Piece]:
     """The pieces of all processes, in order. This one's are the very objects given. Nothing is read from the device."""
-    if parallel.channel.size == 1:
+    if parallel.topology.data_size == 1:
         return own
-    outlines = parallel.channel.gather(map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), own))
-    outlines[parallel.channel.rank] = own
+    outlines = parallel.gather_shares(map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), own))
+    outlines[parallel.topology.data_rank] = own
     received: dict[int, Tensor] = {}
     tensors = list(tensors_in(outlines))
     for dtype in dict.fromkeys(each.dtype for each in tensors):

@@ -26,7 +26,9 @@ class Gradients:
         self._has_half = any(parameter.dtype in _HALF for parameter in self._parameters)
         self._largest_norms: dict[tuple[str, ...], Tensor] = {}  # By the parameters that had gradients.
         self.present: list[Tensor] = []
-        self._copies: list[int] = []  # Those of `present` that the first process holds too, and counts for all.
+        self._copies: list[int] = []  # Those of `present` that another process holds too, and counts for all.
+        is_first = parallel.topology.rank == 0
+        self._counted = [shards.is_first_replica(p) if shards.is_sharded(p) else is_first for p in self._parameters]
         self.sparse = False
 
     def clear(self) -> None:
@@ -38,8 +40,8 @@ class Gradients:
         """Find the gradients that the backward pass left."""
         self.present = [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
         if self._parallel.sharded:
-            if self._parallel.topology.rank:
-                self._copies = [index for index, each in enumerate(self.present) if not shards.is_sharded(each)]
+            counted = [counts for counts, p in zip(self._counted, self._parameters, strict=True) if p.grad is not None]
+            self._copies = [index for index, counts in enumerate(counted) if not counts]
             self.present = list(map(shards.local, self.present))
         self.sparse = any([gradient.is_sparse for gradient in self.present])  # noqa: C419 (a list is faster)
 
@@ -75,9 +77,9 @@ class Gradients:
         else:
             norms = torch.stack(torch._foreach_norm(values))
         if self._parallel.sharded:
-            for index in self._copies:
-                norms[index].zero_()
-            norms = self._parallel.total(norms.square()).sqrt()
+            if self._copies:
+                torch._foreach_zero_([norms[index] for index in self._copies])
+            norms = self._parallel.total_over_processes(norms.square()).sqrt()
         self._keep(norms if counts_if is None else norms.where(counts_if, 0))
         return torch.linalg.vector_norm(norms)  # type: ignore[no-any-return]
 

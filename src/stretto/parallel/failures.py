@@ -40,6 +40,10 @@ class Failures:
         self._posted = False
         self._verdict: str | None = None
 
+    def add(self, groups: Sequence[Any]) -> None:
+        """Further gloo groups in which a process may be waiting."""
+        self._groups.update(groups)
+
     @contextmanager
     def reported(self) -> Iterator[None]:
         if self._posted:  # The script has caught that error and carried on, so it explains no later one.

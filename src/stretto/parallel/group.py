@@ -41,7 +41,7 @@ class Grouped(Strategy):
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             make_default_group(device, timeout)
-        self.group = _device_group(device, timeout)
+        self.group = device_group(device, timeout)
         own = [make_group(device, timeout, "gloo") for _ in range(2)]
         self.channel, self.background = self._channel_type(own[0]), Channel(own[1])
         rank, size = self.channel.rank, self.channel.size
@@ -51,13 +51,13 @@ class Grouped(Strategy):
         self._failures = Failures(on_gloo, self.background.gather(socket.gethostname()), timeout)
         self.pulse = self._failures.pulse
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def total_over_processes(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.device, copy=True)  # NCCL takes nothing from the host.
         dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def everywhere(self, flag: Tensor) -> Tensor:
-        return self.total((~flag).int()) == 0
+        return self.total_over_processes((~flag).int()) == 0
 
     def follow_leader(self, tensor: Tensor) -> None:
         if tensor.numel():  # As bytes, because the backends lack some types.
@@ -90,11 +90,17 @@ class Grouped(Strategy):
                     tensor.detach().copy_(received)
 
 
-def _device_group(device: torch.device, timeout: timedelta) -> Any:
-    """One serves all of a script's Trainers. NCCL's holds device memory, and a sharded model outlives its Trainer."""
-    purpose = f"stretto:{device.type}:{timeout.total_seconds():.0f}"
+def device_group(device: torch.device, timeout: timedelta, teams: list[list[int]] | None = None) -> Any:
+    """The group of all processes or, if they are divided into `teams`, of this one's. All must call it.
+
+    One serves all of a script's Trainers. NCCL's holds device memory, and a sharded model outlives its Trainer.
+    """
+    teams = teams if teams and teams[1:] else None
+    purpose = f"stretto:{device.type}:{timeout.total_seconds():.0f}" + (f":{teams[0]}" if teams else "")
     group = next((each for each in open_groups() if each.group_desc == purpose), None)
     if group is None:
-        group = make_group(device, timeout, "gloo" if device.type == "cpu" else None, purpose)
+        for ranks in teams or [list(range(dist.get_world_size()))]:
+            made = make_group(device, timeout, "gloo" if device.type == "cpu" else None, purpose, ranks)
+            group = made if dist.get_rank() in ranks else group
         close_at_exit(group)
     return group

@@ -61,8 +61,14 @@ def make_default_group(device: torch.device, timeout: timedelta) -> None:
     close_at_exit(dist.group.WORLD)  # Not sooner: later Trainers join it, and a sharded model needs it.
 
 
-def make_group(device: torch.device, timeout: timedelta, backend: str | None, purpose: str | None = None) -> Any:
-    return _meet(device, timeout, lambda: dist.new_group(timeout=timeout, backend=backend, group_desc=purpose))
+def make_group(
+    device: torch.device,
+    timeout: timedelta,
+    backend: str | None,
+    purpose: str | None = None,
+    ranks: list[int] | None = None,
+) -> Any:
+    return _meet(device, timeout, lambda: dist.new_group(ranks, timeout=timeout, backend=backend, group_desc=purpose))
 
 
 def _meet(device: torch.device, timeout: timedelta, step: Callable[[], T]) -> T:

@@ -1,9 +1,9 @@
-"""Fully sharded data parallelism, through torch's FSDP2."""
+"""A mesh of processes: replicas, each sharded by torch's FSDP2, with layers that may be split as well."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from datetime import timedelta
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -17,10 +17,14 @@ from stretto.errors import ConfigError
 from stretto.modules import entry_points
 from stretto.parallel.allocating import allocate
 from stretto.parallel.channel import Channel
+from stretto.parallel.fsdp_state import end_forward
+from stretto.parallel.gather_precision import GatherPrecision, passes_ended
 from stretto.parallel.gathering import GatheringMethod, gathered, is_gathered
-from stretto.parallel.group import Grouped
-from stretto.parallel.options import Blocks
-from stretto.parallel.shards import is_sharded
+from stretto.parallel.group import Grouped, device_group, process_count
+from stretto.parallel.options import Blocks, Mesh, mesh_shape
+from stretto.parallel.shards import is_sharded, local
+from stretto.parallel.strategy import Topology
+from stretto.parallel.tensor_parallel import choose_styles, split
 from stretto.parallel.usage import Usage
 
 _CHOOSE = 'Pass parallel=FSDP(blocks=...) with only modules that {}, or use "ddp".'
@@ -54,9 +58,15 @@ class Sharded(Grouped):
     channel: _RouteChannel
     _channel_type = _RouteChannel
 
-    def __init__(self, device: torch.device, timeout: timedelta, blocks: Blocks | None) -> None:
-        super().__init__(device, timeout)
-        self._blocks = blocks
+    def __init__(self, device: torch.device, options: Mesh) -> None:
+        self.mesh_shape = mesh_shape(options, process_count())
+        super().__init__(device, options.patience)
+        rank, size, peers = self.channel.rank, self.channel.size, options.tensor
+        self.topology = Topology(rank, size, data_rank=rank // peers, data_size=size // peers)
+        self._options = options
+        self._sizes = {name: size for name, size in self.mesh_shape.items() if size > 1 or name == "shard"}
+        self._unsplit: dict[str, Tensor] = {}
+        self._steps = 0
         self._units: list[Any] = []
         self._hooks: list[Any] = []
         self._whole: list[Tensor] = []
@@ -65,35 +75,51 @@ class Sharded(Grouped):
 
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
         before = _named_parameters(modules)
-        _check_can_shard(before, modules.get("<loss>"), self.channel.size)
+        _check_can_shard(before, modules.get("<loss>"), self._sizes)
+        mesh = self._make_mesh()
         self._equalise(modules)
         for prefix, module in modules.items():
             if prefix == "<loss>":
                 super().place({prefix: module})
             else:
-                self._shard(module, is_main=not prefix)
+                self._shard(module, mesh, is_main=not prefix)
         self._units = [each for root in modules.values() for each in root.modules() if isinstance(each, FSDPModule)]
         self.release()
         after = _named_parameters(modules)
         self._whole = [each for each in after.values() if not is_sharded(each)]
+        if self.topology.peers > 1:
+            self._unsplit = {name: each for name, each in after.items() if "tensor" not in _mesh_sizes(each)}
         self._usage = Usage(list(after.values()), self._units)
         return {parameter: after[name] for name, parameter in before.items() if after[name] is not parameter}
 
-    def _shard(self, model: nn.Module, is_main: bool) -> None:
+    def _make_mesh(self) -> DeviceMesh:
+        ranks = torch.arange(self.channel.size, device="cpu").view(*self._sizes.values())
+        teams = [ranks.movedim(dim, -1).reshape(-1, size).tolist() for dim, size in enumerate(ranks.shape)]
+        groups = [device_group(self.device, self._options.patience, each) for each in teams]
+        self._failures.add(groups if self.device.type == "cpu" else [])
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(self._sizes))
+
+    def _shard(self, model: nn.Module, mesh: DeviceMesh, is_main: bool) -> None:
         """Each module that can be called from outside is a root of FSDP's."""
-        roots = list(dict.fromkeys(entry_points(model)))
+        roots, blocks = list(dict.fromkeys(entry_points(model))), choose_blocks(model, self._options.blocks, is_main)
+        if (peers := self.topology.peers) > 1:
+            if not any(map(is_sharded, model.parameters())):
+                styles = choose_styles(model, self._options.plan, peers, is_main)
+                split(model, styles, mesh["tensor"], self.device, blocks)
+            mesh = mesh[tuple(self._sizes)[:-1]]
         holders = Counter(each for root in roots for each in root.parameters())
         # A scalar has no rows to cut, and no one root could gather what belongs to none or to several.
         whole = {each for each in model.parameters() if not each.ndim or holders[each] != 1}
         allocate(model, self.device, whole.__contains__)
         for each in whole:
             each.data = each.data.to(self.device)
-        mesh, blocks = DeviceMesh.from_group(self.group, self.device.type), choose_blocks(model, self._blocks, is_main)
         for root in roots:
             if not isinstance(root, FSDPModule):  # Otherwise the user, or an earlier Trainer, has done it.
-                for unit in (*reversed([each for each in root.modules() if each in blocks]), root):  # Inner ones first.
-                    if not isinstance(unit, FSDPModule):
-                        fully_shard(unit, mesh=mesh, ignored_params=whole)
+                inner = [each for each in root.modules() if each in blocks and each is not root]
+                units = [each for each in (*reversed(inner), root) if not isinstance(each, FSDPModule)]
+                for unit in units:
+                    fully_shard(unit, mesh=mesh, ignored_params=whole)
+                GatherPrecision(root, units, self.device)
             if callable(getattr(root, "generate", None)):
                 root.generate = GatheringMethod(root, "generate")  # type: ignore[assignment]
         allocate(model, self.device)
@@ -105,8 +131,6 @@ class Sharded(Grouped):
         self._wait_for_pass()
         self._accumulates |= not last
         self._usage.watch()
-        for unit in self._units:
-            unit.set_requires_gradient_sync(last, recurse=False)
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -120,6 +144,7 @@ class Sharded(Grouped):
         self._wait_for_pass()
         self._accumulates = False
         self.release()  # A root that no gradient has reached, such as a teacher, is still gathered.
+        self._check_peers_agree()
         self._average_whole_gradients()
         self._usage.drop_unused(self.total, self.device)
 
@@ -130,6 +155,25 @@ class Sharded(Grouped):
         """
         if self._accumulates:
             torch.get_device_module(self.device).synchronize(self.device)
+
+    def _check_peers_agree(self) -> None:
+        """In steps 1, 2, 4 and so on: what the plan doesn't split must get one gradient, or its copies drift apart."""
+        self._steps += 1
+        if not self._unsplit or self._steps.bit_count() > 1:
+            return
+        gradients = [None if each.grad is None else local(each.grad) for each in self._unsplit.values()]
+        norms = self.channel.exchange([0 if each is None else each.float().norm().item() for each in gradients])
+        # A gradient that is zero but for rounding may differ by any factor.
+        noise, peers = 1e-6 * max(filter(math.isfinite, (0, *map(max, norms)))), self.topology.peers
+        for name, row in zip(self._unsplit, norms, strict=True):
+            for rank, norm in enumerate(row):
+                if 0.01 * norm + noise < abs(norm - row[rank - rank % peers]) < math.inf:
+                    raise ConfigError(
+                        f"{name} is not split, but processes that take the same data got different gradients for it. "
+                        "If it works on a 'colwise' layer's output, give it the style "
+                        "'replicated_with_grad_allreduce' in Mesh's plan. Otherwise, look for code that depends on "
+                        "the rank or on a generator of its own."
+                    )
 
     def _average_whole_gradients(self) -> None:
         """Do for the parameters that every process holds whole what FSDP does for the rest."""
@@ -142,7 +186,9 @@ class Sharded(Grouped):
     def release(self) -> None:
         # The root stays gathered after a forward pass, and until then `model.parameters()` gives temporary copies.
         for unit in self._units:
+            end_forward(unit)
             unit.reshard()
+        passes_ended(self._units)
 
     def gathered(self, modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
         return gathered(modules)
@@ -218,16 +264,25 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-def _is_cut_into_rows(parameter: Any, size: int) -> bool:
-    return parameter.device_mesh.shape == (size,) and bool(parameter.placements[0].is_shard(0))
+def _mesh_sizes(parameter: Any) -> dict[str, int]:
+    mesh = parameter.device_mesh if is_sharded(parameter) else None
+    return dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)) if mesh is not None else {}
 
 
-def _check_can_shard(parameters: Mapping[str, Tensor], loss: nn.Module | None, size: int) -> None:
+def _lies_on(parameter: Any, sizes: Mapping[str, int]) -> bool:
+    """Whether it is cut as this run would cut it: by the user's `fully_shard`, or by an earlier Trainer."""
+    if len(sizes) == 1:
+        return parameter.device_mesh.shape == (sizes["shard"],) and bool(parameter.placements[0].is_shard(0))
+    return _mesh_sizes(parameter) in (sizes, {name: size for name, size in sizes.items() if name != "tensor"})
+
+
+def _check_can_shard(parameters: Mapping[str, Tensor], loss: nn.Module | None, sizes: Mapping[str, int]) -> None:
     for name, parameter in parameters.items():
-        if is_sharded(parameter) and not _is_cut_into_rows(parameter, size):
+        if is_sharded(parameter) and not _lies_on(parameter, sizes):
+            wanted = f"by rows over all {sizes['shard']} processes" if len(sizes) == 1 else f"over the mesh {sizes}"
             raise ConfigError(
-                f"{name} is already sharded, but not by rows over all {size} processes, which is the one layout that "
-                "is supported. Call fully_shard with its default mesh and placement, or leave it to the Trainer."
+                f"{name} is already sharded, but not {wanted}. Leave it to the Trainer or, under FSDP, call "
+                "fully_shard with its default mesh and placement."
             )
         if not torch.nn.parameter.is_lazy(parameter) and not parameter.is_contiguous():
             raise ConfigError(f'FSDP can\'t cut {name} into rows, because it is not contiguous. Mend it, or use "ddp".')

@@ -1,5 +1,6 @@
 """Tensors that are spread over processes, each of which holds some boxes. Any other tensor is its own whole shard."""
 
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -64,9 +65,19 @@ def _runs(size: int, cuts: tuple[tuple[int, int, int], ...]) -> list[tuple[int, 
 
 
 def is_first_replica(tensor: Any) -> bool:
-    """True on exactly one of the processes that hold the same boxes."""
+    """True on exactly one of the processes that hold the same boxes.
+
+    A layer that no plan splits lies on a slice of the mesh. The other slices hold copies of the first process's.
+    """
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
-    return not any(index for placement, index in places if placement.is_replicate())
+    is_first = not any(index for placement, index in places if placement.is_replicate())
+    return is_first and 0 in tensor.device_mesh.mesh.flatten().tolist()
+
+
+def groups_cutting(tensor: Any, first_dim: int = 0) -> list[Any]:
+    """The process groups over which it is cut, in its dimensions from `first_dim` on."""
+    placements = enumerate(tensor.placements if is_sharded(tensor) else ())
+    return [tensor.device_mesh.get_group(axis) for axis, each in placements if getattr(each, "dim", -1) >= first_dim]
 
 
 def block(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
@@ -91,7 +102,19 @@ def shard_like(like: Tensor, tensor: Tensor) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     """All the parts. Every process must call it."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
+    if not is_sharded(tensor):
+        return tensor.detach()  # type: ignore[no-any-return]
+    log = logging.getLogger("torch.distributed.tensor._redistribute")
+    log.addFilter(_is_no_advice)
+    try:
+        return tensor.detach().full_tensor()  # type: ignore[no-any-return]
+    finally:
+        log.removeFilter(_is_no_advice)
+
+
+def _is_no_advice(record: logging.LogRecord) -> bool:
+    """torch warns that a tensor which is cut twice takes two gathers, and may be inconsistent. Only sums can be."""
+    return not str(record.msg).startswith("While redistributing")
 
 
 def identity(tensor: Tensor) -> object:

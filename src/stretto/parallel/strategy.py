@@ -1,8 +1,9 @@
 """What the loop asks of a way to spread a model over processes. The base class is the way for one process."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from stretto.parallel.allocating import allocate
 from stretto.parallel.channel import Channel
 from stretto.parallel.pulse import Pulse
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class Topology:
     data_rank: int = 0
     data_size: int = 1
 
+    @property
+    def peers(self) -> int:
+        """How many processes take each share. They are neighbours, and split layers between them."""
+        return self.size // self.data_size
+
+    def per_share(self, per_process: Sequence[T]) -> list[T]:
+        """Of one value from each process, one for each share of the data."""
+        return list(per_process[:: self.peers])
+
 
 class Strategy:
     """
@@ -33,13 +45,15 @@ class Strategy:
         channel: For the training thread's agreements.
         background: For those of the thread that writes checkpoints.
         pulse: For the thread that watches for stalls. One process has none.
-        sharded: Whether each process holds only some rows of each parameter.
+        sharded: Whether each process holds only a piece of each parameter.
+        mesh_shape: If so, the sizes of the mesh's dimensions, by name.
         lockstep: Whether a training pass holds collectives, so that all processes must run equally many.
         gradient_factor: What a loss is multiplied by, to make up for a reduction that averages.
         leader: The first process that has data in this step. Its buffers are the ones that all keep.
     """
 
     sharded = False
+    mesh_shape: dict[str, int] | None = None
     lockstep = False
     gradient_factor = 1
     leader = 0
@@ -64,7 +78,7 @@ class Strategy:
         """Each phase trains parameters of its own."""
 
     def before_microbatch(self, last: bool) -> None:
-        """Gradients are reduced in the last microbatch of a step, and in no other."""
+        """Whole gradients are reduced in the last microbatch of a step, and sharded ones in each."""
 
     def filling(self) -> AbstractContextManager[None]:
         """Inside it, a pass is run only for its collectives."""
@@ -84,8 +98,18 @@ class Strategy:
         """Let go of what training needed. The next step takes it up again."""
 
     def total(self, tensor: Tensor) -> Tensor:
-        """The sum over all processes, on the device."""
+        """The sum over the shares of the data, on the device. Processes that take the same share count once."""
+        return self.total_over_processes(
+            torch.zeros_like(tensor) if self.topology.rank % self.topology.peers else tensor
+        )
+
+    def total_over_processes(self, tensor: Tensor) -> Tensor:
         return tensor
+
+    def gather_shares(self, value: T) -> list[T]:
+        """A `value` for each share of the data, in order. Tensors in it must be on the CPU."""
+        is_first = not self.topology.rank % self.topology.peers
+        return self.topology.per_share(self.channel.gather(value if is_first else None))  # type: ignore[arg-type]
 
     def everywhere(self, flag: Tensor) -> Tensor:
         """Whether a device boolean is true on all processes."""

@@ -32,7 +32,7 @@ class Usage:
             unit: [(module, name, numbers[shard]) for module, name, shard in _own_parameters(unit)] for unit in units
         }
         self._used: set[int] = set()
-        self._watched: dict[int, Any] = {}
+        self._watched: dict[int, tuple[Tensor, Any]] = {}
         self._hooks: list[Any] = []
         self.filling = False
 
@@ -56,7 +56,7 @@ class Usage:
         self._used.clear()
 
     def close(self) -> None:
-        for hook in (*self._hooks, *self._watched.values()):
+        for hook in (*self._hooks, *(hook for _, hook in self._watched.values())):
             hook.remove()
         self._hooks, self._watched, self._used = [], {}, set()
 
@@ -74,8 +74,9 @@ class Usage:
             entry.register_hook(partial(_start_from_zero, list(trained.values())))
 
     def _watch_gradients(self, trained: Mapping[int, Tensor]) -> None:
-        for number in trained.keys() - self._watched.keys():
-            self._watched[number] = trained[number].register_hook(partial(self._on_gradient, number))
+        for number, each in trained.items():  # A gathered parameter is made anew when its precision changes.
+            if number not in self._watched or self._watched[number][0] is not each:
+                self._watched[number] = each, each.register_hook(partial(self._on_gradient, number))
 
     def _on_gradient(self, number: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is not None and self.filling:

@@ -13,7 +13,7 @@ from stretto.data.spec import Count
 from stretto.device_queue import DeviceQueue
 from stretto.errors import NonFiniteError
 from stretto.optim import Gate
-from stretto.parallel import Channel
+from stretto.parallel import Strategy
 from stretto.reporting.history import MEDIA_KEY
 from stretto.reporting.media import MediaFiles
 from stretto.state import Logger, RunState
@@ -50,12 +50,12 @@ class TrainingLog:
         logger: Logger,
         results: DeviceQueue,
         gate: Gate,
-        channel: Channel,
+        parallel: Strategy,
         media: MediaFiles,
         observe: Callable[[int, str, float | None, bool], None] | None = None,
     ) -> None:
-        self._observe = observe
-        self._saved, self._logger, self._results, self._gate, self._channel = saved, logger, results, gate, channel
+        self._saved, self._logger, self._results, self._gate = saved, logger, results, gate
+        self._channel, self._topology, self._observe = parallel.channel, parallel.topology, observe
         self._media_files = media
         self._media: list[dict[str, Any]] = []
         self._has_unsettled_steps = False
@@ -205,17 +205,18 @@ class TrainingLog:
         steps, self._steps, self._has_unsettled_steps = self._steps, [], False
         media, self._logger._media = [each.on_host() for each in self._logger._media], []
         own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :]), media
-        shares = self._channel.gather(own) if together else [own]
-        for step, *others in zip(*(each for each, *_ in shares), strict=True):
-            self._count(step, sorted({reason for each in (step, *others) for reason in each.reasons}))
-            loss = Logged(
-                f"{_prefix(step.phase)}loss", sum(each.loss for each in (step, *others)), step.terms, step.samples
-            )
+        everyone = self._channel.gather(own) if together else [own]
+        shares = self._topology.per_share(everyone)
+        for alike in zip(*(each for each, *_ in everyone), strict=True):
+            step, *others = self._topology.per_share(alike)
+            self._count(step, sorted({reason for each in alike for reason in each.reasons}))
+            total = sum(each.loss for each in alike) / self._topology.peers  # Any one of them may have met a NaN.
+            loss = Logged(f"{_prefix(step.phase)}loss", total, step.terms, step.samples)
             self._add([loss, *(mean for each in (step, *others) for mean in each.means)], step.discarded)
             if self._observe is not None:
                 self._observe(step.number, step.phase, float(loss.value) if step.terms else None, step.non_finite)
-        self._add([mean for _, _, later, _ in shares for mean in later], discarded=False)
-        for _, values, *_ in reversed(shares):  # Where processes log under one name, the first one's value stands.
+        self._add([mean for _, _, later, _ in everyone for mean in later], discarded=False)
+        for _, values, *_ in reversed(everyone):  # Where processes log under one name, the first one's value stands.
             self._latest.update(values)
         self._media += self._media_files.add([each for *_, each in shares])
         if any(step.non_finite for step in steps):

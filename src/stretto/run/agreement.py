@@ -35,6 +35,8 @@ def check_can_run_together(settings: Settings, plan: Plan, parallel: Strategy) -
     # These decide what the very next collective is, so they can't wait for the comparison of the rest.
     trains = "none" if settings.train_dataloader is None else "one"
     check_same(parallel.channel, {"parallel": "fsdp" if parallel.sharded else "ddp", "train_dataloader": trains})
+    if parallel.sharded:
+        check_same(parallel.channel, {"mesh": parallel.mesh_shape})
     if settings.grad_accum == "auto":
         raise ConfigError(
             'grad_accum="auto" needs one process: one that runs out of memory can\'t make the others start the step '

@@ -103,7 +103,7 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     # What needs the finished model and its optimizers.
     rates = LearningRates(saved.schedulers, saved.optimizers, saved.clock)
     if saved.feed is not None and saved.clock.max_duration is not None:
-        check_times(settings, saved.clock, saved.feed, around.eval_feeds, channel.size)
+        check_times(settings, saved.clock, saved.feed, around.eval_feeds, parallel.topology.data_size)
         if saved.optimizers:
             rates.check(has_evaluation=settings.evaluates)
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
@@ -111,7 +111,7 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, late_writes, may_discard)
     trouble = TroubleWatch(settings.checkpoints, saved.clock)
     media = MediaFiles(settings.run_dir, writes=channel.rank == 0)
-    log = TrainingLog(saved, logger, results, gate, channel, media, trouble.observe if trouble.is_on else None)
+    log = TrainingLog(saved, logger, results, gate, parallel, media, trouble.observe if trouble.is_on else None)
     progress = Display(settings.progress and channel.rank == 0, saved.clock)
     parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)
     step = build_step(parts, objectives, groups, source, rates, log, progress.note)
@@ -147,7 +147,7 @@ def silent_twin(run: Run, callback: Callback) -> Run:
     plugins = Dispatcher(listed, plan, run.state, parallel, logger, settings.audit)
     source = BatchSource(saved.feed, saved.clock, current, run.objective, plan, parallel)
     source.lead = replace(run.step.source.lead)
-    log = TrainingLog(saved, logger, run.log.results, gate, channel, MediaFiles(None, writes=False))
+    log = TrainingLog(saved, logger, run.log.results, gate, parallel, MediaFiles(None, writes=False))
     log.load_state_dict(run.log.state_dict())
     objectives, groups = zip(*((each.objective, each.optimizers) for each in run.step.phases), strict=True)
     parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)

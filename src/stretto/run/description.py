@@ -52,6 +52,7 @@ def describe_arguments(
         "device": settings.device.type,
         "parallel": None if processes == 1 else "fsdp" if parallel.sharded else "ddp",
         "world_size": processes,
+        "mesh": parallel.mesh_shape,
     }
 
 

@@ -61,7 +61,9 @@ class FiniteWeights:
         """Raise if the model holds non-finite values that were not meant. Every process calls it, and all agree."""
         weights = all_weights(self._saved.models)
         own = self._non_finite(inexact_values(weights), meanwhile)
-        shares = self._channel.gather((self._at_start, own))
+        copies = {name for name in (*self._at_start, *own) if _is_copy(weights.get(name))}
+        counted = [{name: each[name] for name in each.keys() - copies} for each in (self._at_start, own)]
+        shares = self._channel.gather(counted)
         at_start, now = (_together(counts, weights) for counts in zip(*shares, strict=True))
         self._allow(at_start, weights)
         if spoilt := [name for name, counts in now.items() if not self._is_meant(name, weights[name], *counts)]:
@@ -114,6 +116,11 @@ class FiniteWeights:
         allowed = self._allowed.get(name, (0, 0))
         is_new_buffer = not isinstance(tensor, nn.Parameter) and self._shapes.get(name) != tensor.shape
         return nans <= allowed[0] and (is_new_buffer or infinities <= allowed[1])
+
+
+def _is_copy(tensor: Any) -> bool:
+    """Whether another process counts this shard, so that the sums are the same on any mesh."""
+    return shards.is_sharded(tensor) and not shards.is_first_replica(tensor)
 
 
 def _sum(tensor: Tensor) -> Tensor:

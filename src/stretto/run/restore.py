@@ -57,7 +57,8 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
     saved.eval_metrics = stored["eval_metrics"]
     _restore_plugins(saved, stored)
     if saved.optimizers and saved.feed is not None:
-        same_processes = checkpoint.manifest.processes == topology.size
+        peers = (stored["settings"].get("mesh") or {}).get("tensor", 1)
+        same_processes = (checkpoint.manifest.processes, peers) == (topology.size, topology.peers)
         own = checkpoint.read_own(topology.rank) if same_processes else None
         _restore_what_algorithms_own(run, stored, changes)
         _restore_position(run, stored, own, "data" in reset)
@@ -139,7 +140,7 @@ def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any
         raise CheckpointError(
             f"The run was saved in mid-epoch by {stored['settings']['world_size']} process(es), each with an iterable "
             f"of its own, and those positions can't be shared out among {run.parallel.topology.size}. Resume with "
-            "as many processes as before until the epoch ends, or use a map-style dataset."
+            "the same processes and mesh until the epoch ends, or use a map-style dataset."
         )
     saved.in_epoch, saved.in_iteration = stored["in_epoch"], stored["in_iteration"]
     saved.phase_periods = dict(stored.get("phase_periods", {}))

@@ -17,7 +17,7 @@ from stretto.data import BatchSpec
 from stretto.errors import ConfigError
 from stretto.modules import entry_points
 from stretto.optim import LossScaleOptions
-from stretto.parallel import DDP, FSDP, Precision
+from stretto.parallel import DDP, FSDP, Mesh, Precision
 from stretto.phase import Phase, takes_three
 from stretto.plugins.listing import PluginList
 from stretto.schedules import ComposableScheduler
@@ -56,7 +56,7 @@ class Settings:
     config: dict[str, Any]
     seed: int
     device: torch.device
-    parallel: DDP | FSDP
+    parallel: DDP | FSDP | Mesh
     compile: bool | Literal["blocks"]
     replay: bool
     iteration_length: Time | None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stretto.data import Feed
 from stretto.data.batch import describe, host_copy, map_tensors, move
-from stretto.data.duplicates import DuplicateWatch
+from stretto.data.duplicates import DuplicateWatch, fingerprint
 from stretto.data.samples import Collated
 from stretto.data.spec import Count
 from stretto.data.upload import Upload
@@ -186,6 +186,7 @@ class BatchSource:
         batch, self._current.last_batch_size = self._unfinished.batch, self._unfinished.samples
         if self._channel.size == 1:
             self.is_dropped = batch is None
+        check_peers_drew_alike(batch, self._parallel)
         if self._unchecked is not None and batch is not None:
             check_loaded_facts(self._unchecked, batch)
             self._unchecked = None
@@ -222,16 +223,16 @@ class BatchSource:
         parallel, own, parts = self._parallel, self._unfinished, len(microbatches)
         assert own is not None
         seconds = self.lap(own) if self._agreed is None else self._agreed.seconds or 0.0
-        mark = self._duplicates.fingerprint(own.batch) if self._agreed is None and self._channel.size > 1 else 0
+        mark = self._duplicates.mark(own.batch) if self._agreed is None and self._channel.size > 1 else 0
         numbers = [
-            *(mark, parallel.topology.data_rank),
-            *(own.samples, own.tokens, own.ends_epoch, seconds, _as_number(self.feed.steps_per_epoch)),
+            *(mark, own.samples, own.tokens, own.ends_epoch, seconds, _as_number(self.feed.steps_per_epoch)),
             *(parts, self.filler.batch is None, samples, any(isinstance(each, Tensor) for each in terms)),
             *(0 if isinstance(each, Tensor) else each for each in terms),
         ]
-        marks, data_ranks, *answers = self._channel.exchange(numbers)
-        self._duplicates.compare(marks, data_ranks)
+        marks, *answers = self._channel.exchange(numbers)
+        self._duplicates.compare(marks, parallel.topology.peers)
         loaded, tokens, ended, clocks, lengths, all_parts, lacking, all_samples, on_device, *counts = answers
+        loaded, tokens, all_samples, *counts = map(parallel.topology.per_share, (loaded, tokens, all_samples, *counts))
         self._agreed = Drawn(own.batch, int(sum(loaded)), int(sum(tokens)), all(ended), clocks[0])
         self._clock.steps_per_epoch = _longest(lengths)
         self.is_dropped = not any(all_parts)
@@ -276,6 +277,20 @@ class BatchSource:
             )
         samples = objective.count_samples(batch) if collated is None else len(collated.samples)
         return Drawn(batch, samples, tokens or 0, feed.exhausted, None, collated)
+
+
+def check_peers_drew_alike(batch: Any, parallel: Strategy) -> None:
+    """Processes that split layers add up their results, which would pass for right whatever each was given."""
+    if (peers := parallel.topology.peers) == 1:
+        return
+    (digests,) = parallel.channel.exchange([fingerprint(batch)])
+    for rank, digest in enumerate(digests):
+        if digest != digests[first := rank - rank % peers]:
+            raise DataError(
+                f"Processes {first} and {rank} split layers between them under Mesh(tensor={peers}), but drew "
+                f"different batches. Use a Loader, or give each process's iterable share rank // {peers} of "
+                f"{parallel.topology.data_size}."
+            )
 
 
 def _as_number(length: int | None) -> int:

@@ -1,0 +1,189 @@
+"""Splits layers over the processes that take the same data, by a plan of torch's parallel styles."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.utils._pytree import tree_map_only
+
+from stretto.errors import ConfigError
+from stretto.modules import plain_name
+from stretto.parallel.gathering import splitting
+
+_STYLES: dict[str, Callable[[], ParallelStyle]] = {  # Under the names that transformers gives them.
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
+    "rowwise_split_input": partial(RowwiseParallel, input_layouts=Replicate()),
+    # A norm of each head. Each process has other rows for it, as it would of a sequence.
+    "replicated_with_grad_allreduce": partial(SequenceParallel, sequence_dim=0, use_local_output=True),
+}
+_REMEDY = "Pass Mesh(plan=...) without it, or use tensor=1."
+
+Styles = dict[str, Any]
+"""A `ParallelStyle` for each module, by its name in the model."""
+
+
+def choose_styles(model: nn.Module, plan: Mapping[str, Any] | None, size: int, is_main: bool = True) -> Styles:
+    """Resolve and check a plan. A companion that `plan` doesn't fit follows its own, or stays unsplit."""
+    unmatched = [pattern for pattern in plan or () if not any(_matches(model, pattern))]
+    if unmatched and is_main:
+        raise ConfigError(
+            f"Mesh's plan has {unmatched[0]!r}, which matches no module. Write names as named_modules() gives them, "
+            "with * for one part, as in 'blocks.*.mlp_in'."
+        )
+    if plan is None or unmatched:
+        chosen = dict(_own_plan(model))
+    else:
+        chosen = {name: style for pattern, style in plan.items() for name in _matches(model, pattern)}
+    if is_main and not chosen:
+        raise ConfigError(
+            f"Mesh(tensor={size}) needs a plan, and {type(model).__name__} has no tp_plan of its own. Pass one such as "
+            "plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
+        )
+    if any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+        raise ConfigError(f"SyncBatchNorm would count each sample {size} times. Use another norm, or tensor=1.")
+    styles = {name: _as_style(name, style) for name, style in chosen.items()}
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    for name, style in styles.items():
+        if isinstance(style, (ColwiseParallel, RowwiseParallel)):
+            _check_layer(model, name, style, size, uses)
+    if any(map(_opens, styles.values())) and not any(map(_closes, styles.values())):
+        raise ConfigError(
+            f"The plan leaves each process a part of {next(n for n in styles if _opens(styles[n]))}'s output, and no "
+            "layer joins them. Make the next layer 'rowwise', or this one 'colwise_gather_output'."
+        )
+    return styles
+
+
+def _matches(model: nn.Module, pattern: str) -> Iterator[str]:
+    wanted = pattern.split(".")
+    for name, _ in model.named_modules():
+        parts = plain_name(f"{name}.").split(".")[:-1]
+        if name and len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted)):
+            yield name
+
+
+def _own_plan(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost `tp_plan`s, less embeddings and head. These are often tied, and the loss takes whole logits."""
+    if plan := getattr(module, "tp_plan", None):
+        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
+        for pattern, style in plan.items():
+            for name in _matches(module, pattern):
+                if (layer := module.get_submodule(name)) is not head and not isinstance(layer, nn.Embedding):
+                    yield prefix + name, style
+    else:
+        for name, child in module.named_children():
+            yield from _own_plan(child, f"{prefix}{name}.")
+
+
+def _as_style(name: str, style: Any) -> ParallelStyle:
+    if isinstance(style, ParallelStyle):
+        return style
+    if isinstance(style, str) and style in _STYLES:
+        return _STYLES[style]()
+    raise ConfigError(
+        f"The plan gives {name} the style {style!r}, which is neither one of torch's ParallelStyles nor among "
+        f"{', '.join(_STYLES)}. {_REMEDY}"
+    )
+
+
+def _check_layer(model: nn.Module, name: str, style: Any, size: int, uses: Mapping[Any, int]) -> None:
+    layer = model.get_submodule(name)
+    if not isinstance(layer, (nn.Linear, nn.Embedding)) or "weight" not in layer._parameters or any(layer.children()):
+        kind = f"{type(layer).__module__}.{type(layer).__name__}"
+        raise ConfigError(f"The plan splits {name}, a {kind}, but only a plain Linear or Embedding can be. {_REMEDY}")
+    if any(uses[each] > 1 for each in layer.parameters()):
+        raise ConfigError(f"The plan splits {name}, whose weight is tied to another's. {_REMEDY}")
+    if not (_opens(style) or _closes(style)):
+        return
+    width = layer.weight.shape[0 if isinstance(layer, nn.Linear) and _opens(style) else 1]
+    head = getattr(model.get_submodule(name.rpartition(".")[0]), "head_dim", None)
+    count, what = (width // head, "head(s)") if isinstance(head, int) and not width % head else (width, "features")
+    if count % size:
+        raise ConfigError(f"{name} has {count} {what}, which {size} processes can't share. Choose a tensor= that can.")
+
+
+def _opens(style: Any) -> bool:
+    """Whether each process goes on with its own part of the layer's output features."""
+    return isinstance(style, ColwiseParallel) and style.use_local_output and style.output_layouts[0].is_shard()
+
+
+def _closes(style: Any) -> bool:
+    return isinstance(style, RowwiseParallel) and style.input_layouts[0].is_shard()
+
+
+def split(
+    model: nn.Module, styles: Styles, mesh: DeviceMesh, device: torch.device, blocks: Container[nn.Module]
+) -> None:
+    """The processes must hold the same weights already."""
+    draws, ends = _OwnDraws(mesh.get_local_rank(), device), [name for name in styles if _closes(styles[name])]
+    enter, leave = torch.compiler.disable(draws.enter), torch.compiler.disable(draws.leave)
+    with splitting(model):
+        for name, style in styles.items():
+            layer = parallelize_module(model.get_submodule(name), mesh, style, src_data_rank=None)
+            if _opens(style):
+                layer.register_forward_hook(enter)
+            elif _closes(style):
+                layer.register_forward_pre_hook(leave)
+            if layer in blocks:  # Its output is a view, from which FSDP's hook is easily lost.
+                layer.register_forward_hook(lambda _layer, _inputs, output: tree_map_only(Tensor, Tensor.clone, output))
+        # A pass can end between the two layers: by an error, or as activation checkpointing stops early.
+        for holder in {_holder(model, name, ends) for name in styles if _opens(styles[name])}:
+            holder.register_forward_hook(leave, always_call=True)
+
+
+def _holder(model: nn.Module, name: str, ends: list[str]) -> nn.Module:
+    """The nearest module with a forward pass that holds both `name` and one of `ends`."""
+    while name := name.rpartition(".")[0]:
+        module = model.get_submodule(name)
+        if type(module).forward is not nn.Module.forward and any(end.startswith(f"{name}.") for end in ends):
+            return module
+    return model
+
+
+class _OwnDraws:
+    """Gives each process random numbers of its own, from a column-wise layer to the row-wise one after it.
+
+    Elsewhere the processes hold the same activations, and must drop the same. In between they hold different heads or
+    features, whose masks must be independent. All seeds follow from the shared state, so a repeated pass draws alike.
+    """
+
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self._rank = rank
+        self._generator = torch.default_generator
+        if device.type == "cuda":
+            self._generator = torch.cuda.default_generators[device.index]
+        self._states: tuple[Tensor, Tensor] | None = None
+
+    def enter(self, *_: object) -> None:
+        if self._states is None:
+            shared = self._generator.get_state()
+            self._states = shared, self._generator.manual_seed(_seed(shared, self._rank + 1)).get_state()
+
+    def leave(self, *_: object) -> None:
+        if self._states is not None:
+            (shared, own), self._states = self._states, None
+            if self._generator.get_state().numpy().tobytes() == own.numpy().tobytes():
+                self._generator.set_state(shared)
+            else:  # Move on, or the next such stretch would draw the same.
+                self._generator.manual_seed(_seed(shared, 0))
+
+
+def _seed(state: Tensor, stream: int) -> int:
+    digest = hashlib.blake2b(state.numpy().tobytes(), digest_size=7, salt=stream.to_bytes(4, "little")).digest()
+    return int.from_bytes(digest, "little")

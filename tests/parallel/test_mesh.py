@@ -1,0 +1,225 @@
+"""Meshes of four processes. One launch serves every test; `scripts/mesh_matrix.py` tries all moves between them."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
+
+from stretto import Checkpoints, ConfigError, Event, Loader, Mean, StrettoError
+from stretto.algorithms import SAM
+from stretto.functional.gradients import clip_gradients_adaptively
+from stretto.parallel import Mesh
+from stretto.parallel.options import mesh_shape
+from stretto.parallel.tensor_parallel import choose_styles
+from tests.parallel import meshes
+from tests.processes import rank, run_on
+from tests.support import Access, Do, Watch, assert_same_bits, batches, make_trainer, mlp, samples
+
+MOVES = [*zip(meshes.MESHES, [*meshes.MESHES[1:], meshes.MESHES[0]], strict=True), ("shard x tensor", "ddp")]
+SPLIT = Mesh(tensor=2, plan={"0": "colwise", "2": "rowwise"})
+
+
+def loader(count=16):
+    return Loader(TensorDataset(*samples(count)), 8)
+
+
+class Count:
+    def reset(self):
+        self.seen = 0
+
+    def update(self, outputs, targets):
+        self.seen += len(targets)
+
+    def compute(self):
+        return self.seen
+
+
+def scored_by_rank(model, state, logger):
+    inputs = samples(6)[0][state.rank :: state.world_size]
+    return Mean.over(torch.cat([model(row[None]) for row in inputs]))  # Unequally often.
+
+
+def spread(outputs, targets):
+    return F.cross_entropy(outputs - outputs.mean(0) / 2, targets)
+
+
+def other_uses(parallel):
+    clip = Do(Event.BEFORE_STEP, Access(reads={"parameters"}, writes={"gradients"}))
+    clip.action = lambda state: clip_gradients_adaptively(state.model.parameters(), 0.05)
+    common = {"train_dataloader": loader(), "parallel": parallel}
+    trainer = make_trainer(
+        optimizers=lambda model: torch.optim.RMSprop(model.parameters(), eps=1e-2, foreach=True),
+        eval_dataloader=loader(9),
+        metrics={"count": Count()},
+        evaluators={"mean": scored_by_rank},
+        algorithms=clip,
+        **common,
+    )
+    others = [make_trainer(algorithms=SAM(), **common), make_trainer(loss=spread, loss_over="batch", **common)]
+    for each in (trainer, *others):
+        each.fit()
+    weights = [each.snapshot().weights for each in (trainer, *others)]
+    return weights, dict(trainer.state.eval_metrics), torch.cat(trainer.predict(loader(9)))
+
+
+class Dropping(nn.Module):
+    def __init__(self, recompute):
+        super().__init__()
+        self.recompute, self.inner, self.outer = recompute, mlp(dropout=0.5), nn.Dropout(0.5)
+
+    def forward(self, inputs):
+        return self.outer(checkpoint(self.inner, inputs, use_reentrant=False) if self.recompute else self.inner(inputs))
+
+
+def dropout(folder):
+    def trainer(recompute=False, **arguments):
+        parallel = Mesh(tensor=2, plan={"inner.0": "colwise", "inner.3": "rowwise"})
+        return make_trainer(Dropping(recompute), train_dataloader=loader(32), parallel=parallel, **arguments)
+
+    plain, masks = trainer(run_dir=folder, checkpoints=Checkpoints(keep_every="2ba"), audit="off"), {}
+    for name, layer in {"inner": plain.state.model.inner[2], "outer": plain.state.model.outer}.items():
+        layer.register_forward_pre_hook(lambda *_, name=name: masks.setdefault(name, []).append(torch.get_rng_state()))
+    runs = [plain, trainer(recompute=True)]
+    for each in runs:
+        each.fit()
+    runs.append(trainer(checkpoints=Checkpoints(start_from=min(folder.glob("checkpoints/ba*")))))
+    runs[-1].fit()
+    draws = {
+        name: [torch.rand((), generator=torch.Generator().set_state(s)).item() for s in masks[name]] for name in masks
+    }
+    return draws, [each.snapshot().weights for each in runs]
+
+
+class Mixed(nn.Module):
+    """With parts that a cast of every parameter would break."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = mlp(batch_norm=True), mlp()[2]
+
+    def forward(self, inputs):
+        hidden = self.body[2](self.body[1](self.body[0](inputs)))
+        with torch.autocast("cpu", enabled=False):
+            return self.head(hidden.float()) + self.body[3](hidden.float())
+
+
+def precision():
+    seen, model = set(), Mixed()
+    trainer = make_trainer(model, precision="bf16", parallel="fsdp", train_dataloader=loader())
+    for layer in model.body[:2]:
+        layer.register_forward_pre_hook(lambda layer, _: seen.add(("weight", layer.weight.dtype)))
+    trainer.fit()
+    outputs = model(samples(4)[0]).detach()
+
+    def first_gradient(parallel):
+        watch = Watch(Event.BEFORE_STEP, lambda state: state.model[0].weight.grad.clone())
+        trainer = make_trainer(precision="bf16", parallel=parallel, callbacks=watch, train_dataloader=loader(8))
+        trainer.fit()
+        return watch.seen[0] if parallel == "ddp" else watch.seen[0].full_tensor()
+
+    return seen, outputs, trainer.snapshot().weights, [first_gradient(each) for each in ("ddp", Mesh(replicate=2))]
+
+
+def refusal(model=None, **arguments):
+    with pytest.raises(StrettoError) as caught:
+        make_trainer(model, **arguments).fit()
+    return str(caught.value)
+
+
+def everything(folder):
+    warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", ".*(not finite|discarded)")
+    scaled = nn.Sequential(mlp()[0], nn.PReLU(), mlp()[2])
+    return {
+        "gpt": meshes.on_four("gpt", MOVES, folder),
+        "other uses": other_uses(SPLIT),
+        "dropout": dropout(folder / "dropout"),
+        "precision": precision(),
+        "other batches": refusal(parallel=SPLIT, train_dataloader=batches(seed=rank())),
+        "partial gradient": refusal(scaled, parallel=SPLIT, train_dataloader=loader()),
+    }
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("meshes")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    outcomes = run_on(4, everything, folder, timeout=600)
+    return {key: [each[key] for each in outcomes] for key in outcomes[0]}
+
+
+@pytest.mark.filterwarnings("ignore:.*(not finite|discarded)")
+def test_every_mesh_trains_and_resumes_as_one_process_does(results, folder):
+    count, _ = meshes.compare("gpt", results["gpt"], folder)
+    assert count == 6 + len(MOVES)
+
+
+def test_metrics_evaluators_predictions_and_algorithms_count_each_share_once(results):
+    weights, metrics, predictions = other_uses("ddp")
+    assert metrics["eval/count"] == 9
+    for each in results["other uses"]:
+        torch.testing.assert_close((each[0], each[2]), (weights, predictions))
+        assert each[1] == pytest.approx(metrics, rel=1e-4)
+
+
+def test_dropout_is_shared_on_whole_activations_and_independent_on_split_ones(results):
+    draws = [each for each, _ in results["dropout"]]
+    assert draws[0]["outer"] == draws[1]["outer"] != draws[2]["outer"] == draws[3]["outer"]
+    last = [number for each in draws for number in each["inner"][-3:]] + draws[0]["outer"][-3:]
+    assert len(set(last)) == 15
+    plain, recomputed, resumed = results["dropout"][0][1]
+    assert_same_bits(plain, recomputed)
+    assert_same_bits(plain, resumed)
+
+
+def test_only_what_autocast_casts_is_gathered_in_its_type(results):
+    seen, outputs, weights, (under_ddp, on_mesh) = results["precision"][0]
+    assert seen == {("weight", torch.bfloat16), ("weight", torch.float32)}
+    torch.testing.assert_close(on_mesh, under_ddp, rtol=1e-6, atol=1e-8)  # A sum in bf16 would be off by 1e-3.
+    model = Mixed()
+    model.load_state_dict(weights)
+    torch.testing.assert_close(outputs, model(samples(4)[0]))  # Outside autocast nothing is rounded.
+
+
+def test_processes_that_would_drift_apart_are_stopped_before_the_first_update(results):
+    assert all("drew different batches" in each for each in results["other batches"])
+    assert all("1.weight is not split" in each for each in results["partial gradient"])
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "plan", "size", "reason"),
+    [
+        (mlp, None, 2, "needs a plan"),
+        (mlp, {"up": "colwise"}, 2, "matches no module"),
+        (mlp, {"0": "sideways"}, 2, "neither one of torch's"),
+        (mlp, {"1": "colwise"}, 2, "only a plain Linear"),
+        (mlp, {"0": "colwise"}, 2, "no layer joins them"),
+        (mlp, SPLIT.plan, 3, "16 features"),
+        (tied, {"0": "colwise", "1": "rowwise"}, 2, "tied"),
+        (lambda: meshes.build("llama"), None, 4, r"k_proj has 2 head\(s\)"),
+    ],
+)
+def test_a_plan_that_cannot_work_is_refused(model, plan, size, reason):
+    with pytest.raises(ConfigError, match=reason):
+        choose_styles(model(), plan, size)
+
+
+def test_a_mesh_must_fit_the_processes():
+    assert mesh_shape(Mesh(replicate=2, tensor=4), 64) == {"replicate": 2, "shard": 8, "tensor": 4}
+    with pytest.raises(ConfigError, match="a multiple of 3 processes, but there are 4"):
+        mesh_shape(Mesh(tensor=3), 4)
+    with pytest.raises(ConfigError, match="Mesh's shard"):
+        Mesh(shard=0)
