@@ -64,7 +64,9 @@ class Generate:
         self.rows = arguments.count(rows, "Generate's rows", least=0)
         padding = {} if "generation_config" in options else {"pad_token_id": tokenizer.pad_token_id}
         self.options = padding | options | {"return_dict_in_generate": False}
-        if self._open(0, 1).one_shot:
+        if (feed := self._open(0, 1)).endless:
+            raise ConfigError("Generate's prompts are endless, so it would never finish. Give it one source's Loader.")
+        if feed.one_shot:
             raise ConfigError("Generate reads its prompts in each evaluation, but got an iterator. Pass a Loader.")
 
     def __call__(self, model: nn.Module, state: State, logger: Logger) -> float | dict[str, float] | None:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from stretto import CheckpointError, ConfigError, DataError, Event, Loader
+from stretto import BatchSpec, CheckpointError, ConfigError, DataError, Event, Loader
 from stretto.data import Mixture, Packed, TokenFiles, open_feed, order
 from stretto.data.duplicates import DuplicateWatch
 from stretto.data.shuffle import Shuffle
@@ -218,3 +218,14 @@ def test_stored_runs_keep_their_order_at_any_length(monkeypatch):
     format_1 = {"kind": "indexed", "length": 100, "epoch": 0, "samples": 0, "batches": 0, "exhausted": False}
     assert torch.equal(feed(feed(format_1).state_dict(), epoch=1).draw(), released)
     assert Shuffle(10**9, 0, tabled=0)[:3].tolist() == [992280097, 718019318, 557054418]
+
+
+@pytest.mark.parametrize("split", [None, "samples"])
+def test_a_mixture_whose_sources_have_other_fields_is_refused_and_not_cut_down_to_the_first(split):
+    plain = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]
+    mixture = Mixture({"plain": plain, "packed": Packed([[1, 2], [3, 4]], 4)}, {"plain": 3, "packed": 1})
+    trainer = make_trainer(train_dataloader=Loader(mixture, 4), max_duration="1ba", batch_spec=BatchSpec(split=split))
+    with pytest.raises(DataError, match="Only some of the Mixture's samples have 'position_ids'"):
+        trainer.fit()
+    (batch,) = islice(Loader(mixture, 4, transform=lambda sample: {"position_ids": torch.arange(4)} | sample), 1)
+    assert sorted(batch["position_ids"].tolist()) == [[0, 1, 0, 1], *[[0, 1, 2, 3]] * 3]

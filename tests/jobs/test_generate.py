@@ -6,6 +6,7 @@ import transformers as hf
 from torch import nn
 
 from stretto import Checkpoints, ConfigError, DataError, Loader, Trainer
+from stretto.data import Mixture
 from stretto.evaluators import Generate
 from tests.hugging_face.tiny import build, trainer_for
 from tests.processes import rank
@@ -112,6 +113,7 @@ def test_several_texts_for_each_prompt_from_a_part_of_the_model():
         (PROMPTS, lengths, DataError, "can't find the prompts"),
         ([], lengths, DataError, "is an empty list"),
         (iter([PROMPTS]), lengths, ConfigError, "got an iterator"),
+        (Loader(Mixture({"all": PROMPTS}, {"all": 1}), 3), lengths, ConfigError, "endless"),
         ([PROMPTS], lambda texts, samples: [1], ConfigError, r"gave \[1\] for 7 texts"),
     ],
 )

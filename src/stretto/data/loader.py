@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from stretto.arguments import count
 from stretto.data.feed import Feed, Transform, length_of
 from stretto.data.indexed import IndexedFeed, check_function
-from stretto.data.mixture import Mixture, MixtureFeed, MixtureOrder
+from stretto.data.mixture import Mixture, MixtureFeed, MixtureOrder, collate_alike
 from stretto.data.order import DatasetOrder
 from stretto.data.reading import SampleReader
 from stretto.data.workers import WorkerOptions
@@ -74,13 +74,18 @@ class Loader:
         return _rest_of_epoch(feed)
 
 
+def collate_fn_of(loader: Loader) -> Callable[[list[Any]], Any]:
+    if loader.collate_fn is not None:
+        return loader.collate_fn
+    return collate_alike if isinstance(loader.dataset, Mixture) else default_collate
+
+
 def loader_feed(
     loader: Loader, *, seed: int, name: str, rank: int, world_size: int, pin_memory: bool, device: torch.device = CPU
 ) -> Feed:
-    collate_fn = default_collate if loader.collate_fn is None else loader.collate_fn
     mixed = isinstance(loader.dataset, Mixture)
     return (MixtureFeed if mixed else IndexedFeed)(
-        SampleReader(loader.dataset, collate_fn, loader.transform),
+        SampleReader(loader.dataset, collate_fn_of(loader), loader.transform),
         MixtureOrder(loader.dataset, seed) if mixed else DatasetOrder(loader.dataset, loader.shuffle, seed),
         batch_size=loader.batch_size,
         drop_last=loader.drop_last,

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from stretto.arguments import is_number
 from stretto.data.feed import length_of
@@ -69,6 +69,17 @@ class Mixture(Dataset[Any]):
             rows.setdefault(name, []).append(row)
         samples = {name: iter(read_samples(self.sources[name], each)) for name, each in rows.items()}
         return [next(samples[name]) for name, _ in keys]
+
+
+def collate_alike(samples: list[Any]) -> Any:
+    """`default_collate` goes by the first sample's fields, and would drop those that only another source has."""
+    fields = [set(sample) for sample in samples if isinstance(sample, Mapping)]
+    if fields and (partial := set.union(*fields) - set.intersection(*fields)):
+        raise DataError(
+            f"Only some of the Mixture's samples have {', '.join(sorted(map(repr, partial)))}, so they can't be "
+            "collated. Give every source the same fields, or add the missing ones in the Loader's transform."
+        )
+    return default_collate(samples)
 
 
 def _checked_source(name: str, source: Any) -> Any:
@@ -197,6 +208,10 @@ class MixtureOrder(Order):
 class MixtureFeed(IndexedFeed):
     endless = True
     _order: MixtureOrder
+
+    @property
+    def collates_in_order(self) -> bool:
+        return super().collates_in_order or self._reader.collate_fn is collate_alike
 
     def follow(self, clock: Clock) -> None:
         self._order.clock = clock

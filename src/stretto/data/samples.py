@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
 
-from stretto.data.loader import Loader
+from stretto.data.loader import Loader, collate_fn_of
 from stretto.data.workers import is_stock
 from stretto.seeding import GlobalGenerators, derive_seed
 
@@ -42,7 +41,7 @@ class _KeepingSamples:
 def collator_of(loader: Any) -> Collate | None:
     """What `loader` makes batches of samples with, or None if its batches come ready made."""
     if isinstance(loader, Loader):
-        return loader.collate_fn or default_collate
+        return collate_fn_of(loader)
     return loader.collate_fn if is_stock(loader) and loader.batch_sampler is not None else None
 
 
