@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from stretto.data import Stream
 from stretto.errors import CheckpointError
 from tests.data.sources import (
     draws,
@@ -216,6 +217,12 @@ class Refilling:
 
 def test_a_source_that_refills_one_tensor_loses_no_batch():
     assert epochs(feed_of(Refilling()), range(2)) == [[index, index] for index in range(4)] * 2
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda source: Stream(source, read_ahead=1)], ids=["iterable", "Stream"])
+def test_a_source_that_refills_one_array_loses_no_batch(wrap):
+    feed = started(wrap({"rows": each.numpy()} for each in Refilling()))
+    assert [feed.draw()["rows"].tolist() for _ in range(4)] == [[index, index] for index in range(4)]
 
 
 def test_batches_in_memory_of_their_own_are_passed_on_as_they_are():

@@ -6,6 +6,7 @@ from collections import UserList, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -87,6 +88,16 @@ def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
         return function(node)
     items = children(node)
     return node if items is None else rebuild(node, {key: map_tensors(function, item) for key, item in items.items()})
+
+
+def own_copy(node: Any) -> Any:
+    """`node` with a copy of each tensor and array, for when it or the original may be written in place."""
+    if isinstance(node, Tensor):
+        return node.clone()
+    if isinstance(node, np.ndarray):
+        return node.copy(order="K")
+    items = children(node)
+    return node if items is None else rebuild(node, {key: own_copy(item) for key, item in items.items()})
 
 
 def host_copy(node: Any) -> Any:

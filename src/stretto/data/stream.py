@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stretto import arguments
-from stretto.data.batch import map_tensors
+from stretto.data.batch import map_tensors, own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of
 from stretto.data.streamed import is_cursor, state_holder
 from stretto.errors import CheckpointError, ConfigError, DataError
@@ -146,7 +146,7 @@ class StreamFeed(Feed):
                 f"A checkpoint holds the Stream's next batch, and can't give back the {kind.__name__} in it. Have "
                 f"{self.name} give tensors and plain values, in tuples, lists and dicts."
             )
-        return map_tensors(lambda tensor: tensor.detach().clone(), batch)
+        return own_copy(map_tensors(Tensor.detach, batch))
 
 
 def _unstorable(value: Any) -> type | None:

@@ -6,11 +6,12 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, strided
 from torch.utils.data import DataLoader
 
-from stretto.data.batch import map_tensors, tensors_in
+from stretto.data.batch import children, own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, is_stock, iterate_afresh
@@ -73,7 +74,7 @@ class StreamedFeed(Feed):
         if self.exhausted:
             return None
         batch = self._ahead
-        spared = batch if self._refills is False else map_tensors(Tensor.clone, batch)
+        spared = batch if self._refills is False else own_copy(batch)
         try:
             with self._generators.seeded(self._seed_at(self._drawn + 1)):
                 self._read_ahead(self._drawn + 1)
@@ -253,8 +254,12 @@ class StreamedFeed(Feed):
             )
 
 
-def _addresses(batch: Any) -> set[int]:
-    return {each.data_ptr() for each in tensors_in(batch) if type(each) is Tensor and each.layout is strided} - {0}
+def _addresses(node: Any) -> set[int]:
+    if type(node) is Tensor:
+        return {node.data_ptr()} - {0} if node.layout is strided else set()
+    if isinstance(node, np.ndarray):
+        return {node.ctypes.data} if node.size else set()
+    return set().union(*map(_addresses, (children(node) or {}).values()))
 
 
 def is_cursor(source: object) -> bool:
