@@ -1,12 +1,13 @@
 import copy
+import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stretto import Access, CheckpointError, ConfigError, ConflictError, Event, Phase, StateAccessError
-from stretto.algorithms import GradientClipping, LabelSmoothing, MixUp
+from stretto import Access, CheckpointError, ConfigError, ConflictError, Event, Mean, Phase, StateAccessError
+from stretto.algorithms import EMA, GradientClipping, LabelSmoothing, MixUp
 from stretto.schedules import Linear
 from stretto.tuning import find_learning_rate
 from tests.jobs.jobs import gan, lbfgs, made
@@ -99,6 +100,57 @@ def test_after_a_failure_in_a_later_phase_the_earlier_is_not_trained_twice():
     trainer.fit()
     clean.trainer().fit()
     assert_same_bits(job.model, clean.model)
+
+
+@pytest.mark.parametrize("failing", ["applied", "discarded"])
+def test_after_a_failure_at_after_step_the_batch_still_counts_as_applied(failing):
+    failures, seen = [KeyError()], Watch(Event.BATCH_END, lambda state: bool(state.step_applied))
+
+    def fail(state):
+        if state.phase == failing and failures:
+            raise failures.pop()
+
+    drop = Do(
+        Event.BEFORE_STEP, Access(writes={"step"}), lambda state: state.discard_step(state.phase != "applied", ".")
+    )
+    trainer = with_phases(
+        *(Phase(name, classify, sgd) for name in ("applied", "discarded")),
+        algorithms=[drop, Do(Event.AFTER_STEP, Access(), fail, name="Fail")],
+        callbacks=seen,
+        max_duration="1ba",
+    )
+    with warnings.catch_warnings(action="ignore"):
+        with pytest.raises(KeyError):
+            trainer.fit()
+        trainer.fit()
+    assert seen.seen == [True]
+
+
+def test_an_objective_may_call_a_loss_module_of_the_models_that_takes_no_mean():
+    (model := nn.ModuleDict({"net": mlp()})).loss = nn.CrossEntropyLoss(reduction="none")
+    objective = lambda model, batch, state: Mean.over(model.loss(model.net(batch[0]), batch[1]))  # noqa: E731
+    make_trainer(model, loss=None, objective=objective, optimizers=sgd).fit()
+    make_trainer(plain := mlp(), optimizers=sgd).fit()
+    torch.testing.assert_close(weights(model.net), weights(plain))
+
+
+def test_a_closure_calls_again_only_the_algorithms_that_shape_gradients():
+    calls, history = [], Watch(Event.BATCH_END, lambda state: state.model[0].weight.detach().clone())
+    trainer = make_trainer(
+        optimizers=lambda model: torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3),
+        algorithms=[
+            *(EMA(0.5, module="0"), GradientClipping(9)),
+            Do(Event.BEFORE_STEP, Access(writes={"parameters"}), lambda state: calls.append(state.step)),
+        ],
+        callbacks=history,
+        grad_accum=2,
+        max_duration="2ba",
+    )
+    with warnings.catch_warnings(action="error"):  # The norm is logged again, but not for each microbatch.
+        trainer.fit()
+    assert calls == [0, 1]
+    average = trainer.state.algorithms[0].state_dict()["average"]["0.weight"]
+    torch.testing.assert_close(average, (mlp()[0].weight + history.seen[0]) / 4 + history.seen[1] / 2)
 
 
 def test_a_nan_inside_a_closure_undoes_the_whole_step():

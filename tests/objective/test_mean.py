@@ -8,8 +8,20 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from stretto import Access, BatchSpec, Callback, Checkpoints, ConfigError, Event, Loader, LossScaleOptions, Mean
+from stretto import (
+    Access,
+    BatchSpec,
+    Callback,
+    Checkpoints,
+    ConfigError,
+    DataError,
+    Event,
+    Loader,
+    LossScaleOptions,
+    Mean,
+)
 from stretto.algorithms import SAM, MixUp
+from stretto.data import Mixture
 from stretto.schedules import Linear
 from tests.objective.reference import assert_right_and_quiet, one_step, plain_step
 from tests.processes import run_on
@@ -252,3 +264,21 @@ def test_a_logged_mean_is_that_of_all_microbatches_processes_and_steps():
     right = outputs[outputs > 0].square().mean().item(), outputs.square().mean().item()
     for found in (logged_means(), *run_on(2, logged_means)):
         assert found == pytest.approx((*right, right[0]))
+
+
+def weighted_by(schedule, **arguments):
+    return make_trainer(loss=lambda *pair: Mean(F.cross_entropy(*pair), weight=schedule), **arguments)
+
+
+def test_a_weight_that_counts_what_never_passes_is_refused():
+    endless = Loader(Mixture({"all": TensorDataset(*samples())}, {"all": 1}), 8)
+    with pytest.raises(ConfigError, match="counts epochs, but the training data is endless"):
+        weighted_by(Linear(0, 1, until="1ep"), train_dataloader=endless, max_duration="2ba").fit()
+    with pytest.raises(DataError, match="Linear's until counts tokens"):
+        weighted_by(Linear(0, 1, until="9tok")).fit()
+
+
+def test_a_weight_may_mix_units_as_a_rate_may():
+    mixed, plain = (weighted_by(Linear(1, 0, warmup=warmup, until="4ba")) for warmup in ("16sp", "2ba"))
+    mixed.fit(), plain.fit()
+    assert_same_bits(mixed.state.model, plain.state.model)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from stretto import Access, ConfigError, ConflictError, DataError, Event, Loader, LossScaleOptions, Mean
-from stretto.algorithms import SAM
+from stretto.algorithms import SAM, SelectiveBackprop
 from tests.objective.reference import assert_right_and_quiet, one_step, plain_step
 from tests.processes import run_on
 from tests.step.test_compiled_step import graphs  # noqa: F401
@@ -154,6 +154,17 @@ def test_it_resumes_to_the_same_bits(tmp_path):
     assert_same_bits(run(tmp_path, "3ba", "6ba"), run(None, "6ba"))
 
 
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_part_called_loss_that_is_no_total_is_trained_with_the_others(parts):
+    def loss(outputs, targets):
+        return {"loss": F.cross_entropy(outputs, targets), "spread": -outputs.std(0).mean()}
+
+    model, (inputs, targets) = mlp(), samples(8)
+    taken, said = one_step(model, (inputs, targets), loss=loss, loss_over="batch", grad_accum=parts)
+    torch.testing.assert_close(taken, plain_step(model, lambda model: spread(model(inputs), targets)))
+    assert len(said) == 1 and 'called "loss" beside' in said[0]
+
+
 def test_a_batch_without_targets_gives_the_loss_none():
     model, inputs, loss = mlp(), samples(8)[0], lambda outputs, targets: outputs.std() if targets is None else None
     assert_right_and_quiet(model, [inputs], lambda m: m(inputs).std(), loss=loss, loss_over="batch", grad_accum=2)
@@ -173,5 +184,9 @@ def test_what_it_cannot_get_right_is_refused():
         fit(loss=None)
     with pytest.raises(ConflictError, match="Do writes 'loss'"):
         fit(algorithms=Do(Event.AFTER_LOSS, Access(writes={"loss"})))
+    with pytest.raises(ConflictError, match="SelectiveBackprop ranks samples"):
+        fit(algorithms=SelectiveBackprop())
+    with pytest.raises(ConflictError, match="no sample has a loss of its own"):
+        fit(callbacks=Watch(Event.BATCH_END, lambda state: state.compute_sample_losses(state.batch)))
     with pytest.raises(ConfigError, match="loss_over='all' is unknown"):
         fit(loss_over="all")

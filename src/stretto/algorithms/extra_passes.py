@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stretto import Access, Algorithm, Event, State, arguments
+from stretto import Access, Algorithm, ConflictError, Event, State, arguments
 from stretto.functional import select_by_loss
 from stretto.functional.adversarial import adversarial_inputs, checked_attack
 from stretto.functional.sharpness import ascended_weights
@@ -36,6 +36,11 @@ class SelectiveBackprop(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event is Event.FIT_START:
+            if state.settings["loss_over"] == "batch":
+                raise ConflictError(
+                    'SelectiveBackprop ranks samples by their losses, but under loss_over="batch" they have only one '
+                    "together.\nRemove one of them."
+                )
             state.clock.check(self.start, "SelectiveBackprop's start", continuous=False)
             state.clock.check(self.until, "SelectiveBackprop's until", continuous=False)
         else:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stretto.data import Feed
+from stretto.data.batch import own_copy
 from stretto.data.spec import targets_of
 from stretto.events import Event
 from stretto.loop.inference import in_precision, own_batches
@@ -21,7 +22,6 @@ from stretto.objective.watching import Watch, watching
 from stretto.objective.whole_batch import Piece, detached, everyones, joined
 from stretto.run.run import Run
 from stretto.step.inputs import StepPhase
-from stretto.step.trials import own_copy
 
 
 class LoaderScores:

@@ -66,12 +66,14 @@ class Counting:
         unseen: Those that are cross-entropies whose targets can be counted only by running the loss.
         stated: Those whose counts `count_terms` gives: by name, or as one number for all that are bare.
         has_total: Whether a part called "loss" is the total of the others.
+        has_unchecked_total: Whether the step must find that out, because the loss is never watched.
     """
 
     def __init__(self, spec: BatchSpec, ignore_index: int, models: Models, has_total: bool = True) -> None:
         self._spec, self._ignore_index, self._models = spec, ignore_index, models
         self._rules: dict[str, _Rule] = {WHOLE: _INFERRED}
         self.settled, self.has_total, self.uses_means = False, has_total, False
+        self.has_unchecked_total = False
         self.keys, self.trained = [WHOLE], [WHOLE]
         self.means: set[str] = set()
         self.unseen: set[str] = set()
@@ -101,14 +103,7 @@ class Counting:
     def learn(self, watch: Watch, loss: Any, batch: Any, samples: int) -> None:
         """Take the rules from one call. One on a batch with no terms may take a short cut, and settles nothing."""
         parts = parts_of(loss)
-        if TOTAL in parts and parts[TOTAL].requires_grad and self.has_total and (apart := stands_apart(parts)):
-            self.has_total = False
-            warnings.warn(
-                f'The loss returned a part called "loss" beside {", ".join(map(repr, apart))}, from which it was not '
-                'computed, so all of them are added up and trained. If that is meant, give "loss" another name. If the '
-                "others are only to be logged, detach them.",
-                stacklevel=2,
-            )
+        self.check_total(parts)
         self.trained = list(trained_parts(parts, self.has_total)) or [WHOLE]
         self.uses_means = any(isinstance(part, Mean) for part in parts.values())
         self.means = {key for key, part in parts.items() if isinstance(part, Mean) and part.count is not None}
@@ -122,6 +117,20 @@ class Counting:
         self.stated = frozenset(set(self.keys) - self.means if WHOLE in stated else stated)
         whole = self.count(batch, samples)[WHOLE].count
         self.settled = bool(entropies) or self.uses_means or (isinstance(whole, Tensor) or whole > 0)
+
+    def check_total(self, parts: Mapping[str, Tensor]) -> None:
+        """Find out from the graph whether a part called "loss" was made from the others."""
+        if TOTAL not in parts or not parts[TOTAL].requires_grad:
+            return
+        self.has_unchecked_total = False
+        if self.has_total and (apart := stands_apart(parts)):
+            self.has_total = False
+            warnings.warn(
+                f'The loss returned a part called "loss" beside {", ".join(map(repr, apart))}, from which it was not '
+                'computed, so all of them are added up and trained. If that is meant, give "loss" another name. If the '
+                "others are only to be logged, detach them.",
+                stacklevel=2,
+            )
 
     def agree(self, channel: Channel) -> None:
         """Give all processes the same parts. One that has had no data yet has seen none."""

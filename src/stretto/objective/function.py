@@ -22,7 +22,7 @@ class FunctionObjective(Objective):
     """The forward pass is the whole function, so its outputs are the loss."""
 
     def __init__(self, function: Callable[..., Any], models: Models, spec: BatchSpec, view: State) -> None:
-        super().__init__(models.main, None, spec, False, models.companions)
+        super().__init__(models.main, None, spec, False, models.companions, has_objectives=True)
         self.function, self.in_forward, self._is_plain_cross_entropy = None, True, False
         self._call, self._view = function, view
 

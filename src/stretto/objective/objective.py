@@ -64,7 +64,7 @@ class Objective:
                 "model. Have the model return its embeddings or scores, and pass loss=fn(outputs, targets)."
             )
         reduction = _option(self.function, "reduction", "mean")
-        if reduction in ("sum", "none") and not over_batch:
+        if reduction in ("sum", "none") and not (over_batch or has_objectives):
             raise ConfigError(
                 f'The loss has reduction="{reduction}", but microbatches and processes are weighted as means. '
                 'Use reduction="mean".'
@@ -72,7 +72,7 @@ class Objective:
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
         self.models = Models(model, self.function, companions)
         self.counting = Counting(spec, self.ignore_index, self.models)
-        self.counting.settled = over_batch  # Its terms are never weighted.
+        self.counting.settled = self.counting.has_unchecked_total = over_batch  # Its terms are never weighted.
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_cross_entropy = inner is F.cross_entropy or type(inner) is nn.CrossEntropyLoss
         self._is_plain_cross_entropy = is_cross_entropy and _option(self.function, "weight", None) is None

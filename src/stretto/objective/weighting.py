@@ -20,6 +20,7 @@ from stretto.objective.parts import WHOLE, is_scalar, name_of, parts_of, trained
 from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.gradients import Gradients
 from stretto.parallel import Strategy
+from stretto.schedules import Schedule
 from stretto.state.logger import Logged
 from stretto.time import Clock
 
@@ -93,6 +94,8 @@ class LossSums:
             for key, was in parts_of(as_returned).items():
                 if isinstance(was, Mean) and key in parts and not isinstance(parts[key], Mean):
                     parts[key] = Mean(parts[key], was.count, was.weight)
+        if self._counting.has_unchecked_total:
+            self._counting.check_total(parts)
         counted = microbatch.terms or self._counting.count(microbatch.batch, microbatch.samples)
         trained = trained_parts(parts, self._counting.has_total)
         weighted: list[Weighted] = []
@@ -154,11 +157,16 @@ class LossSums:
             if not terms.stated:  # With no terms anywhere, its gradient is taken as plain torch would take it.
                 share = torch.where(empty & (finite | (total == 0)), samples / (self.samples or 1), share)
             logged = torch.where(empty & ~finite, 0, logged)
-        weight = share * weight_of(part, self._clock) if isinstance(part, Mean) else share
+        weight = share * self._weight_of(part) if isinstance(part, Mean) else share
         if isinstance(weight, Tensor) or weight != 1:
             logged = logged.float() * weight
         self.loss = logged if self.loss is None else self.loss + logged
         return Weighted(value, weight, is_known_empty(count))
+
+    def _weight_of(self, part: Mean) -> float:
+        if callable(part.weight) and isinstance(part.weight, Schedule):
+            part.weight.check(self._clock)  # The loss makes it, so it can't be checked before the first step.
+        return weight_of(part, self._clock)
 
 
 def weightless(loss: Any, device: torch.device) -> list[Weighted]:

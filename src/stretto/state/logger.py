@@ -72,11 +72,20 @@ class Logger:
     ) -> None:
         self._samples, self._step = samples, step
         self._losses = [f"train/{phase}/loss" for phase in phases] or ["train/loss"]
-        self._media: list[Media] = []
+        self._media: list[Media] = []  # This and `history` are replaced as they grow, so an old one serves as a mark.
         self._media_kinds: dict[str, str] = {}
         self.pending: dict[str, float | Tensor] = {}
         self.means: list[Logged] = []
         self.history: dict[str, list[float | Tensor]] | None = None  # Kept only for a step that is being checked.
+
+    def _mark(self) -> Callable[[], None]:
+        """Returns what forgets all that is logged from now on. It may be called more than once."""
+        pending, means, media, history = dict(self.pending), list(self.means), self._media, self.history
+
+        def rewind() -> None:
+            self.pending, self.means, self._media, self.history = dict(pending), list(means), media, history
+
+        return rewind
 
     def _take_means(self) -> list[Logged]:
         means, self.means = self.means, []
@@ -108,7 +117,7 @@ class Logger:
                 found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
                 raise ConfigError(f"The metric {name!r} is {found}. Log a number or a one-element tensor.")
             if self.history is not None and not isinstance(value, Mean | int):
-                self.history.setdefault(name, []).append(self.pending[name])
+                self.history = self.history | {name: [*self.history.get(name, ()), self.pending[name]]}
 
     def log_images(self, name: str, images: Any) -> None:
         """Log one image, a batch or a list of them, as a grid under `state.step`. It needs Pillow.
@@ -131,4 +140,4 @@ class Logger:
         if self._media_kinds.setdefault(media.name, media.kind) != media.kind:
             raise ConfigError(f"{media.name!r} is the name of both images and a table. Give each its own.")
         if any(map(len, media.items)):
-            self._media = [*self._media, media]  # A new list, so that the old one serves as a mark to go back to.
+            self._media = [*self._media, media]

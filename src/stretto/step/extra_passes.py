@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from stretto.data.batch import find
+from stretto.data.batch import find, own_copy
 from stretto.data.spec import split_batch
 from stretto.data.targets import WeightedTargets
 from stretto.errors import ConflictError
@@ -17,7 +17,7 @@ from stretto.optim.buffers import buffers_untouched
 from stretto.parallel import Strategy, autocast
 from stretto.state import Current, RunState
 from stretto.step.preparing import parts_for
-from stretto.step.trials import leaving_no_trace, own_copy, with_plain_targets
+from stretto.step.trials import leaving_no_trace, with_plain_targets
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ class ExtraPasses:
             return self._loss(self.objective.forward(batch), batch)
 
     def sample_losses(self, batch: Any) -> Tensor:
+        if self.objective.over_batch:
+            raise ConflictError(
+                'A plug-in asked for sample losses, but under loss_over="batch" no sample has a loss of its own.\n'
+                "Use state.compute_loss, or remove the plug-in."
+            )
         with (
             torch.no_grad(),
             buffers_untouched(self.saved.models),

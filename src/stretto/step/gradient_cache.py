@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.data.batch import tensors_in
+from stretto.data.batch import own_copy, tensors_in
 from stretto.errors import ConfigError
 from stretto.objective.counting import Terms
 from stretto.objective.parts import WHOLE
@@ -24,7 +24,7 @@ from stretto.parallel.shards import is_sharded
 from stretto.state import RunState
 from stretto.step.compiled import Calls
 from stretto.step.inputs import Backpropagate, StepInputs, StepPhase
-from stretto.step.trials import Trials, own_copy
+from stretto.step.trials import Trials
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from stretto.data.batch import own_copy
 from stretto.data.spec import Count
 from stretto.modules import training_batch_norms
 from stretto.objective.counting import Terms
@@ -20,7 +21,7 @@ from stretto.state import RunState
 from stretto.step.batches import BatchSource
 from stretto.step.inputs import StepInputs, StepPhase
 from stretto.step.split_check import SplitCheck
-from stretto.step.trials import Needs, Trials, own_copy, with_plain_targets
+from stretto.step.trials import Needs, Trials, with_plain_targets
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
 from stretto.modules import training_batch_norms
 from stretto.objective.weighting import LossSums
@@ -19,7 +20,7 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Current, Logger, RunState
 from stretto.step.inputs import Backpropagate, StepInputs, StepPhase
 from stretto.step.preparing import Preparer
-from stretto.step.trials import own_copy, plugin_mark
+from stretto.step.trials import plugin_mark
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Recomputable:
 class Closure:
     """What an optimizer such as L-BFGS calls, for the loss and the gradients at the weights that it is trying.
 
-    Algorithms shape those gradients as they did the first, and then forget that they were called.
+    The algorithms that write gradients shape those as they did the first, and then forget that they were called.
     """
 
     rewinder: Rewinder
@@ -137,8 +138,9 @@ class Closure:
             return current.loss
         assert current.recompute is not None
         loss = self.batch_loss(current.recompute())
-        rewind = plugin_mark(plugins.at([Event.BEFORE_STEP]), saved, self.rewinder.logger)
-        with plugins.without_callbacks():
+        shapers = plugins.plan.writers(Event.BEFORE_STEP, "gradients")
+        rewind = plugin_mark([saved.algorithms[name] for name in shapers], saved, self.rewinder.logger)
+        with plugins.without_callbacks(only=shapers):
             plugins.fire(Event.BEFORE_STEP)
         rewind()
         return loss

@@ -60,18 +60,15 @@ class Step:
             if current.batch is not None:  # With several processes, this one's share may be empty.
                 fire(Event.AFTER_DATALOADER)
         else:
-            self.source.finish()
+            turns.skip()
 
-        applied = []
         for phase in due:
             with turns.taking(phase):
                 result = self._train(phase)
                 turns.finish(phase)
                 if result is not None:
                     self.report(phase, result)
-                applied.append(gate.finite)
                 fire(Event.AFTER_STEP)
-        gate.sum_up(applied)
         self.host_bound.step_queued()
 
     def _train(self, phase: StepPhase) -> StepResult | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stretto.access import BATCH_KEYS
-from stretto.data.batch import find, map_tensors, replace
+from stretto.data.batch import find, own_copy, replace
 from stretto.data.targets import WeightedTargets
 from stretto.events import Event, between
 from stretto.models import Models
@@ -33,13 +33,13 @@ def plugin_mark(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> C
     """Returns what puts back these plug-ins' state and random streams, and forgets what is logged from now on."""
     states = copy.deepcopy([plugin.state_dict() for plugin in plugins])
     streams = saved.streams.state_dict(own=True) | saved.streams.state_dict(own=False)
-    pending, means, media = dict(logger.pending), list(logger.means), logger._media
+    rewind_log = logger._mark()
 
     def rewind() -> None:
         saved.streams.load_state_dict(streams)
         for plugin, state in zip(plugins, states, strict=True):
             plugin.load_state_dict(copy.deepcopy(state))
-        logger.pending, logger.means, logger._media = dict(pending), list(means), media
+        rewind_log()
 
     return rewind
 
@@ -141,11 +141,6 @@ class Trials:
 def with_plain_targets(batch: Any) -> Any:
     targets = find(batch, "targets")
     return replace(batch, "targets", targets.shares[0].indices) if type(targets) is WeightedTargets else batch
-
-
-def own_copy(batch: Any) -> Any:
-    """The model or the loss may write to a batch in place."""
-    return map_tensors(Tensor.clone, batch)
 
 
 class _OwnGenerators(TorchFunctionMode):

@@ -23,15 +23,10 @@ class Turns:
         source: BatchSource,
         parallel: Strategy,
     ) -> None:
-        self._phases, self._saved, self._current, self._source, self._parallel = (
-            phases,
-            saved,
-            current,
-            source,
-            parallel,
-        )
-        self._gate = gate
+        self._phases, self._gate, self._saved, self._current = phases, gate, saved, current
+        self._source, self._parallel = source, parallel
         self._waiting: list[StepPhase] = []
+        self._applied: list[Tensor] = []
 
     def check(self) -> None:
         for phase in self._phases:
@@ -43,11 +38,18 @@ class Turns:
         """The phases of this batch, in order, less those that had made their update when a later one failed."""
         if not self._source.partly_trained:
             self._waiting = [phase for phase in self._phases if phase.every is None or self._is_due(phase)]
+            self._applied = []
         return self._waiting.copy()
+
+    def skip(self) -> None:
+        """Count a batch on which no phase is due."""
+        self._source.finish()
+        self._gate.sum_up([])
 
     def finish(self, phase: StepPhase) -> None:
         """Count a phase's update, and with the last one the batch."""
         del self._waiting[0]
+        self._applied.append(self._gate.finite)
         if phase.every is not None and phase.name is not None:
             self._saved.phase_periods[phase.name] = int(self._saved.clock.periods(phase.every))
         if self._waiting:
@@ -57,7 +59,7 @@ class Turns:
 
     @contextmanager
     def taking(self, phase: StepPhase) -> Iterator[None]:
-        """Inside it, the State names the phase."""
+        """Inside it, the State names the phase. After the last, `state.step_applied` speaks for them all."""
         current = self._current
         before, current.phase, current.objective = (current.phase, current.objective), phase.name, phase.objective
         self._parallel.begin_phase(phase.name)
@@ -65,6 +67,8 @@ class Turns:
             yield
         finally:
             current.phase, current.objective = before
+            if not self._waiting:
+                self._gate.sum_up(self._applied)
 
     @contextmanager
     def others_frozen(self, phase: StepPhase) -> Iterator[None]:
