@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 from torch.utils.data import TensorDataset
 
-from stretto import Access, ConfigError, Event, Loader, LossScaleOptions
+from stretto import Access, ConfigError, Event, Loader, LossScaleOptions, Mean
 from stretto.algorithms import GradientClipping, HyperparameterSchedule, MixUp
 from stretto.schedules import Cosine, Linear
 from stretto.step import compiled as compiling
@@ -299,3 +299,19 @@ def test_a_steady_compiled_step_is_replayed_and_never_waits_for_the_gpu(split, g
         torch.cuda.set_sync_debug_mode("default")
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
     torch.testing.assert_close(losses.seen[12:], losses.seen[:12], rtol=0, atol=3e-2)  # No replay overwrote them.
+
+
+def test_a_mean_that_the_model_returns_keeps_its_weight_under_the_compilers_cuda_graphs(graphs):
+    class Weighing(nn.Sequential):
+        def forward(self, inputs, labels):
+            return {"loss": Mean(F.cross_entropy(super().forward(inputs), labels), weight=0.25)}
+
+    data = [{"inputs": inputs, "labels": labels} for inputs, labels in batches(1)]
+    sgd = lambda model: torch.optim.SGD(model.parameters(), lr=1)  # noqa: E731
+    eager, compiled = (
+        make_trainer(Weighing(*mlp()), loss=None, optimizers=sgd, train_dataloader=data, compile=flag)
+        for flag in (False, True)
+    )
+    compiled._run.step.phases[0].calls._own_graphs = True  # As on a GPU.
+    eager.fit(), compiled.fit()
+    torch.testing.assert_close(weights(compiled.state.model), weights(eager.state.model))

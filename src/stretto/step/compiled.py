@@ -187,6 +187,7 @@ class CompiledCalls(Calls):
         assert self._shapes is not None
         # With several microbatches, a CUDA graph's replay would overwrite the gradients that the last one left.
         replayed = self._own_graphs and self._saved.grad_accum == 1 and self._parallel.topology.size == 1
+        replayed &= not self._objective.counting.uses_means  # The copy of a Mean would have no count or weight.
         if (graph := self._graphs.get(key := (self._shapes, function, replayed))) is None:
             graph = self._graphs[key] = dynamo.compile_apart(function, cuda_graphs=replayed)
         try:
