@@ -8,6 +8,7 @@ from torch import nn
 
 from stretto import Event, Loader
 from stretto.data import Packed
+from stretto.objective.packing import documents_apart
 from tests.hugging_face.tiny import LENGTHS, build, examples, loss_by_hand, sgd, trainer_for
 from tests.support import Watch, assert_same_bits
 
@@ -92,3 +93,16 @@ def test_packed_rows_train_as_the_documents_do_alone(grad_accum):
     assert trainer.evaluate()["eval/loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert trainer.fit().batch == 1
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_several_packed_rows_under_flash_attention_are_warned_of():
+    from transformers.modeling_flash_attention_utils import _is_packed_sequence
+
+    rows = {name: each.repeat(2, 1) for name, each in PACKED.items()}
+    assert _is_packed_sequence(POSITIONS, 1) and not _is_packed_sequence(rows["position_ids"], 2)
+    (model := build("causal")).config._attn_implementation = "flash_attention_2"
+    model.forward = lambda **_: None  # There is no such kernel for the CPU.
+    with documents_apart([model]):
+        model(**PACKED)
+        with pytest.warns(UserWarning, match="FlashAttention on several rows"):
+            model(**rows)

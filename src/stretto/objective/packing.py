@@ -1,12 +1,12 @@
 """Keeps documents that are packed into one row from attending to each other.
 
 transformers finds their edges in `position_ids`, but only in a call with no attention mask and no key-value cache, and
-by default a call makes a cache.
+by default a call makes a cache. Under FlashAttention it finds them only in a batch of one row.
 """
 
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -67,9 +67,10 @@ class _NoCache:
         positions, asked = given.get("position_ids"), given.get("use_cache")
         if not isinstance(positions, Tensor) or given.get("attention_mask") is not None:
             return None
-        if any(given.get(name) is not None for name in _CACHES) or asked:
-            if not _is_in_graph():
-                self._warn_if_packed(module, positions)
+        has_cache = bool(asked) or any(given.get(name) is not None for name in _CACHES)
+        if not self._warned and not _is_in_graph():
+            self._warn_if_packed(module, positions, _why_not_apart(module, positions, given, has_cache))
+        if has_cache:
             return None
         # A graph can't look at the positions. In an eager call, transformers is about to read them itself.
         if asked is None and module.config.use_cache and (_is_in_graph() or _restart(positions)):
@@ -78,15 +79,30 @@ class _NoCache:
             return args, {**kwargs, "use_cache": False}
         return None
 
-    def _warn_if_packed(self, module: Any, positions: Tensor) -> None:
-        if not self._warned and not _drops_cache(module) and _restart(positions):
+    def _warn_if_packed(self, module: Any, positions: Tensor, problem: str | None) -> None:
+        if problem is not None and _restart(positions):
             self._warned.append(True)
             warnings.warn(
-                f"position_ids start again within a row, as packed documents' do, but {type(module).__name__} is "
-                "called with a cache or with use_cache=True, so the documents attend to each other. Leave those "
-                "out, pass a 4D attention_mask, or pad the documents instead.",
+                "position_ids start again within a row, as packed documents' do, but "
+                f"the documents attend to each other, because {type(module).__name__} {problem}",
                 stacklevel=1,
             )
+
+
+def _why_not_apart(model: Any, positions: Tensor, given: Mapping[str, Any], has_cache: bool) -> str | None:
+    """Why this call would overlook the edges of packed documents, and the remedy."""
+    is_flash = "flash" in str(getattr(model.config, "_attn_implementation", None))
+    if is_flash and positions.ndim > 1 and positions.shape[-2] > 1 and given.get("cu_seq_lens_q") is None:
+        return (
+            'uses FlashAttention on several rows at once. Load it with attn_implementation="sdpa" or '
+            '"flex_attention", or give it one long row at a time.'
+        )
+    if has_cache and not _drops_cache(model):
+        return (
+            "is called with a cache or with use_cache=True. Leave those out, pass a 4D attention_mask, or pad the "
+            "documents instead."
+        )
+    return None
 
 
 def _drops_cache(model: nn.Module) -> bool:
