@@ -14,7 +14,7 @@ Optimizers = Optimizer | Sequence[Optimizer]
 
 
 class Phase:
-    """An objective and the optimizers that it moves. Only their parameters get gradients from it.
+    """One of several updates on each batch: an objective, and the optimizers whose parameters alone it trains.
 
     Args:
         name: What `state.phase` is while it runs. Its loss is logged as `train/<name>/loss`.

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from stretto import ConfigError
 from stretto.algorithms import ChunkedLoss, LabelSmoothing
-from stretto.functional import apply_chunked_loss
+from stretto.functional.chunked_loss import apply_chunked_loss
 from tests.hugging_face import tiny
 from tests.networks import seeded
 from tests.processes import run_on

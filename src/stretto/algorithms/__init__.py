@@ -1,4 +1,4 @@
-"""Ready-made training methods, each written with the public plug-in API alone."""
+"""Ready-made training methods, for `Trainer(algorithms=...)`."""
 
 from stretto.algorithms.architecture import (
     ActivationCheckpointing,

@@ -5,12 +5,12 @@ from stretto.functional import (
     apply_activation_checkpointing,
     apply_blur_pool,
     apply_channels_last,
-    apply_chunked_loss,
     apply_ghost_batch_norm,
     apply_onednn_linear,
     apply_squeeze_excite,
     apply_stochastic_depth,
 )
+from stretto.functional.chunked_loss import apply_chunked_loss
 from stretto.functional.ghost_batch_norm import checked_size
 from stretto.functional.submodules import Selection, checked
 from stretto.state import Logger
@@ -138,7 +138,12 @@ class ActivationCheckpointing(Algorithm):
 class ChunkedLoss(Algorithm):
     """Runs the last linear layer and the cross-entropy on a few rows at a time, so the logits are never held whole.
 
-    The arguments are `apply_chunked_loss`'s.
+    Each chunk is computed again in the backward pass. Logits that a plug-in reads are computed then, so after the
+    update they are those of the updated head. In eval mode they are an ordinary tensor.
+
+    Args:
+        head: The layer's name. By default, a Hugging Face model's output embeddings.
+        chunks: How many parts the rows are cut into. The logits' memory falls in proportion.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}

@@ -73,7 +73,9 @@ class ColOut(Algorithm):
 
 
 class RandAugment(Algorithm):
-    """Applies `depth` random operations of one `magnitude` to each image. `rand_augment` explains the arguments.
+    """Applies `depth` random operations to each image, at a `magnitude` that runs to 30, where timm's runs to 10.
+
+    `rand_augment` explains the arguments.
 
     Cubuk et al., "RandAugment: Practical Automated Data Augmentation with a Reduced Search Space", 2020.
     """

@@ -28,10 +28,10 @@ _ROUNDING = 1e-9
 
 
 class Mixture(Dataset[Any]):
-    """An endless blend of datasets, for a `Loader`. Each goes through its own shuffled epochs.
+    """An endless blend of datasets for a `Loader`, by weights that are numbers or schedules.
 
-    After any number of samples, each source has had its share to within two. The log has `data/<name>/samples` and
-    `data/<name>/epochs`.
+    Each source goes through its own shuffled epochs, and after any number of samples has had its share to within two.
+    The log has `data/<name>/samples` and `data/<name>/epochs`.
 
     Args:
         sources: Datasets that are read by index, by name.
@@ -173,7 +173,7 @@ class MixtureOrder(Order):
     def _weights_after(self, batches: int, samples: int) -> list[float]:
         if self.clock is None and any(isinstance(each, Schedule) for each in self.weights.values()):
             raise ConfigError("A Mixture's schedules follow a run's clock. Outside a Trainer, give it plain numbers.")
-        clock: Any = self.clock.forecast(batches, samples) if self.clock and batches else self.clock
+        clock: Any = self.clock._forecast(batches, samples) if self.clock and batches else self.clock
         return [float(each(clock)) if isinstance(each, Schedule) else each for each in self.weights.values()]
 
     def _blend(self, before: _Tally, weights: list[float], size: int) -> _Batch:

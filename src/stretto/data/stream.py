@@ -21,10 +21,11 @@ _END: Any = object()
 
 
 class Stream:
-    """An iterable of batches, each of which is drawn only after the update before it. Each process has its own.
+    """Training batches that come from the current model: each is drawn only after the update before it.
 
-    A checkpoint holds the batches that were drawn and not yet trained on, and the iterable's `state_dict()`. One that
-    has none is read again from the start of its epoch, so it may carry nothing that it got from an earlier model.
+    Each process reads its own. A checkpoint holds the batches that were drawn and not yet trained on, and the
+    iterable's `state_dict()`. One that has none is read again from the start of its epoch, so it may carry nothing
+    that it got from an earlier model.
 
     Args:
         iterable: Gives batches made of tensors, plain values, tuples, lists and dicts. Its end is the epoch's.

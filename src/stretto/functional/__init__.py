@@ -5,7 +5,6 @@ from stretto.functional.adversarial import adversarial_inputs
 from stretto.functional.averaging import averaged_weights, update_average
 from stretto.functional.blur_pool import apply_blur_pool
 from stretto.functional.channels_last import apply_channels_last
-from stretto.functional.chunked_loss import apply_chunked_loss
 from stretto.functional.ghost_batch_norm import apply_ghost_batch_norm
 from stretto.functional.gradients import clip_gradient_values, clip_gradients_adaptively
 from stretto.functional.hard_samples import select_by_loss
@@ -24,7 +23,6 @@ __all__ = [
     "apply_activation_checkpointing",
     "apply_blur_pool",
     "apply_channels_last",
-    "apply_chunked_loss",
     "apply_ghost_batch_norm",
     "apply_onednn_linear",
     "apply_squeeze_excite",

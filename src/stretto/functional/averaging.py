@@ -45,7 +45,7 @@ def update_average(
 
 @contextmanager
 def averaged_weights(model: nn.Module, average: Mapping[str, Tensor], *, keep_zeros: bool = False) -> Iterator[None]:
-    """Inside it, the model holds `average`. Afterwards it has its own weights back, to the bit.
+    """A context in which the model holds `average`. Afterwards it has its own weights back, to the bit.
 
     With `keep_zeros`, a parameter's elements that are zero now, as pruned ones are, stay zero.
     """

@@ -29,16 +29,8 @@ _Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
 
 def apply_chunked_loss(model: nn.Module, head: str | None = None, chunks: int = 8) -> None:
-    """In training mode, put off the last linear layer until the cross-entropy, and run both on a chunk at a time.
-
-    Each chunk is computed again in the backward pass. In eval mode the logits are an ordinary tensor.
-
-    Args:
-        model: It is changed in place.
-        head: The layer's name. By default, a Hugging Face model's output embeddings.
-        chunks: How many parts the rows are cut into. The logits' memory falls in proportion.
-    """
-    wrap(_find_head(uncompiled(model), head), _Deferring(arguments.count(chunks, "ChunkedLoss's chunks")))
+    """In training mode, put off the last linear layer until the cross-entropy. The arguments are `ChunkedLoss`'s."""
+    wrap(_find_head(uncompiled(model), head), _Deferring(chunks))
 
 
 def _find_head(model: nn.Module, name: str | None) -> nn.Module:

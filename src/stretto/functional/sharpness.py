@@ -13,7 +13,7 @@ from stretto.parallel.shards import local
 
 @contextmanager
 def ascended_weights(parameters: Iterable[Tensor], rho: float, *, norm: Tensor | None = None) -> Iterator[None]:
-    """Inside it, the weights are `w + rho * g / |g|` for their gradient `g`. Afterwards they are `w`, to the bit.
+    """A context in which the weights `w` are `w + rho * g / |g|`, for their gradient `g`. They are put back exactly.
 
     Compute the gradients again inside, and step outside. A gradient that is not finite moves nothing.
 

@@ -282,7 +282,7 @@ class State:
         return self._around.passes.loss(batch)
 
     def compute_sample_losses(self, batch: Any) -> Tensor:
-        """As `compute_loss`, but one loss for each sample, with no gradient. A sample with no loss terms gets 0."""
+        """Each sample's loss, from a pass with no gradient, events or changes to buffers. One with no terms gets 0."""
         return self._around.passes.sample_losses(batch)
 
     # Optimization
@@ -316,7 +316,7 @@ class State:
 
     @property
     def raw_gradient_norm(self) -> Tensor:
-        """The same, as it was before any algorithm, such as clipping, had changed the gradients."""
+        """At `BEFORE_STEP`, the gradients' norm before any algorithm, such as clipping, changed them."""
         gate = self._current.gate
         return torch.zeros((), device=self.device) if gate is None else self._lasting(gate.screened_norm)
 
@@ -511,7 +511,7 @@ class Algorithm(Plugin):
 
 
 class Chain:
-    """Algorithms that run in the order given wherever they share an event. It overrides everything but facts."""
+    """Algorithms that run in the order given wherever they share an event, unless that breaks a required fact."""
 
     def __init__(self, *algorithms: Algorithm | Chain) -> None:
         for each in algorithms:

@@ -124,7 +124,7 @@ class Clock:
             size *= self._smallest(length.unit)[1]
         return float(left / (scale * size))
 
-    def forecast(self, batches: int, samples: int) -> "Clock":
+    def _forecast(self, batches: int, samples: int) -> "Clock":
         """A copy that is so much further on in the epoch, with tokens and seconds passing as they have so far."""
         twin, now = copy.copy(self), self._counts
         twin._counts = replace(
