@@ -56,13 +56,9 @@ def open_feed(
         return loader_feed(
             source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=pin, device=device
         )
-    if not is_stock(source):
-        return StreamedFeed(
-            source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=False, device=device
-        )
-    if isinstance(source.dataset, IterableDataset):
+    if not is_stock(source) or isinstance(source.dataset, IterableDataset):
         # Only workers' batches are sure to be on the host; others are pinned if the user asked for it.
-        pin = pin and bool(source.num_workers or source.pin_memory)
+        pin = pin and is_stock(source) and bool(source.num_workers or source.pin_memory)
         return StreamedFeed(
             source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=pin, device=device
         )

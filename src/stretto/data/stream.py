@@ -13,7 +13,7 @@ from torch import Tensor
 from stretto import arguments
 from stretto.data.batch import map_tensors, own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of
-from stretto.data.streamed import is_cursor, state_holder
+from stretto.data.streamed import is_cursor, is_one_shot, state_holder
 from stretto.errors import CheckpointError, ConfigError, DataError
 from stretto.seeding import GlobalGenerators, derive_seed
 
@@ -50,7 +50,7 @@ class StreamFeed(Feed):
     def __init__(self, stream: Stream, *, seed: int, name: str, rank: int, device: torch.device) -> None:
         super().__init__(name)
         self._source, self._room = stream.iterable, stream.read_ahead + 1
-        self.one_shot = is_cursor(self._source) and not hasattr(type(self._source).__iter__, "__code__")
+        self.one_shot = is_one_shot(self._source)
         self._stateful = state_holder(self._source)
         self.can_rewind = self._stateful is not None or not is_cursor(self._source)
         self._seed, self._rank, self._generators = seed, rank, GlobalGenerators(device)

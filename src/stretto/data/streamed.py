@@ -41,8 +41,7 @@ class StreamedFeed(Feed):
     ) -> None:
         super().__init__(name)
         self._is_cursor = is_cursor(source)
-        # An iterator written in Python may rewind itself as it ends.
-        self.one_shot = self._is_cursor and not hasattr(type(source).__iter__, "__code__")
+        self.one_shot = is_one_shot(source)
         self._source, self._loader = source, source if isinstance(source, DataLoader) else None
         self._stateful = state_holder(source)
         self.can_rewind = self._stateful is not None or not self._is_cursor
@@ -267,6 +266,11 @@ def is_cursor(source: object) -> bool:
     code = getattr(getattr(type(source), "__iter__", None), "__code__", None)
     # An __iter__ that names nothing can only be `return self`; one that does more may rewind.
     return isinstance(source, Iterator) and (code is None or not code.co_names)
+
+
+def is_one_shot(source: Iterable[Any]) -> bool:
+    """An iterator written in Python may rewind itself as it ends, so only others are sure to have no second epoch."""
+    return is_cursor(source) and not hasattr(type(source).__iter__, "__code__")
 
 
 def state_holder(source: Any) -> Any:

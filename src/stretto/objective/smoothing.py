@@ -1,4 +1,4 @@
-"""Looks into a loss as it runs, by way of the torch functions that it calls."""
+"""Smooths the labels of the cross-entropies that a loss takes, and finds out whether it takes probabilities."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -21,7 +21,7 @@ _Operation = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 _CASTS = {"to", "type", "type_as", "long", "int", "float", "double", "contiguous", "clone", "detach", "cpu", "cuda"}
 _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "ravel"}
 _LAYOUTS = {*_RESHAPES, "transpose", "permute", "t", "narrow"}
-_SUMS = {"add", "sub", "rsub", "neg", "mul", "nan_to_num"}
+_SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "neg", "nan_to_num"}
 _QUOTIENTS = {"div", "truediv", "true_divide", "divide"}
 _ELEMENTWISE_LOSSES = {
     *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
@@ -139,7 +139,7 @@ class Watch(TorchFunctionMode):
             return known if name in ("clamp", "clamp_min", "clip") else None
         if name in _QUOTIENTS:
             return known
-        if name in _SUMS or name in ("radd", "rmul", "iadd", "isub", "imul"):
+        if name in _SUMS:
             means = [found for each in args if (found := self.reduction_of(each)) is not None]
             return next((each for each in means if isinstance(each, CrossEntropy)), means[0] if means else None)
         return None

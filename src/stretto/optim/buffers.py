@@ -1,6 +1,6 @@
 """Keeps a step's changes to buffers, such as BatchNorm statistics, undoable on the device."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -114,7 +114,7 @@ class BufferGuard:
     def _follow(self, in_step: bool = True) -> None:
         """Track buffers that were assigned anew, as in `self.mean = 0.9 * self.mean + ...`, or have just been made."""
         now = [holder.get(name) for holder, name in self.places.values()]
-        if len(now) == len(self._seen) and all(map(is_, now, self._seen)) and all(map(_Block.fits, self.blocks)):
+        if identical(now, self._seen) and all(map(_Block.fits, self.blocks)):
             return
         if in_step and self._seen:
             now = self._unshare(now)
@@ -151,10 +151,13 @@ class BufferGuard:
 @contextmanager
 def buffers_untouched(modules: Mapping[str, nn.Module]) -> Iterator[None]:
     """Let a forward pass work on copies. Restoring in place would break its backward pass, which holds them."""
-    originals = [(holder, name, holder.get(name)) for holder, name in _places(modules).values()]
-    originals = [entry for entry in originals if entry[2] is not None and not is_lazy(entry[2])]
+    originals = [
+        (holder, name, buffer)
+        for holder, name in _places(modules).values()
+        if (buffer := holder.get(name)) is not None and not is_lazy(buffer)
+    ]
     for holder, name, buffer in originals:
-        holder[name] = None if buffer is None else buffer.clone()
+        holder[name] = buffer.clone()
     try:
         yield
     finally:
@@ -198,6 +201,11 @@ def _places(modules: Mapping[str, nn.Module]) -> dict[str, tuple[dict[str, Tenso
 
 def _layout(tensors: list[Tensor]) -> tuple[object, ...]:
     return tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+
+
+def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether they hold the very same objects. `==` would compare the tensors' values."""
+    return len(first) == len(second) and all(map(is_, first, second))
 
 
 def is_writable(buffer: Tensor) -> bool:

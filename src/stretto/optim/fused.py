@@ -1,13 +1,13 @@
 """Runs a stock optimizer on its fused kernel, over state that the optimizer itself still owns."""
 
 from dataclasses import dataclass
-from operator import is_
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from stretto.optim import kernels
+from stretto.optim.buffers import identical
 from stretto.optim.kernels import Arguments, Group, Kernel
 from stretto.parallel.shards import is_sharded, local
 
@@ -94,7 +94,7 @@ class FusedStep:
 
     def _cached_bucket(self, kernel: Kernel, index: int, group: Group, parameters: list[Tensor]) -> Bucket:
         bucket, slots = self.buckets.get(index), kernel.slots(group)
-        if bucket is None or bucket.slots != slots or not _same(bucket.parameters, parameters):
+        if bucket is None or bucket.slots != slots or not identical(bucket.parameters, parameters):
             bucket = self.buckets[index] = self._bucket(group, list(parameters), slots, kernel.counts_steps)
         return bucket
 
@@ -141,7 +141,3 @@ def laid_out_like(parameter: Tensor, tensor: Tensor) -> Tensor:
     if tensor.stride() == parameter.stride() and tensor.dtype is parameter.dtype and tensor.device == parameter.device:
         return tensor
     return torch.empty_like(parameter, requires_grad=False).copy_(tensor)
-
-
-def _same(first: list[Tensor], second: list[Tensor]) -> bool:
-    return len(first) == len(second) and all(map(is_, first, second))

@@ -55,7 +55,7 @@ class HalfWeights:
     def _update_or_undo(self, named: Mapping[str, Tensor], own_step: Callable[[FusedStep], None]) -> None:
         """In float16 Adam's eps and its squared gradients are 0, so its very first update divides by zero."""
         groups = self._step.optimizer.param_groups
-        narrow = [each for group in groups for each in group["params"] if _trains(each, torch.float16)]
+        narrow = [each for group in groups for each in group["params"] if _trains_in_float16(each)]
         before = [local(each).to("cpu", copy=True) for each in narrow]  # The device may have no room for them.
         own_step(self._step)
         if not narrow:
@@ -157,8 +157,8 @@ def _may_train_in_half(parameter: Tensor) -> bool:
     return parameter.dtype in _HALF and parameter.requires_grad and not nn.parameter.is_lazy(parameter)
 
 
-def _trains(parameter: Tensor, *dtypes: torch.dtype) -> bool:
-    return parameter.dtype in dtypes and parameter.grad is not None
+def _trains_in_float16(parameter: Tensor) -> bool:
+    return parameter.dtype is torch.float16 and parameter.grad is not None
 
 
 def _sample(tensor: Any) -> Tensor:

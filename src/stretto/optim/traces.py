@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stretto.optim.buffers import is_writable
+from stretto.optim.buffers import identical, is_writable
 
 _MODE, _VERSION = attrgetter("training"), attrgetter("_version")
 
@@ -33,7 +33,7 @@ class _Copies:
             values.append(value)
 
     def fit(self, found: list[Any]) -> bool:
-        return _identical(found, self._found) and all(map(Tensor.is_set_to, self.buffers, self._memory))
+        return identical(found, self._found) and all(map(Tensor.is_set_to, self.buffers, self._memory))
 
     def save(self) -> None:
         for memories, values in self._kinds.values():
@@ -97,7 +97,7 @@ class Mark(NamedTuple):
         written = {id(buffer) for buffer, version in pairs if buffer._version != version}
         for module, buffers, attributes in self.owners:
             before = list(buffers.values())
-            if written.isdisjoint(map(id, before)) and _identical(list(module._buffers.values()), before):
+            if written.isdisjoint(map(id, before)) and identical(list(module._buffers.values()), before):
                 continue
             if isinstance(module._buffers, dict):  # TorchScript's are fixed.
                 _refill(module._buffers, buffers)
@@ -176,10 +176,6 @@ def rewind_of(generator: Any) -> Callable[[], object]:
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
     return partial(generator.set_state, generator.get_state())
-
-
-def _identical(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(is_, first, second))
 
 
 def _equal(first: Tensor | None, second: Tensor | None) -> bool:

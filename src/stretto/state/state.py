@@ -438,7 +438,7 @@ class State:
     def _lasting(self, value: T) -> T:
         for each in self._current.borrowed:
             if each is value:
-                return batches.map_tensors(Tensor.clone, value)  # type: ignore[no-any-return]
+                return batches.own_copy(value)  # type: ignore[no-any-return]
         return value
 
     def _part(self, part: batches.Part) -> Any:

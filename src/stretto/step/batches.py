@@ -79,7 +79,8 @@ class Filler:
 
 
 class BatchSource:
-    """
+    """Holds a step's batch until its last update is made, so that a step which fails can be run again.
+
     Attributes:
         skips: After which steps rollbacks have it pass over the data, and up to which batch of it.
         finished: The batch of the latest update, with the counts of all processes.

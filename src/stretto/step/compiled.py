@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.data import WeightedTargets
-from stretto.data.batch import find, map_tensors, tensors_in
+from stretto.data.batch import find, own_copy, tensors_in
 from stretto.data.spec import Count
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
 from stretto.modules import call_uncompiled, called_through, is_compiled
@@ -194,7 +194,7 @@ class CompiledCalls(Calls):
             results = graph(self._objective, batch)
         except Exception as error:
             raise self._as_eager(error, batch)  # noqa: B904
-        return map_tensors(Tensor.clone, results) if replayed else results  # The next replay overwrites them.
+        return own_copy(results) if replayed else results  # The next replay overwrites them.
 
     def _as_eager(self, error: Exception, batch: Any) -> Exception:
         """What the user's code raises when it is not compiled, which has its own type and traceback. Else `error`."""

@@ -98,13 +98,8 @@ class _SecondPass(Calls):
     def __init__(
         self, calls: Calls, loss: Tensor, pieces: Sequence[Piece], gradients: Iterator[Tensor | None], check: bool
     ) -> None:
-        self._calls, self._loss, self._pieces, self._gradients, self._check = (
-            calls,
-            loss,
-            iter(pieces),
-            gradients,
-            check,
-        )
+        self._calls, self._loss, self._check = calls, loss, check
+        self._pieces, self._gradients = iter(pieces), gradients
         self.of_weights: list[tuple[Tensor, Tensor | None]] = []
 
     def in_force(self) -> AbstractContextManager[None]:

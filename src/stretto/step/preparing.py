@@ -34,12 +34,8 @@ class Preparer:
 
     def __call__(self, phase: StepPhase, batch: Any, earlier: StepInputs | None = None) -> StepInputs:
         """To split a batch again, pass the `earlier` inputs, and the processes need not trade their counts anew."""
-        objective, counting, source, parts = (
-            phase.objective,
-            phase.objective.counting,
-            self.source,
-            self.saved.grad_accum,
-        )
+        objective, counting = phase.objective, phase.objective.counting
+        source, parts = self.source, self.saved.grad_accum
         whole = None if batch is None else source.portion(batch, objective)
         if whole is not None and parts == 1 and self.parallel.topology.data_size == 1:
             if not counting.settled and not phase.calls.watch_next(batch):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stretto.data.batch import map_tensors
+from stretto.data.batch import map_tensors, own_copy
 from stretto.events import IN_MICROBATCH, Event
 from stretto.objective.weighting import LossSums
 from stretto.optim import kernels
@@ -68,7 +68,8 @@ class _Stretches:
 
 
 class Replayer(Runner):
-    """
+    """Replays each stretch that has a recording, and runs the others as they are written.
+
     Args:
         repeats: Whether an algorithm or an optimizer may run a step's passes again, which would overwrite the first.
     """
@@ -159,7 +160,7 @@ class Replayer(Runner):
     def release(self) -> None:
         current, self._finished = self._current, []
         if any(current.outputs is each for each in current.borrowed):  # They would keep the whole pool.
-            current.outputs = map_tensors(Tensor.clone, current.outputs)
+            current.outputs = own_copy(current.outputs)
         current.borrowed = ()
         for stretches in self._phases.values():
             stretches.latest = None
