@@ -58,4 +58,5 @@ def _scrambled(values: Rows) -> Rows:
     """SplitMix64's output function."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values ^ (values >> np.uint64(31))
+    scrambled: Rows = values ^ (values >> np.uint64(31))
+    return scrambled

@@ -66,8 +66,8 @@ def _join(nodes: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
         return first
     if isinstance(first, Tensor):
         if not first.ndim:  # The same in all, as a temperature is, or else a mean over each one's samples.
-            shares = (node * (size / sum(sizes)) for node, size in zip(nodes, sizes, strict=True))
-            return sum(shares) if first.is_floating_point() else first
+            weighted = (node * (size / sum(sizes)) for node, size in zip(nodes, sizes, strict=True))
+            return sum(weighted) if first.is_floating_point() else first
         if any(node.shape != (size, *first.shape[1:]) for node, size in zip(nodes, sizes, strict=True)):
             shapes = " and ".join(
                 f"{tuple(node.shape)} for {size}" for node, size in list(zip(nodes, sizes, strict=True))[:4]
