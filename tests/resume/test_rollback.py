@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from stretto import Access, Checkpoints, ConfigError, Event, Loader, Rollback, StrettoError
+from stretto.algorithms import EMA
 from stretto.checkpoint import rollbacks
 from stretto.data import Stream
 from stretto.schedules import Cosine
@@ -18,7 +19,7 @@ from tests.algorithms import catalogue
 from tests.jobs import jobs
 from tests.processes import rank, run_on
 from tests.resume.test_saved_state import Unfreeze
-from tests.resume.workload import SOURCES, AskOnce, Stateful, logged, make_run
+from tests.resume.workload import SOURCES, AskOnce, Stateful, Tally, logged, make_run
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
 
 GOOD = batches(100)
@@ -260,6 +261,20 @@ def test_it_goes_back_past_a_change_that_was_allowed(tmp_path):
     run("17ba", 0.001), run("20ba", 0.002, allow_changes=True)
     state = run("30ba", 0.002)
     assert (state.step, state.optimizers[0].param_groups[0]["lr"], recorded(tmp_path)) == (30, 0.002, [(23, 15, 32)])
+
+
+def test_plug_ins_that_were_added_since_the_checkpoint_begin_again(tmp_path):
+    def run(name, duration="30ba", added=True):
+        policy = Checkpoints("5ba", keep=1, rollback=SHORT, allow_changes=True)
+        own = {"algorithms": [EMA(0.9)], "callbacks": [Tally()]} if added else {}
+        arguments = {"train_dataloader": spoilt(), "max_duration": duration, "eval_dataloader": GOOD[:1]}
+        return make_trainer(optimizers=adam, run_dir=tmp_path / name, checkpoints=policy, **arguments | own)
+
+    for name in ("whole", "broken"):
+        run(name, "17ba", added=False).fit()
+    whole, broken = run("whole"), fit_with_a_new_trainer_at_the_rollback(lambda: run("broken"))
+    whole.fit(), broken.fit()
+    assert whole.evaluate() == broken.evaluate() and logged(tmp_path / "whole") == logged(tmp_path / "broken")
 
 
 def test_a_signal_in_the_step_that_rolls_back_is_recorded_as_a_stop(tmp_path):

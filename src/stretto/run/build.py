@@ -117,7 +117,7 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     step = build_step(parts, objectives, groups, source, rates, log, progress.note)
     return Run(
         settings=settings,
-        as_built=note_as_built(experiment, saved, settings.device),
+        as_built=note_as_built(experiment, saved, settings.device, trouble.is_on),
         meta=meta,
         saved=saved,
         current=current,

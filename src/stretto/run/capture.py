@@ -12,15 +12,13 @@ from stretto.checkpoint.portable import Portable
 from stretto.checkpoint.pretrained import configs_of
 from stretto.checkpoint.round_trip import check_returns, round_trip
 from stretto.checkpoint.staging import OWN_PART, Staged
-from stretto.errors import raised_by
 from stretto.events import AFTER_INIT
 from stretto.models import all_weights, plain_weights
 from stretto.modules import plain_name
-from stretto.run.as_built import plain_names
+from stretto.run.as_built import plain_names, plugin_state
 from stretto.run.description import writable_settings
 from stretto.run.eval_mode import evaluation_mode, has_eval_weights
 from stretto.run.run import Run
-from stretto.state import Plugin, RunState
 
 
 def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Staged:
@@ -67,7 +65,7 @@ def check_storable(run: Run) -> None:
         round_trip({"model": weights, "other_modules": others}, all_weights(saved.models))
         check_returns(_update_state(run), weights)
         position = saved.feed.state_dict() if saved.feed is not None and saved.in_epoch else None
-        check_returns({**_plugin_state(saved), "data": position}, weights, may_be_gathered=True)
+        check_returns({**plugin_state(saved), "data": position}, weights, may_be_gathered=True)
 
     run.parallel.channel.on_each(check)
 
@@ -92,7 +90,7 @@ def _shared_state(run: Run) -> dict[str, Any]:
         "in_eval_mode": [plain_name(name) for name, module in saved.models.main.named_modules() if not module.training],
         **_update_state(run),
         "scaler": saved.scaler.state_dict(),
-        **_plugin_state(saved),
+        **plugin_state(saved),
         "plugin_randomness": saved.streams.state_dict(own=False),
         "eval_metrics": saved.eval_metrics,
         "postponed": {"ends_epoch": run.pending.ends_epoch} if run.pending and run.pending.postponed else None,
@@ -129,15 +127,3 @@ def _update_state(run: Run) -> dict[str, Any]:
         "schedulers": run.step.rates.state_dict(),
         "scheduler_attributes": [each.capture(portable) for each in built.schedulers],
     }
-
-
-def _plugin_state(saved: RunState) -> dict[str, Any]:
-    return {
-        "algorithms": {name: _state_of(algorithm) for name, algorithm in sorted(saved.algorithms.items())},
-        "callbacks": {name: _state_of(callback) for name, callback in sorted(saved.callbacks.items())},
-    }
-
-
-def _state_of(plugin: Plugin) -> Any:
-    with raised_by(plugin.name, "state_dict"):
-        return plugin.state_dict()

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
@@ -55,7 +56,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
             load_weights(saved.models[name], check_weights(saved.models[name], entry, checkpoint.place))
     saved.clock.timer.load_state_dict(stored["timer"])
     saved.eval_metrics = stored["eval_metrics"]
-    _restore_plugins(saved, stored)
+    _restore_plugins(run, stored)
     if saved.optimizers and saved.feed is not None:
         peers = (stored["settings"].get("mesh") or {}).get("tensor", 1)
         same_processes = (checkpoint.manifest.processes, peers) == (topology.size, topology.peers)
@@ -101,16 +102,17 @@ def _restore_compiled_shapes(run: Run, own: Mapping[str, Any]) -> None:
             phase.calls.load_state_dict(shapes)
 
 
-def _restore_plugins(saved: RunState, stored: Mapping[str, Any]) -> None:
+def _restore_plugins(run: Run, stored: Mapping[str, Any]) -> None:
+    """One that the checkpoint lacks is as it was built."""
+    saved, as_built = run.saved, run.as_built.plugins
     classes = {name: each["class"] for name, each in stored["settings"]["algorithms"].items()}
-    for name, algorithm in saved.algorithms.items():
-        if classes.get(name) == type(algorithm).__name__:
+    for kind, plugins in (("algorithms", saved.algorithms), ("callbacks", saved.callbacks)):
+        for name, plugin in plugins.items():
             with raised_by(name, "load_state_dict"):
-                algorithm.load_state_dict(stored["algorithms"][name])
-    for name, callback in saved.callbacks.items():
-        if name in stored["callbacks"]:
-            with raised_by(name, "load_state_dict"):
-                callback.load_state_dict(stored["callbacks"][name])
+                if name in stored[kind] and (kind == "callbacks" or classes[name] == type(plugin).__name__):
+                    plugin.load_state_dict(stored[kind][name])
+                elif as_built is not None:
+                    plugin.load_state_dict(deepcopy(as_built[kind][name]))
 
 
 def _restore_what_algorithms_own(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
