@@ -230,7 +230,10 @@ def test_a_model_that_keeps_a_computed_weight_is_copied(normalise):
     for _ in range(50):  # Until the power iteration has settled.
         expected = F.cross_entropy(model(data[0][0]), data[0][1]).item()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    found = find_learning_rate(model=model, loss=F.cross_entropy, optimizers=optimizer, train_dataloader=data, steps=20)
+    companions = {"teacher": torch.nn.utils.weight_norm(torch.nn.Linear(6, 3))}
+    found = find_learning_rate(
+        model=model, loss=F.cross_entropy, optimizers=optimizer, train_dataloader=data, companions=companions, steps=20
+    )
     assert found.losses[0] == pytest.approx(expected, rel=1e-3)
 
 

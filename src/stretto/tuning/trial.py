@@ -55,7 +55,8 @@ def _copies(originals: dict[str, Any]) -> dict[str, Any]:
         raise ConfigError("algorithms is an iterator, which a trial run would use up. Pass a list.")
     given = [originals.get("optimizers"), *(phase.optimizers for phase in originals.get("phases") or ())]
     memo = dict[int, Any]()
-    for root in (each for each in originals.values() if isinstance(each, nn.Module)):
+    companions = originals["companions"].values() if isinstance(originals.get("companions"), Mapping) else ()
+    for root in (each for each in (*originals.values(), *companions) if isinstance(each, nn.Module)):
         # deepcopy refuses a tensor that was computed from parameters, such as the weight that `weight_norm` keeps.
         held = (value for module in root.modules() for value in (*vars(module).values(), *module._buffers.values()))
         memo |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
