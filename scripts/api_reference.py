@@ -46,9 +46,11 @@ INTERNAL = {
     "ComposableScheduler": {"check", "multiplier"},
     "DDP": {"patience"},
     "Diagnosis": {"__init__"},
+    "Fastest": {"__init__"},
     "FSDP": {"patience"},
     "Logger": {"__init__"},
     "RangeTest": {"__init__"},
+    "Sample": {"__init__"},
     "State": {"__init__"},
     "WeightedTargets": {"__init__"},
 }

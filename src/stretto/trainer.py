@@ -188,10 +188,10 @@ class Trainer:
     def evaluate(
         self, dataloader: _Loaders | None = None, *, weights: Literal["best", "raw"] | None = None
     ) -> dict[str, float]:
-        """`{"eval/loss": ..., "eval/<metric>": ...}` on `dataloader`, by default the `eval_dataloader`.
+        """The loss, metrics and evaluators' results by name, on `dataloader` or else on the `eval_dataloader`.
 
-        For a dict of loaders the keys are `eval/<name>/loss` and so on. `weights="best"` uses the best checkpoint's
-        weights, and `"raw"` the model as it is, with no averaging. The training weights stay as they were.
+        The names are `eval/loss` and so on, or for a dict of loaders `eval/<name>/loss`. `weights="best"` uses the best
+        checkpoint's weights, and `"raw"` the model as it is, with no averaging. The training weights stay as they were.
         """
         with noting_step("evaluate", self._run.saved.clock), self._run.stall.watching():
             return evaluate_loaders(self._run, dataloader, chosen_weights(weights, self._checkpointer))

@@ -1,13 +1,14 @@
 """What a diagnosis finds, and how it prints."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 _SHOWN = 5
 
 
-class Sample(NamedTuple):
-    """One sample of a step's batch.
+@dataclass(frozen=True)
+class Sample:
+    """One sample of a diagnosed step: where it came from, and its own loss.
 
     Attributes:
         dataset_index: Its index in the loader's dataset. None for a stream, or for batches that come ready made.
@@ -24,7 +25,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """What `Trainer.diagnose` found in one step. Print it.
+    """What `Trainer.diagnose` found in one step, which prints as a report.
 
     Attributes:
         step: The step, counted from 1 as in the log.

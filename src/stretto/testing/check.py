@@ -19,8 +19,8 @@ def check_algorithm(algorithm_or_factory: Algorithm | Callable[[], Algorithm], *
     """Train with an algorithm under the strict audit, and raise one AssertionError that lists all its problems.
 
     They are: undeclared access, declarations that were never used, draws from the global generators, and a resume
-    that ends on other weights than an unbroken run. The runs use copies,
-    so the arguments and the global generators are left as they were.
+    that ends on other weights than an unbroken run. The runs use copies, so the arguments and the global generators
+    are left as they were.
 
     Args:
         algorithm_or_factory: The algorithm, or a function that makes a new one each time it is called.

@@ -24,7 +24,7 @@ _Options = tuple[Option, ...]
 
 @dataclass(frozen=True)
 class Fastest:
-    """What `find_fastest` found.
+    """What `find_fastest` found: the Trainer arguments to change, and the share of the step time that is left.
 
     Attributes:
         arguments: What to change, as in `Trainer(**given | found.arguments)`. Empty if nothing was surely faster.

@@ -20,7 +20,7 @@ _MOST_DISCARDED_IN_A_ROW = 25  # More than fp16 needs to bring its scale down to
 
 @dataclass(frozen=True)
 class RangeTest:
-    """What `find_learning_rate` found.
+    """What `find_learning_rate` found: a suggested rate, and the loss at each rate that it tried.
 
     Attributes:
         suggestion: The rate at which the loss had made half of its fall. None if it never fell by more than its noise.
