@@ -1,6 +1,6 @@
 """The errors that Stretto raises on purpose. Each message names the cause and the fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 
@@ -44,3 +44,8 @@ def noting(note: str) -> Iterator[None]:
 
 def raised_by(plugin: str, method: str) -> AbstractContextManager[None]:
     return noting(f"Raised by {plugin} in {method}.")
+
+
+def listed(items: Sequence[object], most: int = 6) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if items[most:] else "")

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from stretto.checkpoint.codec import encode
 from stretto.checkpoint.portable import Portable
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, listed
 
 Route = tuple[str | int, ...]
 """The attributes, indices and keys that lead to a value."""
@@ -99,7 +99,7 @@ class Attributes:
         holders = {route: _children(each) for route, each in self._walk() if not _is_data(each)}
         if lost := ["/".join(map(str, route)) for route in saved if holders.get(route[:-1]) is None]:
             warnings.warn(
-                f"The saved {', '.join(lost[:6])} of {type(self._root).__name__} is dropped, because neither its "
+                f"The saved {listed(lost)} of {type(self._root).__name__} is dropped, because neither its "
                 "__init__ nor its load_state_dict makes the object that held it. Make that object in __init__.",
                 RuntimeWarning,
                 stacklevel=1,

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from stretto.checkpoint import codec
 from stretto.checkpoint.merging import merged
-from stretto.checkpoint.non_finite import count_non_finite, inexact_values, listed
+from stretto.checkpoint.non_finite import count_non_finite, inexact_values
 from stretto.checkpoint.pretrained import ADAPTER_FILE, has_adapter, is_pretrained, load_pretrained, save_adapters
 from stretto.checkpoint.reader import Checkpoint, open_tensors
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
-from stretto.errors import CheckpointError, ConfigError, NonFiniteError
+from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
 from stretto.models import plain_weights
 from stretto.modules import plain_name, uncompiled
 from stretto.parallel import shards

@@ -1,6 +1,6 @@
 """Finding the NaNs and infinities in weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch.nn.parameter import is_lazy
 from stretto.parallel import shards
 
 _CHUNK = 2**22
-_MOST_LISTED = 6
 
 
 def inexact_values(weights: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -37,8 +36,3 @@ def count_non_finite(values: Tensor) -> tuple[Tensor, Tensor]:
         counts.append(torch.stack([chunk.isnan().count_nonzero(), chunk.isinf().count_nonzero()]))
     nans, infinities = torch.stack(counts).sum(0)
     return nans, infinities
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

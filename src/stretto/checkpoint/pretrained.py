@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from stretto.errors import listed
 from stretto.modules import plain_name, uncompiled
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -135,9 +136,8 @@ def _warn_of_lost_training(model: Any, kept: set[str]) -> None:
     lost = [name for name in trainable if _unwrapped(name) not in kept and not _is_of(model.peft_config, name)]
     if lost:
         warnings.warn(
-            f"The export holds only the adapter, so it lacks the training of {', '.join(lost[:6])}"
-            f"{' and more' * (len(lost) > 6)}. Name their layers in the adapter's modules_to_save, or export all the "
-            "weights to a .safetensors file.",
+            f"The export holds only the adapter, so it lacks the training of {listed(lost)}. Name their layers in "
+            "the adapter's modules_to_save, or export all the weights to a .safetensors file.",
             RuntimeWarning,
             stacklevel=1,
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stretto.data.spec import Count
 from stretto.device_queue import DeviceQueue
-from stretto.errors import NonFiniteError
+from stretto.errors import NonFiniteError, listed
 from stretto.optim import Gate
 from stretto.parallel import Strategy
 from stretto.reporting.history import MEDIA_KEY
@@ -54,7 +54,7 @@ class TrainingLog:
         media: MediaFiles,
         observe: Callable[[int, str, float | None, bool], None] | None = None,
     ) -> None:
-        self._saved, self._logger, self._results, self._gate = saved, logger, results, gate
+        self._saved, self._logger, self.results, self._gate = saved, logger, results, gate
         self._channel, self._topology, self._observe = parallel.channel, parallel.topology, observe
         self._media_files = media
         self._media: list[dict[str, Any]] = []
@@ -85,7 +85,7 @@ class TrainingLog:
         number = self._saved.clock.timer.counts.batch + 1
         receive = partial(self._receive, number, phase or "", samples, _labels(means), [*reasons])
         values = found_inf, terms, 0.0 if loss is None else loss, *reasons.values(), *_numbers(means)
-        self._results.put(values, receive)
+        self.results.put(values, receive)
         self._has_unsettled_steps = True
 
     def _receive(
@@ -104,10 +104,6 @@ class TrainingLog:
             self._saved.scaler.observe(bool(found_inf))
         discarded, held = dropped or bool(found_inf), held[1:] if dropped else []
         self._steps.append(_Step(number, phase, discarded, loss, terms, samples, means, bool(found_inf), held))
-
-    @property
-    def results(self) -> DeviceQueue:
-        return self._results
 
     @property
     def has_news(self) -> bool:
@@ -162,7 +158,7 @@ class TrainingLog:
         if not steps and not culprits:
             return meant
         steps = steps or line["discarded"]["steps"]  # One phase was not finite, and another discarded.
-        cause = f"non-finite values in {_some(culprits)}" if culprits else "an overflow of the gradients' total norm"
+        cause = f"non-finite values in {listed(culprits)}" if culprits else "an overflow of the gradients' total norm"
         in_a_row, self._most_in_a_row = self._most_in_a_row, 0
         if in_a_row >= MOST_DISCARDED_IN_A_ROW:
             raise NonFiniteError(
@@ -185,7 +181,7 @@ class TrainingLog:
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._results.read()
+        self.results.read()
         self._steps, self._has_unsettled_steps, self._logger.pending = [], False, {}
         for name in _SAVED:
             setattr(self, f"_{name}", copy.deepcopy(state[name]))
@@ -199,8 +195,8 @@ class TrainingLog:
         """Read everything that waits on the device, and fold it into the sums."""
         latest = (self._optimization() if self._has_unsettled_steps else {}) | self._logger.pending
         means, self._logger.pending, logged = self._logger._take_means(), {}, list[float]()
-        self._results.put([*latest.values(), *_numbers(means)], logged.extend)
-        self._results.read()
+        self.results.put([*latest.values(), *_numbers(means)], logged.extend)
+        self.results.read()
         together = self._has_unsettled_steps
         steps, self._steps, self._has_unsettled_steps = self._steps, [], False
         media, self._logger._media = [each.on_host() for each in self._logger._media], []
@@ -278,9 +274,4 @@ def _read(labels: Sequence[tuple[str, int]], numbers: Sequence[float]) -> list[L
 
 
 def _steps(numbers: list[int]) -> str:
-    return f"step{'s' * (len(numbers) > 1)} {_some(numbers)}"
-
-
-def _some(items: list[Any], most: int = 6) -> str:
-    shown = ", ".join(map(str, items[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+    return f"step{'s' * (len(numbers) > 1)} {listed(numbers)}"

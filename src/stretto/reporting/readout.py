@@ -9,6 +9,8 @@ from typing import NamedTuple
 from stretto.time import Clock, TimeUnit
 
 Line = Mapping[str, float | None]
+TRAINING_LOSS = re.compile(r"train/(?:(?!loss/)([^/]+)/)?loss")
+"""The run's, or with its name, one of its phases'."""
 
 # Throughput looks back this far, so that a slow start (compiling, filling caches) is soon forgotten.
 _WINDOW_SECONDS = 20.0
@@ -82,8 +84,8 @@ class Readout:
 
 def training_text(line: Line) -> str:
     """The loss, or each phase's, and the applied rate, as far as `line` has them."""
-    found = {name: re.fullmatch(r"train/(?:(?!loss/)([^/]+)/)?loss", name) for name in line}
-    losses = [f"{match[1] or 'loss'} {_number(line[name])}" for name, match in found.items() if match]
+    found = {name: TRAINING_LOSS.fullmatch(name) for name in line}
+    losses = [f"{match[1] or 'loss'} {number_text(line[name])}" for name, match in found.items() if match]
     rate = line.get("lr")
     return joined(*losses, "" if rate is None else f"lr {rate:.2e}")
 
@@ -96,7 +98,7 @@ def discarded_text(line: Line) -> str:
 
 def evaluation_text(line: Line) -> str:
     """The evaluation's metrics, if `line` has any."""
-    metrics = [f"{name[5:]} {_number(value)}" for name, value in line.items() if name.startswith("eval/")]
+    metrics = [f"{name[5:]} {number_text(value)}" for name, value in line.items() if name.startswith("eval/")]
     return f"eval {joined(*metrics)}" if metrics else ""
 
 
@@ -105,7 +107,7 @@ def joined(*pieces: str) -> str:
     return "  ".join(filter(None, pieces))
 
 
-def _number(value: float | None) -> str:
+def number_text(value: float | None) -> str:
     if value is None:
         return "non-finite"
     return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e4 else f"{value:.3e}"

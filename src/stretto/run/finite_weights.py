@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stretto.checkpoint.non_finite import count_non_finite, inexact_values, listed
+from stretto.checkpoint.non_finite import count_non_finite, inexact_values
 from stretto.device_queue import DeviceQueue
-from stretto.errors import NonFiniteError
+from stretto.errors import NonFiniteError, listed
 from stretto.models import all_weights
 from stretto.parallel import Channel, shards
 from stretto.state import RunState

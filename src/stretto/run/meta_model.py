@@ -11,10 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stretto.access import MODEL_KEYS
-from stretto.checkpoint.non_finite import listed
 from stretto.checkpoint.pretrained import is_pretrained, own_class
 from stretto.checkpoint.store import CheckpointStore
-from stretto.errors import ConfigError, noting
+from stretto.errors import ConfigError, listed, noting
 from stretto.events import Event
 from stretto.models import Models, plain_weights
 from stretto.modules import plain_name, uncompiled

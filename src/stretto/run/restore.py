@@ -12,7 +12,7 @@ from stretto.checkpoint.optimizer_state import add_groups, restore_optimizer, sh
 from stretto.checkpoint.portable import Portable
 from stretto.checkpoint.reader import Checkpoint
 from stretto.checkpoint.weights import check_weights, load_weights
-from stretto.errors import CheckpointError, raised_by
+from stretto.errors import CheckpointError, listed, raised_by
 from stretto.events import AFTER_INIT, Event
 from stretto.models import all_weights
 from stretto.modules import plain_name
@@ -185,7 +185,7 @@ def _restore_optimizers(run: Run, stored: Mapping[str, Any], changes: Collection
     lost = [name for name in _unheld(saved) if any(name in entry["state"] for entry in stored["optimizers"])]
     if lost and "optimizers" not in changes:
         warnings.warn(
-            f"The optimizer's saved state of {', '.join(lost[:6])}{' and more' * (len(lost) > 6)} is dropped, because "
+            f"The optimizer's saved state of {listed(lost)} is dropped, because "
             "no optimizer holds those parameters yet. Give them to it from the start, frozen until they should train.",
             RuntimeWarning,
             stacklevel=1,

@@ -26,7 +26,7 @@ class Workload:
     arguments: Mapping[str, Any]
 
     def fresh(self) -> tuple[Algorithm, dict[str, Any]]:
-        """A new algorithm, and Trainer arguments in which `algorithms` lists its companions. Each pair is the same."""
+        """A new algorithm, and Trainer arguments in which `algorithms` lists the others. Each pair is the same."""
         with GlobalGenerators().seeded(0):
             return self._make()
 
@@ -47,8 +47,8 @@ class Workload:
                 f"check_algorithm takes an Algorithm, or a function that makes one, but got {self.algorithm!r}. "
                 "Pass any others that it needs in algorithms=[...]."
             )
-        companions = arguments.get("algorithms") or []
-        arguments["algorithms"] = [companions] if isinstance(companions, (Algorithm, Chain)) else list(companions)
+        others = arguments.get("algorithms") or []
+        arguments["algorithms"] = [others] if isinstance(others, (Algorithm, Chain)) else list(others)
         defaults = _defaults()
         if "train_dataloader" in arguments:  # The default images would not suit a model made for other data.
             defaults["eval_dataloader"] = copy.deepcopy(arguments["train_dataloader"], self._datasets())

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stretto.cli.report.runs import THROUGHPUT, Goal, Run, is_training_loss
+from stretto.cli.report.runs import THROUGHPUT, Goal, Run
 from stretto.cli.report.thinning import AXES, Curve, Point, Position
+from stretto.reporting.readout import TRAINING_LOSS
 
 _MOST_PAIRED = 3  # With more runs, dashes are needed to tell the runs apart.
 _OPTIMIZATION = {
@@ -49,7 +50,7 @@ def _charts(runs: Sequence[Run], goal: Goal | None) -> list[tuple[str, tuple[str
     """The deciding metric; each loss with its evaluation's; then evaluation, optimization and the rest."""
     names = dict.fromkeys(name for run in runs for name in run.curves if not _repeats_the_rate(run, name))
     charts: list[tuple[str, tuple[str, ...]]] = []
-    for loss in dict.fromkeys(["train/loss", *filter(is_training_loss, names)]):
+    for loss in dict.fromkeys(["train/loss", *filter(TRAINING_LOSS.fullmatch, names)]):
         pair = tuple(name for name in (loss, "eval" + loss.removeprefix("train")) if name in names)
         if len(runs) > _MOST_PAIRED:
             charts += [(name, (name,)) for name in pair]

@@ -1,6 +1,5 @@
 """Reads each run, in one pass over its log, into what the page shows."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -110,11 +109,6 @@ class Run:
         steps = position[0] - self.end[0]
         share = min(max(batch - self.end[0], 0), steps) / steps if steps > 0 else 1
         return (batch, *(low + share * (high - low) for low, high in zip(self.end[1:], position[1:], strict=True)))
-
-
-def is_training_loss(name: str) -> bool:
-    """The run's, or one of its phases'."""
-    return re.fullmatch(r"train/((?!loss/)[^/]+/)?loss", name) is not None
 
 
 def read_runs(run_dirs: Sequence[str]) -> list[Run]:

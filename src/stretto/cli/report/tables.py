@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
-from stretto.cli.report.runs import Goal, Run, is_training_loss
+from stretto.cli.report.runs import Goal, Run
+from stretto.reporting.readout import TRAINING_LOSS, number_text
 
 _MOST_RESULTS, _MOST_SETTINGS = 3, 5
 _STATUSES = ("running", "finished", "stopped", "failed", "killed")
@@ -29,7 +30,7 @@ def verdict(runs: Sequence[Run], goal: Goal | None) -> str:
     (winner, (position, value)), *others = scored
     name, extreme = f"<b>{escape(winner.name)}</b>", "lowest" if goal.mode == "min" else "highest"
     text = f"{name} has the {extreme}" if runs[1:] else f"The {extreme}"
-    text += f" {escape(goal.metric)}: <b>{_number(value)}</b>, at batch {position[0]:,.0f}."
+    text += f" {escape(goal.metric)}: <b>{number_text(value)}</b>, at batch {position[0]:,.0f}."
     for second, (_, next_value) in others[:1]:
         gap = abs(next_value - value)
         text += f" {escape(second.name)} is {f'{gap:.3g} behind' if gap else 'level with it'}."
@@ -39,12 +40,13 @@ def verdict(runs: Sequence[Run], goal: Goal | None) -> str:
 def summary(runs: Sequence[Run], goal: Goal | None) -> str:
     """A row for each run: how well it did, how it differs, and how far it got. Its name hides its curves."""
     names = dict.fromkeys(name for run in runs for name in run.curves)
-    results = [*filter(is_training_loss, names), *(name for name in names if name.startswith("eval/"))]
+    results = [*filter(TRAINING_LOSS.fullmatch, names), *(name for name in names if name.startswith("eval/"))]
     results.sort(key=lambda name: goal is None or name != goal.metric)
     bests = [run.best(goal) for run in runs]
+    values = [number_text(best[1]) if best else "" for best in bests]
     columns = [
         _Column("Status", [_status(run) for run in runs], "status"),
-        _Column(f"Best {goal and goal.metric}", [_number(best[1]) if best else "" for best in bests], "number best"),
+        _Column(f"Best {goal and goal.metric}", values, "number best"),
         _Column("At batch", [f"{best[0][0]:,.0f}" if best else "" for best in bests]),
         *_differing(runs)[:_MOST_SETTINGS],
         *(_Column(f"Last {name}", [_latest(run, name) for run in runs]) for name in results[:_MOST_RESULTS]),
@@ -148,13 +150,7 @@ def _status(run: Run) -> str:
 
 
 def _latest(run: Run, name: str) -> str:
-    if name not in run.curves:
-        return ""
-    return "non-finite" if (value := run.curves[name].latest) is None else _number(value)
-
-
-def _number(value: float) -> str:
-    return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e4 else f"{value:.3e}"
+    return number_text(run.curves[name].latest) if name in run.curves else ""
 
 
 def _total(marks: Iterable[tuple[object, int]]) -> str:
