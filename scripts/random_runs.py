@@ -25,7 +25,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first", type=int, nargs="?", default=0, help="the first seed")
     parser.add_argument("end", type=int, nargs="?", default=500, help="the seed after the last")
-    parser.add_argument("--processes", type=int, choices=(1, 2), default=1)
+    parser.add_argument("--processes", type=int, choices=(1, 2, 4), default=1, help="with 4, every run is on a mesh")
     parser.add_argument("--compile", choices=("aot_eager", "inductor"), help="aot_eager traces but generates no code")
     parser.add_argument("--replay", metavar="'Configuration(...)'")
     options = parser.parse_args()

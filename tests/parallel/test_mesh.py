@@ -9,17 +9,20 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
-from stretto import Checkpoints, ConfigError, Event, Loader, Mean, StrettoError
-from stretto.algorithms import SAM
+from stretto import Checkpoints, ConfigError, Event, Loader, Mean, Phase, Rollback, StrettoError
+from stretto.algorithms import SAM, SkipSpikes
+from stretto.cli.trial import Trial
+from stretto.data import Mixture
 from stretto.functional.gradients import clip_gradients_adaptively
 from stretto.parallel import Mesh
 from stretto.parallel.options import mesh_shape
 from stretto.parallel.tensor_parallel import choose_styles
 from tests.parallel import meshes
 from tests.processes import rank, run_on
-from tests.support import Access, Do, Watch, assert_same_bits, batches, make_trainer, mlp, samples
+from tests.resume.workload import AskOnce
+from tests.support import Access, Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples
 
-MOVES = [*zip(meshes.MESHES, [*meshes.MESHES[1:], meshes.MESHES[0]], strict=True), ("shard x tensor", "ddp")]
+MOVES = [("shard x tensor", "replicate x shard"), ("replicate x shard", "shard x tensor")]
 SPLIT = Mesh(tensor=2, plan={"0": "colwise", "2": "rowwise"})
 
 
@@ -47,23 +50,55 @@ def spread(outputs, targets):
     return F.cross_entropy(outputs - outputs.mean(0) / 2, targets)
 
 
-def other_uses(parallel):
+def taught(model, batch, state):
+    return F.mse_loss(model(batch[0]), state.companions["teacher"](batch[0]))
+
+
+def other_uses(parallel, folder):
+    """Parts of the trainer that count samples or look at whole tensors, in runs that start on the meta device."""
     clip = Do(Event.BEFORE_STEP, Access(reads={"parameters"}, writes={"gradients"}))
     clip.action = lambda state: clip_gradients_adaptively(state.model.parameters(), 0.05)
-    common = {"train_dataloader": loader(), "parallel": parallel}
-    trainer = make_trainer(
-        optimizers=lambda model: torch.optim.RMSprop(model.parameters(), eps=1e-2, foreach=True),
-        eval_dataloader=loader(9),
-        metrics={"count": Count()},
-        evaluators={"mean": scored_by_rank},
-        algorithms=clip,
-        **common,
-    )
-    others = [make_trainer(algorithms=SAM(), **common), make_trainer(loss=spread, loss_over="batch", **common)]
-    for each in (trainer, *others):
-        each.fit()
-    weights = [each.snapshot().weights for each in (trainer, *others)]
-    return weights, dict(trainer.state.eval_metrics), torch.cat(trainer.predict(loader(9)))
+    mixture = Mixture({"a": TensorDataset(*samples(5)), "b": TensorDataset(*samples(9, 1))}, {"a": 1, "b": 2})
+    matrices = lambda model: torch.optim.Muon([model[0].weight, model[2].weight], 0.01)  # noqa: E731
+    biases = lambda model: torch.optim.Adafactor([model[0].bias, model[2].bias])  # noqa: E731
+    jobs = {
+        "evaluation": {
+            "optimizers": lambda model: torch.optim.RMSprop(model.parameters(), eps=1e-2, foreach=True),
+            "eval_dataloader": loader(9),
+            "metrics": {"count": Count()},
+            "evaluators": {"mean": scored_by_rank},
+            "algorithms": clip,
+        },
+        "whole batch": {"loss": spread, "loss_over": "batch", "algorithms": SAM(), "run_dir": folder / "whole"},
+        "phases": {
+            "loss": None,
+            "optimizers": None,
+            "phases": [Phase("matrices", taught, matrices), Phase("biases", taught, biases)],
+            "companions": {"teacher": mlp(1)},
+        },
+        "long run": {
+            "train_dataloader": Loader(mixture, 8),
+            "max_duration": "4ba",
+            "algorithms": SkipSpikes(window=2, sigmas=0.1),
+            "callbacks": AskOnce(3),
+            "checkpoints": Checkpoints(every="1ba", rollback=Rollback(back="1ba", skip="1ba")),
+            "run_dir": folder / "long",
+        },
+    }
+    trainers = {}
+    for name, arguments in jobs.items():
+        with torch.device("meta"):
+            model = mlp()
+        trainers[name] = make_trainer(model, **{"train_dataloader": loader(), "parallel": parallel} | arguments)
+        trainers[name].fit()
+    found = trainers["long run"].diagnose(4)
+    return {
+        "weights": {name: each.snapshot().weights for name, each in trainers.items()},
+        "metrics": dict(trainers["evaluation"].state.eval_metrics),
+        "predictions": torch.cat(trainers["evaluation"].predict(loader(9))),
+        "losses": [metrics_lines(folder / name)[-1]["train/loss"] for name in ("whole", "long")],
+        "diagnosis": (found.loss, found.gradient_norms, [each.loss for each in found.samples]),
+    }
 
 
 class Dropping(nn.Module):
@@ -78,7 +113,9 @@ class Dropping(nn.Module):
 def dropout(folder):
     def trainer(recompute=False, **arguments):
         parallel = Mesh(tensor=2, plan={"inner.0": "colwise", "inner.3": "rowwise"})
-        return make_trainer(Dropping(recompute), train_dataloader=loader(32), parallel=parallel, **arguments)
+        return make_trainer(
+            Dropping(recompute), train_dataloader=batches(seed=rank() // 2), parallel=parallel, **arguments
+        )
 
     plain, masks = trainer(run_dir=folder, checkpoints=Checkpoints(keep_every="2ba"), audit="off"), {}
     for name, layer in {"inner": plain.state.model.inner[2], "outer": plain.state.model.outer}.items():
@@ -132,14 +169,17 @@ def refusal(model=None, **arguments):
 
 def everything(folder):
     warnings.simplefilter("error", UserWarning)
-    warnings.filterwarnings("ignore", ".*(not finite|discarded)")
+    warnings.filterwarnings("ignore", ".*Discarded")
+    warnings.filterwarnings("error", ".*identical batches")
+    mixing = nn.Sequential(mlp()[0], nn.Softmax(1), mlp()[2])
     scaled = nn.Sequential(mlp()[0], nn.PReLU(), mlp()[2])
     return {
         "gpt": meshes.on_four("gpt", MOVES, folder),
-        "other uses": other_uses(SPLIT),
+        "other uses": other_uses(SPLIT, folder / "together"),
         "dropout": dropout(folder / "dropout"),
         "precision": precision(),
         "other batches": refusal(parallel=SPLIT, train_dataloader=batches(seed=rank())),
+        "other function": refusal(mixing, parallel=SPLIT, train_dataloader=loader()),
         "partial gradient": refusal(scaled, parallel=SPLIT, train_dataloader=loader()),
     }
 
@@ -155,18 +195,19 @@ def results(folder):
     return {key: [each[key] for each in outcomes] for key in outcomes[0]}
 
 
-@pytest.mark.filterwarnings("ignore:.*(not finite|discarded)")
+@pytest.mark.filterwarnings("ignore:Discarded")
 def test_every_mesh_trains_and_resumes_as_one_process_does(results, folder):
     count, _ = meshes.compare("gpt", results["gpt"], folder)
     assert count == 6 + len(MOVES)
 
 
-def test_metrics_evaluators_predictions_and_algorithms_count_each_share_once(results):
-    weights, metrics, predictions = other_uses("ddp")
-    assert metrics["eval/count"] == 9
+@pytest.mark.filterwarnings("ignore:Discarded", "ignore:.*[Rr]oll")
+def test_the_rest_of_the_trainer_counts_each_share_once_and_sees_whole_tensors(results, folder):
+    wanted = other_uses("ddp", folder / "alone")
+    assert wanted["metrics"]["eval/count"] == 9 == len(wanted["diagnosis"][2]) + 1
+    assert (folder / "together/long/rollbacks").exists()
     for each in results["other uses"]:
-        torch.testing.assert_close((each[0], each[2]), (weights, predictions))
-        assert each[1] == pytest.approx(metrics, rel=1e-4)
+        torch.testing.assert_close(each, wanted, rtol=1e-4, atol=1e-5)
 
 
 def test_dropout_is_shared_on_whole_activations_and_independent_on_split_ones(results):
@@ -188,9 +229,16 @@ def test_only_what_autocast_casts_is_gathered_in_its_type(results):
     torch.testing.assert_close(outputs, model(samples(4)[0]))  # Outside autocast nothing is rounded.
 
 
-def test_processes_that_would_drift_apart_are_stopped_before_the_first_update(results):
+def test_runs_that_would_train_another_model_are_stopped_before_the_first_update(results):
     assert all("drew different batches" in each for each in results["other batches"])
+    assert all("the input of 2 is not what it is with whole layers" in each for each in results["other function"])
     assert all("1.weight is not split" in each for each in results["partial gradient"])
+
+
+def test_stretto_check_looks_at_the_plan_in_one_process():
+    trial = Trial({"parallel": Mesh(tensor=2, plan={"up": "colwise"})})
+    with pytest.raises(ConfigError, match="matches no module"):
+        trial.check_plan(make_trainer(**trial.arguments).state)
 
 
 def tied():

@@ -8,7 +8,7 @@ from stretto import CheckpointError, Checkpoints, ConfigError, Loader
 from stretto.algorithms import EMA, ActivationCheckpointing, ChannelPruning, SqueezeExcite
 from stretto.cli.gpt import GPT, next_token_loss
 from stretto.models import whole_weights
-from stretto.parallel import shards
+from stretto.parallel import Mesh, shards
 from stretto.run.whole_tensors import WholeTensors
 from tests.hugging_face import tiny
 from tests.processes import run_on
@@ -219,6 +219,7 @@ def fill_in_every_way(parallel, folder, source):
     trainer("1ba", run_dir=folder).fit()
     resumed = trainer(run_dir=folder, checkpoints=Checkpoints(weights_from=source))
     resumed.fit()
+    resumed.export(folder / "export")
     assert_same_bits(all_tensors(resumed.state.model), found["trained"])
     found["loaded"] = all_tensors(trainer(checkpoints=Checkpoints(weights_from=source)).state.model)
     return found
@@ -244,9 +245,11 @@ def test_any_layout_is_filled_with_the_weights_of_one_process(tmp_path):
     alone = fill_in_every_way("auto", tmp_path / "alone", tmp_path / "source")
     assert_same_bits(alone["loaded"], all_tensors(llama()) | weights(source.float()))
     assert not alone["fresh"]["lm_head.weight"][0].any()  # The padding's row, which the head's initialiser would draw.
-    for replicated, *sharded in run_on(2, fill_under_each, ["ddp", "fsdp"], tmp_path):
+    for replicated, *sharded in run_on(2, fill_under_each, ["ddp", "fsdp", Mesh(tensor=2)], tmp_path):
         for found in (replicated, *sharded):
             for way in ("drawn", "fresh", "loaded"):
                 assert_same_bits(found[way], alone[way])
             torch.testing.assert_close(found["trained"], alone["trained"], atol=1e-4, rtol=0)
         assert all(found["held"] < 0.6 * alone["held"] for found in sharded)
+    split, whole = (hf.LlamaForCausalLM.from_pretrained(tmp_path / name / "export") for name in ("2", "alone"))
+    torch.testing.assert_close(split.state_dict(), whole.state_dict(), atol=1e-4, rtol=0)

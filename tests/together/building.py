@@ -26,6 +26,7 @@ from stretto import (
 from stretto import callbacks as built_in_callbacks
 from stretto.data import Mixture
 from stretto.loggers import CSVLogger
+from stretto.parallel import Mesh
 from tests.networks import Residual, seeded
 from tests.resume.workload import AskOnce, Tally
 
@@ -237,7 +238,8 @@ class Stateful(Replayed):
 
 def _train_loader(c):
     tensors, join = _tensors(c, c.samples, c.bad_samples), partial(collate, c.structure)
-    rank, processes = (torch.distributed.get_rank(), 2) if c.parallel else (0, 1)
+    peers = c.mesh[2] if c.mesh else 1
+    rank, processes = torch.distributed.get_rank() // peers if c.parallel else 0, c.processes // peers
     samples, size, own = Samples(tensors, c.noise), c.batch_size // processes, range(rank, c.samples, processes)
     options = {"num_workers": c.workers, "collate_fn": join}
     if c.loader in ("tensors", "Loader"):
@@ -332,6 +334,15 @@ def _probe(c, model, state, logger):
     return Mean.over(outputs.square())
 
 
+def _mesh(c):
+    plan = {}
+    if c.task == "tokens" or (c.task != "images" and "tied" not in c.quirks):
+        plan = {"blocks.0.layer": "colwise_gather_output", "blocks.1.layer": "rowwise_split_input"}
+    if not plan or ("ChunkedLoss" not in c.names and "tied" not in c.quirks):
+        plan["head"] = "rowwise_split_input"
+    return Mesh(*c.mesh, plan=plan)
+
+
 def build(c, run_dir, *, callbacks=(), lr=0.01, **arguments):
     """A Trainer for `c`, with further `callbacks`. Other `arguments` replace its own."""
     job, optimizers = _job(c, lr)
@@ -350,7 +361,7 @@ def build(c, run_dir, *, callbacks=(), lr=0.01, **arguments):
         "callbacks": [*(_callback(c, *each) for each in c.callbacks), *asking, *callbacks],
         "run_dir": run_dir,
         "checkpoints": Checkpoints(every=c.save_interval, keep=1, best=best, rollback=rollback),
-        "parallel": c.parallel or "auto",
+        "parallel": _mesh(c) if c.mesh else c.parallel or "auto",
         "compile": c.compile is not None,
         "device": "cpu",
         "progress": False,

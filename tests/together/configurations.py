@@ -11,6 +11,7 @@ WITH_WORKERS = ("Loader", "Mixture", "DataLoader", "sampler", "batch sampler", "
 _ON_IMAGES = {"BlurPool", "ChannelsLast", "ColOut", "CutMix", "CutOut", "ProgressiveResizing", "RandAugment"}
 _ON_IMAGES |= {"SqueezeExcite", "ChannelPruning"}
 _NOT_UNDER_FSDP = {"AdversarialTraining", "ChannelsLast", "MagnitudePruning", "SelectiveBackprop"}
+_MESHES = {2: [(1, 1, 2), None, (2, 1, 1)], 4: [(1, 2, 2), (2, 2, 1), (2, 1, 2)]}
 _CARELESS = 0.04  # How often a choice ignores what is known not to fit, so that refusals are tried too.
 
 
@@ -18,7 +19,7 @@ _CARELESS = 0.04  # How often a choice ignores what is known not to fit, so that
 class Configuration:
     """Plug-ins and schedules are `(class name, arguments)`, and stops are `(step, manner)`.
 
-    A rollback is `(the step that asks for it, the Rollback's arguments)`.
+    A rollback is `(the step that asks for it, the Rollback's arguments)`, and a mesh `(replicate, shard, tensor)`.
     """
 
     seed: int
@@ -50,6 +51,11 @@ class Configuration:
     callbacks: tuple[tuple[str, dict], ...]
     stops: tuple[tuple[int, str], ...]
     rollback: tuple[int, dict] | None
+    mesh: tuple[int, int, int] | None = None
+
+    @property
+    def processes(self):
+        return math.prod(self.mesh) if self.mesh else 2 if self.parallel else 1
 
     @property
     def names(self):
@@ -147,6 +153,8 @@ def draw(seed, *, processes=1, compile=None):
     """The configuration for `seed`. `compile` names a backend."""
     dice = _Dice(f"{seed} {processes} {compile}")
     chosen = {"seed": seed, "compile": compile, "parallel": dice.pick("ddp", "fsdp") if processes > 1 else None}
+    if processes == 4 or chosen["parallel"] == "fsdp":
+        chosen |= {"parallel": "fsdp", "mesh": _MESHES[processes][seed % 3]}
     for stage in (_model, _data, _times, _optimization, _plugins, _rollback):
         chosen |= stage(dice, chosen)
     manners = [
@@ -170,10 +178,11 @@ def _model(dice, chosen):
 
 def _data(dice, chosen):
     loader, samples = dice.pick(*MAP_STYLE, "Loader", "Loader", "list", *UNSIZED), dice.randint(9, 26)
+    on_four = chosen.get("mesh") == (2, 2, 1)
     return {
         "loader": loader,
         "samples": samples,
-        "batch_size": dice.pick(4, 6, 8) if chosen["parallel"] else dice.randint(3, 8),
+        "batch_size": dice.pick(4, 4 if on_four else 6, 8) if chosen["parallel"] else dice.randint(3, 8),
         "drop_last": dice.chance(0.25),
         "workers": dice.pick(0, 0, 0, 0, 0, 1, 2) if loader in WITH_WORKERS else 0,
         "noise": loader != "tensors" and dice.chance(0.6),
@@ -254,5 +263,6 @@ def _unfit(chosen):
         (chosen["loader"] not in MAP_STYLE[:5], {"BatchSizeRamp"}),
         (chosen["eval_interval"] is None, {"AugmentationSchedule", "EarlyStopping"}),
         (chosen["parallel"] == "fsdp", _NOT_UNDER_FSDP),
+        (task == "images" and (chosen.get("mesh") or (1,))[-1] > 1, {"ChunkedLoss"}),  # Only the head can be split.
     ]
     return set().union(*(names for applies, names in reasons if applies))

@@ -45,11 +45,11 @@ def check(c):
         folder = Path(name)
         if c.parallel is None:
             return _check_here(c, folder)[0]
-        (checked, together), _ = run_on(2, _check_here, c, folder, timeout=900)
+        (checked, together), *_ = run_on(c.processes, _check_here, c, folder, timeout=900)
         if together is None or c.loader not in MAP_STYLE:
             return checked
         with _surroundings(c):
-            alone = _gradients(replace(_independent(c), parallel=None), folder / "alone")
+            alone = _gradients(replace(_independent(c), parallel=None, mesh=None), folder / "alone")
         torch.testing.assert_close(together, alone, rtol=1e-3, atol=2e-5, equal_nan=True)
         return [*checked, "the same gradient on one process"]
 

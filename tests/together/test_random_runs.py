@@ -40,7 +40,7 @@ def test_drawn_runs_keep_the_promises_and_few_are_refused(seeds):
 @pytest.mark.parametrize(
     "configuration",
     [
-        pytest.param(replace(draw(0, processes=2), parallel="ddp"), id="ddp"),
+        pytest.param(replace(draw(0, processes=2), parallel="ddp", mesh=None), id="ddp"),
         pytest.param(replace(draw(1, processes=2), parallel="fsdp"), id="fsdp"),
         pytest.param(draw(0, compile="aot_eager"), id="compiled"),
     ],

@@ -7,6 +7,7 @@ from typing import Any
 from stretto import Callback, Checkpoints, NonFiniteError, Phase, Precision, State
 from stretto.callbacks import Profiler
 from stretto.checkpoint.policy import unknown_best
+from stretto.parallel import Mesh
 from stretto.run.feeds import check_saving
 from stretto.state import Logger
 
@@ -35,6 +36,14 @@ class Trial(Callback):
         kept = [each for each in callbacks if not _writes(each)]
         self.arguments = without_run_dir(arguments) | {"audit": "strict", "callbacks": [*kept, self]}
         self._policy = _policy_of(arguments)
+
+    def check_plan(self, state: State) -> None:
+        """One process splits no layers, so the run itself won't look at a mesh's plan."""
+        mesh = self.arguments.get("parallel")
+        if isinstance(mesh, Mesh) and mesh.tensor > 1 and state.world_size == 1:
+            from stretto.parallel.tensor_parallel import choose_styles
+
+            choose_styles(state._saved.models.main, mesh.plan, mesh.tensor)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if self._policy is not None and state._saved.feed is not None:

@@ -37,12 +37,13 @@ class Inspection:
             scores = gather(score_samples(run, phase.objective, inputs.batch))
             with (watch := LayerWatch(set().union(*(each.masks for each in scores)))).on(run.saved.models):
                 losses = passes(phase, inputs)
-        for rank, own in enumerate(scores):
+        for rank, own in run.parallel.topology.per_share(list(enumerate(scores))):
             self.notes += [note for note in own.notes if note not in self.notes]
             for (row, index), score in own.losses.items():
                 earlier = self._samples.get((rank, row, index), 0.0)
                 self._samples[rank, row, index] = None if score is None or earlier is None else earlier + score
-        loss, norms = sum(gather(0.0 if losses.loss is None else float(losses.loss))), _gradient_norms(run)
+        loss = sum(gather(0.0 if losses.loss is None else float(losses.loss))) / run.parallel.topology.peers
+        norms = _gradient_norms(run)
         self.loss, self._norms = self.loss + loss, self._norms | norms
         if self.finding is None:
             found = [each for pair in gather((watch.forward, watch.backward)) for each in pair if each is not None]

@@ -68,7 +68,7 @@ class _Deferring(Wrapper):
         if any(is_sharded(each) for each in self.module.parameters()):
             raise ConfigError(
                 "ChunkedLoss needs the head's weights when the loss is taken, but FSDP has sharded them again by then. "
-                "Pass parallel=FSDP(blocks=...) with blocks that leave the head out."
+                "Pass parallel=FSDP(blocks=...) with blocks that leave the head out, and leave it out of a Mesh's plan."
             )
         # With a cached cast of the weights, the chunks' gradients would be added up in half precision.
         with torch.autocast(rows.device.type, dtype, enabled=dtype is not None, cache_enabled=False):

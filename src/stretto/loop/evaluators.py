@@ -25,7 +25,7 @@ def run_evaluators(run: Run, interruptible: bool) -> dict[str, float]:
     for name, evaluator in run.settings.evaluators.items():
         if interruptible and any(parallel.channel.exchange([run.around.requests.signal])[0]):
             raise Interrupted
-        seed = derive_seed(run.settings.seed, f"evaluator {name}", parallel.topology.data_rank)
+        seed = derive_seed(run.settings.seed, f"evaluator {name}", parallel.topology.rank)
         run.current.samples = 1
         run.stall.advance()
         with (

@@ -1,11 +1,9 @@
 """A mesh of processes: replicas, each sharded by torch's FSDP2, with layers that may be split as well."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,14 +13,16 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from stretto.errors import ConfigError
 from stretto.modules import entry_points
+from stretto.parallel import plan_checks
 from stretto.parallel.allocating import allocate
+from stretto.parallel.blocks import choose_blocks
 from stretto.parallel.channel import Channel
 from stretto.parallel.fsdp_state import end_forward
 from stretto.parallel.gather_precision import GatherPrecision, passes_ended
 from stretto.parallel.gathering import GatheringMethod, gathered, is_gathered
 from stretto.parallel.group import Grouped, device_group, process_count
-from stretto.parallel.options import Blocks, Mesh, mesh_shape
-from stretto.parallel.shards import is_sharded, local
+from stretto.parallel.options import Mesh, mesh_shape
+from stretto.parallel.shards import is_sharded
 from stretto.parallel.strategy import Topology
 from stretto.parallel.tensor_parallel import choose_styles, split
 from stretto.parallel.usage import Usage
@@ -65,6 +65,7 @@ class Sharded(Grouped):
         self.topology = Topology(rank, size, data_rank=rank // peers, data_size=size // peers)
         self._options = options
         self._sizes = {name: size for name, size in self.mesh_shape.items() if size > 1 or name == "shard"}
+        self._split: plan_checks.SplitLayers = {}
         self._unsplit: dict[str, Tensor] = {}
         self._steps = 0
         self._units: list[Any] = []
@@ -76,13 +77,13 @@ class Sharded(Grouped):
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
         before = _named_parameters(modules)
         _check_can_shard(before, modules.get("<loss>"), self._sizes)
-        mesh = self._make_mesh()
+        self._mesh = self._make_mesh()
         self._equalise(modules)
         for prefix, module in modules.items():
             if prefix == "<loss>":
                 super().place({prefix: module})
             else:
-                self._shard(module, mesh, is_main=not prefix)
+                self._shard(module, prefix)
         self._units = [each for root in modules.values() for each in root.modules() if isinstance(each, FSDPModule)]
         self.release()
         after = _named_parameters(modules)
@@ -99,13 +100,16 @@ class Sharded(Grouped):
         self._failures.add(groups if self.device.type == "cpu" else [])
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(self._sizes))
 
-    def _shard(self, model: nn.Module, mesh: DeviceMesh, is_main: bool) -> None:
+    def _shard(self, model: nn.Module, prefix: str) -> None:
         """Each module that can be called from outside is a root of FSDP's."""
+        mesh, is_main = self._mesh, not prefix
         roots, blocks = list(dict.fromkeys(entry_points(model))), choose_blocks(model, self._options.blocks, is_main)
         if (peers := self.topology.peers) > 1:
             if not any(map(is_sharded, model.parameters())):
                 styles = choose_styles(model, self._options.plan, peers, is_main)
                 split(model, styles, mesh["tensor"], self.device, blocks)
+                for name, style in styles.items():
+                    self._split[f"{prefix}.{name}".lstrip(".")] = model.get_submodule(name), style
             mesh = mesh[tuple(self._sizes)[:-1]]
         holders = Counter(each for root in roots for each in root.parameters())
         # A scalar has no rows to cut, and no one root could gather what belongs to none or to several.
@@ -144,7 +148,9 @@ class Sharded(Grouped):
         self._wait_for_pass()
         self._accumulates = False
         self.release()  # A root that no gradient has reached, such as a teacher, is still gathered.
-        self._check_peers_agree()
+        self._steps += 1
+        if self._unsplit and self._steps.bit_count() == 1:  # In steps 1, 2, 4 and so on.
+            plan_checks.check_gradients(self._unsplit, self.channel, self.topology.peers)
         self._average_whole_gradients()
         self._usage.drop_unused(self.total, self.device)
 
@@ -156,24 +162,9 @@ class Sharded(Grouped):
         if self._accumulates:
             torch.get_device_module(self.device).synchronize(self.device)
 
-    def _check_peers_agree(self) -> None:
-        """In steps 1, 2, 4 and so on: what the plan doesn't split must get one gradient, or its copies drift apart."""
-        self._steps += 1
-        if not self._unsplit or self._steps.bit_count() > 1:
-            return
-        gradients = [None if each.grad is None else local(each.grad) for each in self._unsplit.values()]
-        norms = self.channel.exchange([0 if each is None else each.float().norm().item() for each in gradients])
-        # A gradient that is zero but for rounding may differ by any factor.
-        noise, peers = 1e-6 * max(filter(math.isfinite, (0, *map(max, norms)))), self.topology.peers
-        for name, row in zip(self._unsplit, norms, strict=True):
-            for rank, norm in enumerate(row):
-                if 0.01 * norm + noise < abs(norm - row[rank - rank % peers]) < math.inf:
-                    raise ConfigError(
-                        f"{name} is not split, but processes that take the same data got different gradients for it. "
-                        "If it works on a 'colwise' layer's output, give it the style "
-                        "'replicated_with_grad_allreduce' in Mesh's plan. Otherwise, look for code that depends on "
-                        "the rank or on a generator of its own."
-                    )
+    def check_plan(self, run_pass: Callable[[], None]) -> None:
+        if self._split:
+            plan_checks.check_outputs(self._split, self._mesh["tensor"], self.device, self.channel, run_pass)
 
     def _average_whole_gradients(self) -> None:
         """Do for the parameters that every process holds whole what FSDP does for the rest."""
@@ -225,43 +216,6 @@ def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
         each: name for prefix, root in reversed(list(modules.items())) for name, each in root.named_parameters(prefix)
     }
     return {name: each for each, name in names.items()}
-
-
-def choose_blocks(model: nn.Module, blocks: Blocks | None, must_match: bool = True) -> list[nn.Module]:
-    """The modules to shard apart from the root. One that shares a parameter with the outside is left to the root."""
-    if blocks is None:
-        chosen = list(_repeated_layers(model))
-    elif callable(blocks) and not isinstance(blocks, type):
-        chosen = [module for module in model.modules() if blocks(module)]
-    else:
-        kinds = (blocks,) if isinstance(blocks, type) else tuple(blocks)
-        if not all(isinstance(kind, type) for kind in kinds):
-            raise ConfigError(f"FSDP(blocks={blocks!r}) takes module classes, or a function module -> bool.")
-        chosen = [module for module in model.modules() if isinstance(module, kinds)]
-    if not chosen and not must_match:  # A companion may be of another kind than the model.
-        chosen = list(_repeated_layers(model))
-    elif blocks is not None and not chosen:
-        raise ConfigError(f"FSDP(blocks={blocks!r}) matches no module of the model. Name one of its layer classes.")
-    everywhere = _uses(model)
-    return [
-        module
-        for module in dict.fromkeys(chosen)
-        if module is not model and (uses := _uses(module)) and all(everywhere[key] == n for key, n in uses.items())
-    ]
-
-
-def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
-    members = list(module.children())
-    is_stack = isinstance(module, (nn.ModuleList, nn.Sequential))
-    for member, following in zip_longest(members, members[1:]):
-        if not is_stack or isinstance(member, (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)):
-            yield from _repeated_layers(member)
-        elif not getattr(following, "inplace", False):  # Writing to a block's output can undo FSDP's hook on it.
-            yield member
-
-
-def _uses(module: nn.Module) -> Counter[int]:
-    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def _mesh_sizes(parameter: Any) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """What the loop asks of a way to spread a model over processes. The base class is the way for one process."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
@@ -73,6 +73,9 @@ class Strategy:
             allocate(module, self.device)
             module.to(self.device)
         return {}
+
+    def check_plan(self, run_pass: Callable[[], None]) -> None:
+        """Raise if split layers change the model. `run_pass` must leave no trace, and draw alike each time."""
 
     def begin_phase(self, name: str | None) -> None:
         """Each phase trains parameters of its own."""

@@ -62,9 +62,9 @@ def choose_styles(model: nn.Module, plan: Mapping[str, Any] | None, size: int, i
     for name, style in styles.items():
         if isinstance(style, (ColwiseParallel, RowwiseParallel)):
             _check_layer(model, name, style, size, uses)
-    if any(map(_opens, styles.values())) and not any(map(_closes, styles.values())):
+    if any(map(opens, styles.values())) and not any(map(closes, styles.values())):
         raise ConfigError(
-            f"The plan leaves each process a part of {next(n for n in styles if _opens(styles[n]))}'s output, and no "
+            f"The plan leaves each process a part of {next(n for n in styles if opens(styles[n]))}'s output, and no "
             "layer joins them. Make the next layer 'rowwise', or this one 'colwise_gather_output'."
         )
     return styles
@@ -109,21 +109,21 @@ def _check_layer(model: nn.Module, name: str, style: Any, size: int, uses: Mappi
         raise ConfigError(f"The plan splits {name}, a {kind}, but only a plain Linear or Embedding can be. {_REMEDY}")
     if any(uses[each] > 1 for each in layer.parameters()):
         raise ConfigError(f"The plan splits {name}, whose weight is tied to another's. {_REMEDY}")
-    if not (_opens(style) or _closes(style)):
+    if not (opens(style) or closes(style)):
         return
-    width = layer.weight.shape[0 if isinstance(layer, nn.Linear) and _opens(style) else 1]
+    width = layer.weight.shape[0 if isinstance(layer, nn.Linear) and opens(style) else 1]
     head = getattr(model.get_submodule(name.rpartition(".")[0]), "head_dim", None)
     count, what = (width // head, "head(s)") if isinstance(head, int) and not width % head else (width, "features")
     if count % size:
         raise ConfigError(f"{name} has {count} {what}, which {size} processes can't share. Choose a tensor= that can.")
 
 
-def _opens(style: Any) -> bool:
+def opens(style: Any) -> bool:
     """Whether each process goes on with its own part of the layer's output features."""
     return isinstance(style, ColwiseParallel) and style.use_local_output and style.output_layouts[0].is_shard()
 
 
-def _closes(style: Any) -> bool:
+def closes(style: Any) -> bool:
     return isinstance(style, RowwiseParallel) and style.input_layouts[0].is_shard()
 
 
@@ -131,19 +131,23 @@ def split(
     model: nn.Module, styles: Styles, mesh: DeviceMesh, device: torch.device, blocks: Container[nn.Module]
 ) -> None:
     """The processes must hold the same weights already."""
-    draws, ends = _OwnDraws(mesh.get_local_rank(), device), [name for name in styles if _closes(styles[name])]
+    draws, ends = _OwnDraws(mesh.get_local_rank(), device), [name for name in styles if closes(styles[name])]
     enter, leave = torch.compiler.disable(draws.enter), torch.compiler.disable(draws.leave)
     with splitting(model):
         for name, style in styles.items():
-            layer = parallelize_module(model.get_submodule(name), mesh, style, src_data_rank=None)
-            if _opens(style):
+            layer = model.get_submodule(name)
+            trained = [each.requires_grad for each in layer.parameters()]
+            parallelize_module(layer, mesh, style, src_data_rank=None)
+            for each, was_trained in zip(layer.parameters(), trained, strict=True):  # Some styles thaw them.
+                each.requires_grad_(was_trained)
+            if opens(style):
                 layer.register_forward_hook(enter)
-            elif _closes(style):
+            elif closes(style):
                 layer.register_forward_pre_hook(leave)
             if layer in blocks:  # Its output is a view, from which FSDP's hook is easily lost.
                 layer.register_forward_hook(lambda _layer, _inputs, output: tree_map_only(Tensor, Tensor.clone, output))
         # A pass can end between the two layers: by an error, or as activation checkpointing stops early.
-        for holder in {_holder(model, name, ends) for name in styles if _opens(styles[name])}:
+        for holder in {_holder(model, name, ends) for name in styles if opens(styles[name])}:
             holder.register_forward_hook(leave, always_call=True)
 
 
@@ -164,10 +168,7 @@ class _OwnDraws:
     """
 
     def __init__(self, rank: int, device: torch.device) -> None:
-        self._rank = rank
-        self._generator = torch.default_generator
-        if device.type == "cuda":
-            self._generator = torch.cuda.default_generators[device.index]
+        self._rank, self._generator = rank, generator_of(device)
         self._states: tuple[Tensor, Tensor] | None = None
 
     def enter(self, *_: object) -> None:
@@ -182,6 +183,10 @@ class _OwnDraws:
                 self._generator.set_state(shared)
             else:  # Move on, or the next such stretch would draw the same.
                 self._generator.manual_seed(_seed(shared, 0))
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 def _seed(state: Tensor, stream: int) -> int:

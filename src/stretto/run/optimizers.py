@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -108,3 +109,27 @@ def move_state(optimizers: tuple[Optimizer, ...]) -> None:
         )
         if any(stranded):
             optimizer.load_state_dict(optimizer.state_dict())
+
+
+def drop_meta_state(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            for key in [key for key, each in state.items() if isinstance(each, Tensor) and each.is_meta]:
+                if type(optimizer) is not torch.optim.Adagrad:
+                    kind = type(optimizer).__name__
+                    raise ConfigError(
+                        f"{kind} made its state {key!r} on the meta device, so it has no values. Pass "
+                        f"optimizers=lambda model: {kind}(model.parameters(), ...)."
+                    )
+                state[key] = None
+
+
+def remake_adagrad_state(optimizers: Sequence[Optimizer]) -> None:
+    """Of torch's optimizers it alone makes its state as it is built."""
+    for optimizer in (each for each in optimizers if type(each) is torch.optim.Adagrad):
+        start = optimizer.defaults["initial_accumulator_value"]
+        for parameter, state in optimizer.state.items():
+            if state["sum"] is None:
+                state["sum"] = torch.full_like(parameter, complex(start, start) if parameter.is_complex() else start)
+            if state["step"] is None:
+                state["step"] = torch.zeros((), device=parameter.device if optimizer.defaults["fused"] else "cpu")

@@ -54,8 +54,8 @@ class GradientCache:
         losses = LossSums(objective.counting, None, self.saved.clock)
         parts = losses.add(loss, Microbatch(None, whole.samples, {WHOLE: Terms(whole.samples, stated=True)}))
 
-        # All have taken the whole loss, so only one logs it, and passes on the gradient of the loss's own weights.
-        leads = parallel.channel.rank == parallel.leader
+        # All have taken the whole loss, so only one share logs it, and passes on the gradient of the loss's weights.
+        leads = parallel.topology.data_rank == parallel.leader // parallel.topology.peers
         weights = [
             each for each in self.gate.parameters.values() if each.requires_grad and leads and not is_sharded(each)
         ]

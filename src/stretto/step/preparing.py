@@ -37,7 +37,7 @@ class Preparer:
         objective, counting = phase.objective, phase.objective.counting
         source, parts = self.source, self.saved.grad_accum
         whole = None if batch is None else source.portion(batch, objective)
-        if whole is not None and parts == 1 and self.parallel.topology.data_size == 1:
+        if whole is not None and parts == 1 and self.parallel.channel.size == 1:
             if not counting.settled and not phase.calls.watch_next(batch):
                 self._learn(objective, [whole])
             terms = None if phase.calls.is_watching else counting.count(whole.host, whole.samples)
@@ -48,6 +48,7 @@ class Preparer:
         if not counting.settled and (earlier is None or self.parallel.channel.size == 1):
             self._learn(objective, portions)
         if earlier is None:
+            self.check.layers(objective, [each.batch for each in portions])
             self.check.before_step(split, whole, len(portions), source.drawn_samples)
         inputs = self._counted(objective, portions, None if self.parallel.channel.size == 1 else earlier)
         return inputs._replace(batch=batch)

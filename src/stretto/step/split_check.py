@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,6 +70,25 @@ class SplitCheck:
         self._evaluations, self._evaluated = Growing(), 0
         self._is_first_batch, self._microbatches = True, 0
         self._warned: set[str] = set()
+        self._with_checked_plan: set[Objective] = set()
+
+    def layers(self, objective: Objective, batches: list[Any]) -> None:
+        """Once for each objective, try the layers that a mesh has split on one of these microbatches."""
+        trials = self._trials
+
+        def attempt(batch: Any) -> None:
+            with suppress(Exception):  # There may be no loss in eval mode, and a real fault comes up again in the step.
+                trials.loss(objective, batch)
+
+        def run_pass() -> None:
+            with trials.traceless(seed=0, shaped=trials.needs.algorithms):
+                for module in self._saved.models.main.modules():
+                    module.training = False
+                trials.on_each(batches[:1], attempt, attempt)
+
+        if self._enabled and objective not in self._with_checked_plan:
+            self._with_checked_plan.add(objective)
+            trials.parallel.check_plan(run_pass)
 
     def before_step(self, split: Splitter, whole: Portion | None, parts: int, drawn: int | None) -> None:
         """Check a batch that was cut into `parts`, and of which the loader made `drawn` samples, if that is known."""

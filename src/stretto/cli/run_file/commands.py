@@ -74,6 +74,7 @@ def check(run_file: RunFile, overrides: Overrides = None) -> None:
         builder = Builder(document, problems)
         trial = Trial(builder.arguments())
         trainer = builder.trainer(trial.arguments)
+        trial.check_plan(trainer.state)
         print(trainer.explain(), end="\n\n", flush=True)
         trainer.fit()
     print(f"\n{run_file} works: {trial.verdict(trainer.state)}")

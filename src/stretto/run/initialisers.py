@@ -1,0 +1,156 @@
+"""Calls the initialisers of a model that was built on the meta device, so that the layout changes no value."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from stretto.checkpoint.pretrained import is_pretrained, own_class
+from stretto.errors import ConfigError, noting
+from stretto.models import Models
+from stretto.modules import plain_name, uncompiled
+from stretto.parallel import Strategy
+from stretto.run.settings import Settings
+from stretto.run.whole_tensors import WholeTensors, make_blank
+from stretto.seeding import GlobalGenerators, derive_seed
+
+_Initialiser = Callable[[nn.Module], object]
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a tensor. Sharding puts another tensor there."""
+
+    name: str
+    module: nn.Module
+    key: str
+
+    @property
+    def holder(self) -> dict[str, Any]:
+        return self.module._parameters if self.key in self.module._parameters else self.module._buffers
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.holder[self.key]  # type: ignore[no-any-return]
+
+
+def slots_of(root: nn.Module, prefix: str = "") -> Iterator[Slot]:
+    for path, module in root.named_modules(prefix=prefix):
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                yield Slot(plain_name(f"{path}.{key}".lstrip(".")), module, key)
+
+
+def meta_attributes(models: Models) -> Iterator[tuple[str, nn.Module, str]]:
+    """Those that are neither parameters nor buffers. One that is computed from parameters is made again in a pass."""
+    for prefix, root in models.items():
+        for path, module in root.named_modules(prefix=prefix):
+            for key, value in vars(module).items():
+                if any(isinstance(each, Tensor) and each.is_meta and each.is_leaf for each in tree_leaves(value)):
+                    yield path, module, key
+
+
+@torch.no_grad()
+def initialise(
+    settings: Settings, parallel: Strategy, empty: set[Tensor], wanted: list[Slot], loaded: bool, blank: int
+) -> None:
+    """As building the model and then `model.apply(init)` would, but with a seed for each call.
+
+    The `empty` tensors begin as the `blank` byte. If the rest are to be `loaded`, only the modules round the `wanted`
+    ones are called.
+    """
+    models, init = Models(settings.model, settings.loss, settings.companions), settings.init
+    everything = {slot.tensor for root in models.values() for slot in slots_of(root)}
+    given = everything - empty
+    # Nothing trains a companion, so its own random weights are never the ones that were meant.
+    frozen = {each for root in models.companions.values() for each in root.parameters()}
+    owners = {slot.module for slot in wanted} | {module for _, module, _ in meta_attributes(models)}
+    members = [each for prefix, root in models.items() for each in _children_first(root, prefix)]
+    if loaded:
+        inside = {member for owner in owners for member in owner.modules()}
+        members = [each for each in members if each.module in inside or not owners.isdisjoint(each.module.modules())]
+    for tensor in empty:
+        make_blank(tensor, blank)
+    wholes = WholeTensors(everything, given, parallel, blank)
+    generators = GlobalGenerators(parallel.device)
+
+    def call(initialiser: _Initialiser, member: _Member, protected: Collection[Tensor], purpose: str) -> None:
+        seed = derive_seed(settings.seed, purpose, member.name)
+        before = [(slot, slot.tensor) for slot in slots_of(member.module, member.name)]
+        note = noting(f"Raised while initialising {member.name or 'the model'}, which is on the meta device.")
+        with note, generators.seeded(seed), wholes.writing(protected):
+            try:
+                initialiser(member.module)
+            finally:
+                _adopt_assigned(before, everything)
+
+    with _own_classes([module for root in models.values() for module in root.modules()]):
+        kept = given | frozen
+        for member in members:
+            # A tied weight is drawn by the first module that holds it.
+            tied = {each for each in member.module.parameters(recurse=False) if wholes.is_used(each)} - kept
+            call(member.reset, member, kept | tied if tied else kept, "reset")
+        for member in members if init is not None else ():
+            call(init, member, given, "init")  # type: ignore[arg-type]
+    wholes.flush()
+
+
+class _Member(NamedTuple):
+    """A module, and its own initialiser."""
+
+    name: str
+    module: nn.Module
+    reset: _Initialiser
+
+
+def _children_first(root: nn.Module, prefix: str) -> Iterator[_Member]:
+    seen = set()
+
+    def visit(module: nn.Module, name: str, pretrained: Any, in_adapter: bool) -> Iterator[_Member]:
+        if (module := uncompiled(module)) in seen:
+            return
+        seen.add(module)
+        if is_pretrained(module) and hasattr(type(module), "_init_weights"):
+            pretrained = module
+        # PEFT fills its layers as it makes them, and not as their classes would: half of a LoRA starts at zero.
+        adapters = getattr(type(module), "adapter_layer_names", ())
+        for key, child in module.named_children():
+            yield from visit(child, f"{name}.{key}".lstrip("."), pretrained, in_adapter or key in adapters)
+
+        def reset(module: nn.Module) -> None:
+            for method in () if in_adapter else ("reset_parameters", "_reset_parameters"):
+                if hasattr(type(module), method):
+                    getattr(module, method)()
+                    break
+            if pretrained is not None and not in_adapter:
+                pretrained._init_weights(module)
+
+        yield _Member(name, module, reset)
+
+    return visit(root, prefix, None, False)
+
+
+def _adopt_assigned(before: list[tuple[Slot, Tensor]], known: Collection[Tensor]) -> None:
+    """Take the values of what an initialiser has assigned, into the tensors that FSDP and the optimizers hold."""
+    for slot, tensor in before:
+        if (assigned := slot.holder.get(slot.key)) is not tensor:
+            setattr(slot.module, slot.key, tensor)
+            if assigned is None or assigned in known or assigned.is_meta or assigned.shape != tensor.shape:
+                raise ConfigError(
+                    f"An initialiser removed, tied or reshaped {slot.name}, or left it on the meta device. It may only "
+                    "give it values: do the rest where the model is built."
+                )
+            tensor.copy_(assigned)
+
+
+@contextmanager
+def _own_classes(modules: list[nn.Module]) -> Iterator[None]:
+    """FSDP subclasses its blocks, for which `type(module) is nn.Linear` would hold on some meshes and not on others."""
+    with ExitStack() as held:
+        for module in modules:
+            if uncompiled(module) is module and (kind := own_class(module)) is not type(module):
+                held.callback(setattr, module, "__class__", type(module))
+                module.__class__ = kind
+        yield
