@@ -65,6 +65,14 @@ def test_packing_keeps_every_document_whole_and_cuts_only_the_long():
         Packed(["some text"], 4)
 
 
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks"])
+def test_packing_trains_only_on_what_a_mask_leaves(mask):
+    document = {"input_ids": np.arange(5, 9, dtype="uint16"), mask: [0, 0, 1, 1]}
+    assert Packed([document], 4)[0]["labels"].tolist() == [-100, -100, 7, 8]
+    with pytest.raises(DataError, match=mask):
+        Packed([document | {mask: [1]}], 4)
+
+
 def source(number, length):
     inputs = torch.zeros(length, 6)
     inputs[:, 0], inputs[:, 1] = number, torch.arange(length)

@@ -13,6 +13,8 @@ from stretto.arguments import count
 from stretto.errors import ConfigError, DataError
 
 _IGNORED = -100
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
+_BESIDE_IDS = ("labels", "attention_mask", *_LOSS_MASKS)
 _Array = np.ndarray[Any, Any]
 
 
@@ -24,7 +26,8 @@ class Packed(Dataset[dict[str, Tensor]]):
     padded documents. The rows are filled by best fit, longest document first, and are held in memory.
 
     Args:
-        documents: Sequences of token ids, or dicts with `input_ids` and perhaps `labels` and an `attention_mask`. One
+        documents: Sequences of token ids, or dicts with `input_ids` and perhaps `labels` and an `attention_mask`.
+            Where a `completion_mask` or a chat template's `assistant_masks` is 0, the token is not trained on. One
             that is longer than `length` is cut into pieces, each of which counts as a document.
         length: Tokens in a row.
 
@@ -72,18 +75,21 @@ def _checked(document: Any, number: int) -> tuple[_Array, _Array]:
     """A document's ids and labels, without its padding."""
     fields = document if isinstance(document, Mapping) else {"input_ids": document}
     ids = np.asarray(fields.get("input_ids"))
-    labels, mask = np.asarray(fields.get("labels", ids)), fields.get("attention_mask")
+    beside = {name: np.asarray(fields[name]) for name in _BESIDE_IDS if fields.get(name) is not None}
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise DataError(
             f"Document {number} of Packed is {document!r:.60}, not a flat sequence of token ids or a dict with "
             "input_ids. Tokenize the texts first."
         )
-    if labels.shape != ids.shape or (mask is not None and np.shape(mask) != ids.shape):
+    if misfits := [name for name, each in beside.items() if each.shape != ids.shape]:
         raise DataError(
-            f"Document {number} of Packed has {len(ids)} input_ids, but its labels or attention_mask have another "
-            "shape. Give one for each token, unshifted, or leave them out."
+            f"Document {number} of Packed has {len(ids)} input_ids, but another shape of {' and '.join(misfits)}. "
+            "Give one for each token, unshifted, or leave them out."
         )
-    kept = slice(None) if mask is None else np.asarray(mask) != 0
+    labels = beside.get("labels", ids)
+    for name in beside.keys() & _LOSS_MASKS:
+        labels = np.where(beside[name], labels.astype(np.int32), _IGNORED)
+    kept = beside["attention_mask"] != 0 if "attention_mask" in beside else slice(None)
     return ids[kept], labels[kept]
 
 
