@@ -73,6 +73,17 @@ def test_packing_trains_only_on_what_a_mask_leaves(mask):
         Packed([document | {mask: [1]}], 4)
 
 
+def test_packed_rows_keep_their_positions_beside_token_files_whichever_comes_first(tmp_path):
+    np.arange(1, 6, dtype="uint16").tofile(path := tmp_path / "a.bin")
+    for name in "az":
+        sources, weights = {"m": Packed([[7, 8], [5, 6]], 4), name: TokenFiles(path, 4, pairs=False)}, {"m": 1, name: 1}
+        batch = next(iter(Loader(Mixture(sources, weights), 2)))
+        assert batch["position_ids"][batch["input_ids"][:, 0].argsort()].tolist() == [[0, 1, 2, 3], [0, 1, 0, 1]]
+        for other in (TokenFiles(path, 4), [{**sources["m"][0], "attention_mask": torch.ones(4)}]):
+            with pytest.raises(DataError, match="Only some"):
+                next(iter(Loader(Mixture(sources | {name: other}, weights), 2)))
+
+
 def source(number, length):
     inputs = torch.zeros(length, 6)
     inputs[:, 0], inputs[:, 1] = number, torch.arange(length)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from stretto.arguments import is_number
@@ -63,17 +64,34 @@ class Mixture(Dataset[Any]):
 
     def __getitems__(self, keys: Sequence[Key]) -> list[Any]:
         if type(self).__getitem__ is not Mixture.__getitem__:  # A subclass's own must not be bypassed.
-            return [self[key] for key in keys]
+            return _with_positions([self[key] for key in keys])
         rows: dict[str, list[int]] = {}
         for name, row in keys:
             rows.setdefault(name, []).append(row)
         samples = {name: iter(read_samples(self.sources[name], each)) for name, each in rows.items()}
-        return [next(samples[name]) for name, _ in keys]
+        return _with_positions([next(samples[name]) for name, _ in keys])
+
+
+def _with_positions(samples: list[Any]) -> list[Any]:
+    """Beside packed rows, any other row of tokens is one document."""
+    if not any(isinstance(each, Mapping) and "position_ids" in each for each in samples):
+        return samples
+    return [
+        {**each, "position_ids": torch.arange(len(each["input_ids"]))}
+        if isinstance(each, Mapping) and "input_ids" in each and "position_ids" not in each
+        else each
+        for each in samples
+    ]
 
 
 def collate_alike(samples: list[Any]) -> Any:
     """`default_collate` goes by the first sample's fields, and would drop those that only another source has."""
     fields = [set(sample) for sample in samples if isinstance(sample, Mapping)]
+    if 0 < len(fields) < len(samples):
+        raise DataError(
+            "Only some of the Mixture's samples are dicts, so they can't be collated. Give every source the same "
+            "fields. TokenFiles gives dicts with pairs=False."
+        )
     if fields and (partial := set.union(*fields) - set.intersection(*fields)):
         raise DataError(
             f"Only some of the Mixture's samples have {', '.join(sorted(map(repr, partial)))}, so they can't be "
