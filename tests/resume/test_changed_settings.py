@@ -6,7 +6,9 @@ from torch import nn
 from torch.optim import SGD, AdamW, lr_scheduler
 
 from stretto import Chain, CheckpointError, Checkpoints, ComposableScheduler, Loader, Trainer
-from stretto.algorithms import GradientClipping
+from stretto.algorithms import GradientClipping, HyperparameterSchedule
+from stretto.reporting.describe import plain
+from stretto.run.description import differences
 from stretto.schedules import Cosine, Linear
 from tests.checkpoint.runs import facts, folder, saved_steps
 from tests.resume.workload import Augmented, Jitter, logged, make_run, stop_after
@@ -67,6 +69,17 @@ def test_a_new_key_inside_an_algorithms_argument_is_a_change(tmp_path, before, a
     make(before).fit()
     with pytest.raises(CheckpointError, match=r"Jitter.size.\w+: was \(none\)"):
         make(after)
+
+
+def test_a_schedule_among_the_arguments_is_compared_by_its_own(tmp_path):
+    def make(final):
+        return make_trainer(algorithms=[HyperparameterSchedule(schedule=Cosine(final))], run_dir=tmp_path)
+
+    make(0.1).fit()
+    assert make(0.1).state.step == 4
+    with pytest.raises(CheckpointError, match=r"schedule.final: was 0.1, is now 0.5"):
+        make(0.5)
+    assert not list(differences("Cosine", plain(Cosine()))) and list(differences("Linear", plain(Cosine())))
 
 
 def test_moving_a_parameter_to_another_group_is_a_change(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stretto.schedules import ComposableScheduler
+from stretto.schedules import ComposableScheduler, Schedule
 from stretto.schedules.torch_schedulers import arguments_of
 from stretto.state import Algorithm
 from stretto.time import Time
@@ -40,6 +40,8 @@ def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
         return {"class": type(value).__name__, **plain(fields)}
+    if isinstance(value, Schedule):
+        return {"class": type(value).__name__, **{key: plain(x) for key, x in vars(value).items() if key[0] != "_"}}
     if inspect.isroutine(value) or isinstance(value, type):
         return value.__name__
     return str(value) if type(value).__module__ in ("datetime", "pathlib", "torch") else type(value).__name__

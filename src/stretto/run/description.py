@@ -93,6 +93,8 @@ def differences(first: Any, second: Any, path: Path = ()) -> Iterator[tuple[Path
     elif isinstance(first, list) and isinstance(second, list):
         for index, (one, other) in enumerate(zip_longest(first, second, fillvalue=ABSENT)):
             yield from differences(one, other, (*path, index))
+    elif isinstance(second, dict) and second.get("class", ABSENT) == first != ABSENT:
+        return  # Format 1 knew a schedule among the arguments only by its class.
     elif first != second:
         yield path, first, second
 
