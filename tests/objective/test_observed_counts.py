@@ -131,6 +131,15 @@ def test_and_that_term_is_logged_and_evaluated(tmp_path):
     assert metrics_lines(tmp_path)[0]["train/loss"] == pytest.approx(right)
 
 
+def test_only_a_run_of_batches_with_nothing_to_learn_from_is_warned_of(recwarn):
+    empty = [(samples(8)[0], torch.full((8,), -100))]
+    make_trainer(train_dataloader=[*empty * 9, samples(8), *empty * 9]).fit()
+    make_trainer(train_dataloader=empty * 11, loss=lambda o, t: o.square().mean()).fit()
+    assert not recwarn
+    make_trainer(train_dataloader=empty * 21).fit()
+    assert ["no terms in 10 steps" in str(each.message) for each in recwarn] == [True]
+
+
 def test_a_count_of_zero_that_the_user_gives_does_cancel():
     model, spec = mlp(), BatchSpec(count_terms=lambda batch: 0)
     assert_same_bits(one_step(model, samples(8), batch_spec=spec)[0], model)

@@ -17,9 +17,10 @@ from stretto.parallel import Strategy
 from stretto.reporting.history import MEDIA_KEY
 from stretto.reporting.media import MediaFiles
 from stretto.state import Logger, RunState
-from stretto.state.logger import Logged, MeanSums, merged
+from stretto.state.logger import Logged, MeanSums, merged, terms_of
 
 MOST_DISCARDED_IN_A_ROW = 50
+_MOST_EMPTY_IN_A_ROW = 10
 _SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row")
 
 
@@ -68,6 +69,7 @@ class TrainingLog:
         self._total_discarded = 0
         self._in_a_row: dict[str, int] = {}
         self._most_in_a_row = 0
+        self._empty_in_a_row: dict[str, int] = {}
 
     def add_step(
         self,
@@ -209,6 +211,7 @@ class TrainingLog:
             total = sum(each.loss for each in alike) / self._topology.peers  # Any one of them may have met a NaN.
             loss = Logged(f"{_prefix(step.phase)}loss", total, step.terms, step.samples)
             self._add([loss, *(mean for each in (step, *others) for mean in each.means)], step.discarded)
+            self._watch_for_no_terms(step, loss)
             if self._observe is not None:
                 self._observe(step.number, step.phase, float(loss.value) if step.terms else None, step.non_finite)
         self._add([mean for _, _, later, _ in everyone for mean in later], discarded=False)
@@ -240,6 +243,22 @@ class TrainingLog:
         if step.discarded and step.number not in self._discarded[-1:]:
             self._total_discarded += 1
             self._discarded.append(step.number)
+
+    def _watch_for_no_terms(self, step: _Step, loss: Logged) -> None:
+        """A batch without labels is ordinary, but a run of them trains on nothing. It is warned of once."""
+        before = self._empty_in_a_row.get(step.phase, 0)
+        if step.discarded or before == _MOST_EMPTY_IN_A_ROW:
+            return
+        in_a_row = 0 if terms_of(float(loss.value), step.terms, step.samples) else before + 1
+        self._empty_in_a_row[step.phase] = in_a_row
+        if in_a_row == _MOST_EMPTY_IN_A_ROW and not self._channel.rank:
+            warnings.warn(
+                f"{loss.name} had no terms in {in_a_row} steps in a row, up to step {step.number}, so nothing was "
+                "learnt from their data. Check that the labels are not all ignored, as when truncation cuts off every "
+                "answer, and any count that you give.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _optimization(self) -> dict[str, float | Tensor]:
         """The first group's rate as `lr`, each group's if there are several, and the loss scale."""
