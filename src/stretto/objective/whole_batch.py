@@ -98,5 +98,6 @@ def _join(nodes: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
 def _cannot_join(name: str, reason: str) -> DataError:
     return DataError(
         f"loss_over=\"batch\" can't join the microbatches' {name}, because {reason}. Give tensors with a row for each "
-        "sample, and the same sizes otherwise, or single numbers. Compare the samples with each other in the loss."
+        "sample, and the same sizes otherwise, or single numbers with no dimension: squeeze() a temperature. "
+        "Compare the samples with each other in the loss."
     )

@@ -138,7 +138,8 @@ def _check_can_allocate(slots: list[Slot]) -> None:
         if first.tensor is not slot.tensor:
             raise ConfigError(
                 f"{slot.name} shares its memory with {first.name}, which can't be kept from the meta device. Tie them "
-                "by assigning one tensor to both, as in head.weight = embedding.weight, or clone one."
+                "by assigning one tensor to both, as in head.weight = embedding.weight, or clone one. Accelerate's "
+                'init_empty_weights undoes such ties: call tie_weights() after it, or use torch.device("meta").'
             )
 
 

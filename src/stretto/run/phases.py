@@ -95,8 +95,8 @@ def settle_companions(companions: Mapping[str, nn.Module], model: nn.Module, opt
         for part, each in (*companion.named_modules(), *companion.named_parameters(), *companion.named_buffers()):
             if id(each) in own:
                 raise ConfigError(
-                    f"The companion {name!r} shares {part or 'itself'} with the model, which freezing it would freeze "
-                    "too. Pass a copy.deepcopy of it."
+                    f"The companion {name!r} shares {part or 'all its weights'} with the model, which would be frozen "
+                    "with it. Pass a copy.deepcopy of it."
                 )
             if id(each) in trained:
                 raise ConfigError(

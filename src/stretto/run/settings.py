@@ -87,7 +87,7 @@ def _check_objectives_stand_alone(settings: Settings) -> None:
     if settings.loss_over == "batch":
         raise ConfigError(
             f'loss_over="batch" needs the loss apart from the model, which {way} doesn\'t leave it. Pass loss=fn, or '
-            "train with grad_accum=1 in one process."
+            "leave loss_over out and train with grad_accum=1 in one process."
         )
     if settings.metrics and settings.model not in entry_points(settings.model):
         raise ConfigError(
