@@ -79,9 +79,8 @@ def test_packed_rows_keep_their_positions_beside_token_files_whichever_comes_fir
         sources, weights = {"m": Packed([[7, 8], [5, 6]], 4), name: TokenFiles(path, 4, pairs=False)}, {"m": 1, name: 1}
         batch = next(iter(Loader(Mixture(sources, weights), 2)))
         assert batch["position_ids"][batch["input_ids"][:, 0].argsort()].tolist() == [[0, 1, 2, 3], [0, 1, 0, 1]]
-        for other in (TokenFiles(path, 4), [{**sources["m"][0], "attention_mask": torch.ones(4)}]):
-            with pytest.raises(DataError, match="Only some"):
-                next(iter(Loader(Mixture(sources | {name: other}, weights), 2)))
+        with pytest.raises(DataError, match="pairs=False"):
+            next(iter(Loader(Mixture(sources | {name: TokenFiles(path, 4)}, weights), 2)))
 
 
 def source(number, length):
@@ -241,10 +240,10 @@ def test_stored_runs_keep_their_order_at_any_length(monkeypatch):
 
 @pytest.mark.parametrize("split", [None, "samples"])
 def test_a_mixture_whose_sources_have_other_fields_is_refused_and_not_cut_down_to_the_first(split):
-    plain = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]
+    plain = [{"input_ids": torch.arange(4), "labels": torch.arange(4), "weight": 2}]
     mixture = Mixture({"plain": plain, "packed": Packed([[1, 2], [3, 4]], 4)}, {"plain": 3, "packed": 1})
     trainer = make_trainer(train_dataloader=Loader(mixture, 4), max_duration="1ba", batch_spec=BatchSpec(split=split))
-    with pytest.raises(DataError, match="Only some of the Mixture's samples have 'position_ids'"):
+    with pytest.raises(DataError, match="Only some of the Mixture's samples have 'weight'"):
         trainer.fit()
-    (batch,) = islice(Loader(mixture, 4, transform=lambda sample: {"position_ids": torch.arange(4)} | sample), 1)
-    assert sorted(batch["position_ids"].tolist()) == [[0, 1, 0, 1], *[[0, 1, 2, 3]] * 3]
+    (batch,) = islice(Loader(mixture, 4, transform=lambda sample: {"weight": 1} | sample), 1)
+    assert sorted(batch["weight"].tolist()) == [1, 2, 2, 2]
