@@ -4,6 +4,7 @@ import pickle
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from stretto import Event, Loader
@@ -73,6 +74,20 @@ def test_a_callback_can_generate_and_pickle_as_outside_fit():
     seen = Watch(Event.FIT_END, lambda state: (generate(state.model), pickle.loads(pickle.dumps(state.model))))
     packed(model := build("causal"), callbacks=seen).fit()
     assert_same_bits([seen.seen[0][0], generate(seen.seen[0][1])], [generate(model)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers"), [("bloom", None), ("lfm2", ["conv", "full_attention"]), ("lfm2", ["full_attention"] * 2)]
+)
+def test_a_model_is_warned_of_just_if_it_lets_one_document_reach_the_next(kind, layers, recwarn):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=int(IDS.max()) + 3, num_hidden_layers=2, layer_types=layers, initializer_range=0.5, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    alone = torch.cat([model(ids[None]).logits for ids in DOCUMENTS], dim=1)
+    leaks = not torch.allclose(packed(model).predict([PACKED])[0].logits, alone, atol=1e-4)
+    assert sum("attend to each other" in str(each.message) for each in recwarn) == leaks
 
 
 def test_asking_for_a_cache_of_packed_documents_is_warned_of_once():

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from stretto.parallel.devices import is_capturing
 
 _CACHES = ("cache", "past_key_values", "cache_params")
+_CARRYING_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
 
 
 @contextmanager
@@ -91,6 +92,11 @@ class _NoCache:
 
 def _why_not_apart(model: Any, positions: Tensor, given: Mapping[str, Any], has_cache: bool) -> str | None:
     """Why this call would overlook the edges of packed documents, and the remedy."""
+    if given.get("seq_idx") is None and given.get("cu_seq_lens_q") is None:
+        if _CARRYING_LAYERS.intersection(getattr(model.config.get_text_config(), "layer_types", None) or ()):
+            return "has recurrent or convolutional layers, which run on across the joins. Pad the documents instead."
+        if not any("position_ids" in _arguments(each) for each in model.modules()):
+            return "doesn't read position_ids. Pad the documents instead."
     is_flash = "flash" in str(getattr(model.config, "_attn_implementation", None))
     if is_flash and positions.ndim > 1 and positions.shape[-2] > 1 and given.get("cu_seq_lens_q") is None:
         return (
