@@ -48,6 +48,7 @@ INTERNAL = {
     "Diagnosis": {"__init__"},
     "Fastest": {"__init__"},
     "FSDP": {"patience"},
+    "Mesh": {"patience"},
     "Logger": {"__init__"},
     "RangeTest": {"__init__"},
     "Sample": {"__init__"},
