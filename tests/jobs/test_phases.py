@@ -215,11 +215,22 @@ def test_refusals(options, error, words):
 
 def test_a_companion_that_is_a_part_of_training_is_refused_and_left_alone():
     model, other = mlp(), mlp()
-    with pytest.raises(ConfigError, match="'teacher' shares 0 with the model"):
+    with pytest.raises(ConfigError, match="'teacher' shares its part '0' with the model"):
         make_trainer(model, companions={"teacher": nn.Sequential(model[0])})
     with pytest.raises(ConfigError, match="nothing trains a companion"):
         make_trainer(model, companions={"teacher": other}, optimizers=sgd(nn.ModuleList([model, other])))
     assert all(each.requires_grad for each in (*model.parameters(), *other.parameters()))
+
+
+def test_a_companion_may_share_memory_only_with_frozen_parameters():
+    model, teacher = mlp(), mlp()
+    teacher.load_state_dict(model.state_dict(), assign=True)
+    with pytest.raises(ConfigError, match=r"'teacher' has '0\.weight' in the same memory"):
+        make_trainer(model, companions={"teacher": teacher})
+    model[0].requires_grad_(False)
+    teacher[-1] = copy.deepcopy(teacher[-1])
+    make_trainer(model, companions={"teacher": teacher}).fit()
+    assert_same_bits(weights(teacher), weights(mlp()))
 
 
 def test_a_companion_is_stored_once_and_left_out_of_exports(tmp_path):

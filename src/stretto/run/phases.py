@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stretto.errors import ConfigError
@@ -13,7 +13,7 @@ from stretto.objective.function import FunctionObjective
 from stretto.objective.objective import Objective
 from stretto.optim.closure import needs_closure
 from stretto.optim.gate import held_by
-from stretto.parallel import Strategy
+from stretto.parallel import Strategy, shards
 from stretto.phase import Phase
 from stretto.plugins.views import read_only_view
 from stretto.run.optimizers import as_optimizers, is_factory, make_optimizers
@@ -91,12 +91,20 @@ def settle_companions(companions: Mapping[str, nn.Module], model: nn.Module, opt
     own = {id(each) for each in (*model.parameters(), *model.buffers())}
     own |= {id(module) for module in model.modules()}
     trained = set(map(id, held_by(*optimizers)))
+    moving = {shards.identity(each) for each in model.parameters() if each.requires_grad and not each.is_meta}
     for name, companion in companions.items():
         for part, each in (*companion.named_modules(), *companion.named_parameters(), *companion.named_buffers()):
             if id(each) in own:
+                shared = f"its part {part!r}" if part else "all its weights"
                 raise ConfigError(
-                    f"The companion {name!r} shares {part or 'all its weights'} with the model, which would be frozen "
-                    "with it. Pass a copy.deepcopy of it."
+                    f"The companion {name!r} shares {shared} with the model, which would be frozen with it. Pass a "
+                    "copy.deepcopy of it."
+                )
+            if isinstance(each, Tensor) and shards.identity(each) in moving:
+                raise ConfigError(
+                    f"The companion {name!r} has {part!r} in the same memory as a parameter that is trained, so it "
+                    "would follow the model. load_state_dict(assign=True) and setting .data don't copy. Pass a "
+                    "copy.deepcopy of it."
                 )
             if id(each) in trained:
                 raise ConfigError(
