@@ -44,7 +44,8 @@ def test_a_loss_that_depends_on_the_split_gets_one_warning_with_both_numbers(kin
     together = WRONG[kind](mlp()(inputs), targets).item()
     (said,) = said_by(trainer.fit)
     assert f"of 8 samples is {together:.7g} together, but" in said
-    assert all(word in said for word in ("grad_accum", "Mean", "count_terms", 'loss_over="batch"', 'split="samples"'))
+    remedies = ("Mean", "count_terms", 'loss=fn, with loss_over="batch"', 'split="samples"')
+    assert all(word in said for word in ("grad_accum", *remedies))
 
 
 @pytest.mark.parametrize("arguments", [{}, {"grad_accum": 2, "audit": "off"}, {"grad_accum": 2, "loss_over": "batch"}])

@@ -27,7 +27,8 @@ _ROUNDS = 8
 
 _REMEDIES = (
     "Return a stretto.Mean that has the loss's own count, or pass BatchSpec(count_terms=...). For a loss that compares "
-    'samples with each other, pass loss_over="batch". For a batch that slicing breaks, pass BatchSpec(split="samples").'
+    'samples with each other, pass it as loss=fn, with loss_over="batch". For a batch that slicing breaks, pass '
+    'BatchSpec(split="samples").'
 )
 
 
