@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stretto import BatchSpec, ConfigError, LossScaleOptions
+from stretto import BatchSpec, ConfigError, LossScaleOptions, Phase, Trainer
 from stretto.algorithms import GradientClipping
 from stretto.callbacks import GradientMonitor, MemoryMonitor, SpeedMonitor
 from tests.support import Watch, batches, make_trainer, metrics_lines, mlp
@@ -91,6 +91,29 @@ def test_gradients_are_measured_after_clipping_once_a_period_and_alike_after_a_r
         lines = lines_of(tmp_path, "gradients/", callbacks=GradientMonitor(every="24sp"), **arguments)
     measured = {"norm": pytest.approx(0.01, rel=1e-4)}
     assert lines == [measured, {}, {}, measured, {}, {}, measured]
+
+
+def test_each_phase_has_its_own_gradient_norm(tmp_path):
+    def phase(name, slope, every):
+        def objective(model, batch, state):
+            return slope * model[name].weight.sum()
+
+        return Phase(name, objective, torch.optim.SGD(model[name].parameters(), lr=0.1), every)
+
+    model = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in "ab"})
+    Trainer(
+        model=model,
+        phases=[phase("a", 2, "1ba"), phase("b", 5, "2ba")],
+        train_dataloader=batches(),
+        max_duration="4ba",
+        log_interval="1ba",
+        callbacks=GradientMonitor(per_parameter=True, every="2ba"),
+        run_dir=tmp_path,
+        progress=False,
+    ).fit()
+    lines = [{key: each[key] for key in each if key.startswith("gradients")} for each in metrics_lines(tmp_path)]
+    first = {"gradients/a/norm": 2, "gradients/a/norm/a.weight": 2}
+    assert lines == [first, {"gradients/b/norm": 5, "gradients/b/norm/b.weight": 5}] * 2
 
 
 def growth(folder, name, device):

@@ -157,26 +157,27 @@ class GradientMonitor(Callback):
     def __init__(self, *, per_parameter: bool = False, every: TimeLike = "1ba") -> None:
         self.per_parameter = arguments.flag(per_parameter, "GradientMonitor's per_parameter")
         self.every = parse_time(every, "every")
-        self._period: int | None = None
+        self._periods: dict[str, int | None] = {}
 
     def init(self, state: State, logger: Logger) -> None:
-        self._period = None
+        self._periods = {}
 
     def fit_start(self, state: State, logger: Logger) -> None:
         state.clock.check(self.every, "GradientMonitor's every", continuous=False)
 
     def before_step(self, state: State, logger: Logger) -> None:
-        if (period := int(state.clock.periods(self.every))) == self._period:
+        phase = "" if state.phase is None else f"/{state.phase}"
+        if (period := int(state.clock.periods(self.every))) == self._periods.get(f"period{phase}"):
             return
-        self._period = period
-        logger.log_metrics({"gradients/norm": state.gradient_norm})
+        self._periods[f"period{phase}"] = period
+        logger.log_metrics({f"gradients{phase}/norm": state.gradient_norm})
         named = state.model.named_parameters() if self.per_parameter else ()
         if gradients := {plain_name(name): each.grad for name, each in named if each.grad is not None}:
             norms = zip(gradients, tensor_norms(list(gradients.values())), strict=True)
-            logger.log_metrics({f"gradients/norm/{name}": norm for name, norm in norms})
+            logger.log_metrics({f"gradients{phase}/norm/{name}": norm for name, norm in norms})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"period": self._period}
+        return dict(self._periods)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._period = state["period"]
+        self._periods = dict(state)
