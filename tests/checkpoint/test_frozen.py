@@ -228,6 +228,19 @@ def test_a_damaged_shared_file_is_written_again_from_a_base_that_matches(tmp_pat
     assert_same_bits(fitted(tmp_path), unbroken())
 
 
+def test_a_lost_file_of_a_companion_is_written_again(tmp_path):
+    def build():
+        return make_trainer(companions={"teacher": nn.BatchNorm1d(3)}, max_duration="2ba", run_dir=tmp_path)
+
+    build().fit()
+    (file,) = shared(tmp_path)
+    whole = file.read_bytes()
+    file.unlink()
+    with pytest.warns(RuntimeWarning, match="written again"):
+        assert build().state.step == 2
+    assert file.read_bytes() == whole
+
+
 def test_a_shared_file_is_kept_when_its_checkpoints_are_gone(tmp_path):
     fitted(tmp_path, 2)
     (file,) = shared(tmp_path)

@@ -2,8 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.manifest import DamagedError, Manifest, is_frozen
@@ -12,8 +11,8 @@ from stretto.checkpoint.store import CheckpointStore
 from stretto.parallel import Channel
 
 
-def mend_frozen(store: CheckpointStore, name: str, weights: Mapping[str, Any], channel: Channel) -> bool:
-    """Whether any process could mend a frozen file of the checkpoint `name` from `weights`."""
+def mend_frozen(store: CheckpointStore, name: str, share: Callable[[Staged], None], channel: Channel) -> bool:
+    """Whether any process could mend a frozen file of the checkpoint `name`. `share` stages one as a save does."""
 
     def contents() -> Iterable[bytes | memoryview]:
         return next(chunks for file, chunks in staged.files() if is_frozen(file))
@@ -43,5 +42,5 @@ def mend_frozen(store: CheckpointStore, name: str, weights: Mapping[str, Any], c
         if not (frozen := list(filter(is_frozen, manifest.files))):
             return False
         staged = Staged(channel.rank, HostMemory())
-        staged.share_frozen(weights, channel)
+        share(staged)
         return any(channel.on_each(mend))

@@ -26,7 +26,7 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     model, channel = run.saved.models.main, run.parallel.channel
     run.finite.check_training_weights()
     staged = Staged(channel.rank, memory, frozen)
-    _share_frozen(staged, run)
+    share_frozen(staged, run)
     for name, part in training_parts(run).items():
         staged.add(name, part)
     if configs := configs_of(model):
@@ -36,7 +36,7 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     if has_eval_weights(run):
         with evaluation_mode(run):
             run.finite.check("evaluation weights")
-            _share_frozen(staged, run)
+            share_frozen(staged, run)
             staged.add("eval_weights", plain_weights(model))
     staged.add("non_finite", run.finite.state_dict())
     return staged
@@ -47,7 +47,7 @@ def training_parts(run: Run) -> dict[str, Any]:
     return {"weights": plain_weights(run.saved.models.main), "training": _shared_state(run), OWN_PART: _own_state(run)}
 
 
-def _share_frozen(staged: Staged, run: Run) -> None:
+def share_frozen(staged: Staged, run: Run) -> None:
     """A companion that an algorithm updates is stored with each checkpoint, and any other once, whatever its size."""
     weights, companions = all_weights(run.saved.models), all_weights(run.saved.models.companions_by_prefix)
     if run.plugins.plan.writers(AFTER_INIT, "companions"):

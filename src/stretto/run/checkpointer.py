@@ -20,9 +20,8 @@ from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to
 from stretto.checkpoint.writer import Writer
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, StrettoError
-from stretto.models import all_weights
 from stretto.run.beginning import Beginning
-from stretto.run.capture import check_storable, stage
+from stretto.run.capture import check_storable, share_frozen, stage
 from stretto.run.restore import restore
 from stretto.run.run import Run
 from stretto.run.trouble import NON_FINITE
@@ -239,7 +238,7 @@ class Checkpointer:
             try:
                 checkpoint = held.enter_context(open_checkpoint(place, self._channel))
             except DamagedError:
-                if not mend_frozen(self._store, name, all_weights(self._run.saved.models), self._channel):
+                if not mend_frozen(self._store, name, lambda staged: share_frozen(staged, self._run), self._channel):
                     raise
                 checkpoint = held.enter_context(open_checkpoint(place, self._channel))
             yield checkpoint
