@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from stretto import Checkpoints, ComposableScheduler, ConfigError, Loader
+from stretto import Checkpoints, ComposableScheduler, ConfigError, Loader, Phase
 from stretto.algorithms import EMA, ChannelPruning, MagnitudePruning
 from stretto.tuning import find_learning_rate
 from tests.processes import run_on
@@ -249,3 +249,14 @@ def test_a_rate_that_ruins_the_weights_only_ends_the_sweep():
         highest=1e38,
     )
     assert found.rates == (1e31,)
+
+
+def test_a_phase_that_sits_out_some_steps_tries_each_rate_once():
+    def losses(**turns):
+        def objective(model, batch, state):
+            return F.cross_entropy(model(batch[0]), batch[1])
+
+        phase = Phase("only", objective, lambda model: torch.optim.SGD(model.parameters(), lr=0.1), **turns)
+        return search(loss=None, optimizers=None, phases=[phase], train_dataloader=batches(1, 32)).losses
+
+    assert losses(every="2ba", start="3ba") == losses()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stretto import Access, Algorithm, ConfigError, Event, NonFiniteError, State, Trainer, arguments
 from stretto.state import Logger
-from stretto.tuning.trial import ENDLESS, listed_algorithms, trial_arguments
+from stretto.tuning.trial import ENDLESS, listed_algorithms, step_loss, trial_arguments
 
 _WINDOW = 9
 _MOST_DISCARDED_IN_A_ROW = 25  # More than fp16 needs to bring its scale down to 1.
@@ -93,7 +93,7 @@ class _Sweep(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event is Event.BATCH_END:
-            self._note(float(state.loss), bool(state.step_applied))
+            self._note(step_loss(state), bool(state.step_applied))
             if self._is_over():
                 state.request_stop()
         elif event is Event.FIT_START:

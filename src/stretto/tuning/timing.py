@@ -12,7 +12,7 @@ import torch
 
 from stretto import Callback, State, Trainer
 from stretto.state import Logger
-from stretto.tuning.trial import ENDLESS, trial_arguments
+from stretto.tuning.trial import ENDLESS, step_loss, trial_arguments
 
 FEWEST_ROUNDS = 6  # With fewer, even winning them all is too likely by chance.
 _WARM_UP = 12
@@ -36,7 +36,7 @@ class _Stopwatch(Callback):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         if len(self.losses) < _WARM_UP:
-            self.losses.append(float(state.loss))
+            self.losses.append(step_loss(state))
         if self.left in (self.steps, 0):
             if state.device.type != "cpu":
                 torch.accelerator.synchronize(state.device)

@@ -1,6 +1,7 @@
 """The arguments of a trial run: copies of whatever training changes."""
 
 import copy
+import math
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from stretto import Checkpoints, ConfigError, Loader
+from stretto import Checkpoints, ConfigError, Loader, State
 from stretto.parallel import choose_device
 from stretto.seeding import GlobalGenerators
 
@@ -47,6 +48,11 @@ def trial_arguments(given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 def listed_algorithms(arguments: Mapping[str, Any]) -> list[Any]:
     given = arguments.get("algorithms") or []
     return list(given) if isinstance(given, Iterable) else [given]
+
+
+def step_loss(state: State) -> float:
+    """NaN for a step that had none, as when no phase was due."""
+    return math.nan if state.loss is None else float(state.loss)
 
 
 def _copies(originals: dict[str, Any]) -> dict[str, Any]:
