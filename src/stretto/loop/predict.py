@@ -10,6 +10,7 @@ from torch import Tensor
 from stretto.data import BatchSpec
 from stretto.data.batch import children, host_copy, rebuild
 from stretto.loop.inference import in_precision, own_batches
+from stretto.modules import is_cache
 from stretto.run.eval_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feed
 from stretto.run.run import Run
@@ -40,14 +41,10 @@ def predict(run: Run, loader: Any, weights: Weights, seed: int) -> list[Any]:
 
 
 def _on_host(outputs: Any) -> Any:
-    if isinstance(outputs, Mapping) and any(map(_is_cache, outputs.values())):
-        outputs = type(outputs)(**{key: value for key, value in outputs.items() if not _is_cache(value)})
+    """Without a key-value cache, which would keep every layer's activations for each batch on the device."""
+    if isinstance(outputs, Mapping) and any(map(is_cache, outputs.values())):
+        outputs = type(outputs)(**{key: value for key, value in outputs.items() if not is_cache(value)})
     return host_copy(outputs)
-
-
-def _is_cache(value: Any) -> bool:
-    """A Hugging Face key-value cache, which would keep every layer's activations for each batch on the device."""
-    return any(kind.__name__ == "Cache" and kind.__module__.startswith("transformers.") for kind in type(value).__mro__)
 
 
 def _joined(shares: list[Any]) -> Any:
