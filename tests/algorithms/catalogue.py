@@ -61,8 +61,8 @@ RECIPES = {
     "SelectiveBackprop SWA",
     "compressed": "AdversarialTraining BatchSizeRamp ChannelPruning EMA GradientClipping HyperparameterSchedule "
     "LayerFreezing MagnitudePruning OneDNNLinear WeightClipping",
-    "language": "ActivationCheckpointing BatchSizeRamp EMA GradientClipping HyperparameterSchedule LabelSmoothing "
-    "LayerFreezing SAM SequenceLengthWarmup SkipSpikes StochasticDepth",
+    "language": "ActivationCheckpointing BatchSizeRamp ChunkedLoss EMA GradientClipping HyperparameterSchedule "
+    "LabelSmoothing LayerFreezing SAM SequenceLengthWarmup SkipSpikes StochasticDepth",
 }
 RECIPES = {title: names.split() for title, names in RECIPES.items()}
 

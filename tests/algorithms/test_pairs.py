@@ -39,16 +39,17 @@ ACCEPTED = [pair for pair in combinations(sorted(algorithms.__all__), 2) if pair
 
 
 @cache
-def alone(name, tokens):
-    return trained([name], tokens=tokens, max_duration="2ba", audit="off")
+def alone(name, tokens, length):
+    return trained([name], tokens=tokens, max_duration=length, audit="off")
 
 
 @pytest.mark.parametrize("pair", ACCEPTED, ids="-".join)
 def test_a_pair_gives_the_same_bits_in_both_orders_and_both_act(pair):
-    together = trained(pair, max_duration="2ba")
-    assert_same_bits(together, trained(pair[::-1], max_duration="2ba", audit="off"))
+    length = "12ba" if "SkipSpikes" in pair else "2ba"  # It judges a step by earlier ones.
+    together = trained(pair, max_duration=length)
+    assert_same_bits(together, trained(pair[::-1], max_duration=length, audit="off"))
     for name, other in (pair, pair[::-1]):
-        effect = distance(together, alone(other, not ON_TOKENS.isdisjoint(pair)))
+        effect = distance(together, alone(other, not ON_TOKENS.isdisjoint(pair), length))
         assert effect < ROUNDING if name in SAME_ARITHMETIC else effect > ROUNDING, name
 
 
