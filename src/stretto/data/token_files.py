@@ -2,6 +2,7 @@
 
 import glob
 import os
+import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -16,6 +17,7 @@ from stretto.arguments import count, flag
 from stretto.errors import ConfigError, DataError
 
 _MOST_OPEN = 128  # Each map holds a file descriptor.
+_SAMPLED = 512
 
 
 class _File(NamedTuple):
@@ -47,6 +49,13 @@ class TokenFiles(Dataset[Any]):
     ) -> None:
         self.length, self.pairs = count(length, "TokenFiles' length"), flag(pairs, "TokenFiles' pairs")
         self._files = [_measured(path, _integer_type(dtype)) for path in _found(paths)]
+        if wider := next(filter(_looks_wider, self._files), None):
+            warnings.warn(
+                f"Read as {wider.dtype}, every second token of '{wider.path}' is zero or nearly so, as when the file "
+                'was written with a wider type. Pass that type, as in TokenFiles(..., dtype="uint32").',
+                RuntimeWarning,
+                stacklevel=2,
+            )
         rows = (max(file.tokens - pairs, 0) // self.length for file in self._files)
         self._firsts = [0, *accumulate(rows)]
         self._open: dict[int, np.ndarray[Any, Any]] = {}
@@ -139,3 +148,12 @@ def _measured(path: Path, dtype: np.dtype[Any]) -> _File:
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise DataError(f"'{path}' holds {array.dtype} of shape {array.shape}. Save a flat array of integer token ids.")
     return _File(path, array.dtype, array.offset, len(array), size)
+
+
+def _looks_wider(file: _File) -> bool:
+    """A bare file doesn't record its type, but the upper halves of wider tokens give themselves away."""
+    if file.offset or file.tokens < 2 * _SAMPLED:
+        return False
+    middle = file.tokens // 4 * 2 * file.dtype.itemsize
+    tokens = np.fromfile(file.path, file.dtype, _SAMPLED, offset=middle)
+    return 8 * int(tokens[1::2].max()) < int(tokens[::2].max())
