@@ -146,3 +146,16 @@ def test_the_best_of_a_run_with_phases_or_a_moving_companion(job, best, part, tm
     trainer.export(tmp_path / "best.safetensors", best=True, module=part)
     wanted = shorter.state.model.get_submodule(part or "").state_dict()
     assert_same_bits(load_file(tmp_path / "best.safetensors"), dict(wanted))
+
+
+def test_a_best_that_evaluation_turns_out_to_lack_loses_no_step(tmp_path):
+    def run(best):
+        arguments = {"evaluators": {"scores": lambda model, state, logger: {"f1": 1.0}}, "max_duration": "2ep"}
+        return make_trainer(run_dir=tmp_path, checkpoints=Checkpoints(best=best), **arguments)
+
+    with pytest.raises(ConfigError, match="no result of evaluation, which gives eval/scores/f1"):
+        run("eval/scores/fl").fit()
+    mended, unbroken = run("eval/scores/f1"), make_trainer(max_duration="2ep")
+    assert mended.state.step == 4
+    assert mended.fit().batch == unbroken.fit().batch
+    assert_same_bits(mended.snapshot().weights, unbroken.snapshot().weights)

@@ -203,6 +203,7 @@ def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
 
     if checkpointer is not None and intervals.saving is not None:
         checkpointer.check()
+        checkpointer.check_best_metric(pending.results, pending.is_milestone)
         pending.save_due |= intervals.saving.due() or finished or stop or checkpointer.is_new_best(pending.results)
         if run.trouble.needs_checkpoint or (pending.save_due and run.trouble.found is None):
             checkpointer.save(pending.results, pending.is_milestone)

@@ -105,12 +105,18 @@ class Checkpointer:
         with suppress(CheckpointError):
             self._writer.wait(abandon)
 
+    def check_best_metric(self, results: Mapping[str, float] | None, milestone: bool) -> None:
+        """Some results are named only by the first evaluation. A misspelling must not cost the steps before it."""
+        if (metric := self._policy.best) is not None and results is not None and metric not in results:
+            if self._run.trouble.found is None:
+                self.save(None, milestone)
+                self._writer.wait()
+            raise unknown_best(metric, sorted(results))
+
     def is_new_best(self, results: Mapping[str, float] | None) -> bool:
         metric = self._policy.best
         if metric is None or results is None:
             return False
-        if metric not in results:
-            raise unknown_best(metric, sorted(results))
         scores = self._best | {"now": results[metric]}
         return math.isfinite(results[metric]) and best_of(scores, self._policy.mode) == "now"
 
