@@ -18,6 +18,7 @@ from stretto.parallel import Mesh
 from stretto.parallel.options import mesh_shape
 from stretto.parallel.tensor_parallel import choose_styles
 from tests.parallel import meshes
+from tests.parallel.workloads import assert_close, fitted, sgd
 from tests.processes import rank, run_on
 from tests.resume.workload import AskOnce
 from tests.support import Access, Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples
@@ -52,6 +53,31 @@ def spread(outputs, targets):
 
 def taught(model, batch, state):
     return F.mse_loss(model(batch[0]), state.companions["teacher"](batch[0]))
+
+
+class Policy(nn.Module):
+    """FSDP finds no tensor in what it returns. Only some shares of the data use `shift`."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.head, self.shift = body, mlp()[2], nn.Parameter(torch.ones(3))
+
+    def forward(self, inputs):
+        means, is_rare = self.head(self.body(inputs)), inputs[:, :1] == samples(16)[0][0, 0]
+        return torch.distributions.Normal(means + is_rare * self.shift if is_rare.any() else means, 1.0)
+
+
+def likelihood(model, batch, state):
+    return -model(batch[0]).log_prob(batch[0][:, :3]).mean()
+
+
+def penalised(model, batch, state):
+    return F.cross_entropy(model(batch[0]), batch[1]) + model[0].weight.full_tensor().square().sum()
+
+
+def policy(parallel):
+    arguments = {"loss": None, "objective": likelihood, "optimizers": sgd, "grad_accum": 2, "parallel": parallel}
+    return fitted(make_trainer(Policy(mlp()[:2]), train_dataloader=loader(), **arguments))
 
 
 def other_uses(parallel, folder):
@@ -173,11 +199,15 @@ def everything(folder):
     warnings.filterwarnings("error", ".*identical batches")
     mixing = nn.Sequential(mlp()[0], nn.Softmax(1), mlp()[2])
     scaled = nn.Sequential(mlp()[0], nn.PReLU(), mlp()[2])
+    sharded = {"parallel": "fsdp", "train_dataloader": loader(), "loss": None}
     return {
         "gpt": meshes.on_four("gpt", MOVES, folder),
         "other uses": other_uses(SPLIT, folder / "together"),
         "dropout": dropout(folder / "dropout"),
         "precision": precision(),
+        "policy": policy("fsdp"),
+        "unseen outputs": refusal(Policy(mlp()[0]), objective=likelihood, **sharded),
+        "penalty": refusal(objective=penalised, **sharded),
         "other batches": refusal(parallel=SPLIT, train_dataloader=batches(seed=rank())),
         "other function": refusal(mixing, parallel=SPLIT, train_dataloader=loader()),
         "partial gradient": refusal(scaled, parallel=SPLIT, train_dataloader=loader()),
@@ -233,6 +263,15 @@ def test_runs_that_would_train_another_model_are_stopped_before_the_first_update
     assert all("drew different batches" in each for each in results["other batches"])
     assert all("the input of 2 is not what it is with whole layers" in each for each in results["other function"])
     assert all("1.weight is not split" in each for each in results["partial gradient"])
+
+
+def test_a_model_that_returns_a_distribution_trains_the_parameters_outside_its_blocks(results):
+    assert_close(results["policy"], [policy("auto")] * 4)
+
+
+def test_a_gradient_that_goes_round_fsdp_is_refused(results):
+    assert all("FSDP never saw the gradient of" in each for each in results["unseen outputs"])
+    assert all("uses 0.weight outside its block's forward" in each for each in results["penalty"])
 
 
 def test_stretto_check_looks_at_the_plan_in_one_process():

@@ -90,7 +90,7 @@ class Sharded(Grouped):
         self._whole = [each for each in after.values() if not is_sharded(each)]
         if self.topology.peers > 1:
             self._unsplit = {name: each for name, each in after.items() if "tensor" not in _mesh_sizes(each)}
-        self._usage = Usage(list(after.values()), self._units)
+        self._usage = Usage(after, self._units)
         return {parameter: after[name] for name, parameter in before.items() if after[name] is not parameter}
 
     def _make_mesh(self) -> DeviceMesh:
@@ -148,6 +148,7 @@ class Sharded(Grouped):
         self._wait_for_pass()
         self._accumulates = False
         self.release()  # A root that no gradient has reached, such as a teacher, is still gathered.
+        self._usage.check_all_were_sent()
         self._steps += 1
         if self._unsplit and self._steps.bit_count() == 1:  # In steps 1, 2, 4 and so on.
             plan_checks.check_gradients(self._unsplit, self.channel, self.topology.peers)

@@ -1,7 +1,8 @@
 """Lets the processes of an FSDP run use different parameters of a block.
 
 FSDP packs whatever gradients a process has into one message, and trusts that all have packed the same ones. So every
-parameter is given a gradient, and those that no process used are dropped again afterwards.
+parameter is given a gradient, and those that no process used are dropped again afterwards. A gradient that goes round
+FSDP, and so would not be added up, is refused.
 """
 
 import dataclasses
@@ -24,23 +25,39 @@ class Usage:
         filling: Whether this pass is a filler's, whose gradients count for nothing even if they are not finite.
     """
 
-    def __init__(self, parameters: list[Tensor], units: list[nn.Module]) -> None:
-        self._shards = parameters
-        self._whole = {number: each for number, each in enumerate(parameters) if not is_sharded(each)}
+    def __init__(self, parameters: Mapping[str, Tensor], units: list[nn.Module]) -> None:
+        self._names, self._shards = list(parameters), list(parameters.values())
+        self._whole = {number: each for number, each in enumerate(self._shards) if not is_sharded(each)}
         numbers = {shard: number for number, shard in enumerate(self._shards)}
         self._slots = {
             unit: [(module, name, numbers[shard]) for module, name, shard in _own_parameters(unit)] for unit in units
         }
         self._used: set[int] = set()
         self._watched: dict[int, tuple[Tensor, Any]] = {}
+        self._guards: dict[int, Any] = {}
+        self._travels_with: dict[int, list[Tensor]] = {}
         self._hooks: list[Any] = []
-        self.filling = False
+        self._in_passes = self.filling = False
 
     def watch(self) -> None:
         if not self._hooks:  # Ahead of FSDP's own hook, which puts the shards back.
             hook = torch.compiler.disable(self._after_forward)
             self._hooks = [unit.register_forward_hook(hook, prepend=True) for unit in self._slots]
         self._watch_gradients({number: each for number, each in self._whole.items() if each.requires_grad})
+        if not self._in_passes:
+            for number, shard in enumerate(self._shards):
+                if shard.requires_grad and number not in self._guards and number not in self._whole:
+                    self._guards[number] = shard.register_hook(partial(self._on_gradient_of_shard, number))
+        self._in_passes = True
+
+    def check_all_were_sent(self) -> None:
+        for number, (each, _) in self._watched.items():
+            if each.grad is not None and number not in self._whole:
+                raise ConfigError(
+                    f"FSDP never saw the gradient of {self._names[number]}, because the loss uses no tensor that it "
+                    "found among the model's outputs. Have forward return what the loss needs as tensors, alone or in "
+                    'a tuple or a dict, and not in an attribute or an object such as a distribution. Or use "ddp".'
+                )
 
     def drop_unused(self, total: Callable[[Tensor], Tensor], device: torch.device) -> None:
         """What no process used keeps no gradient, as in one process, so that it isn't decayed."""
@@ -53,12 +70,16 @@ class Usage:
         for number in absent:
             if not counts[number]:
                 self._shards[number].grad = None
-        self._used.clear()
+        self._used, self._travels_with, self._in_passes = set(), {}, False
 
     def close(self) -> None:
-        for hook in (*self._hooks, *(hook for _, hook in self._watched.values())):
+        for hook in (*self._hooks, *self._guards.values(), *(hook for _, hook in self._watched.values())):
             hook.remove()
-        self._hooks, self._watched, self._used = [], {}, set()
+        for number, (each, _) in self._watched.items():
+            if number not in self._whole:
+                each.grad = None  # What a failed step has left would be sent with the next one's.
+        self._hooks, self._guards, self._watched = [], {}, {}
+        self._used, self._travels_with, self._in_passes = set(), {}, False
 
     def _after_forward(self, unit: nn.Module, _inputs: Any, outputs: Any) -> None:
         entries = [output for output in _tensors(outputs) if output.requires_grad]
@@ -67,9 +88,11 @@ class Usage:
                 f"{type(unit).__name__} returns its tensors in a dataclass, where this torch's FSDP doesn't find them, "
                 "so the gradients would be wrong. Return a tuple or a dict, or upgrade to torch 2.13."
             )
-        gathered = {number: module._parameters[name] for module, name, number in self._slots[unit]} if entries else {}
+        gathered = {number: module._parameters[name] for module, name, number in self._slots[unit]}
         trained = {number: each for number, each in gathered.items() if each is not None and each.requires_grad}
         self._watch_gradients(trained)
+        # The loss may reach them by another way than the entries: a distribution, an attribute, or a root's layer.
+        self._travels_with.update(dict.fromkeys(trained, list(trained.values())))  # noqa: RUF024 (one list)
         for entry in entries:  # No sooner than the block's backward pass, or the whole model's would be held at once.
             entry.register_hook(partial(_start_from_zero, list(trained.values())))
 
@@ -79,11 +102,22 @@ class Usage:
                 self._watched[number] = each, each.register_hook(partial(self._on_gradient, number))
 
     def _on_gradient(self, number: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is not None and (others := self._travels_with.get(number)):
+            _start_from_zero(others, gradient)
+            others.clear()
         if gradient is not None and self.filling:
             return torch.zeros_like(gradient)
         if gradient is not None:
             self._used.add(number)
         return None
+
+    def _on_gradient_of_shard(self, number: int, _gradient: Tensor | None) -> None:
+        if self._in_passes:
+            raise ConfigError(
+                f"The loss uses {self._names[number]} outside its block's forward, where each process holds only some "
+                "rows of it, so the processes would not add up that gradient. Compute the term in the block's forward "
+                'and return it, use the optimizer\'s weight_decay, or pass parallel="ddp".'
+            )
 
 
 def sees_into_dataclasses() -> bool:
@@ -91,7 +125,7 @@ def sees_into_dataclasses() -> bool:
     return hasattr(_common_utils, "collect_grad_tensors")
 
 
-def _start_from_zero(parameters: list[nn.Parameter], _gradient: Tensor) -> None:
+def _start_from_zero(parameters: list[Tensor], _gradient: Tensor) -> None:
     if torch.is_grad_enabled():
         raise ConfigError(
             "The loss takes a gradient with create_graph=True, as a gradient penalty does, and FSDP would silently "
