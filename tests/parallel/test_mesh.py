@@ -105,7 +105,7 @@ def other_uses(parallel, folder):
         "long run": {
             "train_dataloader": Loader(mixture, 8),
             "max_duration": "4ba",
-            "algorithms": SkipSpikes(window=2, sigmas=0.1),
+            "algorithms": SkipSpikes(window=4, sigmas=0.1),
             "callbacks": AskOnce(3),
             "checkpoints": Checkpoints(every="1ba", rollback=Rollback(back="1ba", skip="1ba")),
             "run_dir": folder / "long",
