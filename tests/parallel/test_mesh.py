@@ -85,7 +85,7 @@ def other_uses(parallel, folder):
     clip = Do(Event.BEFORE_STEP, Access(reads={"parameters"}, writes={"gradients"}))
     clip.action = lambda state: clip_gradients_adaptively(state.model.parameters(), 0.05)
     mixture = Mixture({"a": TensorDataset(*samples(5)), "b": TensorDataset(*samples(9, 1))}, {"a": 1, "b": 2})
-    matrices = lambda model: torch.optim.Muon([model[0].weight, model[2].weight], 0.01)  # noqa: E731
+    matrices = lambda model: torch.optim.SGD([model[0].weight, model[2].weight], 0.1)  # noqa: E731
     biases = lambda model: torch.optim.Adafactor([model[0].bias, model[2].bias])  # noqa: E731
     jobs = {
         "evaluation": {

@@ -1,5 +1,6 @@
 """Runs a stock optimizer on its fused kernel, over state that the optimizer itself still owns."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 from stretto.optim import kernels
 from stretto.optim.buffers import identical
 from stretto.optim.kernels import Arguments, Group, Kernel
-from stretto.parallel.shards import is_sharded, local
+from stretto.parallel.shards import WholeNumbers, is_sharded, local
 
 
 @dataclass(slots=True, eq=False)
@@ -86,8 +87,10 @@ class FusedStep:
         unsafe = [group for group in self.optimizer.param_groups if kernels.cannot_fuse(self.optimizer, group)]
         for group in unsafe:
             group["fused"] = False
+        sharded = any(is_sharded(each) for group in self.optimizer.param_groups for each in group["params"])
         try:
-            self.optimizer.step()
+            with WholeNumbers() if sharded else nullcontext():
+                self.optimizer.step()
         finally:
             for group in unsafe:
                 group["fused"] = True

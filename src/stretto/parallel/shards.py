@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_READS = {"item", "tolist", "__float__", "__int__", "__bool__"}
 
 
 class Box(NamedTuple):
@@ -115,6 +118,16 @@ def whole(tensor: Any) -> Tensor:
 def _is_no_advice(record: logging.LogRecord) -> bool:
     """torch warns that a tensor which is cut twice takes two gathers, and may be inconsistent. Only sums can be."""
     return not str(record.msg).startswith("While redistributing")
+
+
+class WholeNumbers(TorchFunctionMode):
+    """Inside it `weight.norm().item()` is the whole tensor's. torch would give that of this process's rows."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_read = getattr(func, "__name__", "") in _READS and is_sharded(args[0])
+        if is_read and any(each.is_partial() for each in args[0].placements):
+            args = whole(args[0]), *args[1:]
+        return func(*args, **(kwargs or {}))
 
 
 def identity(tensor: Tensor) -> object:
