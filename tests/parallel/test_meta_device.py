@@ -201,7 +201,8 @@ def distil(parallel, build):
 
 def fill_in_every_way(parallel, folder, source):
     found = {}
-    drawn = make_trainer(on_meta(mlp, batch_norm=True), init=scale_linear_layers, parallel=parallel, seed=3)
+    layout = Mesh(tensor=2, plan={"0": "colwise", "3": "rowwise"}) if isinstance(parallel, Mesh) else parallel
+    drawn = make_trainer(on_meta(mlp, batch_norm=True), init=scale_linear_layers, parallel=layout, seed=3)
     found["drawn"] = all_tensors(drawn.state.model)
 
     def trainer(duration="2ba", **arguments):
