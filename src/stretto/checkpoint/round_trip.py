@@ -31,7 +31,7 @@ def round_trip(state: Any, parameters: Mapping[str, Tensor]) -> Any:
 
     def get(path: Path, key: str) -> Tensor:
         tensor, like = tensors[int(key)], filed_under(path, parameters)
-        is_plain = type(shards.local(tensor)) in (Tensor, nn.Parameter)
+        is_plain = type(shards.local(tensor)) in (Tensor, nn.Parameter) or nn.parameter.is_lazy(tensor)
         if is_plain and (not shards.is_sharded(tensor) or _sharding(tensor) == _sharding(like)):
             return tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
