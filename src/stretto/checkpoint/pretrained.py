@@ -114,7 +114,7 @@ def twin_of(module: nn.Module, weights: _Weights, prefix: str = "", made: dict[i
     twin: Any = object.__new__(own_class(module))
     made[id(module)] = twin
     nn.Module.__init__(twin)
-    for name in vars(module).keys() - vars(twin).keys():
+    for name in vars(module).keys() - {*vars(twin), "forward"}:  # A wrapped forward is bound to `module`.
         value = vars(module)[name]
         if name in _CONFIGURATIONS:
             value = deepcopy(value, made)
