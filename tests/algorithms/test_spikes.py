@@ -80,7 +80,8 @@ def on_the_second_only(folder, parallel):
         lambda state: rank() == 1 and state.discard_step(state.step == 1, "mine"),
     )
     applied = Watch(Event.BATCH_END, lambda state: bool(state.step_applied))
-    make_trainer(algorithms=[only, SkipSpikes()], callbacks=applied, run_dir=folder, parallel=parallel).fit()
+    own = {"train_dataloader": batches(seed=rank()), "run_dir": folder, "parallel": parallel}
+    make_trainer(algorithms=[only, SkipSpikes()], callbacks=applied, **own).fit()
     return applied.seen
 
 

@@ -56,10 +56,10 @@ def test_the_distillation_example_teaches_one_student_and_not_its_control(tmp_pa
     monkeypatch.syspath_prepend(Path(banking77.__file__).parent)
     write_questions(tmp_path / "train.csv", 100)
     write_questions(tmp_path / "test.csv", 7)
-    teacher = build("classification")
+    teacher = build("classification", hidden_size=32)
     teacher.config.id2label = {index: f"about_{word}" for index, word in enumerate(WORDS[:3])}
     places = ["--teacher", saved(teacher, tmp_path / "teacher"), "--run-dir", str(tmp_path)]
-    importlib.import_module("distil_banking77").main([str(tmp_path), *places, "--duration", "4ep", "--lr", "2e-3"])
+    importlib.import_module("distil_banking77").main([str(tmp_path), *places, "--duration", "12ep", "--lr", "0.02"])
     assert re.findall(r"(?m)^(\w+): test accuracy", capsys.readouterr().out) == ["teacher", "alone", "distilled"]
     alone, distilled = (metrics_lines(tmp_path / name)[-1] for name in ("alone", "distilled"))
     assert alone["eval/accuracy"] == 1 and "train/loss/teacher" in distilled.keys() - alone.keys()

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adafactor, Adagrad, Adam, AdamW, NAdam, RMSprop, SparseAdam, lr_scheduler
 
-from stretto import Access, Algorithm, ComposableScheduler, Event, LossScaleOptions
+from stretto import Access, Algorithm, ComposableScheduler, Event, LossScaleOptions, Phase
 from stretto.schedules import Linear
 from stretto.state import RunState
 from tests.resume.workload import Jitter, assert_resumes_at_every_step, logged, make_run, stop_after
@@ -28,6 +28,7 @@ SAVED_FIELDS = {
     "randomness": lambda saved: saved.randomness.state_dict()["torch"][0].tolist(),
     "streams": lambda saved: {name: state.tolist() for name, state in saved.streams.state_dict(own=True).items()},
     "eval_metrics": lambda saved: saved.eval_metrics,
+    "phase_periods": lambda saved: saved.phase_periods,
     "in_iteration": lambda saved: saved.in_iteration,
     "in_epoch": lambda saved: saved.in_epoch,
 }
@@ -45,7 +46,16 @@ def test_every_field_of_the_run_state_comes_back(tmp_path):
             run_dir,
             stop=7,
             model=model,
-            optimizers=optimizer,
+            loss=None,
+            optimizers=None,
+            phases=[
+                Phase(
+                    "only",
+                    lambda model, batch, state: F.cross_entropy(model(batch[0]), batch[1]),
+                    optimizer,
+                    every="2sp",
+                )
+            ],
             schedulers=ComposableScheduler(lr_scheduler.StepLR(optimizer, 2), "batch"),
             precision="fp32",
             algorithms=[Jitter(), Do(Event.BATCH_END, settings, change_settings)],
