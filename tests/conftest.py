@@ -17,3 +17,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("compiler") and not shutil.which(os.environ.get("CXX", "g++")):
         pytest.skip("needs a C++ compiler")
+
+
+@pytest.fixture
+def no_generated_code(monkeypatch):
+    """`compile=True` traces as usual, but skips Inductor, which is the slow part."""
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: real(f, backend="aot_eager", **rest))
+    monkeypatch.setattr("stretto.step.dynamo.check_compiler", lambda device: None)

@@ -40,9 +40,8 @@ def packed(model, batch=PACKED, **arguments):
     return trainer_for(model, "causal", optimizers=sgd, train_dataloader=[batch], eval_dataloader=[batch], **arguments)
 
 
-@pytest.mark.parametrize(
-    ("wrap", "compile"), [*((name, False) for name in WRAPS), pytest.param("lora", True, marks=pytest.mark.compiler)]
-)
+@pytest.mark.usefixtures("no_generated_code")
+@pytest.mark.parametrize(("wrap", "compile"), [*((name, False) for name in WRAPS), ("lora", True)])
 def test_packed_documents_give_what_each_gives_alone(wrap, compile):
     model = WRAPS[wrap](inner := build("causal", initializer_range=0.5))
     reference, trainer = copy.deepcopy(model), packed(model, compile=compile)
