@@ -296,7 +296,7 @@ def _optimizers(kind, lr, leaves_bias, model):
 
 
 def watched_result(c):
-    return "eval/a/loss" if "two evaluations" in c.quirks else "eval/loss"
+    return "eval/" + "a/" * ("two evaluations" in c.quirks) + "body/" * (c.convention == "phases") + "loss"
 
 
 def _scheduler(c, name, arguments, optimizers):
