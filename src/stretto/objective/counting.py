@@ -153,6 +153,8 @@ class Counting:
             mixed = {key: [each[key].count * weight for each, weight in shares] for key in self.keys}
             return {key: Terms(sum(counts[1:], counts[0]), shares[0][0][key].stated) for key, counts in mixed.items()}
         stated = {} if self._spec.count_terms is None else self._stated(batch)
+        if not stated and self.keys == [WHOLE]:
+            return {WHOLE: Terms(self._count_by(self._rules[WHOLE], batch, samples))}
         by_rule: dict[_Rule, Terms] = {}
         terms = {}
         for key in self.keys:

@@ -82,12 +82,12 @@ class TrainingLog:
         reasons: Mapping[str, Tensor],
     ) -> None:
         """Queue this process's share of a step's loss, the global batch's terms and samples, and the loss's parts."""
-        prefix = _prefix(phase)
-        means = [*(each._replace(name=prefix + each.name) for each in parts), *self._logger._take_means()]
+        values, labels = [found_inf, terms, 0.0 if loss is None else loss, *reasons.values()], []
+        if parts or self._logger.means:
+            means = [*(each._replace(name=_prefix(phase) + each.name) for each in parts), *self._logger._take_means()]
+            values, labels = values + _numbers(means), _labels(means)
         number = self._saved.clock.timer.counts.batch + 1
-        receive = partial(self._receive, number, phase or "", samples, _labels(means), [*reasons])
-        values = found_inf, terms, 0.0 if loss is None else loss, *reasons.values(), *_numbers(means)
-        self.results.put(values, receive)
+        self.results.put(values, partial(self._receive, number, phase or "", samples, labels, [*reasons]))
         self._has_unsettled_steps = True
 
     def _receive(
@@ -100,8 +100,8 @@ class TrainingLog:
         values: list[float],
     ) -> None:
         found_inf, terms, loss, *numbers = values
-        held = [reason for reason, flag in zip(reasons, numbers, strict=False) if flag]
-        dropped, means = "" in held, _read(labels, numbers[len(reasons) :])
+        held = [reason for reason, flag in zip(reasons, numbers, strict=False) if flag] if reasons else []
+        dropped, means = "" in held, _read(labels, numbers[len(reasons) :]) if labels else []
         if not dropped:
             self._saved.scaler.observe(bool(found_inf))
         discarded, held = dropped or bool(found_inf), held[1:] if dropped else []
@@ -205,12 +205,13 @@ class TrainingLog:
         own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :]), media
         everyone = self._channel.gather(own) if together else [own]
         shares = self._topology.per_share(everyone)
+        peers = self._topology.peers
         for alike in zip(*(each for each, *_ in everyone), strict=True):
-            step, *others = self._topology.per_share(alike)
-            self._count(step, sorted({reason for each in alike for reason in each.reasons}))
-            total = sum(each.loss for each in alike) / self._topology.peers  # Any one of them may have met a NaN.
+            step = alike[0]
+            self._count(step, sorted({reason for each in alike for reason in each.reasons}) if step.discarded else ())
+            total = sum([each.loss for each in alike]) / peers  # Any one of them may have met a NaN.
             loss = Logged(f"{_prefix(step.phase)}loss", total, step.terms, step.samples)
-            self._add([loss, *(mean for each in (step, *others) for mean in each.means)], step.discarded)
+            self._add([loss] + [mean for each in alike[::peers] for mean in each.means], step.discarded)
             self._watch_for_no_terms(step, loss)
             if self._observe is not None:
                 self._observe(step.number, step.phase, float(loss.value) if step.terms else None, step.non_finite)

@@ -50,8 +50,10 @@ class MeanSums(dict[str, list[float]]):
     """For each name, the sum of its terms and how many they are."""
 
     def add(self, name: str, value: float, count: float, fallback: float = 0) -> None:
-        count = terms_of(value, count, fallback)
-        self.merge({name: (value * count if count else 0.0, count)})
+        sums = self.setdefault(name, [0.0, 0.0])
+        if count := terms_of(value, count, fallback):
+            sums[0] += value * count
+            sums[1] += count
 
     def merge(self, other: Mapping[str, Iterable[float]]) -> None:
         for name, (total, count) in other.items():

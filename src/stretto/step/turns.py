@@ -1,7 +1,7 @@
 """Which phases train on a batch, and what holds while one does."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
 
@@ -11,6 +11,8 @@ from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.inputs import StepPhase
 from stretto.time import TimeUnit
+
+_NOTHING = nullcontext()
 
 
 class Turns:
@@ -57,33 +59,21 @@ class Turns:
         else:
             self._source.finish()
 
-    @contextmanager
-    def taking(self, phase: StepPhase) -> Iterator[None]:
+    def taking(self, phase: StepPhase) -> AbstractContextManager[None]:
         """Inside it, the State names the phase. After the last, `state.step_applied` speaks for them all."""
-        current = self._current
-        before, current.phase, current.objective = (current.phase, current.objective), phase.name, phase.objective
         self._parallel.begin_phase(phase.name)
-        try:
-            yield
-        finally:
-            current.phase, current.objective = before
-            if not self._waiting:
-                self._gate.sum_up(self._applied)
+        return _Turn(self._current, phase, self._sum_up)
 
-    @contextmanager
-    def others_frozen(self, phase: StepPhase) -> Iterator[None]:
+    def others_frozen(self, phase: StepPhase) -> AbstractContextManager[None]:
         """Only the phase's own parameters ask for gradients, which also saves the others' activations."""
-        others: list[Tensor] = []
-        if phase.name is not None:
-            own = set(held_by(*phase.optimizers))
-            others = [each for each in self._gate.parameters.values() if each.requires_grad and each not in own]
-        for each in others:
-            each.requires_grad = False
-        try:
-            yield
-        finally:
-            for each in others:
-                each.requires_grad = True
+        if phase.name is None:
+            return _NOTHING
+        own = set(held_by(*phase.optimizers))
+        return _frozen([each for each in self._gate.parameters.values() if each.requires_grad and each not in own])
+
+    def _sum_up(self) -> None:
+        if not self._waiting:
+            self._gate.sum_up(self._applied)
 
     def _is_due(self, phase: StepPhase) -> bool:
         clock, every = self._saved.clock, phase.every
@@ -93,3 +83,30 @@ class Turns:
         if every.unit is TimeUnit.BATCH:
             return not (clock.timer.counts.batch + 1) % every.value
         return int(clock.periods(every)) > self._saved.phase_periods.get(phase.name, 0)
+
+
+class _Turn:
+    """A class, because a small model's step would feel a generator."""
+
+    def __init__(self, current: Current, phase: StepPhase, end: Callable[[], None]) -> None:
+        self._current, self._phase, self._end = current, phase, end
+
+    def __enter__(self) -> None:
+        current = self._current
+        self._before = current.phase, current.objective
+        current.phase, current.objective = self._phase.name, self._phase.objective
+
+    def __exit__(self, *_: object) -> None:
+        self._current.phase, self._current.objective = self._before
+        self._end()
+
+
+@contextmanager
+def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
+    for each in parameters:
+        each.requires_grad = False
+    try:
+        yield
+    finally:
+        for each in parameters:
+            each.requires_grad = True
