@@ -16,8 +16,8 @@ def fit(way: str) -> None:
     from stretto import Trainer
 
     torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=1000, n_layer=LAYERS, n_embd=WIDTH, n_head=2)
-    config.bos_token_id = config.eos_token_id = None
+    sizes = {"vocab_size": 1000, "n_layer": LAYERS, "n_embd": WIDTH, "n_head": 2}
+    config = transformers.GPT2Config(bos_token_id=None, eos_token_id=None, **sizes)
     model, ids = transformers.GPT2LMHeadModel(config), torch.randint(1000, (4, 32))
     start = seconds()
     Trainer(
