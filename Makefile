@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/.core
 	$(BIN)/stretto demo
 
+# The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest -n auto --maxprocesses 8 -q
 
 lint: .venv/.dev

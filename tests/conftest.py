@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -10,6 +11,10 @@ torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk the millions of objects that the libraries have made.
 
 
 def pytest_runtest_setup(item):

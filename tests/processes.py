@@ -12,6 +12,7 @@ Arguments and results are pickled.
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -26,7 +27,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-_PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "stretto.trainer", "stretto.algorithms"]
+_PRELOADED = ["pytest", "torch._dynamo", "stretto.trainer", "stretto.algorithms", "stretto.parallel.sharded"]
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ def _show_stacks(processes):
 
 
 def _work(call, environment, backend, pipe):
+    gc.freeze()  # A collection would copy every page of the parent.
     os.environ.clear()
     os.environ.update(environment)
     faulthandler.register(signal.SIGUSR1)

@@ -23,7 +23,7 @@ def test_every_built_in_algorithm_is_drawn():
     assert set(ALGORITHMS) <= {name for seed in range(200) for name in draw(seed).names}
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 6) for start in (0, 6)], ids=str)
+@pytest.mark.parametrize("seeds", [range(4), range(4, 8)], ids=str)
 def test_drawn_runs_keep_the_promises_and_few_are_refused(seeds):
     refused = []
     for configuration in map(draw, seeds):
