@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import socket
 
 import pytest
 import torch
@@ -30,3 +31,12 @@ def no_generated_code(monkeypatch):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: real(f, backend="aot_eager", **rest))
     monkeypatch.setattr("stretto.step.dynamo.check_compiler", lambda device: None)
+
+
+@pytest.fixture
+def port():
+    """A loopback port for a server that starts later. It stays bound, or another process might be given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]

@@ -24,12 +24,6 @@ server.serve_forever()
 
 
 @pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-@pytest.fixture
 def start_server(tmp_path, port):
     """MLflow's own server, on loopback."""
     started = []

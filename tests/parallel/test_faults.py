@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -141,9 +140,7 @@ class DieOnce(Callback):
             strike(signal.SIGKILL)
 
 
-def test_torchrun_restarts_a_job_that_then_carries_on_from_its_last_checkpoint(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_torchrun_restarts_a_job_that_then_carries_on_from_its_last_checkpoint(tmp_path, port):
     launch = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tests.parallel.test_faults", tmp_path]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
