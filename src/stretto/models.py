@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from stretto.errors import ConfigError
 from stretto.modules import plain_name
 from stretto.parallel import shards
 
@@ -44,6 +45,23 @@ class Models(Mapping[str, nn.Module]):
             for name, parameter in module.named_parameters(prefix):
                 names.setdefault(parameter, name)
         return names
+
+
+def keep_quantized_layout(models: Mapping[str, nn.Module]) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights for inference, which it does in eval mode on some CPUs.
+
+    Repacking rounds the scales for good, and the repacked layer has no backward pass.
+    """
+    for prefix, root in models.items():
+        for name, layer in root.named_modules(prefix=prefix):
+            if vars(layer).get("support_avx512bf16_for_cpu"):
+                if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
+                    raise ConfigError(
+                        f"bitsandbytes repacked the weights of {name} for inference when the model ran in eval mode, "
+                        "so they can't be trained or saved. Load the model again, and build the Trainer before you "
+                        "call the model."
+                    )
+                vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
 def plain_weights(model: nn.Module) -> dict[str, Any]:

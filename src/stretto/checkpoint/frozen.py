@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from stretto.checkpoint.portable import is_wrapper
 from stretto.checksums import checksum
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
@@ -84,7 +86,7 @@ def _by_key(tensors: Mapping[str, Tensor], channel: Channel) -> dict[str, Tensor
 def _is_plain(tensor: Tensor) -> bool:
     """Whether it is stored as it is, and its checksum is sure to cover its contents."""
     own = shards.local(tensor)
-    dense = type(own) in (Tensor, nn.Parameter) and own.layout is torch.strided
+    dense = not is_wrapper(own) and not is_lazy(own) and own.layout is torch.strided
     return dense and not (own.is_complex() or own.is_quantized or own.is_meta)
 
 

@@ -1,6 +1,5 @@
 """A model's weights under plain names, whatever it was compiled with, and back."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -10,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from stretto.checkpoint.codec import encode
+from stretto.checkpoint.extra_entries import fixed_entries, load_entries
+from stretto.checksums import checksum
 from stretto.errors import CheckpointError
 from stretto.models import plain_weights
 from stretto.modules import plain_name
@@ -40,6 +42,9 @@ def check_weights(model: nn.Module, saved: Mapping[str, Any], source: object) ->
         sized = isinstance(tensor, Tensor) and isinstance(stored, Tensor) and not is_lazy(tensor)
         if sized and tensor.shape != saved[name].shape:
             problems.append(f"{name}: saved with shape {tuple(saved[name].shape)}, but {tuple(tensor.shape)} here")
+    for name in () if problems else map(plain_name, fixed_entries(model)):
+        if _contents(present[name]) != _contents(saved[name]):
+            problems.append(f"{name}: saved with another value, which the model's load_state_dict() doesn't take")
     if problems:
         more = [f"and {len(problems) - _MOST_LISTED} more"] if len(problems) > _MOST_LISTED else []
         raise CheckpointError(
@@ -54,10 +59,7 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
     device = next((parameter.device for parameter in model.parameters()), None)
     for name, (module, attribute) in _filled_since(model, saved).items():
         setattr(module, attribute, torch.empty_like(saved[name], device=device))
-    actual = model.state_dict(keep_vars=True)
-    renamed = OrderedDict((name, saved[plain_name(name)]) for name in actual)
-    renamed._metadata = getattr(actual, "_metadata", None)  # type: ignore[attr-defined]  # The modules' versions.
-    model.load_state_dict(renamed)
+    load_entries(model, saved)
 
 
 @contextmanager
@@ -97,3 +99,8 @@ def _filled_since(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple
 
 def _same(first: Tensor, second: Tensor) -> bool:
     return first is second or torch.equal(shards.local(first), shards.local(second))
+
+
+def _contents(value: Any) -> Any:
+    """What a checkpoint keeps of a value, in a form that can be compared."""
+    return encode(value, lambda _, tensor: repr(checksum(tensor.cpu().flatten())), strides=False)

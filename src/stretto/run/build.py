@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from stretto.checkpoint import Checkpoints
 from stretto.device_queue import DeviceQueue
 from stretto.events import Event
-from stretto.models import Models
+from stretto.models import Models, keep_quantized_layout
 from stretto.objective.objective import Objective
 from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.gate import Gate, LateWrites
@@ -78,6 +78,7 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     objective = Objective(
         settings.model, settings.loss, settings.batch_spec, over_batch, settings.companions, bool(settings.objectives)
     )
+    keep_quantized_layout(objective.models)
     results, current = DeviceQueue(settings.device), Current()
     saved = _initial_state(settings, objective.models, phases.distinct(ready), results, parallel)
     names = [phase.name for phase in settings.phases]

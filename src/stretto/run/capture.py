@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from stretto.checkpoint.descriptions import describe_pretrained
+from stretto.checkpoint.extra_entries import check_restorable
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.optimizer_state import capture_optimizer
@@ -63,6 +64,8 @@ def check_storable(run: Run) -> None:
         weights = plain_weights(saved.models.main)
         others = {name: plain_weights(module) for name, module in saved.models.items() if name}
         round_trip({"model": weights, "other_modules": others}, all_weights(saved.models))
+        for module in saved.models.values():
+            check_restorable(module)
         check_returns(_update_state(run), weights)
         position = saved.feed.state_dict() if saved.feed is not None and saved.in_epoch else None
         check_returns({**plugin_state(saved), "data": position}, weights, may_be_gathered=True)
