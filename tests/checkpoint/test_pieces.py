@@ -3,12 +3,13 @@ from itertools import product
 
 import pytest
 import torch
-from safetensors.torch import save
+from safetensors.torch import save, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from stretto import CheckpointError
+from stretto.checkpoint import reader
 from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.reader import open_tensors
 from stretto.checkpoint.staging import Staged
@@ -61,3 +62,17 @@ def test_boxes_that_overlap_or_fall_short_are_refused(tmp_path, boxes, problem):
     (path := tmp_path / "w.safetensors").write_bytes(save({"w": torch.ones(4)}, {"shards": places}))
     with open_tensors([path]) as stored, pytest.raises(CheckpointError, match=problem):
         stored.get("w")
+
+
+def test_reading_tensors_parses_headers_in_proportion_to_their_number(tmp_path, monkeypatch):
+    opened, safe_open = [], reader.safe_open
+    monkeypatch.setattr(reader, "safe_open", lambda path, **options: opened.append(path) or safe_open(path, **options))
+    counts = []
+    for number in (40, 400):
+        tensors = {str(index): torch.full((128, 128), float(index)) for index in range(number)}
+        save_file(tensors, tmp_path / "file")
+        opened.clear()
+        with reader.open_tensors([tmp_path / "file"]) as stored:
+            assert all(torch.equal(stored.get(key), tensor) for key, tensor in tensors.items())
+        counts.append(len(opened))
+    assert 1 < counts[0] <= counts[1] <= counts[0] + 2  # It is mapped again, to let go of the pages that were read.

@@ -23,6 +23,7 @@ from stretto.storage import Place
 ATTEMPTS = 5
 """How often a reader turns to a newer checkpoint of a live run, because the last was pruned under it."""
 
+_MAPPED_BYTES_PER_TENSOR = 2**14  # Reading these takes several times as long as parsing one entry of a header.
 _CONFIGS = ("config.json", "generation_config.json")
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, SafetensorError, TypeError, ValueError)
 
@@ -34,18 +35,29 @@ class PrunedError(DamagedError):
 @contextmanager
 def open_tensors(paths: list[Path], into: Iterable[Tensor] = ()) -> Iterator[StoredTensors]:
     with ExitStack() as held:
-        yield StoredTensors([_BrieflyMapped(path, _mapped(path, held)) for path in paths], into)
+        yield StoredTensors([_BrieflyMapped(path, held.enter_context(ExitStack())) for path in paths], into)
 
 
 class _BrieflyMapped:
-    """A file that is mapped anew for each tensor. Pages that were read count as the process's until it is unmapped."""
+    """A file that is mapped anew now and then. Pages that were read count as the process's until it is unmapped.
 
-    def __init__(self, path: Path, file: Any) -> None:
-        self._path, self.keys, self.metadata, self.get_slice = path, file.keys, file.metadata, file.get_slice
+    Each mapping parses the whole header, so a file with more tensors reads more bytes from one mapping.
+    """
+
+    def __init__(self, path: Path, held: ExitStack) -> None:
+        self._path, self._held, self._file = path, held, _mapped(path, held)
+        self._bytes_read, self._limit = 0, len(self._file.keys()) * _MAPPED_BYTES_PER_TENSOR
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
     def get_tensor(self, key: str) -> Any:
-        with ExitStack() as held:
-            return _mapped(self._path, held).get_tensor(key)
+        tensor = self._file.get_tensor(key)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > self._limit:
+            self._held.close()  # The tensor keeps the old mapping for as long as it lives.
+            self._file, self._bytes_read = _mapped(self._path, self._held), 0
+        return tensor
 
 
 def _mapped(path: Path, held: ExitStack) -> Any:
