@@ -3,9 +3,20 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+from stretto.redaction import redact_text
+from stretto.terminal import printable_lines
+
+
+def safe_message(text: str) -> str:
+    """`text` without secrets, and without characters that would act on a terminal."""
+    return printable_lines(redact_text(text))
+
 
 class StrettoError(Exception):
     """The base of every Stretto error."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(safe_message(part) if isinstance(part, str) else part for part in args))
 
 
 class ConfigError(StrettoError, ValueError):
@@ -38,7 +49,7 @@ def noting(note: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(note)
+        error.add_note(safe_message(note))
         raise
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from stretto.errors import CheckpointError, ConfigError, StrettoError
+from stretto.redaction import redact_cause, redact_text, redact_urls
 
 SET_ASIDE = "set-aside"
 """The folder of a run for what was in its way, and was not its to delete."""
@@ -46,13 +47,19 @@ class Place:
             remote, path = url_to_fs(text, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             fix = "Run: pip install s3fs" if text.startswith("s3") else "Install the fsspec package for that protocol."
-            raise ConfigError(f"{argument}={text!r} can't be opened ({error}). {fix}") from error
+            message = redact_text(f"{argument}={text!r} can't be opened ({error}). {fix}", text)
+            raise ConfigError(message) from redact_cause(error, text)
         return cls(path.rstrip("/"), remote)
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(f"{self.path}/{name}", self.remote)
 
     def __str__(self) -> str:
+        return self.path if self.remote is None else redact_urls(self.location)
+
+    @property
+    def location(self) -> str:
+        """The path or the URL, with any credentials in it. Messages and records use `str`, which has none."""
         return self.path if self.remote is None else str(self.remote.unstrip_protocol(self.path))
 
     @property
@@ -178,10 +185,14 @@ class Place:
                 (self / name).move_to(target / name)
             self.remove()
 
-    def unused(self) -> Self:
-        """This place or, if it is taken, the first that is free of `name.1`, `name.2` and so on."""
+    def unused(self, keep_suffix: bool = False) -> Self:
+        """This place or, if it is taken, the first that is free of `name.1`, `name.2` and so on.
+
+        With `keep_suffix` the number goes before the suffix, as in `results.1.csv`.
+        """
         taken = set(self.parent.names())
-        names = (f"{self.name}.{number}" if number else self.name for number in range(len(taken) + 1))
+        stem, suffix = os.path.splitext(self.name) if keep_suffix else (self.name, "")
+        names = (f"{stem}.{number}{suffix}" if number else self.name for number in range(len(taken) + 1))
         return self.parent / next(name for name in names if name not in taken)
 
     def move_into(self, folder: Self) -> Self:
@@ -201,7 +212,8 @@ class Place:
             if self.remote is None and not isinstance(error, OSError):  # A remote client has errors of its own.
                 raise
             full = "The disk is full. " if is_full(error) else ""
-            raise CheckpointError(f"{what}: {error}. {full}{fix}") from error
+            cause = redact_text(str(error), self.location)
+            raise CheckpointError(f"{what}: {cause}. {full}{fix}") from redact_cause(error, self.location)
 
     @contextmanager
     def fetched(self, names: Iterable[str]) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from stretto.cli.report import report
 from stretto.cli.run_file.commands import check, diagnose, train, tune
 from stretto.cli.tracebacks import arose_in_users_code
 from stretto.errors import StrettoError
+from stretto.redaction import redact_cause
 
 _COMMANDS = (train, check, tune, diagnose, inspect, export, report, demo)
 
@@ -25,8 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app.command()(_with_end_of_file_errors(command))
     try:
         app(args=arguments, prog_name="stretto")
-    except StrettoError as error:
-        if arose_in_users_code(error):
+    except Exception as error:
+        if not isinstance(error, StrettoError) or arose_in_users_code(error):
+            if (stand_in := redact_cause(error)) is not error:
+                raise stand_in from None
             raise
         typer.echo(f"Error: {error}", err=True)
         sys.last_value = error  # As after any uncaught error. With it, the exit doesn't wait for other processes.

@@ -15,6 +15,7 @@ from stretto.errors import ConfigError
 from stretto.extras import require
 from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Attachment, Destination, Outcome, Row, Start
+from stretto.redaction import redact, redact_text
 from stretto.reporting.history import as_table, flattened
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -50,7 +51,7 @@ class MLflowLogger(TrackerLogger):
         self.experiment, self.run_name, self.tracking_uri, self.tags = experiment, run_name, tracking_uri, tags
 
     def _destination(self) -> Destination:
-        tags = {str(key): str(value) for key, value in (self.tags or {}).items()}
+        tags = {str(key): str(value) for key, value in redact(dict(self.tags or {})).items()}
         return _ClientProcess(
             self.run_name, {"tracking_uri": self.tracking_uri, "experiment": self.experiment, "tags": tags}
         )
@@ -107,7 +108,7 @@ class _ClientProcess(Destination):
         process.stdin.flush()
         reply = json.loads(process.stdout.readline() or '{"error": "The process of MLflow\'s client has ended."}')
         if "error" in reply:
-            raise OSError(reply["error"])
+            raise OSError(redact_text(reply["error"], self._options["tracking_uri"] or ""))
         return reply["result"]
 
     def _living_process(self) -> subprocess.Popen[bytes]:

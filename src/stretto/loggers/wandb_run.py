@@ -13,6 +13,7 @@ from stretto.errors import ConfigError
 from stretto.extras import require
 from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Attachment, Destination, Outcome, Row, Start
+from stretto.redaction import redact
 from stretto.reporting.history import as_table
 
 # An offline run's file is in LevelDB's log format, for which wandb has no reader in Python.
@@ -71,7 +72,7 @@ class _Run(Destination):
 
         options = {"id": start.identity, "resume": "allow", "reinit": "create_new", **self._options}
         options["name"] = options["name"] or start.name
-        config = start.settings | dict(options.pop("config", None) or {})
+        config = start.settings | redact(dict(options.pop("config", None) or {}))
         run = self._run = self._run or wandb.init(**options)  # A second try would find the id in use.
         if run.disabled:
             return sys.maxsize  # It wants nothing.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from stretto.errors import StrettoError
+from stretto.errors import StrettoError, safe_message
 from stretto.parallel.pulse import Pulse
 from stretto.parallel.rendezvous import STORE_SECONDS, within
 
@@ -58,7 +58,7 @@ class Failures:
             if not _is_lost_contact(error):
                 self._post_own(error)
                 raise
-            self._verdict = self._verdict or self._find_cause()
+            self._verdict = self._verdict or safe_message(self._find_cause())
             raise StrettoError(self._verdict) from (error if "Traceback" not in self._verdict else None)
 
     def _post_own(self, error: Exception) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stretto.redaction import redact
 from stretto.schedules import ComposableScheduler, Schedule
 from stretto.schedules.torch_schedulers import arguments_of
 from stretto.state import Algorithm
@@ -20,28 +21,37 @@ _NOT_SETTINGS = {"params", "param_names", "initial_lr", "foreach", "fused", "cap
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON can hold it, and the same in every process: an object is known by its class."""
+    """`value` as strict JSON can hold it, and the same in every process: an object is known by its class.
+
+    Secrets are left out.
+    """
+    return redact(_plain(value))
+
+
+def _plain(value: Any) -> Any:
     if value is None or isinstance(value, (bool, int)) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, (str, float, Time)):
         return str(value)
     if hasattr(value, "tolist") and not isinstance(value, type):
         return (
-            f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) and value.numel() > 16 else plain(value.tolist())
+            f"tensor{tuple(value.shape)}"
+            if isinstance(value, Tensor) and value.numel() > 16
+            else _plain(value.tolist())
         )
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
+        return [_plain(item) for item in value]
     if isinstance(value, (set, frozenset)):
-        return sorted(map(plain, value), key=str)
+        return sorted(map(_plain, value), key=str)
     if isinstance(value, partial):
-        return {"function": plain(value.func), "args": plain(value.args), **plain(value.keywords)}
+        return {"function": _plain(value.func), "args": _plain(value.args), **_plain(value.keywords)}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-        return {"class": type(value).__name__, **plain(fields)}
+        return {"class": type(value).__name__, **_plain(fields)}
     if isinstance(value, Schedule):
-        return {"class": type(value).__name__, **{key: plain(x) for key, x in vars(value).items() if key[0] != "_"}}
+        return {"class": type(value).__name__, **{key: _plain(x) for key, x in vars(value).items() if key[0] != "_"}}
     if inspect.isroutine(value) or isinstance(value, type):
         return value.__name__
     return str(value) if type(value).__module__ in ("datetime", "pathlib", "torch") else type(value).__name__
@@ -55,7 +65,7 @@ def describe_algorithm(algorithm: Algorithm) -> dict[str, Any]:
             for attribute in (name, f"_{name}"):
                 if attribute in vars(algorithm):
                     arguments.setdefault(name, plain(vars(algorithm)[attribute]))
-    return {"class": type(algorithm).__name__, **arguments}
+    return {"class": type(algorithm).__name__, **redact(arguments)}
 
 
 def describe_scheduler(wrapper: ComposableScheduler) -> dict[str, Any]:
@@ -67,7 +77,7 @@ def describe_optimizer(optimizer: Optimizer, scheduled: list[str]) -> dict[str, 
     groups = []
     for group in optimizer.param_groups:
         left_out = _NOT_SETTINGS | {key.removeprefix("optimizer.") for key in scheduled} - {"lr"}
-        groups.append({key: plain(value) for key, value in group.items() if key not in left_out})
+        groups.append(plain({key: value for key, value in group.items() if key not in left_out}))
         if scheduled and "initial_lr" in group:
             groups[-1]["lr"] = plain(group["initial_lr"])
     return {"class": type(optimizer).__name__, "groups": groups}

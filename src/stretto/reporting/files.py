@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import torch
 
 from stretto import __version__
+from stretto.redaction import redact
 from stretto.reporting.history import (
     FACTS,
     METRICS,
@@ -207,7 +208,7 @@ class RunFiles:
     def _write_facts(self, **changes: Any) -> None:
         with self._changing_facts, self._writing():
             self._facts |= changes
-            (self._folder / FACTS).replace(json.dumps(self._facts, indent=2).encode() + b"\n")
+            (self._folder / FACTS).replace(json.dumps(redact(self._facts), indent=2).encode() + b"\n")
 
 
 def _whole_lines(file: BinaryIO, limit: int) -> int:

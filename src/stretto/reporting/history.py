@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from stretto.redaction import redact
 from stretto.storage import Place
 from stretto.time.units import COUNTERS
 
@@ -26,7 +27,7 @@ def open_to_read(file: Place) -> BinaryIO:
 def recorded_facts(run_dir: Place) -> dict[str, Any]:
     """`run.json`. Nothing, if it is lost or damaged."""
     with suppress(FileNotFoundError):
-        return as_object((run_dir / FACTS).read())
+        return dict(redact(as_object((run_dir / FACTS).read())))  # Earlier releases recorded secrets.
     return {}
 
 

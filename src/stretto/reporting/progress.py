@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol, Self
 
+from stretto.errors import safe_message
 from stretto.reporting.readout import Line, Readout, discarded_text, evaluation_text, joined, training_text
 from stretto.time import Clock
 
@@ -41,7 +42,7 @@ class Display:
             yield
 
     def note(self, text: str) -> None:
-        self._progress.note(text)
+        self._progress.note(safe_message(text))
 
     def update(self, line: Line) -> None:
         self._progress.update(line)

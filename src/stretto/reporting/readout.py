@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from stretto.terminal import printable
 from stretto.time import Clock, TimeUnit
 
 Line = Mapping[str, float | None]
@@ -85,7 +86,7 @@ class Readout:
 def training_text(line: Line) -> str:
     """The loss, or each phase's, and the applied rate, as far as `line` has them."""
     found = {name: TRAINING_LOSS.fullmatch(name) for name in line}
-    losses = [f"{match[1] or 'loss'} {number_text(line[name])}" for name, match in found.items() if match]
+    losses = [f"{printable(match[1] or 'loss')} {number_text(line[name])}" for name, match in found.items() if match]
     rate = line.get("lr")
     return joined(*losses, "" if rate is None else f"lr {rate:.2e}")
 
@@ -99,7 +100,7 @@ def discarded_text(line: Line) -> str:
 def evaluation_text(line: Line) -> str:
     """The evaluation's metrics, if `line` has any."""
     metrics = [f"{name[5:]} {number_text(value)}" for name, value in line.items() if name.startswith("eval/")]
-    return f"eval {joined(*metrics)}" if metrics else ""
+    return printable(f"eval {joined(*metrics)}") if metrics else ""
 
 
 def joined(*pieces: str) -> str:

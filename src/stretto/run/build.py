@@ -199,7 +199,7 @@ def _surroundings(
         train_dataloader=settings.train_dataloader,
         eval_dataloader=settings.eval_dataloader,
         eval_feeds=eval_feeds,
-        run_dir=None if settings.run_dir is None else str(settings.run_dir),
+        run_dir=None if settings.run_dir is None else settings.run_dir.location,
         batch_spec=settings.batch_spec,
         ignore_index=ignore_index,
         weight_facts=frozenset(plan.weight_facts),

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from stretto.data import Feed
 from stretto.modules import plain_name, uncompiled
 from stretto.parallel import Strategy
+from stretto.redaction import REDACTED, redact
 from stretto.reporting.describe import describe_algorithm, describe_optimizer, describe_scheduler, plain
 from stretto.run.settings import Settings
 from stretto.schedules import ComposableScheduler
@@ -31,7 +32,7 @@ def describe_arguments(
     listed, processes = settings.plugins, parallel.topology.size
     return {
         "model": type(uncompiled(settings.model)).__name__,
-        "config": settings.config,
+        "config": redact(settings.config),
         "seed": settings.seed,
         "schedulers": sorted(map(describe_scheduler, settings.schedulers), key=lambda each: each["scheduler"]),
         "algorithms": {name: describe_algorithm(listed.algorithms[name]) for name in sorted(listed.algorithms)},
@@ -95,6 +96,8 @@ def differences(first: Any, second: Any, path: Path = ()) -> Iterator[tuple[Path
             yield from differences(one, other, (*path, index))
     elif isinstance(second, dict) and second.get("class", ABSENT) == first != ABSENT:
         return  # Format 1 knew a schedule among the arguments only by its class.
+    elif REDACTED in (first, second) and all(side in (REDACTED, ABSENT, None, "") for side in (first, second)):
+        return  # A secret that is given only on one side is no more a change than one that was replaced.
     elif first != second:
         yield path, first, second
 
@@ -106,7 +109,8 @@ def spelt(path: Path) -> str:
 def guarded_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, list[str]]:
     """For each guarded setting that has changed since a run was saved, a line for each change."""
     found: dict[str, list[str]] = {}
-    stored = {"phases": [], **stored}  # Format 1 has none.
+    stored = redact({"phases": [], **stored})  # Format 1 has no phases, and earlier releases recorded secrets.
+    present = redact(dict(present))
     for key in GUARDED:
         for path, before, now in differences(stored.get(key, present[key]), present[key], (key,)):
             # An option that only one side knows came with a new release of torch or of the algorithm.

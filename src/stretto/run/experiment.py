@@ -12,9 +12,11 @@ from torch.utils.data import RandomSampler, SequentialSampler
 
 from stretto.data import Mixture
 from stretto.modules import plain_name, uncompiled
+from stretto.redaction import redact
 from stretto.reporting.describe import plain
 from stretto.run.description import ABSENT, differences, spelt
 from stretto.run.settings import Settings
+from stretto.terminal import printable
 
 _MOST_LISTED = 12
 _SCALARS = (bool, int, float, str)
@@ -40,8 +42,8 @@ def describe_experiment(settings: Settings) -> dict[str, Any]:
 
 def warn_of_changes(stored: Mapping[str, Any], present: Mapping[str, Any], source: object) -> None:
     lines = [
-        f"{spelt(tuple(step for step in path if step != ''))}: was {before}, is now {now}"
-        for path, before, now in differences(dict(stored), dict(present))
+        printable(f"{spelt(tuple(step for step in path if step != ''))}: was {before}, is now {now}")
+        for path, before, now in differences(redact(dict(stored)), redact(dict(present)))
         # An option that only one side knows came with a new release of a library. A layer is no option.
         if ABSENT not in (before, now) or (path[0] == "model" and len(path) == 2)
     ]
@@ -61,7 +63,7 @@ def _loss(loss: Any) -> Any:
         weights = {name: plain(each) for name, each in loss._buffers.items() if name in ("weight", "pos_weight")}
         return _layers(loss) | weights
     if getattr(loss, "__name__", None) == "<lambda>":  # With no name to go by, what it mentions has to do.
-        numbers = [repr(each) for each in loss.__code__.co_consts if isinstance(each, _SCALARS)]
+        numbers = [repr(redact(constant)) for constant in loss.__code__.co_consts if isinstance(constant, _SCALARS)]
         return f"a lambda of {', '.join([*loss.__code__.co_names, *numbers])}"
     return plain(loss)
 
@@ -87,7 +89,7 @@ def _layers(model: nn.Module) -> dict[str, Any]:
             kind = getattr(module, "cls_to_become", None) or type(module)
             kind = next(each for each in kind.__mro__ if "FSDP" not in each.__name__)
             kept = {key: vars(module)[key] for key in _arguments(kind) if key in vars(module)}
-            options = {key: plain(value) for key, value in kept.items() if _is_option(value)}
+            options = plain({key: value for key, value in kept.items() if _is_option(value)})
             found[plain_name(name)] = {"class": kind.__name__, **options}
     return found
 

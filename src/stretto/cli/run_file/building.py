@@ -19,6 +19,7 @@ from stretto.cli.run_file.overrides import ANCHORS_PREFIX
 from stretto.cli.run_file.problems import Problems, RunFileError, Where
 from stretto.cli.run_file.references import Reference
 from stretto.cli.tracebacks import arose_in_users_code
+from stretto.errors import safe_message
 from stretto.run.settings import checked_seed, instance_of
 from stretto.seeding import GlobalGenerators
 
@@ -107,7 +108,7 @@ class Builder:
             raise
         except Exception as error:
             if arose_in_users_code(error):
-                error.add_note(f"Raised while building {where}")
+                error.add_note(safe_message(f"Raised while building {where}"))
                 raise
             self._problems.add(where, str(error) if isinstance(error, StrettoError) else _one_line(error))
             return FAILED

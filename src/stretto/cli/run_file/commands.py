@@ -11,6 +11,7 @@ import typer
 from stretto.checkpoint.lock import locked
 from stretto.cli.run_file.document import RESOLVED, Document, read_document
 from stretto.cli.run_file.problems import Problems
+from stretto.errors import safe_message
 from stretto.storage import Place
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def _save(document: Document, folder: Place, state: "State") -> None:
         if state.elapsed < 1 or not (folder / RESOLVED).exists():
             folder.make_folder()
             with locked(folder):
-                (folder / RESOLVED).replace(document.resolved(str(folder)))
+                document.save_resolved(folder)
 
 
 def check(run_file: RunFile, overrides: Overrides = None) -> None:
@@ -75,9 +76,9 @@ def check(run_file: RunFile, overrides: Overrides = None) -> None:
         trial = Trial(builder.arguments())
         trainer = builder.trainer(trial.arguments)
         trial.check_plan(trainer.state)
-        print(trainer.explain(), end="\n\n", flush=True)
+        print(safe_message(trainer.explain()), end="\n\n", flush=True)
         trainer.fit()
-    print(f"\n{run_file} works: {trial.verdict(trainer.state)}")
+    print(safe_message(f"\n{run_file} works: {trial.verdict(trainer.state)}"))
 
 
 def tune(
@@ -131,7 +132,7 @@ def diagnose(
         place = None if folder is None else Place.of(folder, "run_dir")
         found = rerun.diagnose(trainer._run, step, place, policy or Checkpoints(), keep=False)
     if trainer.state.rank == 0:
-        print(found)
+        print(safe_message(str(found)))
 
 
 @contextmanager

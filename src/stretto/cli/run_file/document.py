@@ -2,6 +2,7 @@
 
 import io
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,9 @@ from stretto.cli.run_file.nodes import Fields, Items, Node, Scalar, Value, descr
 from stretto.cli.run_file.overrides import ANCHORS_PREFIX, apply_override
 from stretto.cli.run_file.parsing import MOST_BYTES, parse
 from stretto.cli.run_file.problems import Problems, Where, shorten
+from stretto.cli.run_file.secrets import left_out_secrets, without_secrets
 from stretto.cli.text_file import read_text
+from stretto.storage import Place
 
 RESOLVED = "resolved.yaml"
 
@@ -31,13 +34,25 @@ class Document:
     root: Fields
     modules: Path
 
-    def resolved(self, run_dir: str) -> bytes:
-        """A run file for this same run, with no alias left and no override needed."""
-        where = self.root.where
-        modules, folder = (Scalar(where, text, quoted=True) for text in (str(self.modules), run_dir))
-        root = Fields(where, {_MODULES: modules} | self.root.fields | {"run_dir": folder})
+    def save_resolved(self, folder: Place) -> None:
+        """Write a run file for this same run, with no alias left and no override needed.
+
+        Secrets stay in a local file, which then only its owner can read. A remote file has none.
+        """
+        where, is_local = self.root.where, folder.remote is None
+        fields: dict[Value, Node] = {_MODULES: Scalar(where, str(self.modules), quoted=True), **self.root.fields}
+        if is_local:  # A URL stays as it was typed, with its host and any protocols that are chained to it.
+            fields["run_dir"] = Scalar(where, folder.path, quoted=True)
+        root = Fields(where, fields)
         header = f"# Written by `stretto train`, in {shorten(os.getcwd(), 4096)}\n"
-        return (header + to_yaml(root)).encode()
+        whole, public = ((header + to_yaml(tree)).encode() for tree in (root, without_secrets(root)))
+        if not is_local or whole == public:
+            (folder / RESOLVED).replace(public)
+            return
+        descriptor, path = tempfile.mkstemp(prefix=f".{RESOLVED}-", dir=folder.path)  # Its mode is 0600 from the start.
+        os.close(descriptor)
+        Place(path).create([whole])
+        Place(path).move_to(folder / RESOLVED)
 
 
 def read_document(path: Path, overrides: Sequence[str], problems: Problems) -> Document:
@@ -49,6 +64,8 @@ def read_document(path: Path, overrides: Sequence[str], problems: Problems) -> D
     for override in overrides:
         apply_override(root, override, problems)
     fields = _in_use(root)
+    for scalar in left_out_secrets(Fields(where, fields)):
+        problems.add(scalar.where, f"A secret was left out here. Give it as an override: {scalar.where.key}=...")
     modules = path.resolve().parent
     if (given := fields.pop(_MODULES, None)) is not None:
         if isinstance(given, Scalar) and os.path.isdir(folder := modules / os.path.expanduser(given.text)):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stretto.cli.run_file.problems import Where, shorten
+from stretto.redaction import redact
 
 # YAML 1.2's core schema, with Python's underscores between digits.
 _DIGITS = r"[0-9](?:_?[0-9]){0,99}"
@@ -72,7 +73,7 @@ def unquoted_value(text: str) -> Value:
 
 def describe(node: Node) -> str:
     if isinstance(node, Scalar):
-        return "null" if node.value is None else f"'{shorten(node.text)}'"
+        return "null" if node.value is None else f"'{shorten(redact(node.text, node.where.key))}'"
     return f"a list of {len(node.items)}" if isinstance(node, Items) else "a mapping"
 
 
@@ -90,5 +91,5 @@ def likely_mistake(scalar: Scalar) -> str | None:
     if text.startswith(tuple("\u201c\u201d\u201e\u2018\u2019")):
         return "It has typographic quotes, which YAML takes as part of the text. Use \" or '."
     if text != text.strip() or "\u200b" in text or "\ufeff" in text:
-        return f"'{shorten(text)}' has an invisible character, which YAML takes as part of the text. Delete it."
+        return f"{describe(scalar)} has an invisible character, which YAML takes as part of the text. Delete it."
     return None

@@ -6,18 +6,21 @@ from dataclasses import replace
 from stretto.cli.run_file.nodes import Fields, Node, Scalar, describe, likely_mistake, referred_keys
 from stretto.cli.run_file.parsing import DEEPEST, parse
 from stretto.cli.run_file.problems import Problems, RunFileError, Where, shorten
+from stretto.redaction import REDACTED, names_secret
 
 ANCHORS_PREFIX = "x-"
 """A top-level key that starts with this is no argument. It holds anchors, or an object to refer to."""
 
 _STEP = r"\w[\w/-]{0,199}"
 _PATH = re.compile(rf"{_STEP}(\.{_STEP}|\[[0-9]{{1,9}}\])*")
+_KEY = re.compile(r"(?<![\w-])([\w-]+)['\"]? *[:=]")
 
 
 def apply_override(root: Fields, override: str, problems: Problems) -> None:
     """Set one value in the tree, making the mappings on the way to it."""
     path, equals, text = (part.strip() for part in override.partition("="))
-    where = Where(f"override '{shorten(override)}'")
+    has_secret = any(map(names_secret, _KEY.findall(override)))
+    where = Where(f"override '{shorten(f'{path}={REDACTED}' if equals and has_secret else override)}'")
     steps = re.findall(_STEP, path)
     if not equals or not _PATH.fullmatch(path):
         problems.add(where, "Write key.path=value, such as optimizers.lr=3e-4 or algorithms.0.max_norm=2.")

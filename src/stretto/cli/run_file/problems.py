@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from stretto.errors import ConfigError
+from stretto.redaction import redact_text
+from stretto.terminal import printable
 
 _MOST_SHOWN = 50
 
@@ -60,6 +62,6 @@ def closest(word: object, known: Iterable[str]) -> str | None:
 
 
 def shorten(text: str, most: int = 60) -> str:
-    """Fit for a line of a message, with invisible characters spelt out."""
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:most])
-    return shown + "..." * (len(text) > most)
+    """Fit for a line of a message, with no secret and with invisible characters spelt out."""
+    text = redact_text(text)  # Before the cut, which could leave half a password that nothing would recognise.
+    return printable(text[:most]) + "..." * (len(text) > most)
