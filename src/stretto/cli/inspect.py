@@ -1,7 +1,8 @@
 """`stretto inspect`: where a run stands."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Annotated, Any
 
 import typer
@@ -9,9 +10,15 @@ from rich.filesize import decimal
 
 from stretto.checkpoint.manifest import MILESTONE, is_frozen
 from stretto.checkpoint.store import best_of
+from stretto.cli.log_summary import LogSummary, is_number
 from stretto.cli.run_folder import RunFolder, Saved, dig
-from stretto.reporting.history import discards_of, rollbacks_of
+from stretto.errors import safe_message
+from stretto.redaction import redact
+from stretto.reporting.history import rollbacks_of
+from stretto.terminal import printable
 from stretto.time.units import COUNTERS
+
+_DEFAULT_GOAL = ("eval/loss", "min")
 
 RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder: a path or an fsspec URL.")]
 
@@ -22,53 +29,58 @@ def inspect(
     """Show a run's progress, its best score, why it stopped, and whether each checkpoint verifies."""
     folder = RunFolder(run_dir)
     with folder.reading():
-        summary = _summary(folder)
-    if as_json:
-        typer.echo(json.dumps(summary, indent=2))
-        return
-    for label, text in _rows(summary):
-        typer.echo(f"{label:<13}" + "".join(each if each.isprintable() else " " for each in text))
+        policy = folder.best_policy()
+    with closing(LogSummary(*policy or _DEFAULT_GOAL)) as log:
+        with folder.reading():
+            summary = redact(_summary(folder, policy, log))
+        if as_json:
+            for piece in _json_pieces(summary):
+                typer.echo(piece, nl=False)
+            return
+        for label, text in _rows(summary):
+            typer.echo(f"{label:<13}" + printable(safe_message(text).replace("\n", " ")))
 
 
-def _summary(folder: RunFolder) -> dict[str, Any]:
-    facts, lines, checkpoints = folder.facts(), list(folder.lines()) or [{}], folder.checkpoints()
+def _json_pieces(summary: dict[str, Any]) -> Iterator[str]:
+    """The discarded steps come last, and are streamed, because there may be millions."""
+    others = {key: value for key, value in summary.items() if key != "discarded"}
+    yield json.dumps(others, indent=2).removesuffix("\n}") + ',\n  "discarded": {'
+    for index, (reason, steps) in enumerate(summary["discarded"].items()):
+        yield ", " * bool(index) + f"{json.dumps(redact(reason))}: "
+        yield from steps.json_pieces()
+    yield "}\n}\n"
+
+
+def _summary(folder: RunFolder, policy: tuple[str, str] | None, log: LogSummary) -> dict[str, Any]:
+    facts = folder.facts()
+    for line in folder.lines():
+        log.add(line)
+    checkpoints = folder.checkpoints()
     status, reason = facts.get("status"), facts.get("reason")
     if not isinstance(status, str):
         status, reason = "unknown", "run.json is missing or damaged"
-    # A phase that is seldom due is missing from most lines.
-    training = {name: value for line in lines for name, value in line.items() if name.startswith("train/")}
-    evaluations = (_numbers(line, "eval/") for line in reversed(lines))
     return {
         "run_dir": str(folder.place),
         "status": status,
         "reason": reason,
-        "progress": _progress(lines[-1], checkpoints),
+        "progress": _progress(log.last, checkpoints),
         "max_duration": dig(facts, "settings", "max_duration"),
         "config": dig(facts, "settings", "config") or {},
         "resumes": len(facts["resumes"]) if isinstance(facts.get("resumes"), list) else 0,
-        "discarded": _discarded(lines),
+        "discarded": log.discarded,
         "rollbacks": rollbacks_of(facts),
-        "metrics": _numbers(training) | next(filter(None, evaluations), {}),
-        "best": _best(folder.best_policy(), checkpoints, lines),
+        "metrics": _numbers(log.training) | log.evaluation,
+        "best": _best(policy, checkpoints, log),
         "checkpoints": [_described(each) for each in checkpoints],
         "set_aside": folder.set_aside(),
     }
 
 
-def _numbers(line: dict[str, Any], prefix: str = "") -> dict[str, float]:
-    numbers = {name: value for name, value in line.items() if type(value) in (int, float) and abs(value) < 1e308}
-    return {name: value for name, value in numbers.items() if name.startswith(prefix)}
+def _numbers(line: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in line.items() if is_number(value)}
 
 
-def _discarded(lines: list[dict[str, Any]]) -> dict[str, list[int]]:
-    steps: dict[str, set[int]] = {}
-    for line in lines:
-        for reason, listed in discards_of(line).items():
-            steps.setdefault(reason, set()).update(listed)
-    return {reason: sorted(listed) for reason, listed in steps.items() if listed}
-
-
-def _progress(line: dict[str, Any], checkpoints: list[Saved]) -> dict[str, float | None]:
+def _progress(line: Mapping[str, Any], checkpoints: list[Saved]) -> dict[str, float | None]:
     """The last metrics line's counters. If a checkpoint is further on than the log, only its step is known."""
     counters, saved = _numbers(line), max((each.manifest.batch for each in checkpoints if each.manifest), default=0)
     if saved > counters.get("batch", -1):
@@ -76,12 +88,13 @@ def _progress(line: dict[str, Any], checkpoints: list[Saved]) -> dict[str, float
     return {name: counters.get(name) for name in COUNTERS}
 
 
-def _best(policy: tuple[str, str] | None, checkpoints: list[Saved], lines: list[dict[str, Any]]) -> Any:
+def _best(policy: tuple[str, str] | None, checkpoints: list[Saved], log: LogSummary) -> Any:
     """The best checkpoint by the run's own metric. A run that keeps none has its lowest logged `eval/loss`."""
-    metric, mode = policy or ("eval/loss", "min")
+    metric, mode = policy or _DEFAULT_GOAL
     kept = {each.manifest.batch: each for each in checkpoints if each.manifest and metric in each.manifest.metrics}
     scored = [{"batch": batch, **each.manifest.metrics} for batch, each in kept.items() if each.manifest]
-    candidates = map(_numbers, scored if policy and scored else [*lines, *scored])
+    logged = [{"batch": log.best[0], metric: log.best[1]}] if log.best else []
+    candidates = map(_numbers, scored if policy and scored else [*logged, *scored])
     scores = {str(each["batch"]): each[metric] for each in candidates if {"batch", metric} <= each.keys()}
     if (best := best_of(scores, mode)) is None:
         return None
@@ -116,7 +129,7 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if summary["resumes"]:
         yield "Resumes", str(summary["resumes"])
     for index, (reason, steps) in enumerate(summary["discarded"].items()):
-        yield "" if index else "Discarded", f"{len(steps):,} step(s): {reason}, last at batch {steps[-1]:,}"
+        yield "" if index else "Discarded", f"{steps.count:,} step(s): {reason}, last at batch {steps.last:,}"
     for index, each in enumerate(summary["rollbacks"]):
         went = f"back to batch {each['to']:,}, and on to batch {each['skip_until']:,} of the data"
         yield "" if index else "Rollbacks", f"{each['reason']} at batch {each['began']:,}: {went}"
