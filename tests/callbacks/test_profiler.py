@@ -70,3 +70,10 @@ def test_bad_arguments_are_refused(tmp_path):
 def test_a_cuda_trace_holds_kernels(tmp_path):
     make_trainer(callbacks=Profiler(tmp_path, start="1ba"), device="cuda").fit()
     assert spans(tmp_path / "step2-rank0.json", "kernel")
+
+
+def test_an_earlier_trace_of_the_same_step_is_kept(tmp_path):
+    (tmp_path / "step2-rank0.json").write_text("earlier")
+    make_trainer(callbacks=Profiler(tmp_path, start="1ba", length="1ba")).fit()
+    assert (tmp_path / "step2-rank0.json").read_text() == "earlier"
+    assert names(tmp_path / "step2-rank0.1.json") == ["step 2", *STEP]

@@ -63,3 +63,30 @@ def test_a_place_that_cannot_be_written_is_one_warning(logger):
     with pytest.warns(RuntimeWarning, match=f"{logger.__name__} failed .*test_files.py") as caught:
         fit(4, logger(Path(__file__) / "under" / "a file"))
     assert len([each for each in caught if each.category is RuntimeWarning]) == 1
+
+
+@pytest.mark.parametrize("contents", [b"name,score\nbaseline,0.91\n", b"\xff\xfe\0binary"])
+@pytest.mark.parametrize("on_resume", [False, True])
+def test_a_file_that_the_user_had_at_the_path_is_kept(contents, on_resume, tmp_path):
+    if on_resume:
+        fit(2, CSVLogger(tmp_path / "other.csv"), run_dir=tmp_path / "run")
+    for name in ("results.csv", "results.1.csv", "results.csv.tmp"):
+        (tmp_path / name).write_bytes(contents + name.encode())
+    with pytest.warns(UserWarning, match="renamed it 'results.2.csv'"):
+        fit(3, CSVLogger(tmp_path / "results.csv"), run_dir=tmp_path / "run")
+    fit(4, CSVLogger(tmp_path / "results.csv"), run_dir=tmp_path / "run")
+    assert read_csv(tmp_path / "results.csv").steps() == [1, 2, 3, 4]
+    assert (tmp_path / "results.2.csv").read_bytes() == contents + b"results.csv"
+    for name in ("results.1.csv", "results.csv.tmp"):
+        assert (tmp_path / name).read_bytes() == contents + name.encode()
+    assert not (tmp_path / "results.3.csv").exists()
+
+
+def test_two_runs_that_take_turns_at_one_path_lose_no_rows(tmp_path):
+    path = tmp_path / "log.csv"
+    fit(2, CSVLogger(path), run_dir=tmp_path / "first")
+    for steps, name in ((5, "second"), (3, "first")):
+        with pytest.warns(UserWarning, match="that this run didn't write"):
+            fit(steps, CSVLogger(path), run_dir=tmp_path / name)
+    lengths = [len(read_csv(tmp_path / name).steps()) for name in ("log.1.csv", "log.2.csv", "log.csv")]
+    assert lengths == [2, 5, 3]

@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from stretto import Callback, ConfigError, Event, State
 from stretto.state import Logger
+from stretto.storage import Place
 from stretto.time import TimeLike, parse_time
 
 _WORK_AFTER = {
@@ -30,6 +31,7 @@ def _labelling(event: Event) -> Callable[["Profiler", State, Logger], None]:
 class Profiler(Callback):
     """Writes one trace for each process, `<folder>/step<first>-rank<rank>.json`, which Perfetto or Chrome opens.
 
+    If that name is taken, a number goes before `.json`.
     Each step is a span, and in it each event begins a span of its name, which lasts until the next event's callbacks.
 
     Args:
@@ -113,7 +115,7 @@ class Profiler(Callback):
             self._span.close()
             self._step.close()
             running.stop()
-            running.export_chrome_trace(str(self._path))
+            running.export_chrome_trace(self._path.unused(keep_suffix=True).path)
             self._taken = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -124,7 +126,7 @@ class Profiler(Callback):
 
     def _begin(self, state: State) -> None:
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (state.device.type == "cuda")]
-        self._path = self._folder / f"step{state.step + 1}-rank{state.rank}.json"
+        self._path = Place(str(self._folder / f"step{state.step + 1}-rank{state.rank}.json"))
         self._began = state.clock.periods(self.length)
         running = profile(activities=activities, acc_events=True, **self.options)
         running.start()

@@ -8,6 +8,7 @@ from typing import Any
 
 from stretto import Callback, ConfigError, State
 from stretto.arguments import positive
+from stretto.errors import safe_message
 from stretto.loggers.destination import Destination, Outcome, Row
 from stretto.loggers.sender import BackgroundSender, SyncState
 from stretto.state import Logger
@@ -50,7 +51,7 @@ class TrackerLogger(Callback):
             row = Row.of(line, self._run_dir)
             self._sender.put(row.without(self._previous))
             self._previous = row
-            self._warn(self._sender.problem)
+            self._warn(self._sender)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         # A signal may have left the last evaluation, and its line, to the next fit.
@@ -60,7 +61,7 @@ class TrackerLogger(Callback):
         sender, self._sender = self._sender, None
         if sender is not None:
             sender.close(self._outcome, self.timeout)
-            self._warn(sender.problem)
+            self._warn(sender)
 
     def state_dict(self) -> dict[str, Any]:
         return {"logged": self._logged}
@@ -77,8 +78,10 @@ class TrackerLogger(Callback):
             raise ConfigError(f'{kind} has nowhere to write. Give the Trainer a run_dir, or use {kind}("{default}").')
         return self._run_dir / default
 
-    def _warn(self, problem: str | None) -> None:
-        if problem is None or self._warned:
+    def _warn(self, sender: BackgroundSender) -> None:
+        if (notice := sender.take_notice()) is not None:
+            warnings.warn(safe_message(f"{self.name} {notice}."), stacklevel=2)
+        if (problem := sender.problem) is None or self._warned:
             return
         self._warned = True
         consequence = (

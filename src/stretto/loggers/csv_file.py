@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, takewhile
 from typing import Any
@@ -23,6 +24,8 @@ _FORMULA = r"(?=['\s]*[=+\-@])"
 class CSVLogger(TrackerLogger):
     """Writes a row for each metrics line, and a column for each name. A resume rewinds the file with the run.
 
+    A file at `path` that this run didn't write is kept: `results.csv` is renamed `results.1.csv`, with a warning.
+
     Args:
         path: A path or an fsspec URL. By default `metrics.csv` in the run's folder.
         timeout: The most seconds that the end of a fit waits for the last rows to be written.
@@ -37,12 +40,12 @@ class CSVLogger(TrackerLogger):
         self._file = self._place(self.path, "path", "metrics.csv")
 
     def _destination(self) -> Destination:
-        return _Table(self._file)
+        return _Table(self._file, is_default=self.path is None)
 
 
 class _Table(Destination):
-    def __init__(self, file: Place) -> None:
-        self._file = file
+    def __init__(self, file: Place, is_default: bool) -> None:
+        self._file, self._is_default = file, is_default
         self._columns = dict.fromkeys(COUNTERS)
         self._size = 0
 
@@ -52,10 +55,13 @@ class _Table(Destination):
         def kept() -> Iterator[Mapping[str, Any]]:
             nonlocal held
             for record in takewhile(lambda record: int(record["batch"]) <= start.logged, self._records()):
-                held = int(record["batch"])
+                held, self.mark = int(record["batch"]), self.mark or _mark(record)
                 yield record
 
         self._file.parent.make_folder()
+        if self._file.is_file() and not self._is_own(start):
+            self._file.move_to(aside := self._file.unused(keep_suffix=True))
+            self.notice = f"found a file at '{self._file}' that this run didn't write, and renamed it '{aside.name}'"
         if start.logged:
             self._columns |= dict.fromkeys(next(self._records(), ()))
         self._rewrite(self._columns, kept() if start.logged else ())
@@ -63,6 +69,7 @@ class _Table(Destination):
 
     def send(self, rows: Sequence[Row]) -> None:
         records = [{"batch": row.batch, **row.values} for row in rows]
+        self.mark = self.mark or _mark(records[0])
         columns = self._columns | {name: None for record in records for name in record}
         if columns != self._columns or self._file.remote is not None:
             self._rewrite(columns, chain(self._records(), records))
@@ -73,8 +80,19 @@ class _Table(Destination):
             size = file.truncate()
         self._size = size
 
+    def _is_own(self, start: Start) -> bool:
+        """Whether the file is this run's, or has no rows to lose. Another run's has another time in its first row."""
+        header = ",".join(COUNTERS).encode()
+        with open_to_read(self._file) as file:
+            head = file.read(len(BOM_UTF8 + header)).removeprefix(BOM_UTF8)
+        if not head.startswith(header):
+            return not head
+        if self._is_default or (first := next(self._records(), None)) is None:
+            return True
+        # Earlier releases saved no mark.
+        return _mark(first) == start.mark if start.mark else start.delivered is not None
     def _rewrite(self, columns: dict[str, None], records: Iterable[Mapping[str, Any]]) -> None:
-        draft = self._file.parent / f"{self._file.name}.tmp"
+        draft = self._file.parent / f".{self._file.name}.stretto-draft"
         draft.create(_encoded(columns, chain([{name: re.sub(f"^{_FORMULA}", "'", name) for name in columns}], records)))
         size = draft.size()
         draft.move_to(self._file)
@@ -87,6 +105,10 @@ class _Table(Destination):
                 rows = csv.DictReader(line for line in text if line.endswith(("\n", "\r")))
                 rows.fieldnames = [re.sub(f"^'{_FORMULA}", "", name) for name in rows.fieldnames or ()]
                 yield from rows
+
+
+def _mark(first_row: Mapping[str, Any]) -> str:
+    return f"{first_row['batch']},{first_row.get('seconds')}"
 
 
 def _encoded(columns: Iterable[str], records: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:

@@ -72,6 +72,7 @@ class Start:
         settings: As `run.json` has them.
         logged: The batch of the last line that still counts. Later ones are about to be trained again.
         delivered: The batch of the last line known to have been sent, if any fit has saved it.
+        mark: The `Destination.mark` that was saved with `delivered`.
     """
 
     identity: str
@@ -79,10 +80,19 @@ class Start:
     settings: dict[str, Any]
     logged: int
     delivered: int | None
+    mark: str | None
 
 
 class Destination:
-    """One fit's connection to a tracker. It may block or fail: a failed `open` or `send` is tried again."""
+    """One fit's connection to a tracker. It may block or fail: a failed `open` or `send` is tried again.
+
+    Attributes:
+        mark: What a later fit can recognise this run's data by, at a place that others may write to as well.
+        notice: What the user should be told once, as the end of a sentence, although nothing has failed.
+    """
+
+    mark: str | None = None
+    notice: str | None = None
 
     def open(self, start: Start) -> int:
         """Begin or continue the run. Returns the last batch that the tracker holds; only later ones will be sent."""

@@ -10,7 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from stretto.checkpoint.rollbacks import RollbackRecords
+from stretto.errors import safe_message
 from stretto.loggers.destination import Destination, Outcome, Row, Start
+from stretto.redaction import redact
 from stretto.reporting.history import recorded_lines
 from stretto.storage import Place
 
@@ -31,6 +33,7 @@ class SyncState:
         identity: Names the run to the tracker.
         delivered: The last batch that was sent, or None before the tracker is first reached.
         rollbacks: How many the run had made by then.
+        mark: The destination's mark at that time.
     """
 
     def __init__(self, file: Place | None) -> None:
@@ -39,6 +42,7 @@ class SyncState:
         self.identity = uuid.uuid4().hex
         self.delivered: int | None = None
         self.rollbacks = 0
+        self.mark: str | None = None
 
     def load(self, settings: Mapping[str, Any], from_scratch: bool) -> None:
         """Take up the earlier tracker run, unless the folder is starting over as another experiment."""
@@ -46,16 +50,17 @@ class SyncState:
         if self._file is not None:
             with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
                 saved = json.loads(self._file.read())
-                if not from_scratch or saved["settings"] == self._settings:
+                if not from_scratch or redact(saved["settings"]) == self._settings:
                     self.identity, self.delivered = saved["identity"], saved["delivered"]
+                    self.mark = saved.get("mark")
                     self.rollbacks = 0 if from_scratch else int(saved.get("rollbacks", 0))
-        self.save(self.delivered, self.rollbacks)
+        self.save(self.delivered, self.rollbacks, self.mark)
 
-    def save(self, delivered: int | None, rollbacks: int) -> None:
-        self.delivered, self.rollbacks = delivered, rollbacks
+    def save(self, delivered: int | None, rollbacks: int, mark: str | None) -> None:
+        self.delivered, self.rollbacks, self.mark = delivered, rollbacks, mark
         if self._file is not None:
             self._file.parent.make_folder()
-            facts = {"identity": self.identity, "delivered": delivered, "rollbacks": rollbacks}
+            facts = {"identity": self.identity, "delivered": delivered, "rollbacks": rollbacks, "mark": mark}
             self._file.replace(json.dumps(facts | {"settings": self._settings}).encode())
 
 
@@ -88,6 +93,12 @@ class BackgroundSender:
         self._closing, self._abandoned = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="stretto-logger", daemon=True)
         self.problem: str | None = None
+
+    def take_notice(self) -> str | None:
+        """The destination's notice, the first time that it is asked for."""
+        if (notice := self._destination.notice) is not None:
+            self._destination.notice = None
+        return notice
 
     def put(self, row: Row) -> None:
         with self._lock:
@@ -162,7 +173,7 @@ class BackgroundSender:
     def _open(self) -> int:
         sync_state, name = self._sync_state, None if self._run_dir is None else self._run_dir.name
         sync_state.load(self._settings, from_scratch=self._step == 0)
-        start = Start(sync_state.identity, name, self._settings, self._logged, sync_state.delivered)
+        start = Start(sync_state.identity, name, self._settings, self._logged, sync_state.delivered, sync_state.mark)
         # A resume logs the same values again, so a tracker may keep those that it has. A rollback logs others.
         return min([self._destination.open(start), *self._rolled_back_to[sync_state.rollbacks :]])
 
@@ -173,9 +184,9 @@ class BackgroundSender:
             self._held = self._sent = rows[-1].batch
 
     def _save_progress(self) -> None:
-        progress = self._sent, len(self._rolled_back_to)
-        if self._sent is not None and progress != (self._sync_state.delivered, self._sync_state.rollbacks):
-            self._sync_state.save(*progress)
+        progress, saved = (self._sent, len(self._rolled_back_to), self._destination.mark), self._sync_state
+        if self._sent is not None and progress != (saved.delivered, saved.rollbacks, saved.mark):
+            saved.save(*progress)
 
     def _recorded(self, after: int, through: int) -> Iterator[Row]:
         for line in () if self._run_dir is None else filter(None, recorded_lines(self._run_dir)):
@@ -209,4 +220,4 @@ def _chunk(rows: Iterable[Row]) -> list[Row]:
 
 
 def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{type(error).__name__}: {safe_message(' '.join(str(error).split()))[:300]}"

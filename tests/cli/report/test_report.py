@@ -259,6 +259,14 @@ finally:
     assert points["batch"][points["value"].index(99)] == 654_321
 
 
+def test_an_earlier_report_is_replaced_and_the_users_own_page_is_not(tmp_path, capsys):
+    run, page = write_run(tmp_path / "run", [line(1, score=1)]), tmp_path / "page.html"
+    assert [stretto("report", run, "-o", page) for _ in range(2)] == [0, 0]
+    page.write_text("<title>Mine</title>")
+    assert stretto("report", run, "-o", page) == 2
+    assert "is not a Stretto report" in capsys.readouterr().err and page.read_text() == "<title>Mine</title>"
+
+
 def test_mistakes_are_named_and_overwrite_nothing(tmp_path, capsys, monkeypatch):
     run, page = write_run(tmp_path / "runs" / "a", [line(1, score=1)]), tmp_path / "page.html"
     for arguments, message in [

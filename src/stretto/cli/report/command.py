@@ -15,8 +15,9 @@ from stretto.cli.report.media import media_data
 from stretto.cli.report.ranking import choose_goal, ranked
 from stretto.cli.report.runs import Goal, Run, read_runs
 from stretto.cli.report.thinning import AXES
-from stretto.errors import ConfigError
+from stretto.errors import ConfigError, safe_message
 from stretto.extras import require
+from stretto.reporting.history import open_to_read
 from stretto.storage import Place
 
 _AXIS_TITLES = dict(zip(AXES, ("Batches", "Samples", "Tokens", "Time"), strict=True))
@@ -34,13 +35,22 @@ def report(
     # A forgotten file name must not cost a run its records: `--output runs/*` or `--output runs/a/run.json`.
     if page.exists() and not (page.is_file() and page.name.lower().endswith((".html", ".htm"))):
         raise ConfigError(f"--output '{output}' exists and is no HTML file. Name the page, such as report.html.")
+    if page.exists() and not _may_replace(page):
+        raise ConfigError(f"'{output}' exists and is not a Stretto report. Choose another --output, or delete it.")
     runs = read_runs(run_dirs)
     goal = choose_goal(runs, best, mode)
     html = _render(ranked(runs, goal), goal)
     with page.explaining(f"'{output}' can't be written", "Choose another --output."):
         page.parent.make_folder()
         page.replace(html.encode(errors="replace"))
-    typer.echo(f"Wrote {typer.format_filename(output)}")
+    typer.echo(safe_message(f"Wrote {typer.format_filename(output)}"))
+
+
+def _may_replace(page: Place) -> bool:
+    """Whether the file is empty, or an earlier report."""
+    with page.explaining(f"'{page}' can't be read", "Choose another --output."), open_to_read(page) as file:
+        head = file.read(2**14)
+    return not head or " · Stretto</title>".encode() in head
 
 
 def _render(runs: Sequence[Run], goal: Goal | None) -> str:
