@@ -59,6 +59,7 @@ class StreamedFeed(Feed):
         # epoch before: a generator that has not started yet would report a stale position.
         self._kept: dict[str, Any] | None = None
         self._source_lags = False
+        self._at_end: Any = None  # Its restored state from after an epoch's end, until the next epoch is opened.
 
     def start_epoch(self, epoch: int) -> None:
         self._let_go()
@@ -132,6 +133,7 @@ class StreamedFeed(Feed):
             "batches": self._drawn,
             "exhausted": self.exhausted,
             "source": deepcopy(self._kept),
+            "source_at_end": deepcopy(self._state_at_end()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -145,6 +147,7 @@ class StreamedFeed(Feed):
                 self._check_saved(what, state["layout"].get(what), now)
         self._epoch, self._drawn, self.exhausted = state["epoch"], state["batches"], state["exhausted"]
         self._kept, self._source_lags = kept, True
+        self._at_end = None if self._stateful is None else deepcopy(state.get("source_at_end"))
 
     def mark_source(self) -> Callable[[], None]:
         if self._stateful is None or self._kept is not None:
@@ -155,6 +158,12 @@ class StreamedFeed(Feed):
                 "keep its state. Use a new Trainer."
             )
         return partial(self._stateful.load_state_dict, deepcopy(self._stateful.state_dict()))
+
+    def _state_at_end(self) -> Any:
+        """What the source takes into its next epoch. Unlike `_kept`, it is no position in this process's share."""
+        if self._source_lags:
+            return self._at_end
+        return self._stateful.state_dict() if self.exhausted and self._kept is not None else None
 
     def _layout(self) -> dict[str, int | None]:
         """What must be unchanged for a replay to skip the very batches that were drawn."""
@@ -177,6 +186,8 @@ class StreamedFeed(Feed):
                 if kept is not None and not self._drawn:
                     self._finish_epoch(kept)
                     kept = None
+                elif self._at_end is not None:
+                    self._stateful.load_state_dict(deepcopy(self._at_end))
                 self._iterator = self._iterate(self._epoch, kept)
                 if kept is None:
                     self._replay(self._iterator)
@@ -185,7 +196,7 @@ class StreamedFeed(Feed):
         except BaseException:
             self._let_go()
             raise
-        self._source_lags = False
+        self._source_lags, self._at_end = False, None
         if self.exhausted and self._drawn:
             raise self._ended_early()
 

@@ -20,6 +20,7 @@ from stretto.optim.gate import held_by
 from stretto.run.as_built import plain_names
 from stretto.run.description import guarded_changes, writable_settings
 from stretto.run.experiment import warn_of_changes
+from stretto.run.positions import Position, find_position, saved_in_mid_epoch, saved_peers
 from stretto.run.run import PendingWork, Run
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
@@ -48,6 +49,8 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
             "For a new experiment, choose a new run_dir; Checkpoints(weights_from=...) begins one from these weights. "
             "To carry on with the script's values, pass checkpoints=Checkpoints(allow_changes=True)."
         )
+    trains = bool(saved.optimizers) and saved.feed is not None
+    position = find_position(run, checkpoint, stored) if trains and "data" not in reset else None
 
     load_weights(model, weights)
     run.finite.load_state_dict(checkpoint.non_finite or {})
@@ -57,12 +60,11 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
     saved.clock.timer.load_state_dict(stored["timer"])
     saved.eval_metrics = stored["eval_metrics"]
     _restore_plugins(run, stored)
-    if saved.optimizers and saved.feed is not None:
-        peers = (stored["settings"].get("mesh") or {}).get("tensor", 1)
-        same_processes = (checkpoint.manifest.processes, peers) == (topology.size, topology.peers)
+    if trains:
+        same_processes = (checkpoint.manifest.processes, saved_peers(stored)) == (topology.size, topology.peers)
         own = checkpoint.read_own(topology.rank) if same_processes else None
         _restore_what_algorithms_own(run, stored, changes)
-        _restore_position(run, stored, own, "data" in reset)
+        _restore_position(run, stored, position, "data" in reset)
         if "optimizer" not in reset:
             _restore_optimizers(run, stored, changes)
         _restore_loose_tensors(saved, stored, changes)
@@ -132,18 +134,11 @@ def _restore_what_algorithms_own(run: Run, stored: Mapping[str, Any], changes: C
             module.training = plain_name(name) not in in_eval_mode
 
 
-def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any] | None, new_data: bool) -> None:
+def _restore_position(run: Run, stored: Mapping[str, Any], position: Position | None, new_data: bool) -> None:
     saved, source, counts = run.saved, run.step.source, run.saved.clock.timer.counts
     assert saved.feed is not None
-    position = stored["data"] or (own and own["data"])
-    if position and not new_data:
+    if position is not None:
         saved.feed.load_state_dict(position)
-    elif stored["in_epoch"] and not new_data:
-        raise CheckpointError(
-            f"The run was saved in mid-epoch by {stored['settings']['world_size']} process(es), each with an iterable "
-            f"of its own, and those positions can't be shared out among {run.parallel.topology.size}. Resume with "
-            "the same processes and mesh until the epoch ends, or use a map-style dataset."
-        )
     saved.in_epoch, saved.in_iteration = stored["in_epoch"], stored["in_iteration"]
     saved.phase_periods = dict(stored.get("phase_periods", {}))
     source.lead = Lead(**stored.get("data_lead", {}))
@@ -152,6 +147,9 @@ def _restore_position(run: Run, stored: Mapping[str, Any], own: Mapping[str, Any
     saved.clock.load_state_dict(stored["clock"])
     if new_data:  # An epoch that is under way goes on until the new data ends.
         saved.in_epoch, source.lead, saved.clock.extra_steps = False, Lead(epochs=-counts.epoch), counts.batch_in_epoch
+    elif position is None and saved_in_mid_epoch(stored):
+        lead = Lead(epochs=source.lead.epochs + 1, batches=source.lead.batches)
+        saved.in_epoch, source.lead, saved.clock.extra_steps = False, lead, counts.batch_in_epoch
 
 
 def _restore_pending_work(run: Run, stored: Mapping[str, Any], changes: Collection[str]) -> None:
