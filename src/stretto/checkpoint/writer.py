@@ -4,9 +4,9 @@ import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from stretto.checkpoint.frozen import FrozenFile
+from stretto.checkpoint.frozen import FrozenFile, untouched
 from stretto.checkpoint.lock import FolderLock, MovedError
 from stretto.checkpoint.manifest import Manifest, folder_of, is_frozen
 from stretto.checkpoint.policy import Checkpoints
@@ -25,11 +25,20 @@ class Records(Protocol):
     def note_saved(self) -> None: ...
 
 
+class Save(NamedTuple):
+    """The state after `batch` steps, and the results of an evaluation there."""
+
+    staged: Staged
+    batch: int
+    metrics: Mapping[str, float]
+
+
 class Writer:
     """
     Attributes:
         newest: The name of the run's newest whole checkpoint, as far as this process knows.
         frozen: The frozen files that it lists, by name.
+        failed: The save that could not be written. Training has moved on, so this is the only copy of its state.
     """
 
     def __init__(
@@ -50,6 +59,7 @@ class Writer:
         self._abandoned = False
         self.newest: str | None = None
         self.frozen: dict[str, FrozenFile] = {}
+        self.failed: Save | None = None
 
     def start(self, staged: Staged, batch: int, metrics: Mapping[str, float]) -> None:
         """Begin a save. Call `wait` before staging it, so that there is never more than one copy in memory."""
@@ -60,6 +70,22 @@ class Writer:
         thread = threading.Thread(target=self._save, args=arguments, name="stretto-checkpoint")
         thread.start()
         self._thread = thread
+
+    def retry(self) -> None:
+        """Write the save that failed, if one did, and wait for it. If it fails again, it is still kept."""
+        if (save := self.failed) is None:
+            return
+        reused = save.staged.reused
+        with self.folder.explaining(f"The checkpoints in '{self.folder}' can't be listed"):
+            is_complete = self._channel.on_first(lambda: untouched(reused, self.folder).keys() == reused.keys())
+        if not is_complete:
+            self.failed = None
+            raise CheckpointError(
+                f"The checkpoint of step {save.batch} can no longer be written, because a file of frozen parameters "
+                f"that it needs was deleted from '{self.folder}'. Call fit() again to carry on without it."
+            )
+        self.start(*save)
+        self.wait()
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
@@ -102,9 +128,11 @@ class Writer:
             files = {file: entry for share, _ in written for file, entry in share.items()}
             files |= {file: dict(each.entry) for file, each in frozen.items()}
             channel.on_first(commit)
-            self.newest, self.frozen = name, frozen
+            self.newest, self.frozen, self.failed = name, frozen, None
             channel.on_first(tidy)
         except Exception as error:
+            if self.newest != name:
+                self.failed = Save(staged, batch, metrics)
             if channel.rank == 0:
                 error = self._clear_up_after(error)
             self._error = self._explained(error, batch, saved=self.newest == name)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from stretto.errors import DataError, NonFiniteError
+from stretto.errors import CheckpointError, DataError, NonFiniteError
 from stretto.events import Event, between
 from stretto.loop.evaluate import evaluate, evaluate_unless_signalled
-from stretto.loop.session import session, why_stopped
+from stretto.loop.session import fitting, session, why_stopped
 from stretto.run.capture import check_storable
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.run import Intervals, PendingWork, Run
@@ -21,18 +21,22 @@ _STATE_CHECKS = (0, 31, 1023)
 
 def fit(run: Run, checkpointer: Checkpointer | None) -> None:
     """Train until `max_duration` or a request to stop. A rollback is a resume, so both give the same bits."""
-    _fit_once(run, checkpointer)
-    while checkpointer is not None and checkpointer.is_rolling_back:
-        _fit_once(run, checkpointer)
+    with fitting(run):
+        while _fit_once(run, checkpointer):
+            pass
 
 
-def _fit_once(run: Run, checkpointer: Checkpointer | None) -> None:
+def _fit_once(run: Run, checkpointer: Checkpointer | None) -> bool:
+    """Returns whether to go on, from the checkpoint that a rollback has chosen."""
     with session(run, checkpointer):
         if run.finished:
             run.progress.note(f'The run has finished: it reached max_duration="{run.saved.clock.max_duration}".')
-            return
+            return False
         with run.plugins.closing(), run.plugins.training():
             _train(run, checkpointer)
+        if checkpointer is None or not checkpointer.is_rolling_back:
+            return False
+        return not run.around.requests.share_signal(run.parallel.channel)
 
 
 def _train(run: Run, checkpointer: Checkpointer | None) -> None:
@@ -51,6 +55,9 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
     first_step = saved.clock.timer.counts.batch + 1
     try:
         if run.pending is not None:  # An exception or a signal cut it short.
+            run.pending.saved &= checkpointer is not None and checkpointer.saved_step == first_step - 1
+            if run.pending.stop is not None:
+                run.around.requests.stop = run.pending.stop
             over = _after_step(run, checkpointer) or over
         while not over:
             run.pending = None
@@ -65,13 +72,13 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
             over = _after_step(run, checkpointer)
             if checkpointer is not None and saved.clock.timer.counts.batch - first_step in _STATE_CHECKS:
                 check_storable(run)
-    except BaseException:
-        _after_failure(run)
+        if checkpointer is not None:
+            checkpointer.wait()
+    except BaseException as error:
+        _after_failure(run, error)
         raise
-    if checkpointer is not None:
-        checkpointer.wait()
-        if checkpointer.is_rolling_back:
-            return
+    if checkpointer is not None and checkpointer.is_rolling_back:
+        return
     if run.pending is not None and not run.pending.postponed:
         run.pending = None
     if not run.finished:
@@ -121,17 +128,19 @@ def _step(run: Run) -> None:
             raise run.step.source.feed.all_dropped()
 
 
-def _after_failure(run: Run) -> None:
+def _after_failure(run: Run, error: BaseException) -> None:
     run.snapshots.unsettled = "after a failure in the middle of a step" if _left_half_done(run) else None
     results = None
     if run.pending is not None:
         results, run.pending.unheeded = run.pending.unheeded, None
+        run.pending.stop = run.around.requests.stop if isinstance(error, CheckpointError) else None
     with suppress(Exception):  # The first error is the one to report.
         if run.parallel.topology.size == 1:
             _write_provisional_line(run, results)
         elif results is not None:  # Other processes would not be there to add their share of the rest.
             with _taken_back(run):
-                _publish(run, run.log.bare_line(results))
+                _write(run, line := run.log.bare_line(results))
+                _show(run, line)
 
 
 def _left_half_done(run: Run) -> bool:
@@ -204,9 +213,11 @@ def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
     if checkpointer is not None and intervals.saving is not None:
         checkpointer.check()
         checkpointer.check_best_metric(pending.results, pending.is_milestone)
-        pending.save_due |= intervals.saving.due() or finished or stop or checkpointer.is_new_best(pending.results)
-        if run.trouble.needs_checkpoint or (pending.save_due and run.trouble.found is None):
+        pending.save_due |= intervals.saving.due() or checkpointer.is_new_best(pending.results)
+        pending.save_due |= (finished or stop) and not pending.saved
+        if (run.trouble.needs_checkpoint and not pending.saved) or (pending.save_due and run.trouble.found is None):
             checkpointer.save(pending.results, pending.is_milestone)
+            pending.saved, pending.save_due, pending.is_milestone = True, False, False
     return finished or stop
 
 
@@ -267,22 +278,34 @@ def _end_epoch(run: Run) -> None:
 
 
 def _log_if_due(run: Run, pending: PendingWork, interval: Interval, finished: bool) -> None:
-    if not pending.logged and (interval.due() or finished or pending.results is not None):
+    pending.line_due |= interval.due() or finished or pending.results is not None
+    if pending.line_due and not pending.logged:
+        line = _write_line(run, pending.results)
         pending.logged = True
-        _write_line(run, pending.results)
+        _report_line(run, line)
 
 
-def _write_line(run: Run, results: dict[str, float] | None) -> None:
-    _publish(run, line := run.log.line(results))
+def _write_line(run: Run, results: dict[str, float] | None) -> dict[str, Any]:
+    """The log keeps its values until the line is written, so a failure here loses none of them."""
+    _write(run, line := run.log.line(results))
+    run.log.clear()
+    return line
+
+
+def _report_line(run: Run, line: dict[str, Any]) -> None:
+    _show(run, line)
     if "discarded" in line:  # Weights that are not finite spoil every gradient, and are then the cause to report.
         run.finite.check_training_weights()
     if report := run.log.report_discards(line):
         run.progress.note(report)
 
 
-def _publish(run: Run, line: dict[str, Any]) -> None:
+def _write(run: Run, line: dict[str, Any]) -> None:
     if run.files is not None:
         run.files.write(line)
+
+
+def _show(run: Run, line: dict[str, Any]) -> None:
     run.progress.update(line)
     run.plugins.share_line(line)
 
@@ -293,7 +316,7 @@ def _write_provisional_line(run: Run, results: dict[str, float] | None = None) -
     if run.log.has_news or results is not None:
         try:
             with _taken_back(run):
-                _write_line(run, results)
+                _report_line(run, _write_line(run, results))
         finally:
             run.log.load_state_dict(gathered)
 

@@ -22,15 +22,25 @@ from stretto.time import Clock
 
 
 @contextmanager
-def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
-    saved, current, parallel = run.saved, run.current, run.parallel
-    require_training_arguments(saved, "fit")
+def fitting(run: Run) -> Iterator[None]:
+    """Surrounds all the sessions of one `fit`, so that a signal to any process, at any moment, ends it on all."""
+    requests, parallel = run.around.requests, run.parallel
+    require_training_arguments(run.saved, "fit")
     _refuse_outer_autocast()
     with ExitStack() as held:
         held.enter_context(run.snapshots.owned())
         held.enter_context(run.stall.watching())
-        held.enter_context(deferred_signals(run.around.requests, parallel.topology.size > 1))
+        held.enter_context(deferred_signals(requests, parallel.topology.size > 1))
         held.enter_context(parallel.reporting_failures())
+        yield
+        requests.share_signal(parallel.channel)  # It may have come after the last step, as during the last save.
+
+
+@contextmanager
+def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
+    """Lasts until training ends or rolls back."""
+    saved, current, parallel = run.saved, run.current, run.parallel
+    with ExitStack() as held:
         held.enter_context(noting_step("fit", saved.clock))
         held.callback(_tidy, run)
         held.enter_context(on_device(parallel.device))
@@ -40,6 +50,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
         if checkpointer is not None:
             held.enter_context(checkpointer.held())
             held.enter_context(_recorded(run, checkpointer))
+            checkpointer.catch_up()
         held.enter_context(saved.randomness)
         held.enter_context(repeatable_rnn_dropout(saved.models.values(), parallel.device))
         held.enter_context(documents_apart(saved.models.values()))

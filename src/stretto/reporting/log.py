@@ -117,19 +117,24 @@ class TrainingLog:
         self._media_files.rewind(self._saved.clock.timer.counts.batch, self._media, flush_log)
 
     def line(self, evaluation: Mapping[str, float] | None = None) -> dict[str, Any]:
-        """The next metrics line. A value that is not finite is None."""
+        """The next metrics line. A value that is not finite is None. Call `clear` once it is safely written."""
         self._has_unsettled_steps |= evaluation is not None  # A save may have come between it and its step.
         self.settle()
+        self._media_files.flush()
         position = {} if self._saved.feed is None else self._saved.feed.metrics()
         line = self.bare_line(position | merged(self._sums.means(), self._latest, evaluation or {}))
         if self._discarded:
             line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
             if self._reasons:
-                line["discarded"]["reasons"], self._reasons = self._reasons, {}
+                line["discarded"]["reasons"] = self._reasons
         if self._media:
-            line[MEDIA_KEY], self._media = self._media, []
-        self._sums, self._latest, self._discarded, self._culprits = MeanSums(), {}, [], []
+            line[MEDIA_KEY] = self._media
         return line
+
+    def clear(self) -> None:
+        """Forget what the last `line` showed."""
+        self._sums, self._latest, self._media = MeanSums(), {}, []
+        self._discarded, self._culprits, self._reasons = [], [], {}
 
     def bare_line(self, values: Mapping[str, float]) -> dict[str, Any]:
         """A line of the time and these values alone, for which no other process is needed."""
@@ -175,8 +180,9 @@ class TrainingLog:
         return meant
 
     def state_dict(self) -> dict[str, Any]:
-        """What has been gathered since the last line. It reads the device."""
+        """What has been gathered since the last line. It reads the device, and writes the media that it names."""
         self.settle()
+        self._media_files.flush()
         return copy.deepcopy(
             {name: getattr(self, f"_{name}") for name in _SAVED}
             | {"sums": dict(self._sums), "media": self._media, "reasons": self._reasons}
@@ -192,6 +198,7 @@ class TrainingLog:
             self._in_a_row = {"": self._in_a_row}
         self._reasons = copy.deepcopy(state.get("reasons", {}))
         self._media, self._logger._media = copy.deepcopy(state.get("media", [])), []
+        self._media_files.discard_unwritten()
 
     def settle(self) -> None:
         """Read everything that waits on the device, and fold it into the sums."""

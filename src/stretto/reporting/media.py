@@ -24,10 +24,22 @@ class MediaFiles:
 
     def __init__(self, run_dir: Place | None, writes: bool) -> None:
         self._run_dir, self._writes = run_dir, writes
+        self._unwritten: dict[str, tuple[Place, bytes]] = {}
 
     def add(self, shares: Sequence[Sequence[Media]]) -> list[dict[str, Any]]:
-        """Store what each process has logged. Returns the entries for the next line of the log."""
-        return [self._stored(media) for media in _joined(shares)]
+        """Take what each process has logged, for `flush` to write. Returns the entries for the next line of the log."""
+        return [self._entry(media) for media in _joined(shares)]
+
+    def flush(self) -> None:
+        """Write the new files. One that can't be written is kept for the next call."""
+        for file, (place, data) in list(self._unwritten.items()):
+            with place.explaining(f"'{place}' can't be written", "Mend that, and run again to resume."):
+                place.parent.make_folder()
+                place.replace(data)
+            del self._unwritten[file]
+
+    def discard_unwritten(self) -> None:
+        self._unwritten.clear()
 
     def rewind(self, step: int, waiting: Iterable[Mapping[str, Any]], flush_log: Callable[[], None]) -> None:
         """Remove the files from `step` on that neither the log nor the entries `waiting` for its next line name."""
@@ -44,7 +56,7 @@ class MediaFiles:
             for file in late:
                 (self._run_dir / file).remove()
 
-    def _stored(self, media: Media) -> dict[str, Any]:
+    def _entry(self, media: Media) -> dict[str, Any]:
         name, kind, step, items = media
         if kind == "images" and len(items) > MOST_IMAGES:
             items = items[:MOST_IMAGES]
@@ -58,10 +70,7 @@ class MediaFiles:
         folder = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:80]
         file = f"{MEDIA}/{folder}/{step:012}-{_digest(media)[:12]}.{_SUFFIXES[kind]}"
         if data is not None:
-            place = self._run_dir / file
-            with place.explaining(f"'{place}' can't be written", "Mend that, and run again to resume."):
-                place.parent.make_folder()
-                place.replace(data)
+            self._unwritten[file] = self._run_dir / file, data
         return entry | {"file": file}
 
 

@@ -17,7 +17,7 @@ from stretto.checkpoint.mending import mend_frozen
 from stretto.checkpoint.policy import no_best, unknown_best
 from stretto.checkpoint.reader import Checkpoint, open_checkpoint
 from stretto.checkpoint.rollbacks import RollbackRecords
-from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to
+from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to, step_of
 from stretto.checkpoint.writer import Writer
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, StrettoError
 from stretto.run.beginning import Beginning
@@ -76,6 +76,9 @@ class Checkpointer:
         with self._locked():
             self._finish_rollback()
             names = self._in_store(self._store.names)
+            if self._run.intervals is not None and self._run.trouble.found is not None:
+                # The write of a rollback's record may have failed after the record had reached the disk.
+                self.is_rolling_back |= len(self._in_store(self._records.read)) > len(self.rollbacks)
             # Another Trainer may have moved the run on since.
             if names and (self.is_rolling_back or names[-1] != self._writer.newest):
                 if self._beginning is not None:
@@ -84,14 +87,12 @@ class Checkpointer:
                 self._run.step.gate.refresh()
             if self.is_rolling_back:
                 self.is_rolling_back, self.resumed_from = False, None
-            if not names and not self._run.finished:
+            if not names and not self._run.finished and self._run.intervals is None:  # Else the records are its own.
                 self._in_store(self._set_aside_earlier_attempt)
             self._in_store(self._store.clear_leftovers)
             self.rollbacks, self._run.step.source.skips = self._in_store(
                 lambda: (self._records.read(), self._records.skips())
             )
-            if (metric := self._policy.best) is not None:
-                self._best = self._in_store(lambda: self._store.scores(metric))
             try:
                 yield
             except BaseException as error:
@@ -99,6 +100,12 @@ class Checkpointer:
                 raise
             finally:
                 self._memory.release()
+
+    def catch_up(self) -> None:
+        """Write the checkpoint that the last `fit` could not, and find the score to beat. The log must be open."""
+        self._writer.retry()
+        if (metric := self._policy.best) is not None:
+            self._best = self._in_store(lambda: self._store.scores(metric))
 
     def settle(self, abandon: bool) -> None:
         """After a failure, let the save that is under way end, or give it up. The first error is the one to report."""
@@ -179,6 +186,11 @@ class Checkpointer:
             raise no_best()
         self._writer.wait()
         scores = self._in_store(lambda: self._store.scores(metric))
+        failed = self._writer.failed
+        if failed and metric in failed.metrics and best_of(scores | {"": failed.metrics[metric]}, mode) == "":
+            raise CheckpointError(
+                f"The best checkpoint, of step {failed.batch}, could not be written. Call fit() again to write it."
+            )
         if (name := best_of(scores, mode)) is None:
             raise CheckpointError(f"No checkpoint in '{self.folder}' has a score for {metric}. Call fit() first.")
         return self._store.folder / name
@@ -193,6 +205,11 @@ class Checkpointer:
         """Raise if the folder was moved or deleted since the fit began."""
         with self.folder.explaining(f"run_dir '{self.folder}' can't be reached"):
             self._lock.confirm()
+
+    @property
+    def saved_step(self) -> int | None:
+        """The step of the newest whole checkpoint. A save that is under way does not count."""
+        return None if self._writer.newest is None else step_of(self._writer.newest)
 
     def wait(self) -> None:
         self._writer.wait()
@@ -227,7 +244,7 @@ class Checkpointer:
             except DamagedError as error:
                 damaged[name] = error
                 continue
-            self._writer.newest, self.resumed_from = name, checkpoint.place
+            self._writer.newest, self._writer.failed, self.resumed_from = name, None, checkpoint.place
             self._in_store(lambda: self._set_aside(damaged))
             return
         # They stay where they are: with them moved away, the next attempt would silently start afresh.

@@ -38,6 +38,8 @@ class PendingWork:
         results: Those of this step's evaluation, once it has succeeded.
         unheeded: Those of one at whose end a plug-in raised.
         postponed: Whether a signal has left that evaluation, and all that follows it, to the next `fit`.
+        saved: Whether the writer has this step's state. If it fails to write it, it tries again in the next `fit`.
+        stop: The reason of a request to stop that a failed write kept from being carried out.
     """
 
     ends_epoch: bool
@@ -46,10 +48,13 @@ class PendingWork:
     results: dict[str, float] | None = None
     unheeded: dict[str, float] | None = None
     rates_stepped: bool = False
+    line_due: bool = False
     logged: bool = False
     save_due: bool = False
+    saved: bool = False
     is_milestone: bool = False
     postponed: bool = False
+    stop: str | None = None
 
 
 @dataclass(slots=True, kw_only=True, eq=False)

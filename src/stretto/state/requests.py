@@ -27,6 +27,13 @@ class Requests:
     rollback: bool = False
     signal: int = 0
 
+    def share_signal(self, channel: Channel) -> bool:
+        """Give every process the signal that any has had. Returns whether there is one, which is the same for all."""
+        (signals,) = channel.exchange([self.signal])
+        if signal := int(max(signals)):
+            self.signal = signal
+        return bool(signal)
+
     def take(self, channel: Channel, earlier: Asked = _NOTHING) -> Asked:
         """Agree on the requests. Each is read once, since another thread or a signal may set it at any moment."""
         stop, evaluation, checkpoint, signal = self.stop is not None, self.evaluation, self.checkpoint, self.signal
