@@ -1,6 +1,7 @@
 """Files and folders, on a local disk or at any fsspec URL."""
 
 import errno
+import math
 import os
 import shutil
 import tempfile
@@ -17,10 +18,23 @@ SET_ASIDE = "set-aside"
 """The folder of a run for what was in its way, and was not its to delete."""
 ROLLBACKS = "rollbacks"
 """The folder of a run for the records of its rollbacks, and what they abandoned."""
+_MOST_PARTS = 10_000  # In one multipart upload.
+_MEBIBYTE = 2**20
 
 
 def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@dataclass(frozen=True)
+class SizedChunks:
+    """A file's contents and their length in bytes, by which an upload chooses the size of its parts."""
+
+    chunks: Iterable[bytes | memoryview]
+    size: int
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        return iter(self.chunks)
 
 
 @dataclass(frozen=True)
@@ -118,13 +132,15 @@ class Place:
             self.parent.sync()
 
     def create(self, chunks: Iterable[bytes | memoryview]) -> None:
-        """Stream a new file. After a failure a part of it may exist."""
-        with open(self.path, "wb") if self.remote is None else self.remote.open(self.path, "wb") as file:
+        """Stream a new file. After a failure a part of a local file may exist, but no part of a remote one."""
+        if self.remote is not None:
+            _upload(self.remote, self.path, chunks)
+            return
+        with open(self.path, "wb") as file:
             for chunk in chunks:
                 file.write(chunk)
-            if self.remote is None:
-                file.flush()
-                os.fsync(file.fileno())
+            file.flush()
+            os.fsync(file.fileno())
 
     def replace(self, data: bytes) -> None:
         """Write a file whole or not at all."""
@@ -223,8 +239,12 @@ class Place:
             return
         with tempfile.TemporaryDirectory(prefix="stretto-") as folder:
             for name in names:
-                with suppress(FileNotFoundError):
+                try:
                     self.remote.get_file(f"{self.path}/{name}", f"{folder}/{name}")
+                except FileNotFoundError:
+                    if name in self.names():  # Some clients report any failed request in this way.
+                        raise
+                    Path(folder, name).unlink(missing_ok=True)  # It may have been deleted in mid-download.
             yield Path(folder)
 
     @contextmanager
@@ -241,3 +261,31 @@ class Place:
                     type(self)(str(file)).move_to(target)
                 else:
                     self.remote.put_file(str(file), target.path)
+
+
+def _upload(remote: Any, path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    """Upload in parts of one size, but for the last, as Cloudflare R2 and some other stores demand."""
+    from fsspec.spec import AbstractBufferedFile
+
+    size = chunks.size if isinstance(chunks, SizedChunks) else 0
+    usual = getattr(remote, "default_block_size", remote.blocksize)
+    part_size = max(usual, math.ceil(size / _MOST_PARTS / _MEBIBYTE) * _MEBIBYTE)
+    file, written = remote.open(path, "wb", block_size=part_size), 0
+    try:
+        for chunk in chunks:
+            rest = memoryview(chunk)
+            while rest:  # fsspec sends all that it holds once that reaches the block size, so no write may cross it.
+                room = part_size - written % part_size
+                piece, rest = rest[:room], rest[room:]
+                file.write(piece)
+                written += len(piece)
+        file.close()
+    except BaseException:
+        with suppress(Exception):  # The first error is the one to report.
+            if isinstance(file, AbstractBufferedFile):
+                file.closed = True  # Or collecting it would commit what was written so far.
+                file.discard()
+            else:
+                file.close()
+                remote.rm_file(path)
+        raise

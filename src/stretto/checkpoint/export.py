@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from stretto.checkpoint import codec
+from stretto.checkpoint.downloads import fetched_together
 from stretto.checkpoint.merging import merged
 from stretto.checkpoint.non_finite import count_non_finite, inexact_values
 from stretto.checkpoint.pretrained import ADAPTER_FILE, has_adapter, is_pretrained, load_pretrained, save_adapters
@@ -19,7 +20,7 @@ from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
 from stretto.models import plain_weights
 from stretto.modules import plain_name, uncompiled
-from stretto.parallel import shards
+from stretto.parallel import Channel, shards
 from stretto.storage import Place
 
 _SUFFIX = ".safetensors"
@@ -92,13 +93,15 @@ def _of_module(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
     raise ConfigError(f"The checkpoint has no weights of a module {module!r}. Its submodules are: {parts}.")
 
 
-def read_export(source: Place, model: nn.Module, into: Iterable[Tensor] = ()) -> dict[str, Any]:
+def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterable[Tensor] = ()) -> dict[str, Any]:
     """An export's weights, sharded as those of `model` are. Those of its tensors among `into` are overwritten."""
-    folder, names = _weight_files(source)
+    with source.explaining(f"'{source}' can't be read"):
+        folder, names = channel.on_first(lambda: _weight_files(source))
     tensors = plain_weights(model)
     with ExitStack() as held:
         with source.explaining(f"'{source}' can't be read"):
-            local = held.enter_context(folder.fetched([*names, "config.json", f"model{_SUFFIX}.index.json"]))
+            wanted = [*names, "config.json", f"model{_SUFFIX}.index.json"]
+            local = held.enter_context(fetched_together(folder, wanted, channel)).folder
             stored = held.enter_context(open_tensors([local / name for name in names], into))
         weights = {key: stored.get(key, tensors.get(key)) for key in stored.shapes}
         for name in names:

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stretto.checkpoint import codec
+from stretto.checkpoint.downloads import LocalFiles, fetched_together
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.manifest import MANIFEST, DamagedError, Manifest, folder_of, is_frozen
 from stretto.checkpoint.pieces import StoredTensors
@@ -170,12 +171,12 @@ def open_checkpoint(place: Place, channel: Channel) -> Iterator[Checkpoint]:
         def file(name: str) -> Any:
             return paths[name].read_bytes() if name.endswith(".json") else _mapped(paths[name], held)
 
-        def verify(manifest: Manifest) -> None:
-            for index, name in enumerate(sorted(manifest.files)):
-                local = held.enter_context(folder_of(name, place).fetched([name]))
-                paths[name] = local / name
-                if place.remote is not None or index % channel.size == channel.rank:
-                    manifest.verify(local, [name])
+        def fetch(manifest: Manifest) -> Iterator[LocalFiles]:
+            for folder in (place, place.parent):
+                names = [name for name in sorted(manifest.files) if folder_of(name, place) == folder]
+                local = held.enter_context(fetched_together(folder, names, channel))
+                paths.update({name: local.folder / name for name in names})
+                yield local
 
         def pin() -> None:
             """Once open, a file outlasts its deletion by a live run."""
@@ -186,13 +187,28 @@ def open_checkpoint(place: Place, channel: Channel) -> Iterator[Checkpoint]:
         with _reading(place):
             try:
                 manifest = channel.on_first(lambda: Manifest.read(place))
-                channel.on_each(lambda: verify(manifest))
+                _verify(manifest, list(fetch(manifest)), channel)
                 channel.on_each(pin)
             except Exception as error:
                 if channel.on_first(lambda: CheckpointStore(place.parent).is_leftover(place.name)):
                     raise PrunedError("it is unfinished, or was deleted while it was being read") from error
                 raise
         yield Checkpoint(place, manifest, file)
+
+
+def _verify(manifest: Manifest, fetched: list[LocalFiles], channel: Channel) -> None:
+    """Damage is raised only once every process could read its share, so that all fall back or none does."""
+
+    def find_damage() -> str | None:
+        try:
+            for local in fetched:
+                manifest.verify(local.folder, local.share)
+        except DamagedError as error:
+            return str(error)
+        return None
+
+    if damage := next(filter(None, channel.on_each(find_damage)), None):
+        raise DamagedError(damage)
 
 
 def locate(place: Place) -> Place | None:

@@ -1,7 +1,7 @@
 """A consistent copy of a run's state, taken on the training thread, for another thread to write."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from stretto.checkpoint.manifest import MILESTONE, new_frozen_name
 from stretto.checkpoint.pieces import place_of
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.parallel import Channel, shards
+from stretto.storage import SizedChunks
 
 OWN_PART = "process"
 """The part that differs between processes. Of the others, the first process writes all that is not sharded."""
@@ -42,7 +43,7 @@ class _Part:
         elif writes_whole:
             self.tensors[key] = own
 
-    def chunks(self) -> Iterable[bytes | memoryview]:
+    def chunks(self) -> SizedChunks:
         return safetensors_chunks(self.tensors, {"shards": json.dumps(self.shards)} if self.shards else {})
 
 
@@ -106,7 +107,7 @@ class Staged:
         if part.tensors:
             part.tensors = self._memory.copy(name, part.tensors)
 
-    def files(self) -> Iterator[tuple[str, Iterable[bytes | memoryview]]]:
+    def files(self) -> Iterator[tuple[str, SizedChunks]]:
         """Each file's name and contents."""
         if self._frozen.tensors:
             yield new_frozen_name(), self._frozen.chunks()
@@ -114,12 +115,13 @@ class Staged:
             if part.tensors:
                 yield f"{name}-{self._rank:05d}.safetensors", part.chunks()
         trees = {name: part.tree for name, part in self._parts.items()}
-        yield json_name(self._rank), [_json(trees.pop(OWN_PART))]
+        yield json_name(self._rank), _json(trees.pop(OWN_PART))
         if self._rank == 0:
-            yield json_name(), [_json(trees)]
+            yield json_name(), _json(trees)
             if self.is_milestone:
-                yield MILESTONE, [_json({})]
+                yield MILESTONE, _json({})
 
 
-def _json(tree: Any) -> bytes:
-    return json.dumps(tree, allow_nan=False, separators=(",", ":")).encode()
+def _json(tree: Any) -> SizedChunks:
+    text = json.dumps(tree, allow_nan=False, separators=(",", ":")).encode()
+    return SizedChunks([text], len(text))

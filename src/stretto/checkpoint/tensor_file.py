@@ -6,13 +6,15 @@ checksum as it goes.
 
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stretto.errors import CheckpointError
+from stretto.storage import SizedChunks
 
 _CHUNK = 16 * 2**20
 _DTYPES = {
@@ -40,7 +42,7 @@ def check_storable(tensor: Tensor, name: str) -> None:
         )
 
 
-def safetensors_chunks(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:
+def safetensors_chunks(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> SizedChunks:
     """The bytes of a file that holds `tensors`. Those that are not contiguous host tensors are copied one at a time."""
     # The widest first, so that every tensor is aligned without padding, which the format forbids.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
@@ -51,8 +53,12 @@ def safetensors_chunks(tensors: Mapping[str, Tensor], metadata: Mapping[str, str
         header[key] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield struct.pack("<Q", len(text)) + text
-    for _, tensor in ordered:
+    prefix = struct.pack("<Q", len(text)) + text
+    return SizedChunks(chain([prefix], _data(tensor for _, tensor in ordered)), len(prefix) + end)
+
+
+def _data(tensors: Iterable[Tensor]) -> Iterator[bytes | memoryview]:
+    for tensor in tensors:
         if tensor.numel():
             ready = (tensor if tensor.is_cpu else tensor.cpu()).detach().resolve_conj().resolve_neg().contiguous()
             data = np.from_dlpack(ready.as_strided((ready.numel(),), (1,)).view(torch.uint8)).data

@@ -14,7 +14,7 @@ from stretto.checkpoint.staging import Staged
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
 from stretto.parallel import Channel
-from stretto.storage import Place, is_full
+from stretto.storage import Place, SizedChunks, is_full
 
 
 class Records(Protocol):
@@ -155,7 +155,7 @@ class Writer:
         for name, chunks in staged.files():
             entry: dict[str, Any] = {"bytes": 0}
             file = folder_of(name, folder) / name
-            file.create(self._measured(chunks, entry))
+            file.create(SizedChunks(self._measured(chunks, entry), chunks.size))
             if is_frozen(name):
                 frozen[name] = FrozenFile(entry, staged.frozen_keys, file.stamp())
             else:

@@ -91,6 +91,7 @@ class _Table(Destination):
             return True
         # Earlier releases saved no mark.
         return _mark(first) == start.mark if start.mark else start.delivered is not None
+
     def _rewrite(self, columns: dict[str, None], records: Iterable[Mapping[str, Any]]) -> None:
         draft = self._file.parent / f".{self._file.name}.stretto-draft"
         draft.create(_encoded(columns, chain([{name: re.sub(f"^{_FORMULA}", "'", name) for name in columns}], records)))

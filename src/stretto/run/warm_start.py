@@ -26,7 +26,7 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
             "use weights_from."
         )
     if place is None:
-        load_weights(model, check_weights(model, read_export(given, model, run.meta.tensors), given))
+        load_weights(model, check_weights(model, read_export(given, model, channel, run.meta.tensors), given))
         return None
     try:
         with open_newest(given, place, channel) as checkpoint:
