@@ -247,12 +247,3 @@ def test_a_mixture_whose_sources_have_other_fields_is_refused_and_not_cut_down_t
         trainer.fit()
     (batch,) = islice(Loader(mixture, 4, transform=lambda sample: {"weight": 1} | sample), 1)
     assert sorted(batch["weight"].tolist()) == [1, 2, 2, 2]
-
-
-@pytest.mark.parametrize(("written", "vocabulary"), [("uint32", 128_256), ("int64", 50_257), ("uint32", 4)])
-def test_a_token_file_of_a_wider_type_is_warned_of(written, vocabulary, tmp_path):
-    np.random.default_rng(0).integers(vocabulary, size=2001).astype(written).tofile(tmp_path / "tokens.bin")
-    with pytest.warns(RuntimeWarning, match="every second token.*wider type"):
-        TokenFiles(tmp_path / "tokens.bin", 8)
-    with warnings.catch_warnings(action="error"):
-        TokenFiles(tmp_path / "tokens.bin", 8, dtype=written)

@@ -11,6 +11,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from stretto.data.batch import move
 from stretto.data.feed import Transform
 from stretto.data.order import Indices
+from stretto.data.token_files import TokenFiles, read_batch
 
 
 def read_samples(dataset: Any, keys: list[Any]) -> Any:
@@ -31,6 +32,8 @@ class SampleReader:
         keys = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
         if not self.batched:
             return self.collate_fn(self.dataset[keys[0]])
+        if self.transform is None and self.collate_fn is default_collate and _reads_like(self.dataset, TokenFiles):
+            return read_batch(self.dataset, keys)
         samples = read_samples(self.dataset, keys)
         if self.transform is not None:
             samples = [self.transform(sample) for sample in samples]

@@ -1,41 +1,50 @@
-"""`TokenFiles`: files of token ids, read as rows of one length."""
+"""`TokenFiles`: files of token ids, read as rows of one length.
+
+The files are read and not mapped into memory, because touching a map of a file that has shrunk kills the process.
+"""
 
 import glob
 import os
-import warnings
+import sys
+import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from stretto.arguments import count, flag
+from stretto.data.token_formats import TokenFile, inspect_file, is_megatron_index
 from stretto.errors import ConfigError, DataError
 
-_MOST_OPEN = 128  # Each map holds a file descriptor.
-_SAMPLED = 512
+_MOST_OPEN = 128
 
+if sys.platform == "win32":  # It has no pread, but no forks to share a file's position with either.
+    _OPEN_FLAGS, _seeking = os.O_RDONLY | os.O_BINARY, threading.Lock()
 
-class _File(NamedTuple):
-    path: Path
-    dtype: np.dtype[Any]
-    offset: int
-    tokens: int
-    size: int
+    def _pread(descriptor: int, size: int, start: int) -> bytes:
+        with _seeking:
+            os.lseek(descriptor, start, os.SEEK_SET)
+            return os.read(descriptor, size)
+else:
+    _OPEN_FLAGS, _pread = os.O_RDONLY, os.pread
 
 
 class TokenFiles(Dataset[Any]):
-    """Memory-mapped files of token ids, as rows of `length` tokens. Rows don't cross files, whose ends are left out.
+    """Files of token ids, read as rows of `length` tokens. Rows don't cross files, whose ends are left out.
+
+    A file may be a flat NumPy array, an llm.c shard, a Megatron `.bin` with its `.idx` beside it, or bare tokens as
+    `array.tofile` and OLMo write them. A file that plainly holds something else is a `DataError`.
 
     Args:
-        paths: One path or several, in order. A pattern such as `"shards/*.bin"` gives its matches, sorted. A `.npy`
-            file holds a flat array of integers, and any other holds only the tokens, as `array.tofile` writes them.
+        paths: One path or several, in order. A pattern such as `"shards/*.bin"` gives its matches, sorted.
         length: Tokens in a row.
-        dtype: The integer type of the tokens. A `.npy` file gives its own.
+        dtype: The integer type of bare tokens. The other formats give their own type, which is used instead.
         pairs: Whether a row is `(inputs, targets)`, with the targets one token later. Otherwise it is a dict of
             `input_ids` and equal `labels`, for a Hugging Face model, which shifts them itself.
     """
@@ -48,17 +57,9 @@ class TokenFiles(Dataset[Any]):
         pairs: bool = True,
     ) -> None:
         self.length, self.pairs = count(length, "TokenFiles' length"), flag(pairs, "TokenFiles' pairs")
-        self._files = [_measured(path, _integer_type(dtype)) for path in _found(paths)]
-        if wider := next(filter(_looks_wider, self._files), None):
-            warnings.warn(
-                f"Read as {wider.dtype}, every second token of '{wider.path}' is zero or nearly so, as when the file "
-                'was written with a wider type. Pass that type, as in TokenFiles(..., dtype="uint32").',
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self._files = [inspect_file(path, _integer_type(dtype)) for path in _without_indexes(_found(paths))]
         rows = (max(file.tokens - pairs, 0) // self.length for file in self._files)
         self._firsts = [0, *accumulate(rows)]
-        self._open: dict[int, np.ndarray[Any, Any]] = {}
         if not len(self):
             raise DataError(
                 f"TokenFiles needs {self.length + pairs} tokens for a row, but its longest file has "
@@ -69,57 +70,118 @@ class TokenFiles(Dataset[Any]):
         return self._firsts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        return self._read([index])[0]
+        return self._samples([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not TokenFiles.__getitem__:  # A subclass's own must not be bypassed.
             return [self[index] for index in indices]
-        return self._read(indices)
+        return self._samples(indices)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open": {}}  # A map would be pickled as its contents.
-
-    def _read(self, indices: Sequence[int]) -> list[Any]:
-        width, rows, firsts = self.length + self.pairs, range(len(self)), self._firsts
-        tokens = np.empty((len(indices), width), np.int64)
-        for place, index in enumerate(indices):
-            row = rows[index]
-            file = bisect_right(firsts, row) - 1
-            start = (row - firsts[file]) * self.length
-            tokens[place] = self._tokens_of(file)[start : start + width]
-        # The copy lets a transform change the inputs in place, and not the targets.
-        inputs, targets = torch.from_numpy(tokens[:, : self.length]), torch.from_numpy(tokens[:, -self.length :].copy())
+    def _samples(self, indices: Sequence[int]) -> list[Any]:
+        inputs, targets = self._inputs_and_targets(indices)
         both = zip(inputs.unbind(), targets.unbind(), strict=True)
         return list(both) if self.pairs else [{"input_ids": ids, "labels": labels} for ids, labels in both]
 
-    def _tokens_of(self, index: int) -> np.ndarray[Any, Any]:
-        if (tokens := self._open.get(index)) is None:
-            file = self._files[index]
-            if (size := file.path.stat().st_size) != file.size:
-                raise DataError(
-                    f"'{file.path}' had {file.size} bytes when TokenFiles was made, and now has {size}. "
-                    "Finish writing the files before training on them."
-                )
-            if len(self._open) >= _MOST_OPEN:
-                del self._open[next(iter(self._open))]
-            # A plain array slices several times faster than a memmap.
-            tokens = self._open[index] = np.asarray(np.memmap(file.path, file.dtype, "r", file.offset, (file.tokens,)))
-        return tokens
+    def _inputs_and_targets(self, indices: Sequence[int]) -> list[torch.Tensor]:
+        """They share no memory, so a transform can change the inputs in place, and not the targets."""
+        tokens = self._read(self._starts(indices))
+        parts = tokens[:, : self.length], tokens[:, -self.length :]
+        return [torch.from_numpy(part.astype(np.int64)) for part in parts]
+
+    def _starts(self, indices: Sequence[int]) -> list[tuple[TokenFile, int]]:
+        """Each row's file, and the place of its first token there."""
+        rows, firsts, starts = range(len(self)), self._firsts, []
+        for index in indices:
+            number = bisect_right(firsts, row := rows[index]) - 1
+            starts.append((self._files[number], (row - firsts[number]) * self.length))
+        return starts
+
+    def _read(self, starts: Sequence[tuple[TokenFile, int]]) -> np.ndarray[Any, Any]:
+        width = self.length + self.pairs
+        rows = [_read_bytes(file, start, width) for file, start in starts]
+        dtypes = [file.dtype for file, _ in starts]
+        if len(set(dtypes)) == 1:
+            return np.frombuffer(b"".join(rows), dtypes[0]).reshape(-1, width)
+        return np.array(list(map(np.frombuffer, rows, dtypes)), np.int64).reshape(-1, width)
+
+
+def read_batch(files: TokenFiles, indices: Sequence[int]) -> Any:
+    """What `default_collate` would make of these rows, without taking them apart and stacking them again."""
+    inputs, targets = files._inputs_and_targets(indices)
+    return [inputs, targets] if files.pairs else {"input_ids": inputs, "labels": targets}
+
+
+def locate_token(files: TokenFiles, index: int, token: int) -> str | None:
+    """The file and the place at which row `index` holds `token`, in words. None if it does not hold it."""
+    ((file, start),) = starts = files._starts([index])
+    places = np.flatnonzero(files._read(starts) == token)
+    return f"token {start + places[0]} of '{file.path}' (read as {file.dtype})" if len(places) else None
+
+
+class _OpenFile:
+    """A descriptor that is closed when the last reference goes, so never while another thread reads from it."""
+
+    def __init__(self, file: TokenFile) -> None:
+        try:
+            self.descriptor = os.open(file.path, _OPEN_FLAGS)
+        except FileNotFoundError:
+            raise DataError(f"'{file.path}' was moved or deleted after TokenFiles was made. Put it back.") from None
+        finalize(self, os.close, self.descriptor).atexit = False
+        if os.fstat(self.descriptor).st_size != file.size:
+            raise self.resized(file)
+
+    def resized(self, file: TokenFile) -> DataError:
+        return DataError(
+            f"'{file.path}' had {file.size} bytes when TokenFiles was made, and now has "
+            f"{os.fstat(self.descriptor).st_size}. Finish writing the files before training on them."
+        )
+
+
+_open_files: WeakKeyDictionary[TokenFile, _OpenFile] = WeakKeyDictionary()
+"""Shared by all the datasets of a process, because the limit on descriptors is the process's too."""
+
+
+def _read_bytes(file: TokenFile, start: int, tokens: int) -> bytes:
+    if (opened := _open_files.get(file)) is None:
+        if len(_open_files) >= _MOST_OPEN:
+            _open_files.clear()
+        opened = _open_files[file] = _OpenFile(file)
+    itemsize = file.dtype.itemsize
+    data = _pread(opened.descriptor, tokens * itemsize, file.offset + start * itemsize)
+    if len(data) < tokens * itemsize:
+        _open_files.pop(file, None)  # A retry then finds the file that has been put in its place.
+        raise opened.resized(file)
+    return data
 
 
 def _found(paths: Any) -> list[Path]:
     given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+    if not given or not all(isinstance(path, str | os.PathLike) for path in given):
         raise ConfigError(f"TokenFiles takes a path, a pattern or a list of them, but got {given!r:.80}.")
     found = []
     # A set or a folder's listing may come in another order in another process.
-    for each in map(os.path.expanduser, given if isinstance(paths, Sequence) else sorted(given, key=str)):
-        matches = [each] if Path(each).exists() else sorted(glob.glob(each, recursive=True))
+    for path in map(os.path.expanduser, given if isinstance(paths, Sequence) else sorted(given, key=str)):
+        matches = [path] if Path(path).exists() else sorted(glob.glob(path, recursive=True))
+        if not matches and is_megatron_index(Path(f"{path}.idx")):  # Megatron names a dataset by this prefix.
+            matches = [f"{path}.idx"]
         if not matches or not all(Path(match).is_file() for match in matches):
             problem = "names a folder" if matches else "matches no local file"
-            raise ConfigError(f"TokenFiles' path '{each}' {problem}. Give files, or a pattern such as 'shards/*.bin'.")
+            raise ConfigError(f"TokenFiles' path '{path}' {problem}. Give files, or a pattern such as 'shards/*.bin'.")
         found += [Path(match).absolute() for match in matches]
     return found
+
+
+def _without_indexes(paths: list[Path]) -> list[Path]:
+    """A Megatron index stands for its `.bin`, unless that is listed too."""
+    listed, kept = set(paths), []
+    for path in paths:
+        if not is_megatron_index(path):
+            kept.append(path)
+        elif not (tokens := path.with_suffix(".bin")).is_file():
+            raise DataError(f"'{path}' is a Megatron index, which holds no tokens. Put '{tokens.name}' beside it.")
+        elif tokens not in listed:
+            kept.append(tokens)
+    return kept
 
 
 def _integer_type(dtype: Any) -> np.dtype[Any]:
@@ -130,30 +192,3 @@ def _integer_type(dtype: Any) -> np.dtype[Any]:
     if found.kind not in "iu":
         raise ConfigError(f'TokenFiles\' dtype must be an integer type, such as "uint16" or "uint32", not {dtype!r}.')
     return found
-
-
-def _measured(path: Path, dtype: np.dtype[Any]) -> _File:
-    size = path.stat().st_size
-    if path.suffix != ".npy":
-        if size % dtype.itemsize:
-            raise DataError(
-                f"'{path}' has {size} bytes, which is no whole number of {dtype} tokens. Pass the dtype that it was "
-                "written with, or write it again if it was cut short."
-            )
-        return _File(path, dtype, 0, size // dtype.itemsize, size)
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise DataError(f"'{path}' can't be mapped as a NumPy array ({error}). Write it with np.save.") from None
-    if array.ndim != 1 or array.dtype.kind not in "iu":
-        raise DataError(f"'{path}' holds {array.dtype} of shape {array.shape}. Save a flat array of integer token ids.")
-    return _File(path, array.dtype, array.offset, len(array), size)
-
-
-def _looks_wider(file: _File) -> bool:
-    """A bare file doesn't record its type, but the upper halves of wider tokens give themselves away."""
-    if file.offset or file.tokens < 2 * _SAMPLED:
-        return False
-    middle = file.tokens // 4 * 2 * file.dtype.itemsize
-    tokens = np.fromfile(file.path, file.dtype, _SAMPLED, offset=middle)
-    return 8 * int(tokens[1::2].max()) < int(tokens[::2].max())
