@@ -1,7 +1,8 @@
 """`Packed`: whole documents, laid end to end in rows of one length."""
 
+from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from stretto.arguments import count
+from stretto.data.token_store import IGNORED, TokenStore
 from stretto.errors import ConfigError, DataError
 
-_IGNORED = -100
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _BESIDE_IDS = ("labels", "attention_mask", *_LOSS_MASKS)
 _Array = np.ndarray[Any, Any]
@@ -23,7 +24,8 @@ class Packed(Dataset[dict[str, Tensor]]):
 
     A row has `input_ids`, `position_ids` that restart with each document, and `labels` that are -100 at each document's
     first token and in the padding. A model that keeps documents apart by their positions then has the loss of the
-    padded documents. The rows are filled by best fit, longest document first, and are held in memory.
+    padded documents. The rows are filled by best fit, longest document first. The tokens are held in memory, in the
+    narrowest integer type that fits them, and a row is put together when it is read.
 
     Args:
         documents: Sequences of token ids, or dicts with `input_ids` and perhaps `labels` and an `attention_mask`.
@@ -43,73 +45,110 @@ class Packed(Dataset[dict[str, Tensor]]):
                 f"Packed takes a list of tokenized documents, not a {type(documents).__name__}. "
                 'Pass, for example, tokenizer(texts)["input_ids"].'
             )
-        pieces = [
-            (ids[start : start + length], labels[start : start + length])
-            for ids, labels in (_checked(document, number) for number, document in enumerate(documents))
-            for start in range(0, len(ids), length)
-        ]
-        if not pieces:
+        # Arrays, unlike lists, take no object for each document, and stay shared with the workers that are forked.
+        self._tokens = TokenStore()
+        self._starts: dict[int, array[int]] = {}  # For each size, where the pieces of that size start in the tokens.
+        for number, document in enumerate(documents):
+            for ids, labels in _pieces(_fields(document, number), length):
+                self._add(ids, labels)
+        self._tokens.flush()
+        if not self._starts:
             raise DataError("Packed was given no tokens. Check the documents' path, split and filters.")
-        rows = _best_fit([len(ids) for ids, _ in pieces], length)
-        # Arrays, unlike lists, stay shared with the workers that are forked.
-        self._ids, self._positions = np.zeros((2, len(rows), length), np.int32)
-        self._labels = np.full_like(self._ids, _IGNORED)
-        counting = np.arange(length)
-        for row, members in enumerate(rows):
-            end = 0
-            for ids, labels in map(pieces.__getitem__, members):
-                start, end = end, end + len(ids)
-                self._ids[row, start:end], self._positions[row, start:end] = ids, counting[: len(ids)]
-                self._labels[row, start + 1 : end] = labels[1:]
-            self._positions[row, end:] = counting[: length - end]
+        groups = _best_fit({size: len(starts) for size, starts in self._starts.items()}, length)
+        self._groups = groups[np.argsort(groups[:, 0], kind="stable"), 1:]
+        self._first_groups = np.concatenate([[0], np.bincount(groups[:, 0]).cumsum()])
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._first_groups) - 1
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        columns = {"input_ids": self._ids, "position_ids": self._positions, "labels": self._labels}
-        return {name: torch.from_numpy(column[index].astype(np.int64)) for name, column in columns.items()}
+        row = range(len(self))[index]
+        starts, sizes = list[int](), list[int]()
+        for size, first, pieces in self._groups[self._first_groups[row] : self._first_groups[row + 1]].tolist():
+            starts += self._starts[size][first : first + pieces]
+            sizes += [size] * pieces
+        used, begins = sum(sizes), np.cumsum([0, *sizes])
+        positions = np.arange(self.length) - begins.repeat([*sizes, self.length - used])  # The padding comes last.
+        ids, labels = np.zeros(self.length, np.int64), np.full(self.length, IGNORED, np.int64)
+        ids[:used], labels[:used] = self._tokens.read(np.array(starts).repeat(sizes) + positions[:used])
+        labels[begins[:-1]] = IGNORED
+        columns = {"input_ids": ids, "position_ids": positions, "labels": labels}
+        return {name: torch.from_numpy(column) for name, column in columns.items()}
+
+    def _add(self, ids: _Array, labels: _Array) -> None:
+        size, start = len(ids), self._tokens.size
+        if size not in self._starts:
+            self._starts[size] = array("I")
+        if start >= 2**32 and self._starts[size].typecode == "I":
+            self._starts[size] = array("Q", self._starts[size])
+        self._starts[size].append(start)
+        self._tokens.append(ids, labels)
 
 
-def _checked(document: Any, number: int) -> tuple[_Array, _Array]:
-    """A document's ids and labels, without its padding."""
-    fields = document if isinstance(document, Mapping) else {"input_ids": document}
-    ids = np.asarray(fields.get("input_ids"))
-    beside = {name: np.asarray(fields[name]) for name in _BESIDE_IDS if fields.get(name) is not None}
+def _fields(document: Any, number: int) -> dict[str, _Array]:
+    """A document's ids and what it gives beside them, without its padding."""
+    given = document if isinstance(document, Mapping) else {"input_ids": document}
+    ids = np.asarray(given.get("input_ids"))
+    fields = {"input_ids": ids} | {name: np.asarray(given[name]) for name in _BESIDE_IDS if given.get(name) is not None}
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise DataError(
             f"Document {number} of Packed is {document!r:.60}, not a flat sequence of token ids or a dict with "
             "input_ids. Tokenize the texts first."
         )
-    if misfits := [name for name, each in beside.items() if each.shape != ids.shape]:
-        raise DataError(
-            f"Document {number} of Packed has {len(ids)} input_ids, but another shape of {' and '.join(misfits)}. "
-            "Give one for each token, unshifted, or leave them out."
-        )
-    labels = beside.get("labels", ids)
-    for name in beside.keys() & _LOSS_MASKS:
-        labels = np.where(beside[name], labels.astype(np.int32), _IGNORED)
-    kept = beside["attention_mask"] != 0 if "attention_mask" in beside else slice(None)
-    return ids[kept], labels[kept]
+    for name, values in fields.items():
+        if values.shape != ids.shape:
+            raise DataError(
+                f"Document {number} of Packed has {len(ids)} input_ids, but another shape of {name}. "
+                "Give one for each token, unshifted, or leave them out."
+            )
+        if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
+            raise DataError(
+                f"Document {number} of Packed has {values.max()} in its {name}, which is more than int64 holds. "
+                "Check the type that the tokens were read with."
+            )
+    if (mask := fields.pop("attention_mask", None)) is not None and not mask.all():
+        return {name: values[mask != 0] for name, values in fields.items()}
+    return fields
 
 
-def _best_fit(sizes: list[int], length: int) -> list[list[int]]:
-    """The pieces in each row. Each, longest first, goes into the fullest row that has room."""
-    rows: list[list[int]] = []
-    by_room: dict[int, list[list[int]]] = {}
+def _pieces(fields: dict[str, _Array], length: int) -> Iterator[tuple[_Array, _Array]]:
+    """The ids and labels of a document, as int64, in pieces of at most `length` tokens."""
+    for start in range(0, len(fields["input_ids"]), length):
+        piece = slice(start, start + length)
+        ids = fields["input_ids"][piece].astype(np.int64)
+        labels = fields["labels"][piece].astype(np.int64) if "labels" in fields else ids
+        for name in _LOSS_MASKS:
+            if name in fields:
+                labels = np.where(fields[name][piece], labels, IGNORED)
+        yield ids, labels
+
+
+def _best_fit(counts: Mapping[int, int], length: int) -> _Array:
+    """Puts each piece, longest first, into the fullest row that has room. `counts` has how many have each size.
+
+    That row stays the fullest with room until no more pieces of the size fit, so they go in as a group. Returns a line
+    for each group: its row, its pieces' size, the number of its first piece among those of that size, and how many.
+    Stored runs resume by row number, so the result must never change, even in how ties are broken.
+    """
+    groups, rows = array("I"), 0
+    by_room: dict[int, array[int]] = {}
     rooms: list[int] = []  # The keys of `by_room`, sorted.
-    for piece in sorted(range(len(sizes)), key=lambda piece: -sizes[piece]):
-        place = bisect_left(rooms, sizes[piece])
-        if place == len(rooms):
-            rows.append([])
-            room, row = length, rows[-1]
-        else:
-            room = rooms[place]
-            row = by_room[room].pop()
-            if not by_room[room]:
-                del by_room[room], rooms[place]
-        row.append(piece)
-        if (left := room - sizes[piece]) not in by_room:
-            insort(rooms, left)
-        by_room.setdefault(left, []).append(row)
-    return rows
+    for size, total in sorted(counts.items(), reverse=True):
+        placed = 0
+        while placed < total:
+            place = bisect_left(rooms, size)
+            if place == len(rooms):
+                room, row, rows = length, rows, rows + 1
+            else:
+                room = rooms[place]
+                row = by_room[room].pop()
+                if not by_room[room]:
+                    del by_room[room], rooms[place]
+            pieces = min(room // size, total - placed)
+            groups.extend((row, size, placed, pieces))
+            placed += pieces
+            if (left := room - pieces * size) not in by_room:
+                insort(rooms, left)
+                by_room[left] = array("I")
+            by_room[left].append(row)
+    return np.asarray(groups).reshape(-1, 4)
