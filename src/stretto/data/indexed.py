@@ -57,6 +57,10 @@ class IndexedFeed(Feed):
         self._workers_in_step = False
         self._workers_transform: bytes | None = None
 
+    @property
+    def dataset(self) -> Any:
+        return self._reader.dataset
+
     def start_epoch(self, epoch: int) -> None:
         dataset = self._reader.dataset
         with self._generators.seeded(derive_seed(self._seed, "epoch", epoch)):

@@ -29,7 +29,7 @@ def evaluate_loaders(run: Run, loaders: Any, weights: Weights = None) -> dict[st
         raise ConfigError(
             "There is nothing to evaluate. Pass a loader to evaluate(), or eval_dataloader or evaluators to Trainer."
         )
-    with ExitStack() as held:
+    with run.step.source.vocabulary.explaining(), ExitStack() as held:
         for feed in feeds.values():
             held.callback(feed.close)
         held.callback(setattr, run.logger, "_media", run.logger._media)  # Only a fit writes to the log.

@@ -58,6 +58,7 @@ def _batches(
         batch, over = feed.draw(), feed.exhausted
         collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
         check_peers_drew_alike(batch, parallel)
+        run.step.source.vocabulary.see(batch, feed)
         had_data |= batch is not None
         run.stall.advance()
         if together or parallel.sharded or interruptible:

@@ -25,6 +25,7 @@ def predict(run: Run, loader: Any, weights: Weights, seed: int) -> list[Any]:
     results = []
     feed = open_eval_feed(loader, "dataloader", seed, BatchSpec(), run.parallel)
     with (
+        run.step.source.vocabulary.explaining(),
         closing(feed),
         evaluation_mode(run, weights, seed),
         own_batches(run, feed, True, run.objective.forward) as portions,

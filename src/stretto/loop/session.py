@@ -42,6 +42,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
     saved, current, parallel = run.saved, run.current, run.parallel
     with ExitStack() as held:
         held.enter_context(noting_step("fit", saved.clock))
+        held.enter_context(run.step.source.vocabulary.explaining())
         held.callback(_tidy, run)
         held.enter_context(on_device(parallel.device))
         held.enter_context(torch.enable_grad())

@@ -14,6 +14,7 @@ from stretto.data.duplicates import DuplicateWatch, fingerprint
 from stretto.data.samples import Collated
 from stretto.data.spec import Count
 from stretto.data.upload import Upload
+from stretto.data.vocabulary import VocabularyWatch
 from stretto.errors import DataError
 from stretto.events import Event
 from stretto.objective.objective import Objective
@@ -82,6 +83,7 @@ class BatchSource:
     """Holds a step's batch until its last update is made, so that a step which fails can be run again.
 
     Attributes:
+        vocabulary: Sees every batch that the run loads, in evaluation and prediction too.
         skips: After which steps rollbacks have it pass over the data, and up to which batch of it.
         finished: The batch of the latest update, with the counts of all processes.
         is_dropped: Whether no process has data for this step, because the loader gave None.
@@ -104,6 +106,7 @@ class BatchSource:
         self._unfinished: Drawn | None = None  # After an exception, the next `fit` begins with it.
         self._agreed: Drawn | None = None
         self.filler = Filler(parallel)
+        self.vocabulary = VocabularyWatch(objective.model)
         self.lead = Lead()
         self.skips: Mapping[int, int] = {}
         self.finished: Drawn | None = None
@@ -188,6 +191,7 @@ class BatchSource:
         if self._channel.size == 1:
             self.is_dropped = batch is None
         check_peers_drew_alike(batch, self._parallel)
+        self.vocabulary.see(batch, self.feed)
         if self._unchecked is not None and batch is not None:
             check_loaded_facts(self._unchecked, batch)
             self._unchecked = None
