@@ -4,12 +4,14 @@ python benchmarks/pretraining_data.py banking77/train.csv
 """
 
 import argparse
-import csv
 import re
+import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -47,12 +49,30 @@ def token_files():
 
 
 def packing(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        texts = [row["text"] for row in csv.DictReader(file)]
+    sys.path.append(str(Path(__file__).parent.parent / "examples"))
+    import banking77
+
+    texts = [text for (text,) in banking77.read(path, ["text"])]
     for name, split in {"bytes": str.encode, "words": str.split}.items():
         documents = [[1] * len(split(text)) for text in texts]
         used = torch.stack([row["input_ids"] for row in Packed(documents, 256)])
         print(f"Packed, {len(texts)} texts as {name} in rows of 256: {(used == 0).float().mean():.2%} padding")
+
+
+def packing_memory(mean, length, vocabulary=50257, total=22_000_000):
+    dtype = np.min_scalar_type(vocabulary)
+
+    def documents():
+        draw, left = np.random.default_rng(0), total
+        tokens = draw.integers(vocabulary, size=2 * mean, dtype=dtype)
+        while left:
+            size = min(int(draw.integers(1, 2 * mean)), left)
+            left -= size
+            yield tokens[:size]
+
+    megabytes = total * dtype.itemsize / 1e6
+    with measured(f"Packed, {megabytes:.0f} MB of {dtype} in documents of about {mean:,} and rows of {length:,}"):
+        Packed(documents(), length)
 
 
 def resuming():
@@ -85,3 +105,7 @@ if __name__ == "__main__":
     shuffling()
     token_files()
     packing(texts)
+    # Each in a new process, which has no freed memory to use again.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for case in ((12, 256), (200, 1024), (5000, 2048), (200, 1024, 128256)):
+            pool.submit(packing_memory, *case).result()

@@ -6,10 +6,12 @@ and the best epoch on. The test file is read only with --test.
 """
 
 import argparse
-import csv
+import io
+import re
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import torch
 from torch.utils.data import DataLoader, random_split
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
@@ -20,9 +22,32 @@ from stretto.algorithms import GradientClipping
 from stretto.schedules import Linear
 
 
-def read(path):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return [(row["text"], row["category"]) for row in csv.DictReader(file)]
+def read(path, columns=("text", "category")):
+    """These columns of a CSV file, as a tuple of texts for each row. The other examples use it too."""
+
+    def cells(separator, **options):  # Every cell stays text, even "NA" or "007".
+        table = pd.read_csv(io.StringIO(text), sep=separator, header=None, dtype=str, na_filter=False, **options)
+        return table.map(str.strip)
+
+    try:
+        text = re.sub(r"\A[\s,;|]*\n", "", path.read_text("utf-8-sig"))  # Without blank rows above the header.
+        headers = {separator: list(cells(separator, nrows=1).iloc[0].str.lower()) for separator in ",;\t|"}
+        separator, header = max(headers.items(), key=lambda item: (len({*columns} & {*item[1]}), len(item[1])))
+        for name in columns:
+            if header.count(name) != 1:
+                raise ValueError(f"its first row must name one column {name!r}, but has {header!r:.200}")
+        table = cells(separator).iloc[1:]
+    except UnicodeDecodeError:
+        raise SystemExit(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Can't read {path}: {str(error).strip()}") from None
+    rows = table.loc[(table != "").any(axis=1), [header.index(name) for name in columns]]
+    rows = list(rows.itertuples(index=False, name=None))
+    if not rows:
+        raise SystemExit(f"{path} has no rows under its header.")
+    if gap := next((row for row in rows if "" in row), None):
+        raise SystemExit(f"In {path}, the row {gap!r:.200} has no {columns[gap.index('')]}. Fill it in or remove it.")
+    return rows
 
 
 def split(rows):

@@ -5,12 +5,12 @@ on held-out training questions. `stretto export` writes it twice: as an adapter,
 """
 
 import argparse
-import csv
 import random
 import subprocess
 import sys
 from pathlib import Path
 
+import banking77
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
@@ -22,9 +22,7 @@ from stretto.schedules import Linear
 
 
 def read(path):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    return [{"prompt": f"{row['text'].strip()}\nIntent:", "answer": row["category"].replace("_", " ")} for row in rows]
+    return [{"prompt": f"{text}\nIntent:", "answer": intent.replace("_", " ")} for text, intent in banking77.read(path)]
 
 
 def exact_match(texts, samples):

@@ -4,11 +4,11 @@ python examples/pretrain.py tinyshakespeare.txt banking77/train.csv     # or: to
 """
 
 import argparse
-import csv
 import os
 import random
 from pathlib import Path
 
+import banking77
 import numpy as np
 import torch
 from torch import nn
@@ -66,11 +66,10 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     root, milestone = options.run_dir, options.milestone
 
-    with options.questions.open(encoding="utf-8", newline="") as file:
-        questions = [row["text"].strip() for row in csv.DictReader(file)]
+    questions = [text for (text,) in banking77.read(options.questions, ["text"])]
     random.Random(0).shuffle(questions)
     root.mkdir(parents=True, exist_ok=True)
-    texts = {"plays": options.plays.read_text("utf-8"), "questions": "\n".join(questions)}
+    texts = {"plays": options.plays.read_text("utf-8-sig"), "questions": "\n".join(questions)}
     data = {name: token_files(text, root / name) for name, text in texts.items()}
 
     def train(name, part, weights, schedule, checkpoints):

@@ -63,3 +63,30 @@ def test_the_distillation_example_teaches_one_student_and_not_its_control(tmp_pa
     assert re.findall(r"(?m)^(\w+): test accuracy", capsys.readouterr().out) == ["teacher", "alone", "distilled"]
     alone, distilled = (metrics_lines(tmp_path / name)[-1] for name in ("alone", "distilled"))
     assert alone["eval/accuracy"] == 1 and "train/loss/teacher" in distilled.keys() - alone.keys()
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_the_examples_read_a_csv_file_as_a_spreadsheet_saves_it(tmp_path, separator):
+    rows = [("NA", "007"), ('Lost; stolen,\n"gone"', "null")]
+    table = [["", "", ""], ["", " Category", "TEXT"], [], *([1, intent, text] for text, intent in rows), ["", " ", ""]]
+    with (path := tmp_path / "train.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows(table)
+    assert banking77.read(path) == rows
+    path.write_text("text\nWhy; and how?\n")
+    assert banking77.read(path, ["text"]) == [("Why; and how?",)]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"text;label\nHi;a\n", r"one column 'category', but has \['text', 'label'\]"),
+        (b"text,category\nHi, there,a\n", "Expected 2 fields in line 2, saw 3"),
+        (b"text,category\nHi\n", "has no category"),
+        (b"text,category\n", "no rows"),
+        (b"text,category\n\xa3 5,a\n", "not UTF-8"),
+    ],
+)
+def test_the_examples_name_what_is_wrong_with_a_csv_file(tmp_path, contents, message):
+    (path := tmp_path / "train.csv").write_bytes(contents)
+    with pytest.raises(SystemExit, match=message):
+        banking77.read(path)
