@@ -103,7 +103,12 @@ class Notify(Algorithm):
 def planted(secret, run_dir, duration, **arguments):
     url = f"https://me:{secret}@example.invalid/a?X-Amz-Date={len(secret)}&X-Amz-Signature={secret}"
     return make_trainer(
-        config={"hf_token": secret, "data": [{"url": url}], "pad_token": "PAD"},
+        config={
+            "hf_token": secret,
+            "data": [{"url": url}],
+            "shares": {url: 1, url.replace("me:", "you:"): 2},
+            "pad_token": "PAD",
+        },
         algorithms=[Notify(secret, url)],
         loss=partial(lambda outputs, targets, password: F.cross_entropy(outputs, targets), password=secret),
         max_duration=duration,
@@ -142,6 +147,7 @@ def test_no_file_of_a_run_holds_a_secret_and_a_changed_one_is_no_change(tmp_path
         resumed.fit()
     facts = json.loads((run_dir / "run.json").read_text())
     assert facts["reason"] == "OSError: 403 for https://***@example.invalid/a"
+    assert list(facts["settings"]["config"]["shares"].values()) == [1, 2]
     assert facts["settings"]["config"]["pad_token"] == "PAD"
     assert "PLANTED" not in output_of_readers(run_dir, tmp_path / "page.html", capsys)
     assert holders(tmp_path) == []
@@ -172,7 +178,11 @@ def test_no_error_or_its_cause_shows_a_urls_secret():
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         host = f"127.0.0.1:{refusing.getsockname()[1]}"
-        for url in (f"http://me:{secret}@{host}/w.safetensors?sig={secret}", f"unknown://me:{secret}@{host}/w"):
+        for url in (
+            f"http://me:{secret}@{host}/w.safetensors?sig={secret}",
+            f"unknown://me:{secret}@{host}/w",
+            f"zip://w::http://me:{secret}@{host}/w.zip",
+        ):
             with pytest.raises((CheckpointError, ConfigError), match=host) as raised:
                 make_trainer(checkpoints=Checkpoints(weights_from=url))
             assert secret not in "".join(traceback.format_exception(raised.value))
@@ -196,7 +206,7 @@ loss: torch.nn.functional.cross_entropy
 optimizers: {_target_: torch.optim.SGD, lr: 0.1}
 train_dataloader: {_target_: tests.support.batches}
 max_duration: 1ba
-config: {hf_token: PLANTED, data: "s3://id:PLANTED@bucket/a", rule: "***"}
+config: {hf_token: PLANTED, data: "s3://id:PLANTED@bucket/a", rule: "***", "https://me:PLANTED@host": 1}
 """)
     return tmp_path / "run.yaml"
 

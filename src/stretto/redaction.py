@@ -85,12 +85,15 @@ def redact(value: Any, name: object = "") -> Any:
         return [redact(item, flag or name) for item, flag in zip(value, ["", *flags], strict=False)]
     if not isinstance(value, dict):
         return value
-    redacted = {}
+    redacted: dict[object, Any] = {}
     all_secret = _GROUP_OF_SECRETS.fullmatch(_words(name))
     for key, item in value.items():
         # `class` and `_target_` say what an object is. s3fs calls the two halves of a credential `key` and `secret`.
         inherits = (all_secret and key != "class" and str(key)[:1] != "_") or (key == "key" and "secret" in value)
-        redacted[key] = redact(item, "secrets" if inherits else key)
+        shown = redact_urls(key) if isinstance(key, str) else key
+        while shown in redacted:  # Two URLs that differ only in their secrets are still two keys.
+            shown = f"{shown}*"
+        redacted[shown] = redact(item, "secrets" if inherits else key)
     return redacted
 
 

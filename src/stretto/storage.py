@@ -59,8 +59,9 @@ class Place:
         try:
             # A listing that fsspec had cached would hide what other processes have written since.
             remote, path = url_to_fs(text, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
+        except Exception as error:  # Some file systems, such as zip's and FTP's, connect as soon as they are made.
             fix = "Run: pip install s3fs" if text.startswith("s3") else "Install the fsspec package for that protocol."
+            fix = fix if isinstance(error, ImportError | ValueError) else "Check the URL and its credentials."
             message = redact_text(f"{argument}={text!r} can't be opened ({error}). {fix}", text)
             raise ConfigError(message) from redact_cause(error, text)
         return cls(path.rstrip("/"), remote)

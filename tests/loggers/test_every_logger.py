@@ -5,7 +5,6 @@ import random
 import signal
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ import torch
 from stretto import Callback, Checkpoints, ConfigError, Event, Rollback
 from stretto.loggers import CSVLogger, MLflowLogger, TensorBoardLogger, WandBLogger
 from stretto.loggers.base import TrackerLogger
+from stretto.loggers.destination import Destination
 from tests.loggers.trackers import make_logger, read
 from tests.processes import Died, outcomes_on, rank, run_on
 from tests.resume.workload import AskOnce
@@ -86,7 +86,9 @@ class AppendOnly(TrackerLogger):
         self.losses, self.outcomes = [], []
 
     def _destination(self):
-        return SimpleNamespace(open=self.open, send=self.send, close=self.outcomes.append, abandon=lambda: None)
+        destination = Destination()
+        vars(destination).update(open=self.open, send=self.send, close=self.outcomes.append)
+        return destination
 
     def open(self, start):
         return self.losses[-1][0] if self.losses else 0

@@ -16,8 +16,9 @@ def left_out_secrets(root: Node) -> Iterator[Scalar]:
 
     def walk(node: Node, redacted: Any) -> Iterator[Scalar]:
         if not isinstance(node, Scalar):
-            for key, child in node.fields.items() if isinstance(node, Fields) else enumerate(node.items):
-                yield from walk(child, redacted[key])
+            pairs = (node.fields.values(), redacted.values()) if isinstance(node, Fields) else (node.items, redacted)
+            for child, redacted_child in zip(*pairs, strict=True):
+                yield from walk(child, redacted_child)
         elif REDACTED in node.text and redacted == node.text:
             yield node
 
@@ -35,7 +36,8 @@ def _values(node: Node, mark_as: str = REDACTED) -> Any:
 
 def _with_values(node: Node, values: Any) -> Node:
     if isinstance(node, Fields):
-        return Fields(node.where, {key: _with_values(field, values[key]) for key, field in node.fields.items()})
+        fields = map(_with_values, node.fields.values(), values.values())
+        return Fields(node.where, dict(zip(values, fields, strict=True)))
     if isinstance(node, Items):
         return Items(node.where, list(map(_with_values, node.items, values)))
     return Scalar(node.where, values, quoted=True) if isinstance(values, str) and values != node.text else node
