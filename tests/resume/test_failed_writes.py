@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from stretto import Callback, CheckpointError, Checkpoints, Rollback, StrettoError
 from stretto.reporting import files
 from stretto.storage import Place
-from tests.checkpoint.runs import after_step, make_run, saved_steps
+from tests.checkpoint.runs import after_step, make_run, saved_steps, wait_for_saves
 from tests.support import assert_same_bits, make_trainer, metrics_lines, mlp, weights
 
 
@@ -154,3 +154,21 @@ def test_a_failed_save_is_not_written_without_its_frozen_parameters(tmp_path, mo
         trainer.fit()
     trainer.fit()
     assert make_trainer(model, run_dir=tmp_path, max_duration="4ba").state.step == 4
+
+
+def test_the_lines_that_an_outage_kept_from_a_remote_log_are_sent_by_the_next_fit(tmp_path, monkeypatch):
+    def refuse(place, data):
+        raise OSError("The store is down.")
+
+    def go_down(state):
+        wait_for_saves()
+        monkeypatch.setattr(Place, "create", refuse)
+        monkeypatch.setattr(Place, "replace", refuse)
+
+    trainer = make_run(url := f"memory://{tmp_path}", callbacks=[after_step(3, go_down)])
+    with pytest.raises(CheckpointError, match="store is down"):
+        trainer.fit()
+    monkeypatch.undo()
+    trainer.fit()
+    log = (Place.of(url, "run_dir") / "metrics.jsonl").read()
+    assert [json.loads(line)["batch"] for line in log.splitlines()] == list(range(1, 7))

@@ -50,6 +50,7 @@ class RunFiles:
         self._heartbeat: Heartbeat | None = None
         self._changing_facts = threading.Lock()
         self._uploaded = 0
+        self._unsent = b""  # The whole log, if the last `fit` could not upload all of it.
         self._is_rolling_back = False
         self.length = 0
 
@@ -133,8 +134,10 @@ class RunFiles:
         assert self._metrics is not None
         self._stop_heartbeat()
         with self._writing(), self._metrics:
+            self._keep_unsent()
             self._uploaded = 0
             self.flush()
+            self._unsent = b""
             if self._folder.remote is not None:
                 (self._folder / PARTS).remove()
         self._write_facts(status=status, reason=reason, progress=progress)
@@ -155,6 +158,7 @@ class RunFiles:
         self._stop_heartbeat()
         if self._metrics is not None:
             with suppress(OSError):
+                self._keep_unsent()
                 self._metrics.close()
 
     def confirm_finished(self, progress: Mapping[str, Any]) -> None:
@@ -165,6 +169,12 @@ class RunFiles:
                 self._join_parts()
             self._facts.setdefault("settings", self._settings)
             self._write_facts(status="finished", reason="max_duration", progress=progress)
+
+    def _keep_unsent(self) -> None:
+        """Closing the temporary file of a remote log deletes it."""
+        if self._folder.remote is not None and self._metrics is not None and not self._metrics.closed:
+            with open(self._metrics.name, "rb") as spool:
+                self._unsent = spool.read()
 
     def _stop_heartbeat(self) -> None:
         if self._heartbeat is not None:
@@ -195,7 +205,8 @@ class RunFiles:
         if place.remote is None:
             return open(place.path, "a+b")
         spool: Any = tempfile.NamedTemporaryFile("a+b", prefix="stretto-")  # noqa: SIM115 (closed by `close`)
-        spool.write(place.read() if self.length and place.exists() else b"")
+        stored = place.read() if self.length and place.exists() else b""
+        spool.write(self._unsent if len(stored) < self.length and self._unsent.startswith(stored) else stored)
         spool.flush()
         return spool  # type: ignore[no-any-return]
 
