@@ -134,6 +134,12 @@ def test_nothing_is_read_between_flushes(kind, options, precision, tmp_path):
     assert set(reads) == {("tolist", 8), ("__dlpack__", 8)}  # The flush, and the final checkpoint.
 
 
+def test_noting_token_ids_reads_only_the_loaded_batch():
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Flatten())
+    pairs = [(torch.arange(4)[:, None], torch.zeros(4).long())] * 3
+    assert reads_of(model, train_dataloader=pairs) == [("tolist", 3)]
+
+
 def test_the_default_audit_reads_only_around_each_plug_ins_first_three_calls():
     reads = reads_of(algorithms=GradientClipping(1.0), callbacks=LogsTensors(), max_duration="10ba")
     assert [(name, step) for name, step in reads if step >= 3] == [("tolist", 10)]

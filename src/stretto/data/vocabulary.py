@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset
 
@@ -19,6 +19,7 @@ from stretto.data.batch import find, is_strided
 from stretto.data.feed import Feed
 from stretto.data.indexed import IndexedFeed
 from stretto.data.mixture import Mixture
+from stretto.data.spec import is_integer, on_host
 from stretto.data.token_files import TokenFiles, locate_token
 from stretto.errors import DataError
 
@@ -44,11 +45,11 @@ class VocabularyWatch:
 
     def see(self, batch: Any, feed: Feed) -> None:
         """Take in the batch that `feed` has just given."""
-        if not self._is_on or not _are_ids(inputs := find(batch, "inputs")):
+        if not self._is_on or (inputs := _ids_on_host(find(batch, "inputs"))) is None:
             return
-        lowest, highest = map(int, torch.aminmax(inputs))
+        lowest, highest = int(inputs.min()), int(inputs.max())
         # A row's last token is only among the targets. Their negative values are labels to ignore.
-        if _are_ids(targets := find(batch, "targets")) and targets.ndim == inputs.ndim > 1:
+        if (targets := _ids_on_host(find(batch, "targets"))) is not None and targets.ndim == inputs.ndim > 1:
             highest = max(highest, int(targets.max()))
         if self._highest is None or highest > self._highest.token:
             self._highest = _sighting(highest, feed)
@@ -80,9 +81,9 @@ class VocabularyWatch:
         return None
 
 
-def _are_ids(value: Any) -> bool:
-    is_plain = type(value) is Tensor and value.is_cpu and is_strided(value)
-    return is_plain and value.dtype in (torch.int64, torch.int32) and value.numel() > 0
+def _ids_on_host(value: Any) -> np.ndarray[Any, Any] | None:
+    are_ids = type(value) is Tensor and is_integer(value) and is_strided(value) and value.numel() > 0
+    return on_host(value) if are_ids else None
 
 
 def _sighting(token: int, feed: Feed) -> _Sighting:
