@@ -4,10 +4,11 @@ import errno
 import math
 import os
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,11 +40,17 @@ class SizedChunks:
 
 @dataclass(frozen=True)
 class Place:
-    """A file or a folder. Local writes are on the disk, not just in its cache, by the time they return."""
+    """A file or a folder. Local writes are on the disk, not just in its cache, by the time they return.
+
+    A file is absent only if the storage says so, and any other failure is raised. That rules out `exists`, `isfile`
+    and `find` of fsspec and of `os.path`, which answer that there is nothing when a request fails.
+    """
 
     path: str
     remote: Any = None
     """The fsspec file system, or None for the local one."""
+    guard: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    """Called before each change to a remote file here or below. It forbids the change by raising."""
 
     @classmethod
     def of(cls, location: str | os.PathLike[str], argument: str) -> Self:
@@ -67,7 +74,10 @@ class Place:
         return cls(path.rstrip("/"), remote)
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(f"{self.path}/{name}", self.remote)
+        return type(self)(f"{self.path}/{name}", self.remote, self.guard)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.remote)  # The guard belongs to this process.
 
     def __str__(self) -> str:
         return self.path if self.remote is None else redact_urls(self.location)
@@ -83,30 +93,29 @@ class Place:
 
     @property
     def parent(self) -> Self:
-        return type(self)(os.path.dirname(self.path), self.remote)
+        return type(self)(os.path.dirname(self.path), self.remote, self.guard)
 
     def exists(self) -> bool:
-        return os.path.exists(self.path) if self.remote is None else bool(self.remote.exists(self.path))
+        return self._details() is not None
 
     def is_file(self) -> bool:
-        return os.path.isfile(self.path) if self.remote is None else bool(self.remote.isfile(self.path))
+        return (details := self._details()) is not None and details["type"] == "file"
 
     def is_link(self) -> bool:
-        return self.remote is None and os.path.islink(self.path)
+        with _unless_absent():
+            return self.remote is None and stat.S_ISLNK(os.lstat(self.path).st_mode)
+        return False
 
     def size(self) -> int:
         return os.path.getsize(self.path) if self.remote is None else int(self.remote.size(self.path))
 
     def stamp(self) -> object:
         """A value that changes when the file is written to. None if there is no such file."""
-        try:
-            if self.remote is None:
-                status = os.stat(self.path)
-                return status.st_size, status.st_mtime_ns
-            details = self.remote.info(self.path)
-        except FileNotFoundError:
-            return None
-        return tuple(str(details.get(field)) for field in ("size", "ETag", "etag", "mtime", "created"))
+        return None if (details := self._details()) is None else _stamp(details)
+
+    def stamps(self) -> dict[str, object]:
+        """The same for each entry of a remote folder, by name, from one request."""
+        return {name: _stamp(details) for name, details in self._entries().items()}
 
     def followed(self) -> Self:
         """Where this leads, if it is a link."""
@@ -114,11 +123,9 @@ class Place:
 
     def names(self) -> list[str]:
         """What the folder holds, sorted. Nothing, if there is no such folder."""
-        try:
-            paths = os.listdir(self.path) if self.remote is None else self.remote.ls(self.path, detail=False)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        return sorted(os.path.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != self.path)
+        with _unless_absent():
+            return sorted(os.listdir(self.path) if self.remote is None else self._entries())
+        return []
 
     def read(self) -> bytes:
         return Path(self.path).read_bytes() if self.remote is None else bytes(self.remote.cat_file(self.path))
@@ -135,7 +142,8 @@ class Place:
     def create(self, chunks: Iterable[bytes | memoryview]) -> None:
         """Stream a new file. After a failure a part of a local file may exist, but no part of a remote one."""
         if self.remote is not None:
-            _upload(self.remote, self.path, chunks)
+            self._ask_guard()
+            _upload(self.remote, self.path, chunks, self._ask_guard)
             return
         with open(self.path, "wb") as file:
             for chunk in chunks:
@@ -146,12 +154,23 @@ class Place:
     def replace(self, data: bytes) -> None:
         """Write a file whole or not at all."""
         if self.remote is not None:
+            self._ask_guard()
             # Not through open(): an exception there can commit the part that was written.
             self.remote.pipe_file(self.path, data)
             return
         draft = type(self)(f"{self.path}.tmp")
         draft.create([data])
         draft.move_to(self)
+
+    def create_exclusively(self, data: bytes) -> bool:
+        """Write a remote file only if there is none. Returns whether it now holds `data`, which must be unique."""
+        try:
+            self.remote.pipe_file(self.path, data, mode="create")
+        except Exception:  # Stores refuse with errors of different types, and may refuse a retry of this very write.
+            if not self.is_file():
+                raise
+            return self.read() == data
+        return True
 
     def sync(self) -> None:
         """Make a local file's contents, or a folder's entries, survive a power cut."""
@@ -170,15 +189,7 @@ class Place:
         """Remove a file, or a folder and all in it, if it is there."""
         with suppress(FileNotFoundError):
             if self.remote is not None:
-                # Not rm(): it takes brackets in a name for a pattern, and on S3 it drops the errors.
-                if self.is_file():
-                    self.remote.rm_file(self.path)
-                    return
-                for path in self.remote.find(self.path):
-                    self.remote.rm_file(path)
-                if self.exists():  # An object store has no folders to remove.
-                    for path in sorted({self.path, *self.remote.find(self.path, withdirs=True)}, reverse=True):
-                        self.remote.rmdir(path)
+                self._remove_remote()
             elif os.path.isdir(self.path) and not os.path.islink(self.path):
                 shutil.rmtree(self.path)
             else:
@@ -193,13 +204,8 @@ class Place:
                     raise
                 shutil.move(self.path, target.path)
             target.parent.sync()
-        elif self.is_file():  # Not mv(), which takes brackets in a name for a pattern.
-            self.remote.cp_file(self.path, target.path)
-            self.remote.rm_file(self.path)
-        else:
-            target.make_folder()
-            for name in self.names():
-                (self / name).move_to(target / name)
+        else:  # All is copied first, so that after a failure one of the two is whole.
+            self._copy_remote(target)
             self.remove()
 
     def unused(self, keep_suffix: bool = False) -> Self:
@@ -261,10 +267,77 @@ class Place:
                     type(self)(str(file)).sync()
                     type(self)(str(file)).move_to(target)
                 else:
+                    self._ask_guard()
                     self.remote.put_file(str(file), target.path)
 
+    def _ask_guard(self) -> None:
+        if self.guard is not None:
+            self.guard()
 
-def _upload(remote: Any, path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    def _details(self) -> Mapping[str, Any] | None:
+        """What fsspec's `info` gives, or None if nothing is here."""
+        with _unless_absent():
+            if self.remote is not None:
+                return dict(self.remote.info(self.path))
+            status = os.stat(self.path)
+            kind = "file" if stat.S_ISREG(status.st_mode) else "other"
+            return {"type": kind, "size": status.st_size, "mtime": status.st_mtime_ns}
+        return None
+
+    def _entries(self) -> dict[str, Mapping[str, Any]]:
+        """The details of all that a remote folder holds, by name."""
+        with _unless_absent():
+            listed = {details["name"].rstrip("/"): details for details in self.remote.ls(self.path, detail=True)}
+            return {os.path.basename(path): details for path, details in listed.items() if path != self.path}
+        return {}
+
+    def _remove_remote(self) -> None:
+        """Not rm(): it takes brackets in a name for a pattern, and on S3 it drops the errors."""
+        if self.is_file():
+            self._ask_guard()
+            self.remote.rm_file(self.path)
+            return
+        for name in self.names():
+            (self / name).remove()
+        if self.exists():  # An object store has no folders to remove, but a console may have made an object for one.
+            self._ask_guard()
+            if "s3" in self.remote.protocol:
+                self.remote.rm_file(f"{self.path}/")
+            else:
+                self.remote.rmdir(self.path)
+
+    def _copy_remote(self, target: Self) -> None:
+        """Not copy(), which takes brackets in a name for a pattern."""
+        if self.is_file():
+            target._ask_guard()
+            self.remote.cp_file(self.path, target.path)
+            return
+        target.make_folder()
+        for name in self.names():
+            (self / name)._copy_remote(target / name)
+
+
+def _stamp(details: Mapping[str, Any]) -> object:
+    return tuple(str(details.get(key)) for key in ("size", "ETag", "etag", "mtime", "created"))
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Suppress the errors by which a storage says that a path leads to nothing, and no others."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        # fsspec's HTTP client reports a refusal or a lost connection as a FileNotFoundError, with that as its cause.
+        cause = error.__cause__
+        is_lost = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError | NotADirectoryError)
+        if is_lost or getattr(cause, "status", None) not in (None, 404, 410):
+            raise OSError(errno.EIO, str(cause)) from cause
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+
+
+def _upload(remote: Any, path: str, chunks: Iterable[bytes | memoryview], guard: Callable[[], None]) -> None:
     """Upload in parts of one size, but for the last, as Cloudflare R2 and some other stores demand."""
     from fsspec.spec import AbstractBufferedFile
 
@@ -280,6 +353,8 @@ def _upload(remote: Any, path: str, chunks: Iterable[bytes | memoryview]) -> Non
                 piece, rest = rest[:room], rest[room:]
                 file.write(piece)
                 written += len(piece)
+        if written >= part_size:  # Much may have happened during a long upload, and only closing makes it visible.
+            guard()
         file.close()
     except BaseException:
         with suppress(Exception):  # The first error is the one to report.

@@ -95,9 +95,9 @@ class Manifest:
         """Check these files, in a local copy of the folder that holds them."""
         for name in names:
             path, expected = local / name, self.files[name]
-            if path.is_symlink() and not path.resolve().is_relative_to(local.resolve()):
+            if Place(str(path)).is_link() and not path.resolve().is_relative_to(local.resolve()):
                 raise DamagedError(f"{name} is a link that points outside its folder")
-            if not path.is_file():
+            if not Place(str(path)).is_file():
                 where = " from beside its folder, where it holds the frozen parameters" * is_frozen(name)
                 raise DamagedError(f"{name} is missing{where}")
             if (size := path.stat().st_size) != expected["bytes"]:

@@ -215,7 +215,13 @@ def locate(place: Place) -> Place | None:
     """The checkpoint at `place`: that folder itself, or the newest of the run or `checkpoints/` folder there."""
     with _reading(place):
         if (place / MANIFEST).is_file() or (place / json_name()).is_file():
-            return place.followed()  # Its frozen files lie beside the folder, not beside a link to it.
+            place = place.followed()  # Its frozen files lie beside the folder, not beside a link to it.
+            if place.name in (history := CheckpointStore(place.parent).history()).abandoned:
+                raise CheckpointError(
+                    f"'{place}' was abandoned by a rollback to step {history.rollbacks[-1]['to']}. Name an earlier "
+                    "checkpoint, or the run's folder for its newest current one."
+                )
+            return place
         for folder in (place / "checkpoints", place):
             if names := CheckpointStore(folder).names():
                 return folder / names[-1]

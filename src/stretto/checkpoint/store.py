@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from stretto.checkpoint.manifest import MANIFEST, MILESTONE, DamagedError, Manifest, is_frozen
 from stretto.checkpoint.policy import Checkpoints
+from stretto.checkpoint.rollbacks import History, RollbackRecords
 from stretto.errors import CheckpointError
 from stretto.storage import ROLLBACKS, SET_ASIDE, Place
 
@@ -44,8 +45,18 @@ class CheckpointStore:
         self.damaged = folder.parent / "damaged"
         self._held: dict[str, _Summary | None] = {}
 
+    def history(self) -> History:
+        """Which checkpoints are current, and which data rollbacks skipped. Every reader of a run goes by this."""
+        finished = self._finished()
+        if self.folder.name != "checkpoints":  # Copies of checkpoints, away from their run.
+            return History(finished)
+        return RollbackRecords(self.folder.parent).history(finished)
+
     def names(self) -> list[str]:
-        """The finished checkpoints, oldest first, whether or not they verify."""
+        """The current checkpoints, oldest first, whether or not they verify."""
+        return self.history().checkpoints
+
+    def _finished(self) -> list[str]:
         listed = self._all_names()
         while True:
             finished = [name for name in listed if not self.is_leftover(name)]
@@ -154,6 +165,8 @@ class CheckpointStore:
                 _warn(f"The checkpoint {name} is damaged: {error}. It was moved to '{self.set_aside(name)}'.")
             self._held.pop(name, None)
             return frozenset()
+        if summary.is_milestone:  # Its manifest was being mended when it was first read.
+            return frozenset()
         self.discard(name)
         return summary.frozen
 
@@ -176,7 +189,7 @@ class CheckpointStore:
         unlisted = {file.name for file in self.frozen_files()}
         if not unlisted:
             return
-        for name in reversed(self.names()):
+        for name in reversed(self._finished()):
             try:
                 unlisted -= self._summary(name).frozen
             except CheckpointError:  # It may list any of them, and may yet be mended.
@@ -186,8 +199,12 @@ class CheckpointStore:
         rollbacks = self.folder.parent / ROLLBACKS
         for aside in (self.damaged, self.folder.parent / SET_ASIDE, *(rollbacks / name for name in rollbacks.names())):
             for name in aside.names():
-                with suppress(CheckpointError):
+                try:
                     unlisted -= Manifest.read(aside / name).files.keys()
+                except DamagedError:  # Most are no checkpoints at all.
+                    continue
+                except CheckpointError:  # It has a newer format, and may list any of them.
+                    return
         for name in sorted(unlisted):
             (self.folder / name).remove()
 

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from stretto.checkpoint.frozen import FrozenFile, untouched
-from stretto.checkpoint.lock import FolderLock, MovedError
+from stretto.checkpoint.lock import MovedError
 from stretto.checkpoint.manifest import Manifest, folder_of, is_frozen
+from stretto.checkpoint.owner import Owner
 from stretto.checkpoint.policy import Checkpoints
 from stretto.checkpoint.staging import Staged
 from stretto.checkpoint.store import CheckpointStore
@@ -46,12 +47,12 @@ class Writer:
         store: CheckpointStore,
         policy: Checkpoints,
         channel: Channel,
-        lock: FolderLock,
+        owner: Owner,
         records: Records | None,
         advance: Callable[[], None],
     ) -> None:
         self._store, self._policy, self._channel = store, policy, channel
-        self._lock, self._records, self._advance = lock, records, advance
+        self._owner, self._records, self._advance = owner, records, advance
         self.folder = store.folder
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
@@ -107,7 +108,7 @@ class Writer:
         store, channel, name = self._store, self._channel, ""
 
         def begin() -> str:
-            self._lock.confirm()
+            self._owner.confirm()
             return store.begin(batch)
 
         def tidy() -> None:
@@ -116,7 +117,7 @@ class Writer:
             store.prune(self._policy, name, staged.keep_from)
 
         def commit() -> None:
-            self._lock.confirm()
+            self._owner.confirm()
             if self._records is not None:
                 self._records.flush()
             store.commit(name, Manifest(batch, channel.size, metrics, files))
@@ -143,7 +144,7 @@ class Writer:
         """Returns the error to report."""
         with suppress(Exception):  # What can't be cleared now is cleared by the next fit.
             try:
-                self._lock.confirm()
+                self._owner.confirm()
             except MovedError as cause:
                 return cause
             self._store.clear_leftovers()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of
+from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
 from stretto.reporting.history import FACTS, METRICS, as_object, recorded_text
@@ -38,7 +39,7 @@ class RunFolder:
         return self.place.explaining(f"'{self.place}' can't be read")
 
     def facts(self) -> dict[str, Any]:
-        return current_facts(self.place)
+        return run_facts(self.place)
 
     def best_policy(self) -> tuple[str, str] | None:
         """The metric and the mode that the run keeps its best checkpoint by."""
@@ -49,7 +50,7 @@ class RunFolder:
     def lines(self) -> Iterator[dict[str, Any]]:
         """The lines with an evaluation or a discard, and the last whole ones. Others aren't worth parsing."""
         recent: deque[bytes] = deque(maxlen=_RECENT_LINES)
-        for line in filter(None, recorded_text(self.place)):
+        for line in filter(None, recorded_text(self.place, RollbackRecords(self.place).abandoned_lines())):
             recent.append(line)
             if b'"eval/' in line or b'"discarded"' in line:
                 yield as_object(line)
@@ -69,11 +70,10 @@ class RunFolder:
     def _verified(self, name: str) -> Saved:
         folder, manifest = self.store.folder / name, None
         try:
-            with folder.explaining("it can't be read"):
-                manifest = Manifest.read(folder)
-                for file in manifest.files:  # One at a time, so that a remote one needs little local space.
-                    self._verify(manifest, folder_of(file, folder), file)
-        except CheckpointError as error:
+            manifest = Manifest.read(folder)
+            for file in manifest.files:  # One at a time, so that a remote one needs little local space.
+                self._verify(manifest, folder_of(file, folder), file)
+        except (CheckpointError, FileNotFoundError) as error:  # A request that fails says nothing of the checkpoint.
             return Saved(name, manifest, str(error))
         return Saved(name, manifest, None)
 
@@ -92,6 +92,12 @@ class RunFolder:
                 Manifest.read(folder).verify(local, ["state.json"])
                 return dig(as_object((local / "state.json").read_bytes()), "training", "settings", "checkpoints")
         return None
+
+
+def run_facts(run_dir: Place) -> dict[str, Any]:
+    """`run.json`, brought up to date: the run may have been killed, even before it noted its latest rollback there."""
+    facts, rollbacks = current_facts(run_dir), CheckpointStore(run_dir / "checkpoints").history().rollbacks
+    return facts | {"rollbacks": rollbacks} if rollbacks else facts
 
 
 def dig(tree: Any, *keys: str) -> Any:

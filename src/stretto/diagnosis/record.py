@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.reporting.history import recorded_lines
 from stretto.storage import Place
 from stretto.time import Clock, Interval
@@ -18,7 +19,7 @@ def lines_between(folder: Place | None, start: int, step: int) -> dict[int, Line
     lines: dict[int, Line] = {}
     if folder is not None:
         with folder.explaining(f"The log in '{folder}' can't be read"):
-            for line in recorded_lines(folder):
+            for line in recorded_lines(folder, without=RollbackRecords(folder).abandoned_lines()):
                 if line is not None and line["batch"] > start:
                     lines[line["batch"]] = line
                     if line["batch"] >= step:

@@ -9,7 +9,7 @@ from typing import Any
 from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.reader import open_checkpoint
-from stretto.checkpoint.rollbacks import RollbackRecords
+from stretto.checkpoint.rollbacks import History
 from stretto.checkpoint.store import CheckpointStore, step_of
 from stretto.diagnosis.inspection import Inspection
 from stretto.diagnosis.record import AsRecorded, Line, compare, lines_between
@@ -34,11 +34,12 @@ def diagnose(run: Run, step: int, folder: Place | None, policy: Checkpoints, kee
         raise ConfigError("diagnose() was called while this Trainer is at work. Call it after fit() has returned.")
     follower = _Follower(step)
     with _borrowed(run, follower, keep) as twin:
-        notes = _go_before(twin, step, folder, policy.allow_changes, can_stay=not run.step.source.holds_batch)
+        history = twin.parallel.channel.on_first(lambda: _history(folder))
+        can_stay = not run.step.source.holds_batch
+        notes = _go_before(twin, step, folder, history.checkpoints, policy.allow_changes, can_stay)
         start = twin.saved.clock.timer.counts.batch
         recorded = twin.parallel.channel.on_first(lambda: lines_between(folder, start, step))
-        if folder is not None:
-            twin.step.source.skips = twin.parallel.channel.on_first(RollbackRecords(folder).skips)
+        twin.step.source.skips = history.skips or run.step.source.skips  # A branch may have no folder yet.
         inspection = Inspection(twin, step)
         twin.step = replace(twin.step, backpropagate=inspection)
         follower.follow(twin, recorded)
@@ -127,10 +128,11 @@ def _borrowed(run: Run, follower: Callback, keep: bool) -> Iterator[Run]:
         yield twin
 
 
-def _go_before(run: Run, step: int, folder: Place | None, allow_changes: bool, can_stay: bool) -> list[str]:
+def _go_before(
+    run: Run, step: int, folder: Place | None, names: list[str], allow_changes: bool, can_stay: bool
+) -> list[str]:
     """Restore the nearest whole checkpoint before `step`, or else stay, if the run has yet to get there."""
     channel, present, notes = run.parallel.channel, run.saved.clock.timer.counts.batch, []
-    names = channel.on_first(lambda: _checkpoints(folder))
     for name in (each for each in reversed(names) if step_of(each) < step):
         assert folder is not None
         with ExitStack() as held:
@@ -153,13 +155,10 @@ def _go_before(run: Run, step: int, folder: Place | None, allow_changes: bool, c
     )
 
 
-def _checkpoints(folder: Place | None) -> list[str]:
+def _history(folder: Place | None) -> History:
     if folder is None:
-        return []
+        return History([])
     with folder.explaining(f"The checkpoints in '{folder}' can't be listed"):
         if not folder.exists():
             raise CheckpointError(f"There is no run in '{folder}'. Check run_dir, or train first.")
-        names = CheckpointStore(folder / "checkpoints").names()
-        # A rollback that was cut short has yet to move aside the checkpoints that it abandoned.
-        limits = [each["checkpoint"] for each in RollbackRecords(folder).read() if each.get("unfinished")]
-        return [name for name in names if not limits or name <= limits[-1]]
+        return CheckpointStore(folder / "checkpoints").history()

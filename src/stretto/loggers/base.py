@@ -28,7 +28,7 @@ class TrackerLogger(Callback):
 
     def init(self, state: State, logger: Logger) -> None:
         self._logged = 0
-        self._run_dir = None if state.run_dir is None else Place.of(state.run_dir, "run_dir")
+        self._run_dir = state._around.run_dir  # It refuses writes once another run has taken the folder over.
         same_name = [callback for callback in state.callbacks if callback.name == self.name]
         number = f"-{same_name.index(self) + 1}" if same_name[0] is not self else ""
         file_name = re.sub(r"[^\w-]", "_", self.name) + f"{number}.json"

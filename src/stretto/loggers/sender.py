@@ -203,9 +203,10 @@ class BackgroundSender:
 
 
 def _rollback_targets(run_dir: Place | None) -> list[int]:
-    with suppress(Exception):  # The run reads them too, and says what is wrong.
-        return [] if run_dir is None else [each["to"] for each in RollbackRecords(run_dir).read()]
-    return []
+    if run_dir is None:
+        return []
+    with run_dir.explaining(f"The rollbacks in '{run_dir}' can't be read"):
+        return [record["to"] for record in RollbackRecords(run_dir).read()]
 
 
 def _chunk(rows: Iterable[Row]) -> list[Row]:

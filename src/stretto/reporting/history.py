@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -56,21 +56,22 @@ def discards_of(line: Mapping[str, Any]) -> dict[str, list[int]]:
     return found | {NON_FINITE: [*found.get(NON_FINITE, ()), *others]} if others else found
 
 
-def recorded_lines(run_dir: Place) -> Iterator[dict[str, Any] | None]:
+def recorded_lines(run_dir: Place, without: Container[bytes] = ()) -> Iterator[dict[str, Any] | None]:
     """Each line of `metrics.jsonl`, or None for a damaged one. A last line that is still being written is left out."""
-    for text in recorded_text(run_dir):
+    for text in recorded_text(run_dir, without):
         line = _parsed(text)
         if line is not None or (text.endswith(b"\n") and text.strip()):
             yield line
 
 
-def recorded_text(run_dir: Place) -> Iterator[bytes]:
-    """The log's lines, unparsed. The last is what follows the last newline."""
+def recorded_text(run_dir: Place, without: Container[bytes] = ()) -> Iterator[bytes]:
+    """The log's lines, unparsed, but for those in `without`. The last is what follows the last newline."""
     rest = b""
     for block in recorded_blocks(run_dir):  # Not fsspec's readline, which copies its whole buffer for each line.
         *whole, rest = (rest + block).split(b"\n")
         for text in whole:
-            yield text + b"\n"
+            if (line := text + b"\n") not in without:
+                yield line
     yield rest
 
 

@@ -153,7 +153,7 @@ def shared_facts(plan: Plan, models: Models, feed: Feed | None, around: Surround
     own_sizes = {"train_batch_size", "eval_batch_size"} if not all(f and f.shared for f in feeds.values()) else set()
     return {
         **{key: value for key, value in around.description.items() if key not in {"callbacks", *own_sizes}},
-        "run_dir": around.run_dir,
+        "run_dir": None if around.run_dir is None else str(around.run_dir),
         "plan": plan.explain({}).splitlines(),
         "tensors": tensors,
         "loaders": sorted(name for name, feed in feeds.items() if feed is not None),

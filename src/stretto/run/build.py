@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch.optim import Optimizer
 
 from stretto.checkpoint import Checkpoints
+from stretto.checkpoint.owner import Owner
 from stretto.device_queue import DeviceQueue
 from stretto.events import Event
 from stretto.models import Models, keep_quantized_layout
@@ -55,14 +56,17 @@ from stretto.time import Clock, Timer
 def set_up(settings: Settings) -> tuple[Run, Checkpointer | None]:
     """Build the run, and resume it from its own checkpoints, or else from those that the script names."""
     parallel = make_strategy(settings.parallel, settings.device)
+    owner = None if settings.run_dir is None else Owner(settings.run_dir, parallel.channel)
+    if owner is not None:  # So that every part writes through the owner's check.
+        settings = replace(settings, run_dir=owner.folder)
     meta = MetaModel(settings, parallel)
     with parallel.reporting_failures(), on_device(settings.device), meta.checked():
         run = _build(settings, parallel, meta)
-        if settings.run_dir is None:
+        if owner is None:
             warm_start(run, settings.checkpoints)
             return run, None
-        agreement.check_folder_is_shared(parallel.channel, settings.run_dir)
-        checkpointer = Checkpointer(run, settings.run_dir, settings.checkpoints)
+        agreement.check_folder_is_shared(parallel.channel, owner.folder)
+        checkpointer = Checkpointer(run, owner, settings.checkpoints)
         checkpointer.resume()
         return run, checkpointer
 
@@ -199,7 +203,7 @@ def _surroundings(
         train_dataloader=settings.train_dataloader,
         eval_dataloader=settings.eval_dataloader,
         eval_feeds=eval_feeds,
-        run_dir=None if settings.run_dir is None else settings.run_dir.location,
+        run_dir=settings.run_dir,
         batch_spec=settings.batch_spec,
         ignore_index=ignore_index,
         weight_facts=frozenset(plan.weight_facts),

@@ -1,27 +1,32 @@
 """Looks after a run's folder: resumes from it, holds it during `fit`, and saves to it."""
 
+import json
 import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from stretto.checkpoint import Checkpoints
+from stretto.checkpoint.foreign import refuse_foreign_checkpoints
 from stretto.checkpoint.frozen import untouched
 from stretto.checkpoint.host_memory import HostMemory
-from stretto.checkpoint.lock import FolderLock
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.mending import mend_frozen
+from stretto.checkpoint.owner import Owner
 from stretto.checkpoint.policy import no_best, unknown_best
-from stretto.checkpoint.reader import Checkpoint, open_checkpoint
+from stretto.checkpoint.reader import ATTEMPTS, Checkpoint, open_checkpoint
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to, step_of
 from stretto.checkpoint.writer import Writer
-from stretto.errors import CheckpointError, ConfigError, NonFiniteError, StrettoError
+from stretto.errors import CheckpointError, NonFiniteError, StrettoError
+from stretto.reporting.history import FACTS, recorded_facts
 from stretto.run.beginning import Beginning
 from stretto.run.capture import check_storable, share_frozen, stage
+from stretto.run.description import GUARDED, guarded_changes
 from stretto.run.restore import restore
 from stretto.run.run import Run
 from stretto.run.trouble import NON_FINITE
@@ -42,11 +47,12 @@ class Checkpointer:
         is_rolling_back: Whether one has been recorded, and the run has yet to be restored.
     """
 
-    def __init__(self, run: Run, folder: Place, policy: Checkpoints) -> None:
+    def __init__(self, run: Run, owner: Owner, policy: Checkpoints) -> None:
+        folder = owner.folder
         self._run, self.folder, self._policy, self._channel = run, folder, policy, run.parallel.channel
         self._store = CheckpointStore(folder / "checkpoints")
-        self._lock, self._next_look = FolderLock(folder), 0.0
-        self._writer = Writer(self._store, policy, run.parallel.background, self._lock, run.files, run.stall.advance)
+        self._owner, self._next_look = owner, 0.0
+        self._writer = Writer(self._store, policy, run.parallel.background, owner, run.files, run.stall.advance)
         self._memory = HostMemory()
         self._best: dict[str, float] = {}
         self._kept_by: tuple[str | None, str] = None, policy.mode  # By the run that was resumed, until this one saves.
@@ -62,18 +68,28 @@ class Checkpointer:
 
     def resume(self) -> None:
         """Restore the newest checkpoint that verifies or, if the run has none yet, start as the script says."""
-        if not self._in_store(self._store.names):
-            self.resumed_from = warm_start(self._run, self._policy)
+        if self._in_store(self._store.names):
+            with self._owner.locked():
+                self._restore_newest()
             return
-        with self._locked():
-            self._finish_rollback()
-            self._restore_newest()
+        if FACTS not in self._in_store(self.folder.names):
+            self._in_store(lambda: refuse_foreign_checkpoints(self.folder))
+        if self._run.saved.optimizers:
+            self._owner.check_settings(self._refuse_another_experiment)
+        self.resumed_from = warm_start(self._run, self._policy)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Own the folder for one `fit`, and leave no save unfinished."""
         check_storable(self._run)
-        with self._locked():
+        with self._owner.locked():
+            if self.is_rolling_back:
+                self._owner.keep()
+            elif self.folder.remote is not None and self._run.finished and self._in_store(self._is_left_finished):
+                yield  # There is nothing to write, so the right to read is enough.
+                return
+            else:
+                self._owner.take(self._guarded_settings(), self._refuse_another_experiment)
             self._finish_rollback()
             names = self._in_store(self._store.names)
             if self._run.intervals is not None and self._run.trouble.found is not None:
@@ -89,10 +105,13 @@ class Checkpointer:
                 self.is_rolling_back, self.resumed_from = False, None
             if not names and not self._run.finished and self._run.intervals is None:  # Else the records are its own.
                 self._in_store(self._set_aside_earlier_attempt)
+            if not names and self._run.intervals is None:
+                self._in_store(lambda: self._records.inherit(self._run.step.source.skips))
             self._in_store(self._store.clear_leftovers)
-            self.rollbacks, self._run.step.source.skips = self._in_store(
-                lambda: (self._records.read(), self._records.skips())
-            )
+            history = self._in_store(self._store.history)
+            self.rollbacks, self._run.step.source.skips = history.rollbacks, history.skips
+            if self._run.finished:
+                self._in_store(self._finish_pruning)
             try:
                 yield
             except BaseException as error:
@@ -174,10 +193,38 @@ class Checkpointer:
 
     def _rollback_target(self) -> int:
         """None goes further back than the one before it, whose checkpoint is the oldest that is sure to be there."""
-        return max([self._run.trouble.target(), *self._run.step.source.skips])
+        return max([self._run.trouble.target(), *(record["to"] for record in self.rollbacks)])
 
     def _finish_rollback(self) -> None:
-        self._in_store(lambda: self._records.finish(self._store.names()))
+        self._in_store(lambda: self._records.finish(self._store.history().abandoned))
+
+    def _finish_pruning(self) -> None:
+        """A run that was cut short after its last save has no further save to delete what that one superseded."""
+        facts, newest = recorded_facts(self.folder), self._writer.newest
+        if newest is None or facts.get("status") not in ("running", "failed"):
+            return
+        if isinstance(settings := facts.get("settings"), dict) and (
+            settings.get("checkpoints") == self._run.around.description["checkpoints"]
+        ):
+            self._store.prune(self._policy, newest, self._rollback_target() if self._run.trouble.is_on else None)
+
+    def _is_left_finished(self) -> bool:
+        is_newest = self._store.names()[-1:] == [self._writer.newest]
+        return is_newest and recorded_facts(self.folder).get("status") == "finished"
+
+    def _guarded_settings(self) -> dict[str, Any]:
+        """Those that make a run one experiment, as they are after a trip through JSON."""
+        return dict(json.loads(json.dumps({key: self._run.around.description[key] for key in GUARDED})))
+
+    def _refuse_another_experiment(self, earlier: Mapping[str, Any]) -> None:
+        changes = guarded_changes(earlier, self._guarded_settings())
+        if changes and not self._policy.allow_changes:
+            listed = "".join(f"\n  {line}" for lines in changes.values() for line in lines)
+            raise CheckpointError(
+                f"The settings differ from those of the run that owns '{self.folder}', which may still be training:"
+                f"{listed}\nFor a new experiment, choose a new run_dir. To take the folder over with the script's "
+                "values, pass checkpoints=Checkpoints(allow_changes=True)."
+            )
 
     def best(self) -> Place:
         """The folder of the best checkpoint."""
@@ -199,12 +246,13 @@ class Checkpointer:
         self._writer.check()
         if (now := time.monotonic()) > self._next_look:
             self._next_look = now + _SECONDS_BETWEEN_LOOKS
-            self.confirm_folder()
+            with self._reaching():
+                self._owner.confirm_cheaply()
 
     def confirm_folder(self) -> None:
-        """Raise if the folder was moved or deleted since the fit began."""
-        with self.folder.explaining(f"run_dir '{self.folder}' can't be reached"):
-            self._lock.confirm()
+        """Raise if the folder was moved, deleted or taken over since the fit began."""
+        with self._reaching():
+            self._owner.confirm()
 
     @property
     def saved_step(self) -> int | None:
@@ -218,21 +266,10 @@ class Checkpointer:
         with self.folder.explaining(f"The checkpoints in '{self._store.folder}' can't be listed or tidied"):
             return self._channel.on_first(work)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with ExitStack() as held:
+    def _reaching(self) -> AbstractContextManager[None]:
+        return self.folder.explaining(f"run_dir '{self.folder}' can't be reached")
 
-            def lock() -> None:
-                try:
-                    self.folder.make_folder()
-                    held.enter_context(self._lock.held())
-                except OSError as error:
-                    raise ConfigError(f"run_dir '{self.folder}' can't be written: {error}. Choose another.") from error
-
-            self._channel.on_first(lock)
-            yield
-
-    def _restore_newest(self) -> None:
+    def _restore_newest(self, attempts: int = ATTEMPTS) -> None:
         damaged: dict[str, DamagedError] = {}
         for name in reversed(self._in_store(self._store.names)):
             try:
@@ -242,6 +279,9 @@ class Checkpointer:
                     self._kept_by = checkpoint.best_policy
                     self._writer.frozen = self._channel.on_first(checkpoint.frozen_files)
             except DamagedError as error:
+                if attempts > 1 and self._in_store(partial(self._store.is_leftover, name)):
+                    self._restore_newest(attempts - 1)  # The live owner of a remote folder has saved a newer one.
+                    return
                 damaged[name] = error
                 continue
             self._writer.newest, self._writer.failed, self.resumed_from = name, None, checkpoint.place
@@ -286,9 +326,9 @@ class Checkpointer:
 
     def _set_aside(self, damaged: Mapping[str, DamagedError]) -> None:
         for name, error in damaged.items():
+            moved = f"It was moved to '{self._store.set_aside(name)}', and the" if self._owner.may_write else "The"
             warnings.warn(
-                f"The checkpoint {name} is damaged: {error}. It was moved to '{self._store.set_aside(name)}', and the "
-                f"run resumes from {self._writer.newest}.",
+                f"The checkpoint {name} is damaged: {error}. {moved} run resumes from {self._writer.newest}.",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -4,6 +4,7 @@ from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.export import read_export
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.reader import locate, open_newest
+from stretto.checkpoint.store import CheckpointStore
 from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import CheckpointError
 from stretto.models import plain_weights
@@ -38,6 +39,9 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
             restore(run, checkpoint, policy.allow_changes, policy.reset)
     except DamagedError as error:
         raise CheckpointError(f"{argument}='{place}' is damaged: {error}. Name another checkpoint.") from None
+    if "data" not in policy.reset:
+        with place.explaining(f"The rollbacks of the run at start_from='{given}' can't be read"):
+            run.step.source.skips = channel.on_first(CheckpointStore(place.parent).history).skips
     run.trouble.load_state_dict(None)  # The steps that it could go back to are the other run's.
     if run.files is not None:
         run.files.length = 0

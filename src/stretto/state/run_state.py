@@ -17,6 +17,7 @@ from stretto.schedules import ComposableScheduler
 from stretto.seeding import TrainingStream
 from stretto.state.requests import Requests
 from stretto.state.streams import Streams
+from stretto.storage import Place
 from stretto.time import Clock
 
 
@@ -88,7 +89,7 @@ class Surroundings:
     train_dataloader: Any
     eval_dataloader: Any
     eval_feeds: Mapping[str, Feed]
-    run_dir: str | None
+    run_dir: Place | None
     batch_spec: BatchSpec
     ignore_index: int
     weight_facts: frozenset[str]

@@ -156,7 +156,7 @@ class State:
     @property
     def run_dir(self) -> str | None:
         """The run's folder, as an absolute path or a URL."""
-        return self._around.run_dir
+        return None if (folder := self._around.run_dir) is None else folder.location
 
     @property
     def settings(self) -> dict[str, Any]:

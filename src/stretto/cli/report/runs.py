@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore
 from stretto.cli.report.thinning import AXES, Curve, Marks, Point, Position
+from stretto.cli.run_folder import run_facts
 from stretto.errors import ConfigError
 from stretto.reporting.history import (
     FACTS,
@@ -19,7 +21,6 @@ from stretto.reporting.history import (
     recorded_lines,
     rollbacks_of,
 )
-from stretto.reporting.liveness import current_facts
 from stretto.storage import Place
 from stretto.time.units import COUNTERS
 
@@ -122,7 +123,7 @@ def read_runs(run_dirs: Sequence[str]) -> list[Run]:
     runs = list(map(Run, names, places.values(), facts, map(_milestones, places.values())))
     for run in runs:
         with run.place.explaining(f"The metrics in '{run.place}' can't be read"):
-            for line in recorded_lines(run.place):
+            for line in recorded_lines(run.place, without=RollbackRecords(run.place).abandoned_lines()):
                 if line is None:
                     run.damaged += 1
                 else:
@@ -136,7 +137,7 @@ def _facts(place: Place) -> dict[str, Any]:
     with place.explaining(f"'{place}' can't be read"):
         if not _is_run(place):
             raise _no_run(place)
-        return current_facts(place)
+        return run_facts(place)
 
 
 def _milestones(place: Place) -> list[int]:

@@ -1,0 +1,134 @@
+"""Each single request of a remote run fails in turn. The run ends with the same files, at once or when run again."""
+
+import json
+import random
+from functools import cache
+from itertools import count
+
+import pytest
+import torch
+from safetensors.torch import load
+from torch import nn
+from torch.nn import functional as F
+
+from stretto import Callback, CheckpointError, Checkpoints, Rollback, Trainer
+from stretto.cli.export import export
+from tests.checkpoint.object_store import WRITES, Bucket
+from tests.checkpoint.runs import wait_for_saves
+
+DATA = [(torch.full((2, 1), index / 10), torch.ones(2, 1)) for index in range(12)]
+ERRORS = (PermissionError, TimeoutError, ConnectionResetError, RuntimeError)  # Clients have types of their own too.
+
+
+class AskAtBadBatch(Callback):
+    def batch_start(self, state, logger):
+        wait_for_saves()  # So that every attempt makes the same requests in the same order.
+
+    def after_step(self, state, logger):
+        if torch.equal(state.inputs, DATA[3][0]):
+            state.request_rollback()
+
+
+def make(url, steps):
+    """Step 1 is the best and step 2 a milestone. Step 4 rolls back to step 2, which abandons step 3."""
+    torch.manual_seed(0)
+    return Trainer(
+        model=nn.Linear(1, 1),
+        loss=F.mse_loss,
+        optimizers=lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
+        train_dataloader=DATA,
+        max_duration=f"{steps}ba",
+        evaluators={"step": lambda model, state, logger: float(state.step)},
+        eval_interval="1ba",
+        callbacks=[AskAtBadBatch()],
+        run_dir=f"{url}/run",
+        checkpoints=Checkpoints("1ba", keep=1, keep_every="2ba", best="eval/step", rollback=Rollback("1ba", "2ba")),
+        device="cpu",
+        audit="off",
+        progress=False,
+        stall=None,
+    )
+
+
+STAGES = {
+    "begin": lambda url: make(url, 3).fit(),
+    "resume and roll back": lambda url: make(url, 4).fit(),
+    "resume and prune": lambda url: make(url, 6).fit(),
+    "export the best": lambda url: make(url, 6).export(f"{url}/best.safetensors", best=True),
+    "export the best by command": lambda url: export(f"{url}/run", f"{url}/command.safetensors", best=True),
+    "export the newest by command": lambda url: export(f"{url}/run", f"{url}/newest.safetensors"),
+}
+
+
+@cache
+def unbroken():
+    """For each stage, the objects before it, the number of its requests, and the objects after it."""
+    stages = {}
+    with Bucket() as bucket:
+        for name, stage in STAGES.items():
+            before, bucket.requests = dict(bucket.objects), []
+            stage(bucket.url)
+            stages[name] = before, len(bucket.requests), dict(bucket.objects)
+    return stages
+
+
+def lasting(objects):
+    """The files without their clock times. A second attempt has another claim, and may set the first's log aside."""
+
+    def content(key, data):
+        if key.endswith(".safetensors"):
+            return {name: tensor.tolist() for name, tensor in load(data).items()}
+        if key.endswith(".jsonl"):
+            return [json.loads(line) | {"seconds": None} for line in data.splitlines()]
+        if key.endswith("rollback.json"):
+            return json.loads(data) | {"time": None}
+        if key.endswith("run.json"):
+            return (facts := json.loads(data))["status"], [record["skip_until"] for record in facts["rollbacks"]]
+        return None
+
+    return {key: content(key, data) for key, data in objects.items() if not key.startswith(("run/own", "run/set-"))}
+
+
+def fail_request(bucket, number, rng):
+    """Half of the writes that fail have had their effect. Returns a list that gets the request."""
+    failed, numbers, is_late, error = [], count(), rng.random() < 0.5, rng.choice(ERRORS)
+
+    def before(method, key):
+        if next(numbers) == number:
+            failed.append((method, key))
+            if is_late and method in WRITES:
+                bucket.after = after
+            else:
+                raise error("The request failed")
+
+    def after(method, key):
+        bucket.after = lambda method, key: None
+        raise error("The answer was lost")
+
+    bucket.before = before
+    return failed
+
+
+def test_the_unbroken_run_saves_prunes_rolls_back_and_exports():
+    files = lasting(unbroken()["export the newest by command"][2])
+    manifests = sorted(key.removesuffix("/manifest.json") for key in files if key.endswith("manifest.json"))
+    current = [f"run/checkpoints/ba{step:012d}" for step in (1, 2, 4, 5, 6)]
+    assert manifests == [*current, "run/rollbacks/001/ba000000000003"]
+    assert [line["batch"] for line in files["run/metrics.jsonl"]] == [1, 2, 3, 4, 5, 6]
+    best, newest = (list(files[f"{folder}/weights-00000.safetensors"].values()) for folder in (current[0], current[-1]))
+    for name, weights in (("best", best), ("command", best), ("newest", newest)):
+        assert sorted(map(str, files[f"{name}.safetensors"].values())) == sorted(map(str, weights))
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_no_single_failed_request_changes_the_files(name):
+    before, requests, after = unbroken()[name]
+    expected, rng = lasting(after), random.Random(0)
+    for number in range(requests):
+        with Bucket(before) as bucket:
+            failed = fail_request(bucket, number, rng)
+            try:
+                STAGES[name](bucket.url)
+            except CheckpointError:
+                STAGES[name](bucket.url)
+            assert failed and lasting(bucket.objects) == expected, f"request {number}: {failed}"
