@@ -1,6 +1,9 @@
 import errno
 import os
+import threading
 import uuid
+from contextlib import nullcontext
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -64,3 +67,31 @@ def test_a_file_system_that_cannot_sync_folders_is_usable(tmp_path, monkeypatch)
     monkeypatch.setattr(os, "fsync", refuse)
     Place.of(tmp_path / "run", "").make_folder()
     assert (tmp_path / "run").is_dir()
+
+
+@pytest.mark.parametrize("question", [Place.exists, Place.is_file, Place.is_link, Place.stamp])
+def test_a_disk_that_fails_is_not_taken_for_an_absent_file(tmp_path, monkeypatch, question):
+    def stale(path):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Stale"):
+        patch.setattr(os, "stat", stale)
+        patch.setattr(os, "lstat", stale)
+        question(Place(str(tmp_path / "file")))
+
+
+@pytest.mark.parametrize("status", [404, 403, 503])
+def test_over_http_only_not_found_means_absent(status):
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            self.send_error(status)
+
+        do_GET = do_HEAD = answer
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            with nullcontext() if status == 404 else pytest.raises(OSError, match=str(status)):
+                assert not Place.of(f"http://127.0.0.1:{server.server_port}/file", "").is_file()
+        finally:
+            server.shutdown()

@@ -1,6 +1,7 @@
 import json
 import os
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
@@ -11,7 +12,7 @@ from stretto.cli.run_folder import RunFolder
 from stretto.reporting.files import RunFiles
 from stretto.reporting.history import recorded_lines
 from stretto.storage import Place
-from tests.checkpoint.runs import assert_resumes, flip, make_run, unbroken, wait_for_saves
+from tests.checkpoint.runs import after_step, assert_resumes, flip, make_run, unbroken, wait_for_saves
 from tests.support import Watch, assert_same_bits
 
 
@@ -180,3 +181,56 @@ def test_a_killed_remote_run_resumes_from_a_local_copy(tmp_path, monkeypatch):
     killed_after_its_last_save(url := f"memory://{uuid.uuid4().hex}", 6, monkeypatch)
     fsspec.filesystem("memory").get(url, str(tmp_path / "run"), recursive=True)
     assert assert_resumes(tmp_path / "run", 8) == 6
+
+
+def refuse_once(s3, monkeypatch, method, suffix):
+    """Answer one request as S3 does to a stale token. Returns a list that gets its key."""
+    call, refused = type(s3)._call_s3, []
+
+    async def refusing(system, name, *arguments, **options):
+        if name == method and options["Key"].endswith(suffix) and not refused:
+            refused.append(options["Key"])
+            raise PermissionError("Forbidden")
+        return await call(system, name, *arguments, **options)
+
+    monkeypatch.setattr(type(s3), "_call_s3", refusing)
+    return refused
+
+
+@pytest.mark.parametrize("method", ["head_object", "get_object"])
+@pytest.mark.parametrize("step", [2, 3], ids=["milestone", "newest"])
+def test_a_refused_request_for_a_manifest_loses_no_checkpoint(s3, monkeypatch, method, step):
+    url, policy = f"s3://bucket/{uuid.uuid4().hex}", Checkpoints(keep=1, keep_every="2ba")
+    make_run(url, 3, checkpoints=policy).fit()
+    refused = refuse_once(s3, monkeypatch, method, f"0{step}/manifest.json")
+    with pytest.raises(CheckpointError, match="Forbidden"):
+        make_run(url, 5, checkpoints=policy).fit()
+    assert refused and assert_resumes(url, 5, checkpoints=policy) >= 3
+    assert listed(s3, f"{url}/checkpoints") == [f"ba{kept:012d}" for kept in (2, 4, 5)]
+    assert not s3.exists(f"{url}/damaged")
+
+
+def test_only_the_first_of_two_create_only_writes_succeeds(remote):
+    file = Place.of(remote[1], "") / "claim"
+    assert [file.create_exclusively(data) for data in (b"first", b"second")] == [True, False]
+    assert file.read() == b"first"
+
+
+def test_a_requeued_job_takes_the_folder_from_its_predecessor(remote):
+    def requeue(state):
+        wait_for_saves()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(assert_resumes, url, 4).result()
+
+    system, url = remote
+    with pytest.raises(CheckpointError, match="taken over by another run"):
+        make_run(url, 4, callbacks=[after_step(3, requeue)]).fit()
+    assert logged_steps(system, url) == [1, 2, 3, 4]
+
+
+def test_a_folder_that_a_console_made_is_removed_whole(s3):
+    folder = Place.of(f"s3://bucket/{uuid.uuid4().hex}", "")
+    s3.call_s3("put_object", Bucket="bucket", Key=f"{folder.name}/")
+    (folder / "file").replace(b"")
+    folder.remove()
+    assert not folder.exists()
