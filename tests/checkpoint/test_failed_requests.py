@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 from itertools import count
 
@@ -32,8 +33,10 @@ class AskAtBadBatch(Callback):
 def make(url, steps):
     """Step 1 is the best and step 2 a milestone. Step 4 rolls back to step 2, which abandons step 3."""
     torch.manual_seed(0)
+    model = nn.Linear(1, 1)
+    model.base = nn.Parameter(torch.zeros(2**14), requires_grad=False)  # Large enough for a frozen file.
     return Trainer(
-        model=nn.Linear(1, 1),
+        model=model,
         loss=F.mse_loss,
         optimizers=lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
         train_dataloader=DATA,
@@ -77,7 +80,7 @@ def lasting(objects):
 
     def content(key, data):
         if key.endswith(".safetensors"):
-            return {name: tensor.tolist() for name, tensor in load(data).items()}
+            return sorted(tensor.numpy().tobytes() for tensor in load(data).values())
         if key.endswith(".jsonl"):
             return [json.loads(line) | {"seconds": None} for line in data.splitlines()]
         if key.endswith("rollback.json"):
@@ -86,7 +89,10 @@ def lasting(objects):
             return (facts := json.loads(data))["status"], [record["skip_until"] for record in facts["rollbacks"]]
         return None
 
-    return {key: content(key, data) for key, data in objects.items() if not key.startswith(("run/own", "run/set-"))}
+    kept = [key for key in objects if not key.startswith(("run/owner/", "run/set-aside/"))]
+    files = {re.sub("frozen-[0-9a-f]+", "frozen", key): content(key, objects[key]) for key in kept}
+    assert len(files) == len(kept), "There are several frozen files."
+    return files
 
 
 def fail_request(bucket, number, rng):
@@ -115,9 +121,9 @@ def test_the_unbroken_run_saves_prunes_rolls_back_and_exports():
     current = [f"run/checkpoints/ba{step:012d}" for step in (1, 2, 4, 5, 6)]
     assert manifests == [*current, "run/rollbacks/001/ba000000000003"]
     assert [line["batch"] for line in files["run/metrics.jsonl"]] == [1, 2, 3, 4, 5, 6]
-    best, newest = (list(files[f"{folder}/weights-00000.safetensors"].values()) for folder in (current[0], current[-1]))
-    for name, weights in (("best", best), ("command", best), ("newest", newest)):
-        assert sorted(map(str, files[f"{name}.safetensors"].values())) == sorted(map(str, weights))
+    frozen = files["run/checkpoints/frozen.safetensors"]
+    for name, folder in (("best", current[0]), ("command", current[0]), ("newest", current[-1])):
+        assert files[f"{name}.safetensors"] == sorted(files[f"{folder}/weights-00000.safetensors"] + frozen)
 
 
 @pytest.mark.parametrize("name", STAGES)

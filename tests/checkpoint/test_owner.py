@@ -12,8 +12,10 @@ from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.loggers import CSVLogger
 from stretto.reporting import liveness
 from stretto.run import checkpointer
+from stretto.storage import Place
 from tests.checkpoint.object_store import WRITES, Bucket
-from tests.checkpoint.runs import after_step, assert_resumes, flip, make_run, wait_for_saves
+from tests.checkpoint.runs import after_step, assert_resumes, flip, make_run, saved_steps, wait_for_saves
+from tests.processes import run_on
 
 
 @pytest.fixture
@@ -201,3 +203,19 @@ def test_such_a_file_that_a_run_adds_to_its_own_folder_does_not_keep_it_from_sta
     with pytest.raises(ZeroDivisionError):
         make_run(tmp_path, callbacks=[after_step(1, lambda state: ((tmp_path / "mine.ckpt").touch(), 1 / 0))]).fit()
     assert assert_resumes(tmp_path) == 0
+
+
+def taken_over_on_every_process(url):
+    def requeue(state):
+        wait_for_saves()
+        if state.rank == 0:
+            (Place.of(url, "url") / "owner" / "000000099.json").replace(b"{}")
+
+    make_run(url, 2).fit()
+    with pytest.raises(CheckpointError, match="taken over"):
+        make_run(url, callbacks=[after_step(3, requeue)]).fit()
+
+
+def test_every_process_stops_when_the_folder_is_taken_over(tmp_path):
+    run_on(2, taken_over_on_every_process, f"local://{tmp_path}")  # fsspec's file system, so a remote one to Stretto.
+    assert saved_steps(tmp_path) == [2]

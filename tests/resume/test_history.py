@@ -27,7 +27,7 @@ def make(run_dir, steps=30, callbacks=(), **policy):
         log_interval="1ba",
         callbacks=callbacks,
         run_dir=run_dir,
-        checkpoints=Checkpoints(**policy),
+        checkpoints=Checkpoints(**policy) if policy else None,
     )
 
 
@@ -106,7 +106,7 @@ def test_no_reader_takes_the_weights_that_an_interrupted_rollback_abandoned(inte
 def test_inspect_and_the_report_show_an_interrupted_rollback_as_done(interrupted, capsys):
     inspect(str(interrupted), as_json=True)
     summary = json.loads(capsys.readouterr().out)
-    assert [saved["batch"] for saved in summary["checkpoints"]] == [1, 5, 10, 15][-len(summary["checkpoints"]) :]
+    assert [saved["batch"] for saved in summary["checkpoints"]] == [5, 10, 15]
     assert (summary["progress"]["batch"], [record["to"] for record in summary["rollbacks"]]) == (15, [15])
     (run,) = read_runs([str(interrupted)])
     assert run.end[0] == 15
