@@ -13,6 +13,7 @@ from stretto.checkpoint import Checkpoints
 from stretto.data import BatchSpec
 from stretto.diagnosis import Diagnosis
 from stretto.diagnosis.rerun import diagnose
+from stretto.integrations.tokenizers import Tokenizer
 from stretto.loop.evaluate import evaluate_loaders
 from stretto.loop.fit import fit
 from stretto.loop.metrics import checked_metrics
@@ -38,6 +39,7 @@ from stretto.run.settings import (
     checked_phases,
     checked_seed,
     checked_stall,
+    checked_tokenizer,
     instance_of,
 )
 from stretto.schedules import ComposableScheduler, Schedule, as_schedulers
@@ -57,6 +59,8 @@ class Trainer:
     Args:
         model: Any module. It is moved to the device and trained in place. One on the meta device is filled after it
             is sharded: from a checkpoint or `weights_from`, else by its modules' own initialisers and `init`.
+        tokenizer: A Hugging Face tokenizer or processor. It is stored once in the `run_dir`, and goes into every folder
+            that is exported.
         init: For a model on the meta device: called with each module, as by `model.apply`, to give it values.
         loss: `loss(outputs, targets)`, a mean. Without it: the model's `loss` method, else `outputs["loss"]`.
         loss_over: `"batch"` for a loss that compares samples with each other: it then sees the whole global batch.
@@ -101,6 +105,7 @@ class Trainer:
         self,
         *,
         model: nn.Module,
+        tokenizer: Tokenizer | None = None,
         init: Callable[[nn.Module], object] | None = None,
         loss: Callable[..., Any] | None = None,
         loss_over: Literal["terms", "batch"] = "terms",
@@ -139,6 +144,7 @@ class Trainer:
         device = choose_device(device)
         settings = Settings(
             model=checked_model(model),
+            tokenizer=checked_tokenizer(tokenizer),
             init=checked_init(init),
             loss=loss,
             loss_over=checked_loss_over(loss_over),
@@ -212,9 +218,10 @@ class Trainer:
     ) -> None:
         """Write the evaluation weights, and check them by reading them back.
 
-        A `path` that ends in `.safetensors` is one file. Any other is a folder, which for a Hugging Face model
-        `from_pretrained` loads. With `best`, they are those of the run's best checkpoint; the model keeps its own.
-        `module` names the one submodule to write, and `merge` folds a PEFT model's adapters into their base.
+        A `path` that ends in `.safetensors` is one file. Any other is a folder, which holds what the model's library
+        would have saved, and the tokenizer. It replaces an earlier export there, and leaves other files alone.
+        With `best`, the weights are those of the run's best checkpoint; the model keeps its own. `module` names the
+        one submodule to write, and `merge` folds a PEFT model's adapters into their base.
         """
         with noting_step("export", self._run.saved.clock):
             export(self._run, self._checkpointer, path, flag(best, "best"), module, flag(merge, "merge"))

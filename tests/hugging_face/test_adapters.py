@@ -117,13 +117,6 @@ def test_checkpoints_share_the_base_and_resume_exactly(tmp_path):
     assert base < sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 1.2 * base
 
 
-def test_training_that_the_adapter_does_not_hold_is_named(tmp_path):
-    model, task = adapted("lora")
-    model.transformer.ln_f.weight.requires_grad_()
-    with pytest.warns(RuntimeWarning, match=r"lacks the training of base_model.model.transformer.ln_f.weight\. "):
-        trainer_for(model, task).export(tmp_path)
-
-
 def test_an_adapter_alone_is_no_starting_point(tmp_path):
     trainer_for(*adapted("lora")).export(tmp_path)
     with pytest.raises(CheckpointError, match="PeftModel.from_pretrained"):

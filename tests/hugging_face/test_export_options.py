@@ -1,7 +1,5 @@
 """`module=` and `merge=`, and the same folders from the command line."""
 
-import json
-
 import peft
 import pytest
 import torch
@@ -27,21 +25,16 @@ MERGEABLE = {
 }
 
 
-def fitted(model, task):
+def fitted(model, task, **arguments):
     policy = Checkpoints(best="eval/loss", mode="max")
-    trainer = trainer_for(model, task, run_dir="run", max_duration="2ep", algorithms=EMA(0.5), checkpoints=policy)
+    defaults = {"run_dir": "run", "max_duration": "2ep", "algorithms": EMA(0.5), "checkpoints": policy}
+    trainer = trainer_for(model, task, **defaults | arguments)
     trainer.fit()
     return trainer
 
 
 def contents(folder):
-    def read(path):
-        if path.suffix == ".safetensors":
-            return {name: (each.dtype, each.tolist()) for name, each in load_file(path).items()}
-        settings = json.loads(path.read_text())
-        return {key: sorted(each) if key == "target_modules" and each else each for key, each in settings.items()}
-
-    return {path.relative_to(folder): read(path) for path in folder.rglob("*.*") if path.suffix != ".md"}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def export_both_ways(command, trainer, folder, **options):  # noqa: F811
@@ -112,9 +105,10 @@ def test_a_base_of_ones_own_is_merged_by_the_script_and_the_command_says_so(comm
     trainer.export("merged.safetensors", merge=True)
     (plain := mlp(1)).load_state_dict(load_file("merged.safetensors"))
     torch.testing.assert_close(plain(inputs := torch.randn(3, 6)), model(inputs))
-    for flags, expected in [(["--merge"], 2), ([], 0)]:
+    for flags in (["--merge"], []):
         status, _, err = command("export", "run", "out", *flags)
-        assert status == expected and "Call Trainer.export" in err
+        assert status == 2 and "Call Trainer.export" in err
+    assert command("export", "run", "all.safetensors")[0] == 0
 
 
 def test_a_prompt_is_not_merged(tmp_path):

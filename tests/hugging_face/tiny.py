@@ -1,5 +1,6 @@
 """Tiny Hugging Face models with random weights, ragged data for each, and the loss that they should give."""
 
+import tokenizers
 import torch
 import transformers as hf
 from torch.nn import functional as F
@@ -30,6 +31,13 @@ def build(task, seed=0, dropout=0.0, **changes):
             setattr(config, name, dropout)
     torch.manual_seed(seed)
     return kind(config)
+
+
+def tokenizer():
+    words = {word: index for index, word in enumerate(["[PAD]", "[UNK]", *"abcdefghi"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "[UNK]"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]", unk_token="[UNK]")
 
 
 def examples(task):

@@ -1,8 +1,9 @@
 """Weights for use outside the run: writing an export, checking it, and reading one."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,19 @@ from torch import Tensor, nn
 
 from stretto.checkpoint import codec
 from stretto.checkpoint.downloads import fetched_together
-from stretto.checkpoint.merging import merged
 from stretto.checkpoint.non_finite import count_non_finite, inexact_values
-from stretto.checkpoint.pretrained import ADAPTER_FILE, has_adapter, is_pretrained, load_pretrained, save_adapters
 from stretto.checkpoint.reader import Checkpoint, open_tensors
+from stretto.checkpoint.saved_folder import replacing, stored_files
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
+from stretto.integrations import ADAPTERS, adapter_for
+from stretto.integrations.adapter import Description, UnknownModelError, compare
+from stretto.integrations.merging import merged
+from stretto.integrations.peft import ADAPTER_FILE
+from stretto.integrations.tokenizers import write_files
+from stretto.integrations.transformers import Transformers, load_pretrained
 from stretto.models import plain_weights
-from stretto.modules import plain_name, uncompiled
+from stretto.modules import plain_name
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 
@@ -28,44 +34,83 @@ _OTHER_VALUES = "stretto.values"
 """The key of a file's metadata that describes what is no dense tensor: sparse tensors, and modules' extra state."""
 
 
-def is_one_file(target: Place) -> bool:
-    return target.name.endswith(_SUFFIX)
+_WriteFolder = Callable[[dict[str, Tensor], Path], None]
 
 
-def write_export(
+def tokenizer_folder(run_dir: Place) -> Place:
+    return run_dir / "tokenizer"
+
+
+def model_files_folder(run_dir: Place, module: str) -> Place:
+    """Where a run keeps the `lasting_files` of the model, or of one of its submodules."""
+    return run_dir / "model-files" / f"model.{module}".rstrip(".")
+
+
+def export_model(
     target: Place,
     weights: Mapping[str, Any],
-    model: nn.Module | None = None,
-    configs: Mapping[str, bytes] | None = None,
-    merge: bool = False,
+    model: nn.Module,
+    trained: Collection[str],
+    tokenizer: Mapping[str, bytes],
+    merge: bool,
 ) -> None:
-    """Write one file, or a folder. Nothing at `target` changes until what was written has been read back.
+    """Write `weights` as the library of `model` would, with the files of a `tokenizer` beside them."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        if merge:
+            weights, model = merged(model, weights)
+        adapter = adapter_for(model)
+        write = None if adapter is None else lambda tensors, draft: adapter.export(model, tensors, trained, draft)
+        _write(target, weights, tokenizer, write)
 
-    A Hugging Face `model` writes its own folder. Where there is no model, its `configs` go beside the weights.
-    """
-    if merge and model is not None:
-        weights, model = merged(model, dict(weights))
+
+def export_described(
+    target: Place, weights: Mapping[str, Any], description: Description | None, run_dir: Place, module: str, merge: bool
+) -> None:
+    """Write what `export_model` would, from what a run has recorded."""
+    if target.name.endswith(_SUFFIX) and not merge:
+        _write(target, weights, {}, None)
+        return
+    with run_dir.explaining(f"'{run_dir}' can't be read"):
+        tokenizer, files = stored_files(tokenizer_folder(run_dir)), stored_files(model_files_folder(run_dir, module))
+    if description is None:
+        _write(target, weights, tokenizer, None)
+        return
+    if (adapter := ADAPTERS.get(description["library"])) is None:
+        raise UnknownModelError(f"this version of Stretto doesn't know the library {description['library']!r}")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        if merge:
+            export_model(target, weights, adapter.rebuilt_for(description, weights), (), tokenizer, merge)
+        else:
+            _write(target, weights, tokenizer, partial(adapter.export_described, description, files))
+
+
+def _write(
+    target: Place, weights: Mapping[str, Any], tokenizer: Mapping[str, bytes], write: _WriteFolder | None
+) -> None:
+    """Write one file, or a folder. Nothing at `target` changes until what was written has been read back."""
     tensors, others = _as_tensors(weights)
-    single = is_one_file(target)
-    with (
-        target.explaining(f"The export to '{target}' failed", "Mend that, or choose another path."),
-        (target.parent if single else target).drafted() as draft,
-    ):
-        if not single and is_pretrained(model):
-            for name in others:
-                raise CheckpointError(
-                    f"{name} is no dense tensor, so from_pretrained couldn't load it. Export to a {_SUFFIX} file."
-                )
-            _write_pretrained(draft, tensors, model)
+    with target.explaining(f"The export to '{target}' failed", "Mend that, or choose another path."):
+        if target.name.endswith(_SUFFIX):
+            with target.parent.drafted() as draft:
+                _write_file(draft / target.name, tensors, others)
             return
-        path = draft / (target.name if single else f"model{_SUFFIX}")
-        # Each name of a tied weight gets its own copy, so that a strict load_state_dict finds them all.
-        Place(str(path)).create(safetensors_chunks(tensors, {_OTHER_VALUES: json.dumps(others)} if others else {}))
-        with open_tensors([path]) as stored:
-            _compare(tensors, {key: stored.get(key) for key in stored.shapes})
-        if configs and not single:
-            for name, data in configs.items():
-                (draft / name).write_bytes(data)
+        for name in others if write else ():
+            raise CheckpointError(
+                f"{name} is no dense tensor, so from_pretrained couldn't load it. Export to a {_SUFFIX} file."
+            )
+        with replacing(target) as draft:
+            write_files(tokenizer, draft)
+            if write is None:
+                _write_file(draft / f"model{_SUFFIX}", tensors, others)
+            else:
+                write(tensors, draft)
+
+
+def _write_file(path: Path, tensors: dict[str, Tensor], others: dict[str, Any]) -> None:
+    # Each name of a tied weight gets its own copy, so that a strict load_state_dict finds them all.
+    Place(str(path)).create(safetensors_chunks(tensors, {_OTHER_VALUES: json.dumps(others)} if others else {}))
+    with open_tensors([path]) as stored:
+        compare(tensors, {key: stored.get(key) for key in stored.shapes})
 
 
 def exportable_weights(checkpoint: Checkpoint, module: str | None = None) -> Any:
@@ -106,7 +151,7 @@ def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterabl
         weights = {key: stored.get(key, tensors.get(key)) for key in stored.shapes}
         for name in names:
             weights |= _other_values(local / name, weights)
-        if weights.keys() - tensors.keys() and folder == source and is_pretrained(model):
+        if weights.keys() - tensors.keys() and folder == source and Transformers().accepts(model):
             weights = _under_own_names(local, weights, model)
     return weights
 
@@ -143,10 +188,12 @@ def _under_own_names(folder: Path, weights: dict[str, Tensor], model: nn.Module)
     """transformers saves some architectures under older names. Unchanged, if that is not why the names differ."""
     tensors = plain_weights(model)
     with suppress(OSError, RuntimeError, TypeError, ValueError):
-        loaded = load_pretrained(folder, model, strict=True).items()
+        loaded, faults = load_pretrained(folder, model)
+        if any(faults.values()):
+            return weights
         return {
             name: shards.shard_like(tensors[name], each) if shards.is_sharded(tensors.get(name)) else each.clone()
-            for name, each in loaded
+            for name, each in loaded.state_dict().items()
         }
     return weights
 
@@ -171,37 +218,3 @@ def _as_tensors(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str
     for name, tensor in tensors.items():
         check_storable(tensor, name)
     return tensors, others
-
-
-def _write_pretrained(folder: Path, weights: dict[str, Tensor], model: Any) -> None:
-    model = uncompiled(model)
-    if has_adapter(model):
-        _compare(*save_adapters(folder, weights, model))
-        return
-    model.save_pretrained(folder, state_dict=dict(weights))
-    try:
-        reloaded = load_pretrained(folder, model)
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise _misread(f"the model ({error})") from error
-    # from_pretrained chooses the types. It has widened what it changed, so casting back is exact.
-    _compare(weights, {name: each.to(weights.get(name, each).dtype) for name, each in reloaded.items()})
-
-
-def _compare(written: Mapping[str, Tensor], read: Mapping[str, Tensor]) -> None:
-    for name in written.keys() | read.keys():
-        if name not in written or name not in read or not _same(written[name], read[name]):
-            raise _misread(name)
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    flat = (tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)) for tensor in (first, second))
-    return torch.equal(*(tensor.view(torch.uint8) for tensor in flat))
-
-
-def _misread(name: str) -> CheckpointError:
-    return CheckpointError(
-        f"The export was read back and {name} differs, so it was not kept. Check the disk. Or, if an algorithm changed "
-        f"the layers of a Hugging Face model, which from_pretrained can't rebuild, export to a {_SUFFIX} file."
-    )

@@ -25,7 +25,6 @@ ATTEMPTS = 5
 """How often a reader turns to a newer checkpoint of a live run, because the last was pruned under it."""
 
 _MAPPED_BYTES_PER_TENSOR = 2**14  # Reading these takes several times as long as parsing one entry of a header.
-_CONFIGS = ("config.json", "generation_config.json")
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, SafetensorError, TypeError, ValueError)
 
 
@@ -81,17 +80,18 @@ class Checkpoint:
         """The part that holds the weights to evaluate and export."""
         return "eval_weights" if "eval_weights" in self._trees else "weights"
 
-    def configs_of(self, module: str) -> dict[str, bytes]:
-        """The files that `from_pretrained` needs beside a module's weights, by name. Most have none."""
-        with self._parsing():
-            stored = self.pretrained.get(module, {}).get("configs", {}) if module else self._trees.get("configs", {})
-            return {name: stored[name].encode() for name in _CONFIGS if name in stored}
-
     @property
     def pretrained(self) -> dict[str, Any]:
-        """By module name, what `descriptions.py` recorded of the Hugging Face models in the run."""
+        """By module name, what `descriptions.py` recorded of the libraries' models in the run."""
         with self._parsing():
-            return {name: dict(json.loads(text)) for name, text in self._trees.get("pretrained", {}).items()}
+            whole = {"": {"configs": dict(self._trees["configs"])}} if "configs" in self._trees else {}
+            return whole | {name: dict(json.loads(text)) for name, text in self._trees.get("pretrained", {}).items()}
+
+    @property
+    def frozen_names(self) -> list[str]:
+        """The parameters that did not require gradients."""
+        with self._parsing():
+            return list(self._trees["training"]["frozen"])
 
     @property
     def best_policy(self) -> tuple[str | None, str]:

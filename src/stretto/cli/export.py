@@ -14,6 +14,7 @@ from stretto.storage import Place
 
 
 class _Order(NamedTuple):
+    run_dir: Place
     target: Place
     module: str
     merge: bool
@@ -27,7 +28,8 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Fold a PEFT model's adapters into their base.")] = False,
 ) -> None:
     """Write the evaluation weights of a run's newest checkpoint that verifies."""
-    folder, order = RunFolder(run_dir), _Order(Place.of(path, "PATH"), module or "", merge)
+    folder = RunFolder(run_dir)
+    order = _Order(folder.place, Place.of(path, "PATH"), module or "", merge)
     from stretto.checkpoint.reader import ATTEMPTS, PrunedError
 
     for _ in range(ATTEMPTS):
@@ -73,28 +75,19 @@ def _best_name(folder: RunFolder) -> str:
 
 
 def _export(source: Place, order: _Order) -> None:
-    from stretto.checkpoint.descriptions import UnknownModelError, rebuild_adapted
-    from stretto.checkpoint.export import exportable_weights, is_one_file, write_export
-    from stretto.checkpoint.merging import no_adapter
+    from stretto.checkpoint.descriptions import description_in
+    from stretto.checkpoint.export import export_described, exportable_weights
     from stretto.checkpoint.reader import open_checkpoint
+    from stretto.integrations.merging import no_adapter
     from stretto.parallel import Channel
 
     with open_checkpoint(source, Channel()) as checkpoint:
         weights = exportable_weights(checkpoint, order.module)
-    described, model = checkpoint.pretrained, None
-    adapted = [name for name, each in described.items() if "adapters" in each]
+    adapted = [name for name, described in checkpoint.pretrained.items() if "adapters" in described]
     if order.merge and order.module not in adapted:
         raise no_adapter(adapted[0] if adapted else None)
-    if order.module in adapted and (order.merge or not is_one_file(order.target)):
-        try:
-            model = rebuild_adapted(described[order.module], weights)
-        except UnknownModelError as error:
-            problem = f"The PEFT model can't be rebuilt without your script: {error}. Call Trainer.export there."
-            if order.merge:
-                raise CheckpointError(problem) from None
-            typer.echo(f"Warning: {problem} This folder holds all the weights, and is no adapter.", err=True)
-    configs = {} if order.module in adapted else checkpoint.configs_of(order.module)
-    write_export(order.target, weights, model, configs, order.merge)
+    description = description_in(checkpoint, order.module, weights)
+    export_described(order.target, weights, description, order.run_dir, order.module, order.merge)
 
 
 def _warn(name: str, error: Exception) -> None:

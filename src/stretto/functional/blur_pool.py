@@ -61,6 +61,7 @@ class _BlurredConvolution(Wrapper):
     """Blurring commutes with convolving, so it can come first, and the convolution keeps its stride and its cost."""
 
     level = Level.LAYER
+    changes_predictions = True
 
     def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return self.inner(_blur(input), *args, **kwargs)
@@ -70,6 +71,7 @@ class _BlurredMaxPool(Wrapper):
     """Takes the maximum at every position, blurs, and only then subsamples."""
 
     level = Level.LAYER
+    changes_predictions = True
 
     def __call__(self, input: Tensor) -> Tensor:
         pool = self.module

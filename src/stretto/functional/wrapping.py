@@ -24,6 +24,8 @@ class Wrapper:
     """Stands in for one module's `forward`. Not a closure, so that a copy of the model gets its own."""
 
     level: ClassVar[Level]
+    changes_predictions: ClassVar[bool] = False
+    """Whether the module computes something else in eval mode too, so that its weights alone are not the model."""
     module: Any
     inner: Callable[..., Any]
 

@@ -13,6 +13,7 @@ from stretto.objective.packing import documents_apart
 from stretto.optim.gate import held_by
 from stretto.parallel import on_device
 from stretto.run.checkpointer import Checkpointer
+from stretto.run.export import store_export_files
 from stretto.run.run import Run
 from stretto.run.train_mode import wake_loaded
 from stretto.seeding import repeatable_rnn_dropout
@@ -51,6 +52,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
         if checkpointer is not None:
             held.enter_context(checkpointer.held())
             held.enter_context(_recorded(run, checkpointer))
+            store_export_files(run, checkpointer.folder)
             checkpointer.catch_up()
         held.enter_context(saved.randomness)
         held.enter_context(repeatable_rnn_dropout(saved.models.values(), parallel.device))

@@ -10,7 +10,6 @@ from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.optimizer_state import capture_optimizer
 from stretto.checkpoint.portable import Portable
-from stretto.checkpoint.pretrained import configs_of
 from stretto.checkpoint.round_trip import check_returns, round_trip
 from stretto.checkpoint.staging import OWN_PART, Staged
 from stretto.events import AFTER_INIT
@@ -30,9 +29,7 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     share_frozen(staged, run)
     for name, part in training_parts(run).items():
         staged.add(name, part)
-    if configs := configs_of(model):
-        staged.add("configs", configs)
-    if described := describe_pretrained(model):
+    if described := describe_pretrained(model, trained_names(run)):
         staged.add("pretrained", described)
     if has_eval_weights(run):
         with evaluation_mode(run):
@@ -46,6 +43,13 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
 def training_parts(run: Run) -> dict[str, Any]:
     """What `restore` reads. The tensors are the run's own."""
     return {"weights": plain_weights(run.saved.models.main), "training": _shared_state(run), OWN_PART: _own_state(run)}
+
+
+def trained_names(run: Run) -> list[str]:
+    """Every name of each parameter of the model that is trained, or that an optimizer has state for from earlier."""
+    stepped = {parameter for optimizer in run.saved.optimizers for parameter, state in optimizer.state.items() if state}
+    named = run.saved.models.main.named_parameters(remove_duplicate=False)
+    return [plain_name(name) for name, parameter in named if parameter.requires_grad or parameter in stepped]
 
 
 def share_frozen(staged: Staged, run: Run) -> None:

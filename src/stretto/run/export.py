@@ -1,16 +1,20 @@
-"""`Trainer.export`."""
+"""`Trainer.export`, and the files that a run stores for `stretto export`."""
 
 import os
 from typing import Any, Literal
 
-from stretto.checkpoint.export import exportable_weights, write_export
-from stretto.checkpoint.merging import check_mergeable
+from stretto.checkpoint.descriptions import library_models, within
+from stretto.checkpoint.export import export_model, exportable_weights, model_files_folder, tokenizer_folder
 from stretto.checkpoint.policy import no_best
+from stretto.checkpoint.saved_folder import store_files, stored_files
 from stretto.errors import ConfigError
+from stretto.integrations.merging import check_mergeable
+from stretto.integrations.tokenizers import tokenizer_files
 from stretto.models import whole_weights
-from stretto.modules import submodule
+from stretto.modules import plain_name, submodule
 from stretto.parallel import Channel
 from stretto.run.best_weights import open_best
+from stretto.run.capture import trained_names
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.eval_mode import evaluation_mode
 from stretto.run.run import Run
@@ -38,15 +42,49 @@ def export(
     model = submodule(run.saved.models.main, module)
     if merge:
         check_mergeable(model)
+    trained = within(plain_name(module or ""), trained_names(run))
+
+    def write(weights: Any) -> None:
+        export_model(target, weights, model, trained, _tokenizer_files(run), merge)
+
     if best:
         source = _best(checkpointer)
-        channel.on_first(lambda: write_export(target, _weights_in(source, module), model, merge=merge))
+        channel.on_first(lambda: write(_weights_in(source, module)))
         return
     run.finite.begin_once()
     with evaluation_mode(run):
         run.finite.check("weights to export")
         weights = whole_weights(model, keep=channel.rank == 0)
-    channel.on_first(lambda: write_export(target, weights, model, merge=merge))
+    channel.on_first(lambda: write(weights))
+
+
+def store_export_files(run: Run, run_dir: Place) -> None:
+    """Store once what every export needs beside a checkpoint. A resumed run with no tokenizer keeps the stored one."""
+
+    def store() -> None:
+        tokenizer = run.settings.tokenizer
+        stored = {
+            model_files_folder(run_dir, name): files
+            for name, module, adapter in library_models(run.saved.models.main)
+            if (files := adapter.lasting_files(module))
+        }
+        if tokenizer is not None or run.state.step == 0:
+            stored[tokenizer_folder(run_dir)] = {} if tokenizer is None else tokenizer_files(tokenizer)
+        with run_dir.explaining(f"The files for exports can't be stored in '{run_dir}'"):
+            for folder, files in stored.items():
+                store_files(folder, files)
+
+    run.parallel.channel.on_first(store)
+
+
+def _tokenizer_files(run: Run) -> dict[str, bytes]:
+    tokenizer, run_dir = run.settings.tokenizer, run.settings.run_dir
+    if tokenizer is not None:
+        return tokenizer_files(tokenizer)
+    if run_dir is None:
+        return {}
+    with run_dir.explaining(f"'{run_dir}' can't be read"):
+        return stored_files(tokenizer_folder(run_dir))
 
 
 def _best(checkpointer: Checkpointer | None) -> Place:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from stretto.checkpoint.pretrained import is_pretrained, own_class
 from stretto.errors import ConfigError, noting
+from stretto.integrations.adapter import is_pretrained
+from stretto.integrations.twin import own_class
 from stretto.models import Models
 from stretto.modules import plain_name, uncompiled
 from stretto.parallel import Strategy

@@ -15,6 +15,7 @@ from torch import nn
 from stretto.checkpoint import Checkpoints
 from stretto.data import BatchSpec
 from stretto.errors import ConfigError
+from stretto.integrations.tokenizers import Tokenizer
 from stretto.modules import entry_points
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Mesh, Precision
@@ -30,6 +31,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: nn.Module
+    tokenizer: Tokenizer | None
     init: Callable[[nn.Module], object] | None
     loss: Callable[..., Any] | None
     loss_over: Literal["terms", "batch"]
@@ -192,6 +194,16 @@ def checked_model(model: Any, argument: str = "model") -> nn.Module:
     """The user's module. The Trainer spreads it over processes itself, so a wrapper that would too is taken off."""
     module = instance_of(nn.Module, model, argument)
     return module.module if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else module
+
+
+def checked_tokenizer(tokenizer: Any) -> Tokenizer | None:
+    can_save = callable(getattr(tokenizer, "save_pretrained", None)) and not isinstance(tokenizer, type | nn.Module)
+    if tokenizer is not None and not can_save:
+        raise ConfigError(
+            f"tokenizer must be a tokenizer or a processor, which has save_pretrained, but got {tokenizer!r:.60}. Pass "
+            "AutoTokenizer.from_pretrained(name), or wrap one of the tokenizers library in PreTrainedTokenizerFast."
+        )
+    return tokenizer  # type: ignore[no-any-return]
 
 
 def checked_init(init: Any) -> Callable[[nn.Module], object] | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
-from stretto.checkpoint.pretrained import is_pretrained
+from stretto.integrations.adapter import is_pretrained
 from stretto.modules import dropouts, is_batch_norm, plain_name
 
 
