@@ -86,6 +86,7 @@ def main(arguments=None):
     shared = {"metrics": {"accuracy": accuracy}, "precision": options.precision}
     trainer = Trainer(
         model=model,
+        tokenizer=tokenizer,
         optimizers=torch.optim.AdamW(model.parameters(), lr=options.lr),
         schedulers=Linear(warmup="0.1dur"),
         train_dataloader=loader(train),
@@ -99,7 +100,6 @@ def main(arguments=None):
     trainer.fit()
     export = options.run_dir / "best"
     trainer.export(export, best=True)
-    tokenizer.save_pretrained(export)
 
     best = Trainer(model=AutoModelForSequenceClassification.from_pretrained(export), **shared)
     splits = {"held-out": held_out} | ({"test": read(options.data / "test.csv")} if options.test else {})

@@ -42,6 +42,7 @@ def main(arguments=None):
     model = AutoModelForCausalLM.from_pretrained(options.model)
     trainer = Trainer(
         model=model,
+        tokenizer=tokenizer,
         optimizers=torch.optim.AdamW(model.parameters(), lr=2e-4),
         schedulers=Cosine(final=0.1, warmup=budget * 0.1),
         train_dataloader=Loader(data[:split], 4, shuffle=True),
@@ -56,7 +57,6 @@ def main(arguments=None):
     trainer.fit()
     export = options.run_dir / "best"
     trainer.export(export, best=True)
-    tokenizer.save_pretrained(export)
 
     lines = map(json.loads, (options.run_dir / "metrics.jsonl").read_text().splitlines())
     best = min((line for line in lines if line.get("eval/loss") is not None), key=lambda line: line["eval/loss"])

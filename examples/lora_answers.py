@@ -60,6 +60,7 @@ def main(arguments=None):
     model = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
     Trainer(
         model=model,
+        tokenizer=tokenizer,
         optimizers=torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=options.lr),
         schedulers=Linear(warmup="0.1dur"),
         train_dataloader=Loader(train, 6, True, transform=encoded, collate_fn=DataCollatorForSeq2Seq(tokenizer)),

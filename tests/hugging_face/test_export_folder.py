@@ -101,7 +101,7 @@ def test_the_tokenizer_is_stored_once_and_goes_into_every_export(command, tmp_pa
         folder = export_both_ways(command, trainer, tmp_path, **options)
         assert hf.AutoTokenizer.from_pretrained(folder)("a b c").input_ids == [2, 3, 4]
     assert words.backend_tokenizer.truncation is not None
-    assert list((tmp_path / "run").rglob("tokenizer.json")) == [stored := tmp_path / "run/tokenizer/tokenizer.json"]
+    (stored,) = (tmp_path / "run").rglob("tokenizer.json")
 
     written = stored.stat().st_mtime_ns
     fitted(adapted("lora")[0], "causal", tokenizer=tokenizer(), max_duration="3ep")

@@ -15,7 +15,7 @@ from stretto.algorithms import EMA
 from stretto.checkpoint.saved_folder import RECORD
 from tests.cli.conftest import command  # noqa: F401
 from tests.hugging_face.test_export_options import contents, export_both_ways, fitted
-from tests.hugging_face.tiny import build, loss_by_hand, sgd, tokenizer
+from tests.hugging_face.tiny import build, loss_by_hand, tokenizer
 from tests.support import assert_same_bits, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config file")
@@ -146,7 +146,7 @@ def quantized(name):
 @pytest.mark.parametrize("name", QUANTIZATIONS)
 def test_a_qlora_run_gives_an_adapter_or_an_unquantized_merged_model(both_ways, name):
     model = peft.get_peft_model(quantized(name), peft.LoraConfig(r=2, lora_alpha=32, target_modules="all-linear"))
-    trainer = fitted(model, "causal", optimizers=sgd)
+    trainer = fitted(model, "causal", optimizers=torch.optim.Adam(model.parameters(), 0.003), max_duration="5ep")
     tolerance = 5e-3  # The quantized layers round their inputs, in ways that depend on the batch.
     assert abs(loss_by_hand(quantized(name), "causal") - trainer.evaluate()["eval/loss"]) > 10 * tolerance
     adapter = peft.PeftModel.from_pretrained(quantized(name), both_ways(trainer))

@@ -49,30 +49,29 @@ def test_timms_own_loss_and_optimizer(tmp_path):
     stop_resume_and_export(script, tmp_path)
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def exported_both_ways(folder, **arguments):
     trainer = make_trainer(**resnet(), run_dir=folder / "run", **arguments)
     trainer.fit()
     trainer.export(folder / "script")
     export(str(folder / "run"), str(folder / "command"))
-    script, command = (
-        {path.name: path.read_bytes() for path in (folder / way).iterdir()} for way in ("script", "command")
-    )
-    assert script == command
+    assert contents(folder / "script") == contents(folder / "command")
     return trainer
 
 
 def test_timm_loads_an_export_of_the_average(tmp_path):
     trainer = exported_both_ways(tmp_path, algorithms=EMA(0.5))
-    loaded, images = (
-        timm.create_model(f"local-dir:{tmp_path}/command", pretrained=True).eval(),
-        torch.randn(2, 3, 32, 32),
-    )
+    loaded = timm.create_model(f"local-dir:{tmp_path}/command", pretrained=True).eval()
+    images = torch.randn(2, 3, 32, 32)
     batches = [(images, torch.zeros(2, dtype=torch.long))]
     torch.testing.assert_close(loaded(images), trainer.predict(batches)[0])
     assert not torch.allclose(loaded(images), trainer.predict(batches, weights="raw")[0])
 
 
-def test_a_model_whose_layers_were_replaced_gets_no_config_that_would_build_another(tmp_path):
+def test_a_model_whose_layers_were_changed_gets_no_config_that_would_build_another(tmp_path):
     trainer = exported_both_ways(tmp_path, algorithms=BlurPool())
     assert [path.name for path in (tmp_path / "command").iterdir()] == ["model.safetensors"]
     assert_same_bits(load_file(tmp_path / "command" / "model.safetensors"), trainer.state.model)
