@@ -157,7 +157,8 @@ def test_a_qlora_run_gives_an_adapter_or_an_unquantized_merged_model(both_ways, 
     assert model.config.quantization_config is not None
 
 
-def test_a_quantized_model_with_no_adapter_stays_quantized(tmp_path):
+def test_a_quantized_model_with_no_adapter_stays_quantized(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Trainer(model=(model := quantized("4 bits")), device="cpu").export(tmp_path / "out")
     assert_same_bits(hf.GPT2LMHeadModel.from_pretrained(tmp_path / "out").state_dict(), model.state_dict())
 
