@@ -1,6 +1,7 @@
 """Checksums of contents. A tensor's version counter won't do: `.data`, NumPy and fused kernels all get past it."""
 
 import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,45 +10,114 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stretto.data.batch import children
-from stretto.data.spec import on_host
 
-_CHUNK = 2**24
+# A tensor is read a chunk at a time, so the temporaries do not grow with it.
+_CHUNK_WORDS = 2**20
+_CHUNK_BYTES = 4 * _CHUNK_WORDS
 
 
 def checksum(value: Any) -> object:
     """Something that compares equal for as long as `value`, a tensor or a nesting of them, holds the same bits."""
-    if isinstance(value, Tensor):
-        return None if is_lazy(value) or value.is_meta else _of_tensor(value.detach())
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return value.shape, zlib.crc32(value.tobytes())
-    if (items := children(value)) is not None:
-        return [(id(key) if isinstance(key, Tensor) else key, checksum(item)) for key, item in items.items()]
-    return repr(value) if value is None or isinstance(value, (int, float, str)) else id(value)
+    return checksums([value])[0]
 
 
-def _of_tensor(tensor: Tensor) -> object:
-    if tensor.is_sparse:
-        return _of_tensor(tensor._indices()), _of_tensor(tensor._values())
-    if tensor.is_nested:
-        return [_of_tensor(part) for part in tensor.unbind()]
-    if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as a DTensor, whose contents are other tensors.
-        return [checksum(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
-    opaque = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if opaque or tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
-        return tensor.shape
-    # Through a one-dimensional copy if need be: bytes can be viewed only along a stride of 1.
-    flat = tensor.as_subclass(Tensor).resolve_conj().resolve_neg().reshape(-1)
-    data = (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
-    view = on_host(data)
-    return tensor.shape, tensor.stride(), tensor.dtype, _on_device(data) if view is None else zlib.crc32(view.data)
+def checksums(values: Iterable[Any]) -> list[object]:
+    """The `checksum` of each value. The host waits for a device once, however many tensors lie there."""
+    reading = _Reading()
+    found = [reading.of_value(value) for value in values]
+    reading.finish()
+    return found
 
 
-def _on_device(data: Tensor) -> int:
-    """A sum weighted by position, so that a permutation shows. Only eight bytes come to the host."""
-    words = data.view(torch.int32) if data.numel() % 4 == 0 and data.storage_offset() % 4 == 0 else data
-    total = torch.zeros((), dtype=torch.int64, device=data.device)
-    for chunk in words.split(_CHUNK):
-        positions = torch.arange(1, chunk.numel() + 1, device=data.device)
-        weights = (positions * positions * 0x9E3779B1 + positions) * 2 + 1
-        total = total * 1_000_003 + (chunk.long() * weights).sum()
-    return int(total)
+class _Reading:
+    """Makes checksums, which are complete after `finish`."""
+
+    def __init__(self) -> None:
+        self._devices: dict[torch.device, _DeviceSums] = {}
+
+    def of_value(self, value: Any) -> object:
+        if isinstance(value, Tensor):
+            return None if is_lazy(value) or value.is_meta else self._of_tensor(value.detach())
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return value.shape, zlib.crc32(value.tobytes())
+        if (items := children(value)) is not None:
+            return [(id(key) if isinstance(key, Tensor) else key, self.of_value(item)) for key, item in items.items()]
+        return repr(value) if value is None or isinstance(value, (int, float, str)) else id(value)
+
+    def finish(self) -> None:
+        for sums in self._devices.values():
+            sums.fetch()
+
+    def _of_tensor(self, tensor: Tensor) -> object:
+        if tensor.is_sparse:
+            return self._of_tensor(tensor._indices()), self._of_tensor(tensor._values())
+        if tensor.is_nested:
+            return [self._of_tensor(part) for part in tensor.unbind()]
+        if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as a DTensor, whose contents are other tensors.
+            return [self.of_value(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+        opaque = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if opaque or tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
+            return tensor.shape
+        return tensor.shape, tensor.stride(), tensor.dtype, self._of_bytes(tensor.as_subclass(Tensor))
+
+    def _of_bytes(self, tensor: Tensor) -> object:
+        if tensor.is_cpu:
+            crc = 0
+            for chunk in _byte_chunks(tensor):
+                crc = zlib.crc32(np.from_dlpack(chunk).data, crc)
+            return crc
+        if tensor.device not in self._devices:
+            self._devices[tensor.device] = _DeviceSums(tensor.device)
+        return self._devices[tensor.device].add(tensor)
+
+
+class _DeviceSums:
+    """Sums tensors' bits on their device, weighted by position so that a permutation shows."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._weights = torch.empty(0, dtype=torch.int64, device=device)
+        self._totals: list[Tensor] = []
+        self._results: list[list[int]] = []
+
+    def add(self, tensor: Tensor) -> list[int]:
+        """Start on the tensor's sum. Returns an empty list, into which `fetch` puts it."""
+        sums = (self._sum(words) for chunk in _byte_chunks(tensor) for words in _as_words(chunk))
+        total = next(sums)
+        for later in sums:
+            total = later.add_(total, alpha=1_000_003)
+        self._totals.append(total)
+        self._results.append([])
+        return self._results[-1]
+
+    def fetch(self) -> None:
+        for result, total in zip(self._results, torch.stack(self._totals).tolist(), strict=True):
+            result.append(total)
+
+    def _sum(self, words: Tensor) -> Tensor:
+        if (count := len(words)) > len(self._weights):
+            positions = torch.arange(1, count + 1, device=words.device)
+            # Each weight is odd, so a change to any one word changes the sum, even when that overflows.
+            self._weights = (positions * 0x9E3779B1).add_(1).mul_(positions).mul_(2).add_(1)
+            del positions
+        return words.long().mul_(self._weights[:count]).sum()
+
+
+def _byte_chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """The bytes of the elements in order, at most `_CHUNK_BYTES` at a time. Only a chunk is ever copied."""
+    if tensor.is_contiguous():
+        tensor = tensor.view(-1)
+    if tensor.nbytes <= _CHUNK_BYTES:
+        flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+        # Bytes can be viewed only along a stride of 1.
+        yield (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+        return
+    rows = _CHUNK_BYTES // (tensor.nbytes // len(tensor))
+    for part in tensor.split(rows) if rows else tensor.unbind():
+        yield from _byte_chunks(part)
+
+
+def _as_words(chunk: Tensor) -> tuple[Tensor, ...]:
+    """Four bytes to a word where they are aligned, and otherwise one."""
+    if chunk.numel() % 4 == 0 and chunk.storage_offset() % 4 == 0:
+        return (chunk.view(torch.int32),)
+    return tuple(chunk.split(_CHUNK_WORDS))

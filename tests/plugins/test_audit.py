@@ -1,13 +1,20 @@
 """Writes in place, which only checksums can see."""
 
+import weakref
+import zlib
+from collections import Counter
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
 from stretto import Access, Algorithm, Event, Loader, StateAccessError
-from stretto.checksums import _on_device, checksum
+from stretto import checksums
+from stretto.checksums import checksum
+from tests.step.test_host_reads import reads_of
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp, samples
 
 
@@ -166,9 +173,83 @@ def test_the_device_checksum_sees_one_bit_and_a_permutation(device):
     nudged = values.clone()
     nudged[500] = nudged[500].nextafter(nudged[500] + 1)
     variants = (values, values.clone(), nudged, values.flip(0), -values)
-    sums = [_on_device(each.view(torch.uint8)) for each in variants]
+    sums = [repr(found) for found in checksums.checksums(variants)]
     assert sums[0] == sums[1]
     assert len(set(sums)) == 4
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "permuted": lambda x: x.permute(2, 0, 1),
+    "with gaps": lambda x: x[:, ::2, 1:],
+    "unaligned": lambda x: x.bfloat16().flatten()[1:],
+}
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(checksums, "_CHUNK_WORDS", 4)
+    monkeypatch.setattr(checksums, "_CHUNK_BYTES", 16)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_checksum_covers_every_chunk_and_their_order(layout, device, small_chunks):
+    tensor = LAYOUTS[layout](torch.arange(1.0, 25, device=device).reshape(2, 3, 4))
+    sums = [checksum(tensor)]
+    for index in np.ndindex(tensor.shape):
+        tensor[index].neg_()
+        sums.append(checksum(tensor))
+    tensor.copy_(tensor.flip(0))
+    sums.append(checksum(tensor))
+    assert len(set(map(repr, sums))) == tensor.numel() + 2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_on_the_host_it_is_the_crc_of_all_the_bytes(layout, small_chunks):
+    """Checkpoints name frozen tensors by it, so another value would make a resumed run store them again."""
+    tensor = LAYOUTS[layout](torch.arange(1.0, 25).reshape(2, 3, 4))
+    crc = zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().tobytes())
+    assert checksum(tensor) == (tensor.shape, tensor.stride(), tensor.dtype, crc)
+
+
+class Allocations(TorchDispatchMode):
+    """Finds the most bytes that the results of operators held at one time, apart from views of their operands."""
+
+    held = peak = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and operator._schema.returns[0].alias_info is None:
+            self.add(result.nbytes)
+            weakref.finalize(result.untyped_storage(), self.add, -result.nbytes)
+        return result
+
+    def add(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_large_tensor_needs_only_small_temporaries(layout):
+    tensor = LAYOUTS[layout](torch.ones(4, 2048, 2048, device="cuda"))
+    with Allocations() as allocations:
+        checksum(tensor)
+    assert 0 < allocations.peak < 30 * 2**20
+
+
+@pytest.mark.cuda
+def test_the_audit_reads_the_device_once_before_a_call_and_once_after_it():
+    def reads(audit):
+        arguments = {"callbacks": Watch(Event.BEFORE_STEP, lambda state: None), "device": "cuda", "audit": audit}
+        return Counter(reads_of(mlp(batch_norm=True), **arguments))
+
+    extra = reads("first") - reads("off")
+    # A batch may still be on the host, where reading it is no wait.
+    assert {read: count for read, count in extra.items() if read[0] != "__dlpack__"} == {
+        ("tolist", step): 2 for step in range(3)
+    }
 
 
 class Zeroed(Algorithm):

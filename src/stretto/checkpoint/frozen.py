@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.checkpoint.portable import is_wrapper
-from stretto.checksums import checksum
+from stretto.checksums import checksums
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 
@@ -71,10 +71,9 @@ def worth_sharing(
 
 def _by_key(tensors: Mapping[str, Tensor], channel: Channel) -> dict[str, Tensor]:
     """Every process gets the same keys, from the bits that each would write."""
-    own = {
-        name: repr(checksum(shards.local(tensor))) if shards.is_sharded(tensor) or channel.rank == 0 else ""
-        for name, tensor in tensors.items()
-    }
+    written = [name for name, tensor in tensors.items() if shards.is_sharded(tensor) or channel.rank == 0]
+    sums = checksums(shards.local(tensors[name]) for name in written)
+    own = dict.fromkeys(tensors, "") | dict(zip(written, map(repr, sums), strict=True))
     shares, keyed = channel.gather(own), {}
     for name, tensor in tensors.items():
         if all(name in share for share in shares):

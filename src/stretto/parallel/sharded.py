@@ -156,9 +156,9 @@ class Sharded(Grouped):
         self._usage.drop_unused(self.total, self.device)
 
     def _wait_for_pass(self) -> None:
-        """Over NCCL, steps of several passes have given wrong weights unless the host waited for the device.
+        """A precaution. Over NCCL, steps of several passes have given wrong weights, and the cause is not known.
 
-        It is a race between streams, whose cause is not known.
+        Runs with `CUDA_LAUNCH_BLOCKING=1` were right, so the host waits for the device after each pass of such a step.
         """
         if self._accumulates:
             torch.get_device_module(self.device).synchronize(self.device)

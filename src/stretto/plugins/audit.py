@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stretto.access import is_hyperparameter
-from stretto.checksums import checksum
+from stretto.checksums import checksums
 from stretto.data import batch as batches
 from stretto.events import Event, between
 from stretto.state import State
@@ -20,12 +20,12 @@ def fingerprints(state: State, event: Event, skipped: Iterable[str] = ()) -> dic
     skipped = set(skipped)
     if event not in _WITH_GRADIENTS:  # They are cleared before they are next used.
         skipped.add("gradients")
-    found: dict[str, Any] = {key: checksum(read(state)) for key, read in _CONTENTS.items() if key not in skipped}
+    contents = {key: read(state) for key, read in _CONTENTS.items() if key not in skipped}
     groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
     for name in sorted({name for group in groups for name in group} - {"params", "param_names"}):
         if (key := f"optimizer.{name}") not in skipped and is_hyperparameter(key):
-            found[key] = [checksum(group.get(name)) for group in groups]
-    return found
+            contents[key] = [group.get(name) for group in groups]
+    return dict(zip(contents, checksums(contents.values()), strict=True))
 
 
 def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -67,7 +67,7 @@ def _trainable(state: State) -> object:
 def _optimizer_state(state: State) -> object:
     held = [[list(map(id, group["params"])) for group in optimizer.param_groups] for optimizer in state.optimizers]
     # Looking a parameter up in `optimizer.state` adds an empty entry, which changes nothing.
-    return held, [{key: each for key, each in optimizer.state.items() if each} for optimizer in state.optimizers]
+    return held, [{key: kept for key, kept in optimizer.state.items() if kept} for optimizer in state.optimizers]
 
 
 _CONTENTS: dict[str, Callable[[State], Any]] = {
@@ -79,7 +79,7 @@ _CONTENTS: dict[str, Callable[[State], Any]] = {
     "loss": lambda state: state.loss,
     "parameters": lambda state: list(state.model.parameters()),
     "buffers": lambda state: list(state.model.buffers()),
-    "companions": lambda state: [[*each.parameters(), *each.buffers()] for each in state.companions.values()],
+    "companions": lambda state: [[*module.parameters(), *module.buffers()] for module in state.companions.values()],
     "gradients": lambda state: [parameter.grad for parameter in state.model.parameters()],
     "trainable": _trainable,
     "optimizer.state": _optimizer_state,

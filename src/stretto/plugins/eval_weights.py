@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stretto.access import Access
-from stretto.checksums import checksum
+from stretto.checksums import checksums
 from stretto.errors import StateAccessError
 from stretto.events import Event
 from stretto.modules import plain_name, submodule
@@ -89,15 +89,20 @@ class EvalWeights:
             self._audits_left -= 1
 
     def _checksums(self) -> dict[str, object]:
-        return {f"model.{name}": checksum(tensor) for name, tensor in self._view.model.named_parameters()}
+        parameters = dict(self._view.model.named_parameters("model"))
+        return dict(zip(parameters, checksums(parameters.values()), strict=True))
 
     def _averaged(self) -> dict[str, tuple[object, object]]:
         """The form and the bits of each parameter that trains."""
         module = getattr(self._algorithm, "module", None)
+        trained = {
+            plain_name(name): parameter
+            for name, parameter in submodule(self._view.model, module).named_parameters(module or "")
+            if parameter.requires_grad or plain_name(name) in self._as_left
+        }
         return {
-            plain_name(name): ((type(each), each.dtype, each.device, each.stride()), checksum(each))
-            for name, each in submodule(self._view.model, module).named_parameters(module or "")
-            if each.requires_grad or plain_name(name) in self._as_left
+            name: ((type(parameter), parameter.dtype, parameter.device, parameter.stride()), bits)
+            for (name, parameter), bits in zip(trained.items(), checksums(trained.values()), strict=True)
         }
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from stretto.checksums import checksum
+from stretto.checksums import checksums
 from stretto.parallel.shards import whole
 
 _MOST_ITERATIONS = 100
@@ -29,14 +29,15 @@ class SpectralNorms:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._before = [checksum(layer.matrix) for layer in _layers(model)]
+        self._before = checksums(layer.matrix for layer in _layers(model))
 
     @contextmanager
     def refitted(self) -> Iterator[None]:
         """Inside it, each layer whose weight has changed since has the singular vectors of the new one."""
         with ExitStack() as held:
-            for layer, before in zip(_layers(self._model), self._before, strict=False):
-                if checksum(layer.matrix) != before:
+            present = checksums(layer.matrix for layer in _layers(self._model))
+            for layer, before, now in zip(_layers(self._model), self._before, present, strict=False):
+                if now != before:
                     for vector in (layer.left, layer.right):
                         held.callback(vector.copy_, vector.clone())
                     _iterate(layer)
