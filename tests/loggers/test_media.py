@@ -116,3 +116,19 @@ def test_an_artifact_store_that_fails_is_one_warning_and_costs_no_metric(tmp_pat
     with pytest.warns(RuntimeWarning, match="left out images or tables"):
         make_trainer(callbacks=callbacks, log_interval="2ba").fit()
     assert read("mlflow", tmp_path)[0].steps() == [2, 4]
+
+
+def test_no_row_of_wandbs_claims_a_batch_before_the_numbers_of_that_batch(tmp_path):
+    """A resume sends only what comes after the last row's batch. These two names are one to W&B, and need two rows."""
+
+    class Twins(Callback):
+        def batch_end(self, state, logger):
+            for name in ("a.b", "a*b") if state.step == 4 else ():
+                logger.log_images(name, torch.zeros(3, 2, 2))
+
+    make_trainer(
+        callbacks=[make_logger("wandb", tmp_path), Twins()], log_interval="2ba", run_dir=tmp_path / "run"
+    ).fit()
+    rows = [row for _, row in wandb_rows(tmp_path / "run")]
+    assert "train/loss" in next(row for row in rows if row["batch"] == 4)
+    assert sum("a_b.path" in row for row in rows) == 2

@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from stretto import Event
-from stretto.loggers import MLflowLogger, sender
+from stretto.loggers import MLflowLogger, mlflow_client, sender
 from tests.loggers.trackers import mlflow_runs, read_mlflow
 from tests.support import Watch, make_trainer
 
@@ -55,6 +55,29 @@ def test_a_database_gets_the_name_tags_status_and_changed_settings(tmp_path):
     assert (run.data.params["max_duration"], run.data.tags["changed.max_duration"]) == ("4ba", "5ba")
     assert run.data.params["optimizers.0.groups.0.lr"] == "0.01"
     assert read_mlflow(uri)[0].steps() == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [[(1, 400), (2, 400), (3, 400)], [(1, 5), (2, 2500), (3, 5)], [(1, 900), (1, 200)], [(1, 0)]],
+    ids=["many lines", "a long line", "two lines for a batch", "no numbers"],
+)
+def test_the_mark_arrives_with_the_last_metric_that_it_covers(lines, tmp_path, monkeypatch):
+    """A kill can come between any two requests, and the next fit sends only the batches after the mark."""
+    from mlflow.store.tracking.file_store import FileStore
+
+    run = mlflow_client._Run(tmp_path.as_uri(), "trials", {}, "identity", None, {})
+    arrived, marks = [], []
+
+    def log_batch(store, run_id, metrics, params, tags):
+        arrived.extend(metric.step for metric in metrics)
+        for tag in tags:
+            marks.append(int(tag.value))
+            assert arrived == [batch for batch, count in lines for _ in range(count) if batch <= marks[-1]]
+
+    monkeypatch.setattr(FileStore, "log_batch", log_batch)
+    run.send([(batch, {f"norm/{count}/{layer}": 1.0 for layer in range(count)}, 0.0) for batch, count in lines])
+    assert marks[-1] == lines[-1][0]
 
 
 def test_a_server_that_is_down_is_one_warning_and_gets_every_line_once_it_is_up(

@@ -9,6 +9,8 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 _IDENTITY, _LAST_BATCH = "stretto.identity", "stretto.last_batch"
@@ -46,15 +48,24 @@ class _Run:
         return self._last_batch
 
     def send(self, rows: Sequence[tuple[int, Mapping[str, float], float]]) -> None:
-        from mlflow.entities import Metric, RunTag
+        """A batch's metrics stay in one request if they fit, so that a kill leaves all of them or none."""
+        from mlflow.entities import Metric
 
-        metrics: list[Metric] = []
-        for index, (batch, values, time) in enumerate(rows, start=1):
-            metrics += [Metric(_legal(name), value, int(time * 1000), batch) for name, value in values.items()]
-            if len(metrics) >= _METRICS_AT_ONCE or index == len(rows):
-                # The mark travels with the metrics, so it is right even if the training process is killed now.
-                self._client.log_batch(self._id, metrics, tags=[RunTag(_LAST_BATCH, str(batch))], synchronous=True)
-                metrics = []
+        waiting: list[Metric] = []
+        last_batch = 0
+        for batch, lines in groupby(rows, key=itemgetter(0)):
+            metrics = [
+                Metric(_legal(name), value, int(time * 1000), batch)
+                for _, values, time in lines
+                for name, value in values.items()
+            ]
+            if waiting and len(waiting) + len(metrics) > _METRICS_AT_ONCE:
+                self._send_with_mark(waiting, last_batch)
+                waiting = []
+            waiting += metrics
+            last_batch = batch
+        if rows:
+            self._send_with_mark(waiting, last_batch)
 
     def send_image(self, name: str, step: int, png: str) -> None:
         """MLflow gives each upload a random name, so one that is sent again would be there twice."""
@@ -84,6 +95,17 @@ class _Run:
 
     def close(self, status: str) -> None:
         self._client.set_terminated(self._id, status)
+
+    def _send_with_mark(self, metrics: list[Any], last_batch: int) -> None:
+        """The mark travels with the last of the metrics, so it is right whenever the training process is killed.
+
+        MLflow splits a long list into several requests by itself, but puts the tags in the first of them.
+        """
+        from mlflow.entities import RunTag
+
+        earlier, last = metrics[:-_METRICS_AT_ONCE], metrics[-_METRICS_AT_ONCE:]
+        self._client.log_batch(self._id, earlier, synchronous=True)
+        self._client.log_batch(self._id, last, tags=[RunTag(_LAST_BATCH, str(last_batch))], synchronous=True)
 
     def _experiment_id(self, name: str) -> str:
         from mlflow.exceptions import MlflowException

@@ -96,7 +96,8 @@ class _Run(Destination):
             for media, data in row.attachments():
                 step, key = min(max(media.step, self._next_step), row.batch), _legal(media.name)
                 if key in steps.get(step, ()):
-                    self._log(steps[step][key][0].step, {}, {key: steps[step][key]})
+                    # A resume takes a row with this line's batch to mean that the line's numbers have arrived.
+                    self._log(min(steps[step][key][0].step, row.batch - 1), {}, {key: steps[step][key]})
                 steps.setdefault(step, {})[key] = media, data
             for step in sorted({*steps, row.batch}):
                 self._log(step, row.values if step == row.batch else {}, steps.get(step, {}))
