@@ -11,8 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
-from stretto import Access, Algorithm, Event, Loader, StateAccessError
-from stretto import checksums
+from stretto import Access, Algorithm, Event, Loader, StateAccessError, checksums
 from stretto.checksums import checksum
 from tests.step.test_host_reads import reads_of
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp, samples
