@@ -14,8 +14,6 @@ from pathlib import Path
 import pandas as pd
 import torch
 from torch.utils.data import DataLoader, random_split
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
-from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from stretto import Checkpoints, Trainer
 from stretto.algorithms import GradientClipping
@@ -55,6 +53,9 @@ def split(rows):
 
 
 def make_loader(rows, tokenizer, intents):
+    from transformers import DataCollatorWithPadding
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
     samples = [{**tokenizer(text, truncation=True), "labels": intents.index(intent)} for text, intent in rows]
     sampler = LengthGroupedSampler(32, samples)  # Shuffled, in batches of like length that need little padding.
     return DataLoader(samples, 32, sampler=sampler, collate_fn=DataCollatorWithPadding(tokenizer))
@@ -65,6 +66,9 @@ def accuracy(outputs, labels):
 
 
 def main(arguments=None):
+    # Imported here, so that the examples that only use read() don't need transformers.
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of train.csv and test.csv")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder")

@@ -1,14 +1,20 @@
 import errno
+import ftplib
 import os
+import pickle
 import threading
 import uuid
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import fsspec
 import pytest
+import torch
+from fsspec.implementations.ftp import FTPFileSystem
 
-from stretto import ConfigError
+from stretto import Checkpoints, ConfigError
 from stretto.storage import Place
+from tests.support import make_trainer
 
 
 @pytest.fixture(params=["local", "memory"])
@@ -80,18 +86,58 @@ def test_a_disk_that_fails_is_not_taken_for_an_absent_file(tmp_path, monkeypatch
         question(Place(str(tmp_path / "file")))
 
 
-@pytest.mark.parametrize("status", [404, 403, 503])
-def test_over_http_only_not_found_means_absent(status):
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            self.send_error(status)
-
-        do_GET = do_HEAD = answer
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+@contextmanager
+def serving(answer):
+    """The URL of a server on which `answer(request)` handles every request."""
+    handler = type("Handler", (BaseHTTPRequestHandler,), {"do_GET": answer, "do_HEAD": answer})
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            with nullcontext() if status == 404 else pytest.raises(OSError, match=str(status)):
-                assert not Place.of(f"http://127.0.0.1:{server.server_port}/file", "").is_file()
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize("status", [404, 403, 503])
+def test_over_http_only_not_found_means_absent(status):
+    with serving(lambda request: request.send_error(status)) as url:
+        with nullcontext() if status == 404 else pytest.raises(OSError, match=str(status)):
+            assert not Place.of(f"{url}/file", "").is_file()
+
+
+@pytest.mark.parametrize("query", ["", "?X-Amz-Credential=id/2027/s3/&X-Amz-Signature=a%2Bb/"])
+def test_weights_come_from_a_link_that_grants_nothing_but_that_file(tmp_path, query):
+    trained = make_trainer()
+    trained.fit()
+    trained.export(tmp_path / "w.safetensors")
+    data = (tmp_path / "w.safetensors").read_bytes()
+
+    def answer(request):
+        if (request.command, request.path) != ("GET", f"/bucket/w.safetensors{query}"):
+            request.send_error(403)
+            return
+        request.send_response(200)
+        request.send_header("Content-Length", str(len(data)))
+        request.end_headers()
+        request.wfile.write(data)
+
+    with serving(answer) as url:
+        started = make_trainer(checkpoints=Checkpoints(weights_from=f"{url}/bucket/w.safetensors{query}"))
+    torch.testing.assert_close(started.state.model.state_dict(), trained.state.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ftp://me:PLANTED@127.0.0.1:2121/runs/{}",
+        "simplecache::ftp://127.0.0.1/runs/{}",
+        "http://127.0.0.1/runs/{}?sig=PLANTED/a",
+        "memory://runs/{}",
+    ],
+)
+def test_a_places_location_leads_back_to_it(url, monkeypatch):
+    monkeypatch.setattr(FTPFileSystem, "_connect", lambda self: setattr(self, "ftp", ftplib.FTP()))  # Not connected.
+    log = Place.of(url.format("first/"), "").parent / "second" / "log.csv"
+    assert log.location == pickle.loads(pickle.dumps(log)).location == url.format("second/log.csv")
+    assert (log.name, log.path) == ("log.csv", fsspec.url_to_fs(log.location)[1])
+    assert "PLANTED" not in str(log)

@@ -3,12 +3,13 @@
 import errno
 import math
 import os
+import re
 import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +22,8 @@ ROLLBACKS = "rollbacks"
 """The folder of a run for the records of its rollbacks, and what they abandoned."""
 _MOST_PARTS = 10_000  # In one multipart upload.
 _MEBIBYTE = 2**20
+_URL = re.compile(r"(?s)(.*?://)(.*?)((?:::.*)?)")
+_HTTP_URL = re.compile(r"(?s)((?:\w+::)*https?://)(.*?)((?:(?:\?|::).*)?)")
 
 
 def is_full(error: BaseException) -> bool:
@@ -51,6 +54,8 @@ class Place:
     """The fsspec file system, or None for the local one."""
     guard: Callable[[], None] | None = field(default=None, compare=False, repr=False)
     """Called before each change to a remote file here or below. It forbids the change by raising."""
+    url: str = field(default="", compare=False, repr=False)
+    """A remote place as the user would write it. `path` may lack the host, the login and any chained protocols."""
 
     @classmethod
     def of(cls, location: str | os.PathLike[str], argument: str) -> Self:
@@ -71,13 +76,13 @@ class Place:
             fix = fix if isinstance(error, ImportError | ValueError) else "Check the URL and its credentials."
             message = redact_text(f"{argument}={text!r} can't be opened ({error}). {fix}", text)
             raise ConfigError(message) from redact_cause(error, text)
-        return cls(path.rstrip("/"), remote)
+        return cls(path, remote, url=text)._with_path(lambda path: path.rstrip("/"))
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(f"{self.path}/{name}", self.remote, self.guard)
+        return self._with_path(lambda path: f"{path}/{name}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path, self.remote)  # The guard belongs to this process.
+        return type(self), (self.path, self.remote, None, self.url)  # The guard belongs to this process.
 
     def __str__(self) -> str:
         return self.path if self.remote is None else redact_urls(self.location)
@@ -85,15 +90,15 @@ class Place:
     @property
     def location(self) -> str:
         """The path or the URL, with any credentials in it. Messages and records use `str`, which has none."""
-        return self.path if self.remote is None else str(self.remote.unstrip_protocol(self.path))
+        return self.url or self.path
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path)
+        return os.path.basename(self.path if self.remote is None else _split_url(self.path)[1])
 
     @property
     def parent(self) -> Self:
-        return type(self)(os.path.dirname(self.path), self.remote, self.guard)
+        return self._with_path(os.path.dirname)
 
     def exists(self) -> bool:
         return self._details() is not None
@@ -247,7 +252,7 @@ class Place:
         with tempfile.TemporaryDirectory(prefix="stretto-") as folder:
             for name in names:
                 try:
-                    self.remote.get_file(f"{self.path}/{name}", f"{folder}/{name}")
+                    self.remote.get_file((self / name).path, f"{folder}/{name}")
                 except FileNotFoundError:
                     if name in self.names():  # Some clients report any failed request in this way.
                         raise
@@ -269,6 +274,13 @@ class Place:
                 else:
                     self._ask_guard()
                     self.remote.put_file(str(file), target.path)
+
+    def _with_path(self, change: Callable[[str], str]) -> Self:
+        """Another place on the same storage. A URL keeps its query, which may be what grants access."""
+        if self.remote is None:
+            return replace(self, path=change(self.path))
+        path, url = (f"{start}{change(middle)}{end}" for start, middle, end in map(_split_url, (self.path, self.url)))
+        return replace(self, path=path, url=url)
 
     def _ask_guard(self) -> None:
         if self.guard is not None:
@@ -315,6 +327,12 @@ class Place:
         target.make_folder()
         for name in self.names():
             (self / name)._copy_remote(target / name)
+
+
+def _split_url(text: str) -> tuple[str, str, str]:
+    """The protocol, the host and path, and what follows them: an HTTP query, or the URL of an enclosing archive."""
+    match = _HTTP_URL.fullmatch(text) or _URL.fullmatch(text)
+    return ("", text, "") if match is None else (match[1], match[2], match[3])
 
 
 def _stamp(details: Mapping[str, Any]) -> object:

@@ -101,3 +101,8 @@ def test_ids_on_a_device_are_not_read():
     watch, ids = VocabularyWatch(model := Bigram()), torch.full((2, 4), 77)
     watch.see((ids.to("meta"), ids.to("meta")), ListFeed([], "data"))  # Reading a meta tensor raises.
     assert notes_of(watch.explaining()(model), ids) == ""
+
+
+def test_the_escapes_in_a_files_name_are_spelt_out(tmp_path):
+    (folder := tmp_path / "a\x1bc").mkdir()
+    assert r"a\x1bc/b.bin" in notes_of(trainer_of(Bigram(), Loader(files(folder), 2)).fit)

@@ -3,6 +3,8 @@
 import csv
 import importlib
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,3 +92,9 @@ def test_the_examples_name_what_is_wrong_with_a_csv_file(tmp_path, contents, mes
     (path := tmp_path / "train.csv").write_bytes(contents)
     with pytest.raises(SystemExit, match=message):
         banking77.read(path)
+
+
+def test_the_csv_reader_works_without_transformers(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    write_questions(tmp_path / "train.csv", 1)
+    assert runpy.run_path(banking77.__file__)["read"](tmp_path / "train.csv") == [("card", "about_card")]

@@ -143,15 +143,16 @@ def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterabl
     with source.explaining(f"'{source}' can't be read"):
         folder, names = channel.on_first(lambda: _weight_files(source))
     tensors = plain_weights(model)
+    may_be_renamed = folder == source and Transformers().accepts(model)
+    wanted = [*names, "config.json", f"model{_SUFFIX}.index.json"] if may_be_renamed else names
     with ExitStack() as held:
         with source.explaining(f"'{source}' can't be read"):
-            wanted = [*names, "config.json", f"model{_SUFFIX}.index.json"]
             local = held.enter_context(fetched_together(folder, wanted, channel)).folder
             stored = held.enter_context(open_tensors([local / name for name in names], into))
         weights = {key: stored.get(key, tensors.get(key)) for key in stored.shapes}
         for name in names:
             weights |= _other_values(local / name, weights)
-        if weights.keys() - tensors.keys() and folder == source and Transformers().accepts(model):
+        if may_be_renamed and weights.keys() - tensors.keys():
             weights = _under_own_names(local, weights, model)
     return weights
 

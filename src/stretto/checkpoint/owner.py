@@ -11,7 +11,7 @@ import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -41,7 +41,7 @@ class Owner:
     """
 
     def __init__(self, folder: Place, channel: Channel) -> None:
-        self.folder = folder if folder.remote is None else Place(folder.path, folder.remote, self.confirm)
+        self.folder = folder if folder.remote is None else replace(folder, guard=self.confirm)
         self._channel, self._lock, self._claims = channel, FolderLock(folder), folder / "owner"
         self._claim: _Claim | None = None
         self._is_held = False
@@ -126,11 +126,7 @@ class Owner:
             return
         try:
             record = json.loads((self._claims / claim.name).read())
-        except (
-            FileNotFoundError,
-            json.JSONDecodeError,
-            UnicodeDecodeError,
-        ):  # Superseded just now, or damaged.
+        except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):  # Superseded just now, or damaged.
             return
         if isinstance(record, dict) and isinstance(record.get("settings"), dict):
             check(record["settings"])

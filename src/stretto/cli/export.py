@@ -9,7 +9,7 @@ from stretto.checkpoint.manifest import DamagedError, Manifest
 from stretto.checkpoint.store import best_of
 from stretto.cli.inspect import RunDir
 from stretto.cli.run_folder import RunFolder
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, safe_message
 from stretto.storage import Place
 
 
@@ -53,7 +53,7 @@ def _export_first_whole(folder: RunFolder, order: _Order, best: bool) -> None:
         except DamagedError as error:
             _warn(name, error)
         else:
-            typer.echo(f"Exported {name} to '{order.target}'.")
+            typer.echo(safe_message(f"Exported {name} to '{order.target}'."))
             return
     which = "The best checkpoint does not verify" if best else "No checkpoint verifies"
     raise CheckpointError(f"{which}, so nothing was exported. `stretto inspect` lists them all.")

@@ -21,6 +21,7 @@ from torch.utils.data import Dataset
 from stretto.arguments import count, flag
 from stretto.data.token_formats import TokenFile, inspect_file, is_megatron_index
 from stretto.errors import ConfigError, DataError
+from stretto.redaction import redact_text
 
 _MOST_OPEN = 128
 
@@ -157,7 +158,8 @@ def _read_bytes(file: TokenFile, start: int, tokens: int) -> bytes:
 def _found(paths: Any) -> list[Path]:
     given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not given or not all(isinstance(path, str | os.PathLike) for path in given):
-        raise ConfigError(f"TokenFiles takes a path, a pattern or a list of them, but got {given!r:.80}.")
+        shown = redact_text(repr(given))[:80]  # A URL that had been cut short would not be recognised.
+        raise ConfigError(f"TokenFiles takes a path, a pattern or a list of them, but got {shown}.")
     found = []
     # A set or a folder's listing may come in another order in another process.
     for path in map(os.path.expanduser, given if isinstance(paths, Sequence) else sorted(given, key=str)):

@@ -21,7 +21,7 @@ from stretto.data.indexed import IndexedFeed
 from stretto.data.mixture import Mixture
 from stretto.data.spec import is_integer, on_host
 from stretto.data.token_files import TokenFiles, locate_token
-from stretto.errors import DataError
+from stretto.errors import DataError, safe_message
 
 # After an assertion on the device, whichever CUDA library is called next reports an error of its own.
 _BAD_INDEX = re.compile(r"index out of range in self|out of bounds|device-side assert|(CUDA|HIP|cuDNN) error")
@@ -63,7 +63,7 @@ class VocabularyWatch:
             yield
         except (IndexError, RuntimeError) as error:
             if _BAD_INDEX.search(str(error)) and (note := self._explanation()):
-                error.add_note(note)
+                error.add_note(safe_message(note))
                 self._highest = self._lowest = None  # The data may be mended before the next call.
             raise
 
