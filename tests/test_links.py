@@ -60,11 +60,11 @@ def test_the_table_of_arguments_has_every_one():
 
 def test_the_page_of_warnings_quotes_the_source_and_every_module_that_warns():
     phrases = re.findall(r'"([^"]+)"', "".join(re.findall(r"^\|[^|]*", prose(ROOT / "docs/warnings.md"), re.MULTILINE)))
-    texts, warns = {}, []
+    texts, warns, worded_by_callers = {}, [], ("errors.py", "submodules.py")
     for path in ROOT.glob("src/**/*.py"):
         source = path.read_text("utf-8")
         texts[path] = [str(node.value) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
-        warns += [path] * ("warnings.warn(" in source and path.name != "submodules.py")  # Its callers give the words.
+        warns += [path] * (bool(re.search(r"\bwarn\(", source)) and path.name not in worded_by_callers)
     quoted = {phrase: {path for path in texts if any(phrase in text for text in texts[path])} for phrase in phrases}
 
     assert [phrase for phrase, paths in quoted.items() if not paths] == []

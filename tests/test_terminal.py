@@ -37,3 +37,13 @@ def test_notes_inspect_and_errors_spell_out_escapes(tmp_path, capsys, monkeypatc
         with pytest.raises(SystemExit):
             main(["inspect", str(folder)])
         assert_spelt_out("".join(capsys.readouterr()))
+
+
+def test_a_warning_spells_out_escapes(tmp_path):
+    (folder := tmp_path / NAME).mkdir()
+    make_trainer(run_dir=folder).fit()
+    (folder / "metrics.jsonl").write_text("")
+    with pytest.warns(RuntimeWarning, match="will have a gap") as heard:
+        make_trainer(run_dir=folder, max_duration="8ba").fit()
+    assert_spelt_out("".join(str(warning.message) for warning in heard))
+    assert not any(warning.filename.endswith("errors.py") for warning in heard)

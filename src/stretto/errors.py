@@ -1,5 +1,6 @@
 """The errors that Stretto raises on purpose. Each message names the cause and the fix."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
@@ -10,6 +11,11 @@ from stretto.terminal import printable_lines
 def safe_message(text: str) -> str:
     """`text` without secrets, and without characters that would act on a terminal."""
     return printable_lines(redact_text(text))
+
+
+def warn(message: str, category: type[Warning] = UserWarning, stacklevel: int = 1) -> None:
+    """`warnings.warn` of the `safe_message`, since a warning may quote a user's names and URLs."""
+    warnings.warn(safe_message(message), category, stacklevel=stacklevel + 1)
 
 
 class StrettoError(Exception):

@@ -8,7 +8,7 @@ import peft
 import pytest
 import transformers as hf
 
-from stretto import CheckpointError, ConfigError, Trainer
+from stretto import CheckpointError, Checkpoints, ConfigError, Trainer
 from stretto.checkpoint.saved_folder import RECORD
 from tests.cli.conftest import command  # noqa: F401
 from tests.hugging_face.test_adapters import adapted
@@ -111,6 +111,14 @@ def test_the_tokenizer_is_stored_once_and_goes_into_every_export(command, tmp_pa
     stored.write_text("{}")
     status, _, err = command("export", "run", "out")
     assert status == 2 and "not as the run stored it" in err
+
+
+def test_a_branch_takes_the_tokenizer_of_its_parent(command, tmp_path):  # noqa: F811
+    fitted(build("causal"), "causal", tokenizer=tokenizer(), run_dir="parent")
+    branch = fitted(build("causal"), "causal", max_duration="3ep", checkpoints=Checkpoints(start_from="parent"))
+    shutil.rmtree("parent")
+    folder = export_both_ways(command, branch, tmp_path)
+    assert hf.AutoTokenizer.from_pretrained(folder)("a b c").input_ids == [2, 3, 4]
 
 
 def test_a_remote_run_stores_a_processor(command, tmp_path):  # noqa: F811

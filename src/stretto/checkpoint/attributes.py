@@ -6,7 +6,6 @@ It is found by watching: whatever is no longer as it was when the run was built 
 import inspect
 import random
 import sys
-import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from stretto.checkpoint.codec import encode
 from stretto.checkpoint.portable import Portable
-from stretto.errors import CheckpointError, listed
+from stretto.errors import CheckpointError, listed, warn
 
 Route = tuple[str | int, ...]
 """The attributes, indices and keys that lead to a value."""
@@ -98,11 +97,10 @@ class Attributes:
     def restore(self, saved: Mapping[Route, Any], portable: Portable) -> None:
         holders = {route: _children(each) for route, each in self._walk() if not _is_data(each)}
         if lost := ["/".join(map(str, route)) for route in saved if holders.get(route[:-1]) is None]:
-            warnings.warn(
+            warn(
                 f"The saved {listed(lost)} of {type(self._root).__name__} is dropped, because neither its "
                 "__init__ nor its load_state_dict makes the object that held it. Make that object in __init__.",
                 RuntimeWarning,
-                stacklevel=1,
             )
         for route, packed in saved.items():
             if (holder := holders.get(route[:-1])) is None:

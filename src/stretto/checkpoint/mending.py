@@ -1,13 +1,13 @@
 """Writes a damaged file of frozen parameters again, where the script's own base gives the very same bytes."""
 
 import hashlib
-import warnings
 from collections.abc import Callable, Iterable
 
 from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.manifest import DamagedError, Manifest, is_frozen
 from stretto.checkpoint.staging import Staged
 from stretto.checkpoint.store import CheckpointStore
+from stretto.errors import warn
 from stretto.parallel import Channel
 
 
@@ -29,10 +29,9 @@ def mend_frozen(store: CheckpointStore, name: str, share: Callable[[Staged], Non
                 place = store.folder / file
                 kept = f" The damaged file is '{store.set_aside(file)}'." if place.exists() or place.is_link() else ""
                 place.create(contents())
-                warnings.warn(
+                warn(
                     f"{error}. It was written again from the script's base, which matches its checksum.{kept}",
                     RuntimeWarning,
-                    stacklevel=1,
                 )
                 return True
         return False

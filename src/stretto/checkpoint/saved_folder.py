@@ -7,12 +7,11 @@ user's. A folder with no record is known by the names that the libraries give th
 import hashlib
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, warn
 from stretto.integrations.tokenizers import files_in, write_files
 from stretto.storage import SET_ASIDE, Place
 
@@ -91,7 +90,7 @@ def _make_way(folder: Place, name: str, new: Path) -> None:
     elif name != _CARD:
         aside = (folder / name).move_into(folder / SET_ASIDE)
         message = f"'{folder / name}' was in the way, and Stretto had not written it. It was moved to '{aside}'."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn(message, RuntimeWarning)
 
 
 def _recognised(folder: Place) -> set[str]:

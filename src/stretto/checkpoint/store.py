@@ -8,7 +8,6 @@ Only files that a save writes are ever deleted, and never through a link.
 """
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from stretto.checkpoint.manifest import MANIFEST, MILESTONE, DamagedError, Manifest, is_frozen
 from stretto.checkpoint.policy import Checkpoints
 from stretto.checkpoint.rollbacks import History, RollbackRecords
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, warn
 from stretto.storage import ROLLBACKS, SET_ASIDE, Place
 
 _MARKER = "UNFINISHED"
@@ -45,12 +44,15 @@ class CheckpointStore:
         self.damaged = folder.parent / "damaged"
         self._held: dict[str, _Summary | None] = {}
 
+    @property
+    def run_dir(self) -> Place | None:
+        """None if these are copies of checkpoints, away from their run."""
+        return self.folder.parent if self.folder.name == "checkpoints" else None
+
     def history(self) -> History:
         """Which checkpoints are current, and which data rollbacks skipped. Every reader of a run goes by this."""
         finished = self._finished()
-        if self.folder.name != "checkpoints":  # Copies of checkpoints, away from their run.
-            return History(finished)
-        return RollbackRecords(self.folder.parent).history(finished)
+        return History(finished) if self.run_dir is None else RollbackRecords(self.run_dir).history(finished)
 
     def names(self) -> list[str]:
         """The current checkpoints, oldest first, whether or not they verify."""
@@ -223,7 +225,7 @@ class CheckpointStore:
 
 
 def _warn(text: str) -> None:
-    warnings.warn(text, RuntimeWarning, stacklevel=2)
+    warn(text, RuntimeWarning, stacklevel=2)
 
 
 def step_of(name: str) -> int:

@@ -91,4 +91,4 @@ def _export(source: Place, order: _Order) -> None:
 
 
 def _warn(name: str, error: Exception) -> None:
-    typer.echo(f"Warning: The checkpoint {name} is damaged: {error}.", err=True)
+    typer.echo(safe_message(f"Warning: The checkpoint {name} is damaged: {error}."), err=True)

@@ -1,6 +1,5 @@
 """The feed for any other iterable of batches, which is this process's own share of the data."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
@@ -15,7 +14,7 @@ from stretto.data.batch import children, own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, is_stock, iterate_afresh
-from stretto.errors import CheckpointError, ConfigError
+from stretto.errors import CheckpointError, ConfigError, warn
 from stretto.seeding import GlobalGenerators, derive_seed
 
 _END: Any = object()
@@ -257,7 +256,7 @@ class StreamedFeed(Feed):
         if not self._warned:
             self._warned = True
             found = self._drawn if self.exhausted else "more"
-            warnings.warn(
+            warn(
                 f"len({self.name}) is {self._length}, but it has {found} batches. All of them are used, but progress "
                 "and schedules in epochs go by its length. Correct its __len__, or remove it.",
                 stacklevel=2,

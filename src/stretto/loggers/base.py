@@ -2,13 +2,12 @@
 
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from stretto import Callback, ConfigError, State
 from stretto.arguments import positive
-from stretto.errors import safe_message
+from stretto.errors import warn
 from stretto.loggers.destination import Destination, Outcome, Row
 from stretto.loggers.sender import BackgroundSender, SyncState
 from stretto.state import Logger
@@ -80,7 +79,7 @@ class TrackerLogger(Callback):
 
     def _warn(self, sender: BackgroundSender) -> None:
         if (notice := sender.take_notice()) is not None:
-            warnings.warn(safe_message(f"{self.name} {notice}."), stacklevel=2)
+            warn(f"{self.name} {notice}.", stacklevel=2)
         if (problem := sender.problem) is None or self._warned:
             return
         self._warned = True
@@ -89,4 +88,4 @@ class TrackerLogger(Callback):
             if self._run_dir is None
             else "metrics.jsonl has every line, and what the tracker lacks is sent once it answers, after a resume too"
         )
-        warnings.warn(f"{self.name} {problem}. Training is not affected; {consequence}.", RuntimeWarning, stacklevel=2)
+        warn(f"{self.name} {problem}. Training is not affected; {consequence}.", RuntimeWarning, stacklevel=2)

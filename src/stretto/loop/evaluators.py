@@ -1,12 +1,11 @@
 """Calls the functions given as `evaluators`, and makes one result of what they return on each process."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stretto.data.batch import describe
-from stretto.errors import ConfigError, noting
+from stretto.errors import ConfigError, noting, warn
 from stretto.loop.inference import Interrupted, in_precision
 from stretto.mean import Mean
 from stretto.plugins.views import read_only_view
@@ -57,9 +56,8 @@ def _merged(evaluator: str, shares: list[dict[str, _Score]]) -> dict[str, float]
         if count is not None:
             means.add(name, value, count)
         elif not math.isclose(numbers.setdefault(name, value), value, rel_tol=1e-5) and not math.isnan(value):
-            warnings.warn(
+            warn(
                 f"The evaluator {evaluator!r} gave each process another {name}, and only the first one's is kept. If "
                 "each scores a share of the data, return stretto.Mean(value, count).",
-                stacklevel=1,
             )
     return numbers | means.means()

@@ -1,12 +1,11 @@
 """Calls the algorithms that evaluate other weights than are trained: one, or an average for each of several modules."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stretto.access import Access
 from stretto.checksums import checksums
-from stretto.errors import StateAccessError
+from stretto.errors import StateAccessError, warn
 from stretto.events import Event
 from stretto.modules import plain_name, submodule
 from stretto.parallel import Strategy
@@ -56,11 +55,10 @@ class EvalWeights:
         own = {name for name, (form, bits) in self._as_left.items() if name in now and _differ(now[name], form, bits)}
         moved = set().union(*self._channel.gather(own))
         if moved and moved != self._as_left.keys():
-            warnings.warn(
+            warn(
                 f"{min(moved)} has changed since training, so {self._algorithm.name}'s average no longer applies, and "
                 "the weights are used as they are. To change the average, load an export first.",
                 RuntimeWarning,
-                stacklevel=1,
             )
         return bool(moved)
 

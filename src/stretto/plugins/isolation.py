@@ -1,12 +1,12 @@
 """Keeps what callbacks do out of training, at every call. The audit sees only their first few."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Self
 
 import torch
 from torch import nn
 
+from stretto.errors import warn
 from stretto.optim.traces import Mark, Traces
 from stretto.seeding import RandomStream
 
@@ -33,8 +33,7 @@ class Isolation:
         self.traces.restore(mark)
         if what is not None:  # It may have been meant, and then undoing it must not be silent.
             self._warned = True
-            warnings.warn(
+            warn(
                 f"{' or '.join(names)} changed {what}, which was undone, because a Callback only watches. If the "
                 'change is meant, make it an Algorithm that writes "trainable" or "buffers".',
-                stacklevel=1,
             )

@@ -5,7 +5,6 @@ import os
 import platform
 import tempfile
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
@@ -14,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 
 from stretto import __version__
+from stretto.errors import warn
 from stretto.redaction import redact
 from stretto.reporting.history import (
     FACTS,
@@ -86,11 +86,10 @@ class RunFiles:
             self._join_parts()
             self._metrics, self._uploaded = self._open_metrics(), 0
             if (found := _whole_lines(self._metrics, self.length)) < self.length:
-                warnings.warn(
+                warn(
                     f"'{self._folder / METRICS}' had {self.length:,} bytes at step {resumed_at}, and only {found:,} "
                     "are left. Training is not affected, but the log will have a gap.",
                     RuntimeWarning,
-                    stacklevel=1,
                 )
             self.length = found
             self._metrics.truncate(self.length)
@@ -198,7 +197,7 @@ class RunFiles:
                 parts.remove()
             else:
                 aside = parts.move_into(self._folder / SET_ASIDE)
-                warnings.warn(f"A part of the log is lost. The others are in '{aside}'.", RuntimeWarning, stacklevel=1)
+                warn(f"A part of the log is lost. The others are in '{aside}'.", RuntimeWarning)
 
     def _open_metrics(self) -> BinaryIO:
         place = self._folder / METRICS

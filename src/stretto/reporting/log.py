@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from stretto.data.spec import Count
 from stretto.device_queue import DeviceQueue
-from stretto.errors import NonFiniteError, listed
+from stretto.errors import NonFiniteError, listed, warn
 from stretto.optim import Gate
 from stretto.parallel import Strategy
 from stretto.reporting.history import MEDIA_KEY
@@ -176,7 +175,7 @@ class TrainingLog:
         report = f"Discarded {_steps(steps)} for {cause}."
         if self._saved.scaler.scaling or self._channel.rank:
             return f"{report} {meant}".strip()
-        warnings.warn(f"{report} No update was made from those gradients.", RuntimeWarning, stacklevel=2)
+        warn(f"{report} No update was made from those gradients.", RuntimeWarning, stacklevel=2)
         return meant
 
     def state_dict(self) -> dict[str, Any]:
@@ -260,7 +259,7 @@ class TrainingLog:
         in_a_row = 0 if terms_of(float(loss.value), step.terms, step.samples) else before + 1
         self._empty_in_a_row[step.phase] = in_a_row
         if in_a_row == _MOST_EMPTY_IN_A_ROW and not self._channel.rank:
-            warnings.warn(
+            warn(
                 f"{loss.name} had no terms in {in_a_row} steps in a row, up to step {step.number}, so nothing was "
                 "learnt from their data. Check that the labels are not all ignored, as when truncation cuts off every "
                 "answer, and any count that you give.",

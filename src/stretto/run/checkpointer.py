@@ -3,7 +3,6 @@
 import json
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
@@ -22,7 +21,7 @@ from stretto.checkpoint.reader import ATTEMPTS, Checkpoint, open_checkpoint
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to, step_of
 from stretto.checkpoint.writer import Writer
-from stretto.errors import CheckpointError, NonFiniteError, StrettoError
+from stretto.errors import CheckpointError, NonFiniteError, StrettoError, warn
 from stretto.reporting.history import FACTS, recorded_facts
 from stretto.run.beginning import Beginning
 from stretto.run.capture import check_storable, share_frozen, stage
@@ -320,15 +319,12 @@ class Checkpointer:
             return
         for file in self._store.frozen_files():  # The checkpoints need them, if they turn up again.
             file.move_into(aside)
-        warnings.warn(
-            f"The checkpoints of the run in '{self.folder}' are gone, {outcome}", RuntimeWarning, stacklevel=1
-        )
+        warn(f"The checkpoints of the run in '{self.folder}' are gone, {outcome}", RuntimeWarning)
 
     def _set_aside(self, damaged: Mapping[str, DamagedError]) -> None:
         for name, error in damaged.items():
             moved = f"It was moved to '{self._store.set_aside(name)}', and the" if self._owner.may_write else "The"
-            warnings.warn(
+            warn(
                 f"The checkpoint {name} is damaged: {error}. {moved} run resumes from {self._writer.newest}.",
                 RuntimeWarning,
-                stacklevel=1,
             )

@@ -1,7 +1,6 @@
 """The loss, the order of the data and the model's make-up. A resume carries on when these change, but says so."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -11,6 +10,7 @@ from torch import nn
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from stretto.data import Mixture
+from stretto.errors import warn
 from stretto.modules import plain_name, uncompiled
 from stretto.redaction import redact
 from stretto.reporting.describe import plain
@@ -49,12 +49,11 @@ def warn_of_changes(stored: Mapping[str, Any], present: Mapping[str, Any], sourc
     ]
     if lines:
         more = [f"and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
-        warnings.warn(
+        warn(
             f"The run carries on from '{source}', which was saved with other settings:\n  "
             + "\n  ".join(lines[:_MOST_LISTED] + more)
             + "\nIf this is a new experiment, choose a new run_dir.",
             RuntimeWarning,
-            stacklevel=1,
         )
 
 

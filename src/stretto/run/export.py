@@ -62,14 +62,14 @@ def store_export_files(run: Run, run_dir: Place) -> None:
     """Store once what every export needs beside a checkpoint. A resumed run with no tokenizer keeps the stored one."""
 
     def store() -> None:
-        tokenizer = run.settings.tokenizer
+        tokenizer = _given_tokenizer(run)
         stored = {
             model_files_folder(run_dir, name): files
             for name, module, adapter in library_models(run.saved.models.main)
             if (files := adapter.lasting_files(module))
         }
         if tokenizer is not None or run.state.step == 0:
-            stored[tokenizer_folder(run_dir)] = {} if tokenizer is None else tokenizer_files(tokenizer)
+            stored[tokenizer_folder(run_dir)] = tokenizer or {}
         with run_dir.explaining(f"The files for exports can't be stored in '{run_dir}'"):
             for folder, files in stored.items():
                 store_files(folder, files)
@@ -77,10 +77,15 @@ def store_export_files(run: Run, run_dir: Place) -> None:
     run.parallel.channel.on_first(store)
 
 
+def _given_tokenizer(run: Run) -> dict[str, bytes] | None:
+    """The files of the script's tokenizer, or else of the one that came with `start_from`."""
+    return run.inherited_tokenizer if run.settings.tokenizer is None else tokenizer_files(run.settings.tokenizer)
+
+
 def _tokenizer_files(run: Run) -> dict[str, bytes]:
-    tokenizer, run_dir = run.settings.tokenizer, run.settings.run_dir
+    tokenizer, run_dir = _given_tokenizer(run), run.settings.run_dir
     if tokenizer is not None:
-        return tokenizer_files(tokenizer)
+        return tokenizer
     if run_dir is None:
         return {}
     with run_dir.explaining(f"'{run_dir}' can't be read"):

@@ -1,6 +1,5 @@
 """Making the run's optimizers, and checking that they hold what is to be trained."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stretto.checkpoint.attributes import is_optimizer
-from stretto.errors import ConfigError
+from stretto.errors import ConfigError, warn
 from stretto.optim.gate import held_by
 from stretto.parallel.shards import shard_like
 
@@ -59,7 +58,7 @@ def check_coverage(phases: Sequence[Sequence[Optimizer]], names: Mapping[Tensor,
             "requires_grad_(False) on what is meant to be frozen."
         )
     if held and idle:
-        warnings.warn(
+        warn(
             f"No optimizer holds {', '.join(idle)}, which will not be trained. If a layer was added after the "
             "optimizer was built, pass optimizers=lambda model: ...; if it is meant to be frozen, call "
             "requires_grad_(False) on it.",

@@ -1,7 +1,6 @@
 """Puts a checkpoint's state into a run. `capture.py` is its mirror."""
 
 import re
-import warnings
 from collections.abc import Collection, Mapping
 from copy import deepcopy
 from typing import Any
@@ -12,7 +11,7 @@ from stretto.checkpoint.optimizer_state import add_groups, restore_optimizer, sh
 from stretto.checkpoint.portable import Portable
 from stretto.checkpoint.reader import Checkpoint
 from stretto.checkpoint.weights import check_weights, load_weights
-from stretto.errors import CheckpointError, listed, raised_by
+from stretto.errors import CheckpointError, listed, raised_by, warn
 from stretto.events import AFTER_INIT, Event
 from stretto.models import all_weights
 from stretto.modules import plain_name
@@ -182,11 +181,10 @@ def _restore_optimizers(run: Run, stored: Mapping[str, Any], changes: Collection
 
     lost = [name for name in _unheld(saved) if any(name in entry["state"] for entry in stored["optimizers"])]
     if lost and "optimizers" not in changes:
-        warnings.warn(
+        warn(
             f"The optimizer's saved state of {listed(lost)} is dropped, because "
             "no optimizer holds those parameters yet. Give them to it from the start, frozen until they should train.",
             RuntimeWarning,
-            stacklevel=1,
         )
 
 
@@ -199,11 +197,10 @@ def _restore_loose_tensors(saved: RunState, stored: Mapping[str, Any], changes: 
         if name in values and values[name].shape == tensor.shape:
             tensor.detach().copy_(values[name])
         elif name in values or "optimizers" not in changes:
-            warnings.warn(
+            warn(
                 f"The checkpoint holds no tensor of the shape of {name}, which is trained outside the model, so it "
                 "starts from the script's value.",
                 RuntimeWarning,
-                stacklevel=1,
             )
 
 

@@ -64,6 +64,7 @@ class Run:
         state: The public face of `saved`, `current` and `around`.
         objective: Calls the model on a batch's inputs, for metrics and prediction. With a `loss`, it is the step's too.
         files: None without a `run_dir`, and on every process but the first.
+        inherited_tokenizer: The files of the tokenizer of the run at `start_from`, if the script gives none.
     """
 
     settings: Settings
@@ -87,6 +88,7 @@ class Run:
     stall: StallWatch
     intervals: Intervals | None = None
     pending: PendingWork | None = None
+    inherited_tokenizer: dict[str, bytes] | None = None
 
     @property
     def finished(self) -> bool:

@@ -1,10 +1,10 @@
 """Which modules `fit` puts in train mode. `from_pretrained` leaves a model in eval mode, and so may the user."""
 
-import warnings
 from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
+from stretto.errors import warn
 from stretto.integrations.adapter import is_pretrained
 from stretto.modules import dropouts, is_batch_norm, plain_name
 
@@ -34,11 +34,10 @@ def warn_of_training_in_eval_mode(model: nn.Module) -> None:
             continue
         if any(not each.training and (dropouts(each) or is_batch_norm(each)) for each in loaded.modules()):
             path = f"model.{plain_name(name)}"
-            warnings.warn(
+            warn(
                 f"{path} is trained in eval mode, as from_pretrained leaves it, so any dropout in it is off and any "
                 f"BatchNorm statistics stand still. Call {path}.train() before fit, and then eval() on the layers "
                 "that are meant to stay so.",
-                stacklevel=1,
             )
 
 

@@ -1,9 +1,10 @@
 """Begins a run from a checkpoint or an export that is not its own."""
 
 from stretto.checkpoint import Checkpoints
-from stretto.checkpoint.export import read_export
+from stretto.checkpoint.export import read_export, tokenizer_folder
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.reader import locate, open_newest
+from stretto.checkpoint.saved_folder import stored_files
 from stretto.checkpoint.store import CheckpointStore
 from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import CheckpointError
@@ -39,9 +40,12 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
             restore(run, checkpoint, policy.allow_changes, policy.reset)
     except DamagedError as error:
         raise CheckpointError(f"{argument}='{place}' is damaged: {error}. Name another checkpoint.") from None
-    if "data" not in policy.reset:
-        with place.explaining(f"The rollbacks of the run at start_from='{given}' can't be read"):
-            run.step.source.skips = channel.on_first(CheckpointStore(place.parent).history).skips
+    store = CheckpointStore(place.parent)
+    with place.explaining(f"The run at start_from='{given}' can't be read"):
+        if "data" not in policy.reset:
+            run.step.source.skips = channel.on_first(store.history).skips
+        if run.settings.tokenizer is None and (run_dir := store.run_dir) is not None:
+            run.inherited_tokenizer = channel.on_first(lambda: stored_files(tokenizer_folder(run_dir)))
     run.trouble.load_state_dict(None)  # The steps that it could go back to are the other run's.
     if run.files is not None:
         run.files.length = 0
