@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from stretto import cuda
+
 CPU = torch.device("cpu")
 _MT19937_BYTES = 625 * 4
 
@@ -85,9 +87,9 @@ class GlobalGenerators:
 
     def __init__(self, device: torch.device = CPU) -> None:
         self._torch = [torch.default_generator]
-        if device.type == "cuda":
-            torch.cuda.init()
-            self._torch.append(torch.cuda.default_generators[device.index])
+        if cuda.is_gpu(device):
+            cuda.runtime.init()
+            self._torch.append(cuda.runtime.default_generators[device.index])
         elif device.type == "mps":
             self._torch.append(torch.mps._get_default_mps_generator())
         self._numpy, self._python = _watch_numpy(), _watch_python()
@@ -212,11 +214,11 @@ def repeatable_rnn_dropout(roots: Iterable[nn.Module], device: torch.device) -> 
     """
     layers = {each for root in roots for each in root.modules() if isinstance(each, nn.RNNBase)}
     with ExitStack() as held:
-        for layer in layers if device.type == "cuda" else ():
+        for layer in layers if cuda.is_gpu(device) else ():
             held.enter_context(layer.register_forward_pre_hook(_reseed_cudnn))
         yield
 
 
 def _reseed_cudnn(layer: nn.RNNBase, _inputs: object) -> None:
     if layer.training and layer.dropout:
-        torch.cuda.set_rng_state(torch.cuda.get_rng_state())
+        cuda.runtime.set_rng_state(cuda.runtime.get_rng_state())

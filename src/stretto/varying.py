@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from stretto import cuda
 from stretto.callers import users_line
 
 _PLACES = 4096
@@ -94,7 +95,7 @@ class HostNumbers:
         for dtype, placed in self._placed.items():
             if (values := [each.value for each in placed]) != self._sent.get(dtype):
                 self._sent[dtype], places = values, self.room.places[dtype]
-                sent = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=places.is_cuda)
+                sent = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=cuda.is_gpu(places.device))
                 places[: len(values)].copy_(sent, non_blocking=True)
         return None
 

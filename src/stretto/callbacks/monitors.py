@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stretto import Callback, ConfigError, State, arguments
+from stretto import Callback, ConfigError, State, arguments, cuda
 from stretto.functional.gradients import tensor_norms
 from stretto.modules import plain_name
 from stretto.state import Logger
@@ -136,9 +136,9 @@ def _on_host() -> dict[str, int]:
 def _on_device(device: torch.device) -> dict[str, int]:
     if device.type == "mps":
         return {"allocated": torch.mps.current_allocated_memory(), "reserved": torch.mps.driver_allocated_memory()}
-    if device.type != "cuda":
+    if not cuda.is_gpu(device):
         return {}
-    stats = torch.cuda.memory_stats(device)
+    stats = cuda.runtime.memory_stats(device)
     return {
         "allocated": stats["allocated_bytes.all.current"],
         "allocated_peak": stats["allocated_bytes.all.peak"],

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from stretto import Callback, ConfigError, Event, State
+from stretto import Callback, ConfigError, Event, State, cuda
 from stretto.state import Logger
 from stretto.storage import Place
 from stretto.time import TimeLike, parse_time
@@ -125,7 +125,7 @@ class Profiler(Callback):
         self._taken = state["taken"] and state["start"] == str(self.start)
 
     def _begin(self, state: State) -> None:
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (state.device.type == "cuda")]
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda.is_gpu(state.device)]
         self._path = Place(str(self._folder / f"step{state.step + 1}-rank{state.rank}.json"))
         self._began = state.clock.periods(self.length)
         running = profile(activities=activities, acc_events=True, **self.options)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from stretto import cuda
 from stretto.errors import DataError
 
 Part = Literal["inputs", "targets"]
@@ -119,7 +120,7 @@ def compact(tensor: Tensor) -> Tensor:
 def move(node: Any, device: torch.device, copy: Callable[[Tensor], Tensor] | None = None) -> Any:
     """`node` on `device`, each tensor by `copy` if that is given. A copy to a GPU is queued, not waited for."""
     if isinstance(node, Tensor):  # Only CUDA: a queued copy to MPS may read its source after that has been freed.
-        return node.to(device, non_blocking=device.type == "cuda") if copy is None else copy(node)
+        return node.to(device, non_blocking=cuda.is_gpu(device)) if copy is None else copy(node)
     items = _parts(node)  # A PackedSequence's own `to` keeps its sizes on the host.
     if items is not None:
         return rebuild(node, {key: move(item, device, copy) for key, item in items.items()})

@@ -17,6 +17,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from stretto import cuda
 from stretto.data.feed import Feed, ListFeed
 from stretto.data.indexed import IndexedFeed
 from stretto.data.loader import Loader, loader_feed
@@ -45,7 +46,7 @@ def open_feed(
     What the source draws on `device` is seeded as its draws on the host are.
     """
     _check_source(source, name)
-    if device.type == "cuda":
+    if cuda.is_gpu(device):
         keep_garbage_from_forks()
     if isinstance(source, Stream):
         return StreamFeed(source, seed=seed, name=name, rank=rank, device=device)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
+from stretto import cuda
 from stretto.data.batch import children, describe, find, is_pair, move, rebuild
 from stretto.errors import ConfigError, DataError
 
@@ -161,7 +162,7 @@ def count_targets(targets: Tensor, ignore_index: int, class_weights: Tensor | No
     mask = targets != ignore_index
     if class_weights is None:
         return mask.sum()
-    return (class_weights.to(targets.device, non_blocking=targets.is_cuda)[targets * mask] * mask).sum()
+    return (class_weights.to(targets.device, non_blocking=cuda.is_gpu(targets.device))[targets * mask] * mask).sum()
 
 
 def _surely_lacks(targets: Tensor, value: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto import cuda
 from stretto.data.batch import compact, is_strided, move, tensors_in
 
 _NEVER_WAITS = 2**16
@@ -40,7 +41,7 @@ class Upload:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = cuda.runtime.Stream(device) if cuda.is_gpu(device) else None
         self._in_flight = InFlight()
 
     def __call__(self, batch: Any) -> Any:
@@ -50,14 +51,14 @@ class Upload:
             or (size := sum(each.nbytes for each in tensors_in(batch) if _can_pin(each))) <= _NEVER_WAITS
         ):
             return move(batch, device)
-        main = torch.cuda.current_stream(device)
+        main = cuda.runtime.current_stream(device)
         stream = self._stream if size >= _WORTH_A_STREAM else main
         self._in_flight.admit(main.record_event(), size)
 
         def copy(tensor: Tensor) -> Tensor:
             if not _can_pin(tensor):
                 return tensor.to(device, non_blocking=True)
-            with torch.cuda.stream(stream):
+            with cuda.runtime.stream(stream):
                 pinned = compact(tensor).pin_memory()  # One that is pinned stays as it is.
                 copied = pinned.to(device, non_blocking=True)
             copied.record_stream(main)  # Or its memory could go to the next batch while this step still reads it.

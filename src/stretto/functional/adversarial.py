@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stretto import DataError, arguments
+from stretto import DataError, arguments, cuda
 
 
 def adversarial_inputs(
@@ -49,7 +49,7 @@ def adversarial_inputs(
 
     if generator is not None:
         noise = torch.rand(point.shape, generator=generator, device=generator.device)
-        point = project(point + (2 * noise - 1).to(point, non_blocking=point.is_cuda) * epsilon)
+        point = project(point + (2 * noise - 1).to(point, non_blocking=cuda.is_gpu(point.device)) * epsilon)
     for _ in range(steps):
         with torch.enable_grad():
             leaf = point.detach().requires_grad_()

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stretto import cuda
+
 
 def beta(alpha: float, generator: torch.Generator | None) -> float:
     """A draw from Beta(alpha, alpha), by way of NumPy, since torch's Beta takes no generator."""
@@ -21,4 +23,4 @@ def integers(high: int, *shape: int, generator: torch.Generator | None) -> Tenso
 
 def sent(drawn: Tensor, beside: Tensor) -> Tensor:
     """`drawn` on the device of `beside`. The copy is queued, not waited for."""
-    return drawn.to(beside.device, non_blocking=beside.is_cuda)
+    return drawn.to(beside.device, non_blocking=cuda.is_gpu(beside.device))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stretto.parallel.devices import is_capturing
+from stretto import cuda
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 _CARRYING_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
@@ -54,7 +54,7 @@ def _arguments(module: nn.Module) -> tuple[str, ...]:
 
 
 def _is_in_graph() -> bool:
-    return torch.compiler.is_compiling() or is_capturing()
+    return torch.compiler.is_compiling() or cuda.is_capturing()
 
 
 class _NoCache:

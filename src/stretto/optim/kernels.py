@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from stretto import cuda
+
 Group = dict[str, Any]
 
 
@@ -101,7 +103,7 @@ _KERNELS: dict[type[Optimizer], Kernel] = {
 def kernel_for(optimizer: Optimizer, device: torch.device) -> Kernel | None:
     """The kernel of a stock optimizer, if this torch has it on `device` and it takes the arguments known here."""
     kernel = _KERNELS.get(type(optimizer))
-    if kernel is None or device.type not in ("cpu", "cuda"):
+    if kernel is None or device.type not in ("cpu", cuda.DEVICE_TYPE):
         return None
     group = optimizer.param_groups[0]
     try:
@@ -119,7 +121,7 @@ def dtypes_on(device: torch.device) -> tuple[torch.dtype, ...]:
     On the CPU, fused SGD silently skips most elements of a half-precision one. An update of a float16 one can overflow,
     and must be undoable.
     """
-    return (torch.float32, torch.bfloat16) if device.type == "cuda" else (torch.float32,)
+    return (torch.float32, torch.bfloat16) if cuda.is_gpu(device) else (torch.float32,)
 
 
 def wants_own_step(group: Group) -> bool:

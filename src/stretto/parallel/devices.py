@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stretto import cuda
 from stretto.errors import ConfigError
 
 _CHOICES = 'Use "auto", "cpu", "cuda", "cuda:N" or "mps".'
@@ -16,17 +17,17 @@ _CHOICES = 'Use "auto", "cpu", "cuda", "cuda:N" or "mps".'
 def choose_device(wanted: str | torch.device) -> torch.device:
     """The device that `wanted` names, with its index, so that it compares equal to a tensor's."""
     if wanted == "auto":
-        wanted = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        wanted = cuda.DEVICE_TYPE if cuda.runtime.is_available() else "mps" if torch.mps.is_available() else "cpu"
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError):
         raise ConfigError(f"device={wanted!r} is not a device. {_CHOICES}") from None
     if device.type == "cpu":
         return torch.device("cpu")
-    if device.type not in ("cuda", "mps"):
+    if device.type not in (cuda.DEVICE_TYPE, "mps"):
         raise ConfigError(f"device={wanted!r} is not supported. {_CHOICES}")
-    if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))  # With one, the launcher has made the choice.
+    if cuda.is_gpu(device) and device.index is None and "LOCAL_RANK" in os.environ and cuda.runtime.device_count() > 1:
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))  # With one, the launcher has made the choice.
     present = torch.get_device_module(device).device_count()
     if (device.index or 0) >= present:
         raise ConfigError(
@@ -35,12 +36,12 @@ def choose_device(wanted: str | torch.device) -> torch.device:
         )
     if device.index is not None:
         return device
-    return torch.device(device.type, torch.cuda.current_device() if device.type == "cuda" else 0)
+    return torch.device(device.type, cuda.runtime.current_device() if cuda.is_gpu(device) else 0)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
     """Make `device` the current one, for user code that says only "cuda"."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    return cuda.runtime.device(device) if cuda.is_gpu(device) else nullcontext()
 
 
 class Precision(StrEnum):
@@ -66,7 +67,7 @@ def resolve_precision(wanted: Precision | str, device: torch.device) -> Precisio
         precision = Precision(wanted.lower())
     except (ValueError, AttributeError):
         raise ConfigError(f'precision={wanted!r} is unknown. Use "fp32", "tf32", "bf16", "fp16" or "amp".') from None
-    if precision is Precision.TF32 and device.type != "cuda":
+    if precision is Precision.TF32 and not cuda.is_gpu(device):
         return Precision.FP32
     if precision is not Precision.AMP:
         return precision
@@ -100,15 +101,7 @@ def _tensor_float_32() -> Iterator[None]:
 
 
 def _has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if cuda.is_gpu(device):
+        with cuda.runtime.device(device):
+            return bool(cuda.runtime.is_bf16_supported(including_emulation=False))
     return bool(device.type == "cpu" or torch.backends.mps.is_macos_or_newer(14, 0))
-
-
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded, or a pass is to take the path that it would then."""
-    try:
-        return torch.cuda.is_current_stream_capturing()
-    except RuntimeError:  # There is no CUDA.
-        return False

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from stretto import cuda
 from stretto.errors import ConfigError
 from stretto.parallel.channel import Channel
 from stretto.parallel.failures import Failures
@@ -37,8 +38,8 @@ class Grouped(Strategy):
         super().__init__(device)
         if device.type == "mps":
             raise ConfigError('Several processes can\'t share work on MPS. Run one process, or pass device="cpu".')
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if cuda.is_gpu(device):
+            cuda.runtime.set_device(device)
         if not dist.is_initialized():
             make_default_group(device, timeout)
         self.group = device_group(device, timeout)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from stretto import cuda
 from stretto.errors import ConfigError
 from stretto.parallel.devices import on_device
 from stretto.parallel.leaving import close_at_exit
@@ -52,7 +53,7 @@ def make_default_group(device: torch.device, timeout: timedelta) -> None:
         device, timeout, lambda: _ask_for_name(store, rank, timeout) if rank else _hand_out_name(store, size, timeout)
     )
     own = dist.PrefixStore(f"stretto/{attempt}", store)  # type: ignore[attr-defined]
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = cuda.COLLECTIVES if cuda.is_gpu(device) else "gloo"
     _meet(
         device,
         timeout,

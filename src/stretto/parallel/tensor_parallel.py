@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.utils._pytree import tree_map_only
 
+from stretto import cuda
 from stretto.errors import ConfigError
 from stretto.modules import plain_name
 from stretto.parallel.gathering import splitting
@@ -186,7 +187,7 @@ class _OwnDraws:
 
 
 def generator_of(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    return cuda.runtime.default_generators[device.index] if cuda.is_gpu(device) else torch.default_generator
 
 
 def _seed(state: Tensor, stream: int) -> int:

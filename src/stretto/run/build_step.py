@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from stretto import cuda
 from stretto.access import BATCH_KEYS
 from stretto.events import IN_MICROBATCH, Event
 from stretto.objective.function import FunctionObjective
@@ -97,7 +98,7 @@ def build_step(
 
 
 def _mark_on(device: torch.device) -> torch.Event | None:
-    return torch.Event(device) if device.type == "cuda" else None
+    return torch.Event(device) if cuda.is_gpu(device) else None
 
 
 def _runner(parts: StepParts, phases: Sequence[StepPhase], update: Update, repeats: bool) -> Runner:

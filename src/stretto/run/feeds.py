@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stretto import cuda
 from stretto.checkpoint.policy import Checkpoints, unknown_best
 from stretto.data import BatchSpec, Feed, open_feed
 from stretto.data.samples import collator_of, keeping_samples
@@ -15,7 +16,7 @@ from stretto.time import Clock, TimeUnit, parse_time
 
 
 def open_share(loader: Any, name: str, seed: int, spec: BatchSpec, parallel: Strategy) -> Feed:
-    place, pin = parallel.topology, parallel.device.type == "cuda"
+    place, pin = parallel.topology, cuda.is_gpu(parallel.device)
     source = keeping_samples(loader) if spec.split == "samples" else loader
     feed = open_feed(
         source,

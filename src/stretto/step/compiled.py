@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from stretto import cuda
 from stretto.data import WeightedTargets
 from stretto.data.batch import find, own_copy, tensors_in
 from stretto.data.spec import Count
@@ -119,7 +120,7 @@ class CompiledCalls(Calls):
         self._between += ["the loss is over the whole batch"] * objective.over_batch
         self._parameters = list(saved.models.parameter_names())
         self._lazy = [each for each in (*self._parameters, *saved.models.main.buffers()) if is_lazy(each)]
-        self._own_graphs = parallel.device.type == "cuda" and not replay
+        self._own_graphs = cuda.is_gpu(parallel.device) and not replay
         self._freezes = bool(plugins.plan.writers(AFTER_INIT, "trainable"))
         self._trainable: list[bool] = []
         self._graphs: dict[object, Callable[..., Any]] = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stretto import cuda
 from stretto.errors import ConfigError
 
 
@@ -15,7 +16,7 @@ def check_compiler(device: torch.device) -> None:
     from torch._inductor import cpp_builder, exc
     from torch.utils._triton import has_triton
 
-    if device.type == "cuda" and not has_triton():
+    if cuda.is_gpu(device) and not has_triton():
         raise ConfigError(
             "compile=True needs Triton on a GPU, and it is missing or doesn't support this one. "
             "Install the Triton that goes with your torch, or pass compile=False."

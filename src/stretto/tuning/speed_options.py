@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from stretto import Precision, State, algorithms
+from stretto import Precision, State, algorithms, cuda
 from stretto.tuning.trial import listed_algorithms
 
 
@@ -41,7 +41,7 @@ OPTIONS = {
 def worth_trying(state: State, given: Mapping[str, Any]) -> list[str]:
     """The names of the options that suit this run's device and model, less those that it has already."""
     modules = list(state.model.modules())
-    on_cuda, on_cpu = state.device.type == "cuda", state.device.type == "cpu"
+    on_cuda, on_cpu = cuda.is_gpu(state.device), state.device.type == "cpu"
     in_fp32 = state.precision is Precision.FP32
     suits = {
         "replay": on_cuda,

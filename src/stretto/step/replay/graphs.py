@@ -9,6 +9,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from stretto import cuda
+
 
 class Graph(Protocol):
     def record(self, work: Callable[[], Any]) -> Any:
@@ -33,39 +35,39 @@ class Graphs:
 
 
 def graphs_on(device: torch.device) -> Graphs | None:
-    return _CudaGraphs(device) if device.type == "cuda" else None
+    return _CudaGraphs(device) if cuda.is_gpu(device) else None
 
 
 class _CudaGraphs(Graphs):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream = torch.cuda.Stream(device)
+        self._stream = cuda.runtime.Stream(device)
 
     def pool(self) -> Callable[[], Graph]:
-        handle, latest = torch.cuda.graph_pool_handle(), list[torch.cuda.CUDAGraph]()
+        handle, latest = cuda.runtime.graph_pool_handle(), list[cuda.runtime.CUDAGraph]()
         return lambda: _CudaGraph(self._stream, handle, latest)
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
         """A capture needs a stream other than the default. Autograd and cuBLAS remember which they ran on."""
-        usual = torch.cuda.current_stream(self.device)
+        usual = cuda.runtime.current_stream(self.device)
         self._stream.wait_stream(usual)
         try:
-            with torch.cuda.stream(self._stream):
+            with cuda.runtime.stream(self._stream):
                 yield
         finally:
             usual.wait_stream(self._stream)
 
 
 class _CudaGraph:
-    def __init__(self, stream: torch.cuda.Stream, pool: Any, latest: list[torch.cuda.CUDAGraph]) -> None:
+    def __init__(self, stream: cuda.runtime.Stream, pool: Any, latest: list[cuda.runtime.CUDAGraph]) -> None:
         self._stream, self._pool, self._latest = stream, pool, latest
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph = cuda.runtime.CUDAGraph()
         self.replay = self._graph.replay
 
     def record(self, work: Callable[[], Any]) -> Any:
         # Other threads may go on pinning batches and writing checkpoints.
-        capture = torch.cuda.graph(self._graph, self._pool, self._stream, capture_error_mode="thread_local")
+        capture = cuda.runtime.graph(self._graph, self._pool, self._stream, capture_error_mode="thread_local")
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
@@ -78,12 +80,12 @@ class _CudaGraph:
 @contextmanager
 def _reads_refused() -> Iterator[None]:
     """A read must raise before CUDA sees it. After a capture that CUDA itself has failed, no random draw works."""
-    earlier = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    earlier = cuda.runtime.get_sync_debug_mode()
+    cuda.runtime.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode(earlier)
+        cuda.runtime.set_sync_debug_mode(earlier)
 
 
 def as_if_capturing() -> AbstractContextManager[Any]:
