@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-cpu test-cuda lint format bench
 
 demo: .venv/.core
 	$(BIN)/stretto demo
 
+test: test-cpu test-cuda
+
 # The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
-test: .venv/.dev
+test-cpu: .venv/.dev
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/pytest -n auto --maxprocesses 8 -q
+	$(BIN)/pytest -n auto --maxprocesses 8 -q -m "not cuda"
+
+# On a real GPU if there is one, and on tests/simulator if not.
+test-cuda: .venv/.dev
+	$(BIN)/python -m compileall -q src tests
+	$(BIN)/pytest -n auto --maxprocesses 4 -q -m cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

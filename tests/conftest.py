@@ -7,6 +7,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import simulator
+from tests.gpu import IS_SIMULATED
+from tests.simulator import faults, steps
+
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)
 
@@ -14,15 +18,37 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)  # After -m and -k have made their choice.
+def pytest_collection_modifyitems(config, items):
+    """The tests marked `cuda` run only when no other test is chosen, because the simulator changes torch for good."""
+    on_gpu = [item for item in items if item.get_closest_marker("cuda")]
+    if len(on_gpu) < len(items):
+        config.hook.pytest_deselected(items=on_gpu)
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+    elif on_gpu and IS_SIMULATED:
+        simulator.install()
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk the millions of objects that the libraries have made.
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    steps.waits_are_declared = item.get_closest_marker("host_waits") is not None
     if item.get_closest_marker("compiler") and not shutil.which(os.environ.get("CXX", "g++")):
         pytest.skip("needs a C++ compiler")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with faults.refused():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    with faults.refused():  # Or a fixture's fault would fail the next test.
+        return (yield)
 
 
 @pytest.fixture

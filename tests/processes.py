@@ -8,7 +8,8 @@
     first, second = run_on(2, train, "fsdp")
 
 The processes are new for each call, but are forked from a server that has imported torch, so a call costs little.
-Arguments and results are pickled.
+Arguments and results are pickled. If the test runs on the simulated GPU, each process has one too, and a fault on it is
+that process's error. With `backend=None` the Trainer then makes a group that has NCCL's rules.
 """
 
 import faulthandler
@@ -26,6 +27,9 @@ from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+
+from tests import simulator
+from tests.simulator import faults, steps
 
 _PRELOADED = ["pytest", "torch._dynamo", "stretto.trainer", "stretto.algorithms", "stretto.parallel.sharded"]
 
@@ -67,12 +71,13 @@ def _launch(count, function, arguments, *, until_failure, timeout=120, backend="
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     store, call = _loopback_store(), pickle.dumps((function, arguments))
+    simulation = simulator.is_installed(), steps.waits_are_declared
     processes, waiting, outcomes = [], {}, {}
     try:
         for index in range(count):
             ours, theirs = context.Pipe(duplex=False)
             environment = _environment(index, count, store.port)
-            process = context.Process(target=_work, args=(call, environment, backend, theirs))
+            process = context.Process(target=_work, args=(call, environment, backend, simulation, theirs))
             process.start()
             theirs.close()
             processes.append(process)
@@ -130,18 +135,22 @@ def _show_stacks(processes):
             process.join(0.5)
 
 
-def _work(call, environment, backend, pipe):
+def _work(call, environment, backend, simulation, pipe):
     gc.freeze()  # A collection would copy every page of the parent.
     os.environ.clear()
     os.environ.update(environment)
     faulthandler.register(signal.SIGUSR1)
     multiprocessing.set_start_method(None, force=True)  # Loader workers start as they would in a script.
     torch.set_num_threads(1)
+    is_simulated, steps.waits_are_declared = simulation
     try:
+        if is_simulated:
+            simulator.install()
         if backend is not None:
             dist.init_process_group(backend)
         function, arguments = pickle.loads(call)
-        answer = pickle.dumps(function(*arguments))
+        with faults.refused():
+            answer = pickle.dumps(function(*arguments))
     except BaseException as error:
         answer = _pickled(error)
     pipe.send_bytes(answer)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stretto import Chain, ConfigError, DataError, Event
+from stretto import Chain, ConfigError, DataError, Event, cuda
 from stretto.algorithms import (
     ColOut,
     CutMix,
@@ -28,6 +28,7 @@ from stretto.functional import (
     truncate_sequences,
 )
 from stretto.testing import check_algorithm
+from tests.gpu import GPU
 from tests.loop.test_cuda import ForbidWaiting
 from tests.objective.test_hugging_face import build, encoded
 from tests.processes import rank, run_on
@@ -307,8 +308,8 @@ def test_on_cuda_nothing_waits_and_the_losses_are_the_cpus(data):
 
     guard = ForbidWaiting(10)
     try:
-        found = losses("cuda", guard)
+        found = losses(GPU, guard)
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        cuda.runtime.set_sync_debug_mode("default")
     assert guard.guarded == 6
     torch.testing.assert_close(found, losses("cpu"), atol=0.05, rtol=0)

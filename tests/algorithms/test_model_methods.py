@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from stretto import ConfigError
+from stretto import ConfigError, cuda
 from stretto.algorithms import (
     ActivationCheckpointing,
     BlurPool,
@@ -17,6 +17,7 @@ from stretto.algorithms import (
     StochasticDepth,
 )
 from stretto.testing import check_algorithm
+from tests.gpu import GPU
 from tests.networks import ResNet, SmallCNN, image_batches, images, seeded
 from tests.processes import run_on
 from tests.support import assert_same_bits, make_trainer
@@ -129,15 +130,15 @@ def test_they_train_under_ddp_and_fsdp():
 def test_on_a_gpu_the_gradients_are_the_cpus_and_a_pass_never_waits_for_the_device():
     host = seeded(ResNet).double()
     trainer_of(host, methods())
-    device, batch = copy.deepcopy(host).cuda(), images().double().cuda()
+    device, batch = copy.deepcopy(host).to(GPU), images().double().to(GPU)
     for model, inputs in ((host, batch.cpu()), (device, batch)):
         model.eval()(inputs).square().mean().backward()
     torch.testing.assert_close(*([p.grad.cpu() for p in model.parameters()] for model in (host, device)))
-    torch.cuda.set_sync_debug_mode("error")
+    cuda.runtime.set_sync_debug_mode("error")
     try:
         device.train()(batch).square().mean().backward()
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        cuda.runtime.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from stretto import Loader
+from stretto import Loader, cuda
 from stretto.algorithms import EMA, SAM, SWA, GradientClipping, LayerFreezing, WeightClipping
 from stretto.callbacks import EarlyStopping, GradientMonitor, MemoryMonitor, SpeedMonitor
+from tests.gpu import GPU
 from tests.loop.test_cuda import ForbidWaiting
 from tests.processes import run_on
 from tests.step.test_host_reads import reads_of
@@ -92,7 +93,7 @@ def test_no_value_is_read_between_log_flushes(recipe):
 def test_cuda_agrees_with_the_cpu_across_a_resume(recipe, tmp_path):
     train(recipe, tmp_path / "cpu")
     for duration in ("5ba", "8ba"):
-        train(recipe, tmp_path / "cuda", duration, device="cuda")
+        train(recipe, tmp_path / "cuda", duration, device=GPU)
     torch.testing.assert_close(results(tmp_path / "cuda"), results(tmp_path / "cpu"), rtol=1e-3, atol=1e-5)
 
 
@@ -103,8 +104,8 @@ def test_cuda_is_never_waited_for(recipe):
     arguments = {"algorithms": RECIPES[recipe](), "callbacks": [guard, *monitors()], "audit": "off"}
     try:
         make_trainer(
-            mlp(batch_norm=True, dropout=0.1), device="cuda", precision="fp16", max_duration="10ba", **arguments
+            mlp(batch_norm=True, dropout=0.1), device=GPU, precision="fp16", max_duration="10ba", **arguments
         ).fit()
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        cuda.runtime.set_sync_debug_mode("default")
     assert guard.guarded == 6

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from stretto import BatchSpec, ConfigError, LossScaleOptions, Phase, Trainer
 from stretto.algorithms import GradientClipping
 from stretto.callbacks import GradientMonitor, MemoryMonitor, SpeedMonitor
+from tests.gpu import GPU
 from tests.support import Watch, batches, make_trainer, metrics_lines, mlp
 
 
@@ -132,4 +133,4 @@ def test_host_memory_shows_what_is_allocated(tmp_path):
 
 @pytest.mark.cuda
 def test_device_memory_shows_what_is_allocated(tmp_path):
-    assert growth(tmp_path, "allocated", "cuda") == pytest.approx(1, abs=0.05)
+    assert growth(tmp_path, "allocated", GPU) == pytest.approx(1, abs=0.05)

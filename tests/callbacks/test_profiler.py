@@ -6,6 +6,7 @@ import torch
 from stretto import ConfigError
 from stretto.algorithms import SAM
 from stretto.callbacks import Profiler
+from tests.gpu import GPU
 from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp
 
 STEP = [
@@ -68,7 +69,7 @@ def test_bad_arguments_are_refused(tmp_path):
 
 @pytest.mark.cuda
 def test_a_cuda_trace_holds_kernels(tmp_path):
-    make_trainer(callbacks=Profiler(tmp_path, start="1ba"), device="cuda").fit()
+    make_trainer(callbacks=Profiler(tmp_path, start="1ba"), device=GPU).fit()
     assert spans(tmp_path / "step2-rank0.json", "kernel")
 
 

@@ -23,6 +23,7 @@ from stretto.storage import Place
 from tests.checkpoint.runs import after_step, flip, folder, signed
 from tests.checkpoint.test_durability import Disk
 from tests.checkpoint.test_remote import remote, s3  # noqa: F401 (fixtures)
+from tests.gpu import each_device
 from tests.processes import run_on
 from tests.support import Do, assert_same_bits, make_trainer, samples, weights
 
@@ -100,7 +101,7 @@ def written(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 @pytest.mark.parametrize("average", [False, True])
 def test_the_base_is_written_once_across_saves_and_resumes(tmp_path, written, average, device):
     def options():
@@ -150,7 +151,7 @@ def test_a_small_frozen_share_stays_in_the_checkpoint(tmp_path):
     assert not shared(tmp_path)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 def test_a_frozen_tensor_that_changes_is_written_again_alone(tmp_path, device):
     fitted(tmp_path, algorithms=[nudge_after(3)], device=device)
     for step in (2, 4, 6):

@@ -9,6 +9,7 @@ from stretto.data import loader as loader_module
 from stretto.data.loader import Loader
 from stretto.errors import ConfigError
 from tests.data.sources import started
+from tests.gpu import GPU
 
 
 def pairs(count=10):
@@ -105,7 +106,7 @@ def test_bad_arguments_are_refused(arguments, message):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", GPU])
 def test_host_tensors_are_pinned_and_device_tensors_stay_where_they_are(device):
     (batch,) = started(Loader(TensorDataset(torch.arange(4, device=device)), 3), pin_memory=True).draw()
     assert (batch.tolist(), batch.device.type, batch.is_pinned()) == ([0, 1, 2], device, device == "cpu")

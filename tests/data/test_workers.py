@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from stretto.data.loader import Loader
 from tests.data.sources import Noisy, draws, epochs, feed_of, global_state, rest, resumed, run, started, take
+from tests.gpu import GPU, each_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -237,11 +238,11 @@ def with_shared_positions(samples):
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 @pytest.mark.parametrize("dataset", [range(2), Counting()], ids=["indexed", "streamed"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 def test_an_expanded_tensor_can_be_pinned(dataset, device, monkeypatch):
     monkeypatch.setattr("stretto.data.sources.can_pin", lambda: True)
     feed = started(DataLoader(dataset, 2, num_workers=1, collate_fn=with_shared_positions), pin_memory=True)
     batch = feed.draw()
     feed.close()
     assert batch.tolist() == [[0, 1, 2]] * 2
-    assert batch.is_pinned() if device == "cuda" else batch.is_contiguous()
+    assert batch.is_pinned() if device == GPU else batch.is_contiguous()

@@ -6,6 +6,7 @@ from stretto import Access, Event
 from stretto.algorithms import ActivationCheckpointing
 from stretto.cli.gpt import GPT
 from stretto.functional import apply_activation_checkpointing, apply_stochastic_depth
+from tests.gpu import each_device
 from tests.networks import BasicBlock, ResNet, SmallCNN, image_batches, images, seeded
 from tests.support import Do, assert_same_bits, make_trainer
 
@@ -27,7 +28,7 @@ def one_pass(model, device="cpu"):
     return ([p.grad for p in model.parameters()], list(model.buffers()), torch.rand(1, device=device)), sum(kept)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 @pytest.mark.parametrize("kind", [SmallCNN, ResNet, spectral])
 def test_less_is_kept_and_gradients_buffers_and_random_numbers_are_the_same(kind, device):
     plain, lean = seeded(kind), seeded(kind)

@@ -5,21 +5,21 @@ import torch
 from torch.nn import functional as F
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
-from stretto import Access, Callback, Event, LossScaleOptions
+from stretto import Access, Callback, Event, LossScaleOptions, cuda
 from stretto.algorithms import GradientClipping
 from stretto.optim.kernels import kernel_for
 from stretto.schedules import Cosine
+from tests.gpu import GPU
 from tests.optim.reference import by_hand, everything, with_bad_batch
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:grad_accum", "ignore:Discarded step")]
 
-DEVICE = "cuda"
 FUSED = {"Adam": partial(Adam, amsgrad=True), "AdamW": AdamW, "SGD": partial(SGD, momentum=0.9), "Adagrad": Adagrad}
 KINDS = FUSED | {"RMSprop": RMSprop, "dampened": partial(SGD, momentum=0.9, dampening=0.5)}
 FIXED_SCALE = LossScaleOptions(initial=64, minimum=64, maximum=64)
 each_precision = pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-on_cuda = partial(make_trainer, device=DEVICE)
+on_cuda = partial(make_trainer, device=GPU)
 
 
 class ForbidWaiting(Callback):
@@ -31,18 +31,18 @@ class ForbidWaiting(Callback):
     def batch_end(self, state, logger):
         guard = 4 <= state.step < self.steps
         self.guarded += guard
-        torch.cuda.set_sync_debug_mode("error" if guard else "default")
+        cuda.runtime.set_sync_debug_mode("error" if guard else "default")
 
 
 @pytest.fixture
 def forbid_waiting():
     yield ForbidWaiting(10)
-    torch.cuda.set_sync_debug_mode("default")
+    cuda.runtime.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_training_agrees_with_a_hand_written_loop_and_the_optimizer_still_steps(name):
-    model, twin = mlp(), mlp().to(DEVICE)
+    model, twin = mlp(), mlp().to(GPU)
     ours, theirs = (KINDS[name](each.parameters(), lr=0.003) for each in (model, twin))  # Before the model moves.
     on_cuda(model, optimizers=ours, max_duration="3ep").fit()
     by_hand(model, ours, batches(1))
@@ -51,7 +51,7 @@ def test_training_agrees_with_a_hand_written_loop_and_the_optimizer_still_steps(
 
 
 def test_an_optimizer_left_alone_is_bit_identical_to_a_hand_written_loop():
-    model, twin = (mlp(dropout=0.3, batch_norm=True).to(DEVICE) for _ in range(2))
+    model, twin = (mlp(dropout=0.3, batch_norm=True).to(GPU) for _ in range(2))
     ours, theirs = (AdamW(each.parameters(), lr=0.01, fused=False) for each in (model, twin))
     on_cuda(model, optimizers=ours, max_duration="3ep", algorithms=GradientClipping(0.5), seed=7).fit()
     torch.manual_seed(7)
@@ -76,13 +76,13 @@ def test_a_nan_batch_leaves_no_trace(name, position, precision):
 
 @pytest.mark.parametrize("fused", [None, False])
 def test_the_scale_follows_grad_scaler_through_real_overflows(fused):
-    model, twin, data = mlp(), mlp().to(DEVICE), batches(40)
+    model, twin, data = mlp(), mlp().to(GPU), batches(40)
     ours, theirs = (SGD(each.parameters(), lr=0.05, momentum=0.9, fused=fused) for each in (model, twin))
     scales = Watch(Event.AFTER_STEP, lambda state: state.scaler.scale)
     options = LossScaleOptions(initial=2**21, growth_interval=3)
     trainer = on_cuda(model, optimizers=ours, train_dataloader=data, precision="fp16", scaler=options, callbacks=scales)
     trainer.fit()
-    scaler = torch.amp.GradScaler(DEVICE, init_scale=2**21, growth_interval=3)
+    scaler = torch.amp.GradScaler(GPU, init_scale=2**21, growth_interval=3)
     assert scales.seen == by_hand(twin, theirs, data, precision="fp16", scaler=scaler)
     assert min(trainer.state.scaler.backoffs, trainer.state.scaler.growths) >= 5
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-3)
@@ -114,7 +114,7 @@ def test_the_guard_catches_a_planted_wait(forbid_waiting):
 def test_steady_steps_never_wait_for_the_device(name, precision, forbid_waiting, tmp_path):
     model = mlp(batch_norm=True, dropout=0.1)
     optimizer = FUSED[name](model.parameters(), lr=0.01)
-    if name == "Adagrad" and kernel_for(optimizer, torch.device(DEVICE)) is None:
+    if name == "Adagrad" and kernel_for(optimizer, torch.device(GPU)) is None:
         pytest.skip("this torch has no fused Adagrad on CUDA")
     on_cuda(
         model,
@@ -144,7 +144,7 @@ def test_terms_counted_on_the_device_weigh_microbatches_without_a_wait(loss, pre
     def ignore_five(state):  # All of the first microbatch, and one target of the second.
         state.targets = state.targets.masked_fill(torch.arange(8, device=state.device) < 5, -100)
 
-    model, twin = mlp(), mlp().to(DEVICE)
+    model, twin = mlp(), mlp().to(GPU)
     on_cuda(
         model,
         loss=loss,

@@ -19,11 +19,10 @@ from stretto.data.upload import InFlight
 from stretto.data.workers import keep_garbage_from_forks
 from stretto.functional.averaging import _spread
 from stretto.seeding import repeatable_rnn_dropout
+from tests.gpu import GPU, each_device
 from tests.parallel.workloads import fitted, sgd
 from tests.processes import run_on
 from tests.support import Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp
-
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
 
 def stop_at_three():
@@ -60,9 +59,9 @@ def test_workers_outlive_a_dropped_trainer():
     data = TensorDataset(torch.randn(128, 8192), torch.zeros(128, dtype=torch.long))
     gc.disable()
     try:
-        make_trainer(nn.Linear(8192, 3), train_dataloader=Loader(data, 64), device="cuda").fit()
+        make_trainer(nn.Linear(8192, 3), train_dataloader=Loader(data, 64), device=GPU).fit()
         workers = Loader(TensorDataset(*batches()[0]), 4, num_workers=1, transform=collecting)
-        assert make_trainer(train_dataloader=workers, device="cuda").fit().batch == 2
+        assert make_trainer(train_dataloader=workers, device=GPU).fit().batch == 2
     finally:
         gc.enable()
 
@@ -144,7 +143,7 @@ def test_an_averages_share_is_spread_in_each_tensors_layout():
 @pytest.mark.cuda
 def test_an_average_is_not_moved_one_tensor_at_a_time():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        make_trainer(algorithms=EMA(0.9), device="cuda").fit()
+        make_trainer(algorithms=EMA(0.9), device=GPU).fit()
     operations = {each.key for each in profile.key_averages()}
     assert "aten::_foreach_lerp_" in operations
     assert "aten::lerp_" not in operations

@@ -5,6 +5,7 @@ import torch
 
 from stretto import Event
 from stretto.parallel import Precision, autocast
+from tests.gpu import each_device
 from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp
 
 MATMUL = torch.backends.cuda.matmul
@@ -14,7 +15,7 @@ def switches():
     return MATMUL.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision, torch.backends.cudnn.allow_tf32
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 def test_it_is_on_in_every_pass_and_nowhere_else(device, monkeypatch):
     monkeypatch.setattr("stretto.trainer.resolve_precision", lambda name, device: Precision(name))  # As on CUDA.
     model, seen, before = mlp(), set(), switches()

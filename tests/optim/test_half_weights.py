@@ -10,6 +10,7 @@ from stretto.models import whole_weights
 from stretto.optim import half_weights, kernels
 from stretto.optim.fused import FusedStep
 from stretto.schedules import Cosine
+from tests.gpu import DEVICES
 from tests.processes import outcomes_on
 from tests.replay.stand_in import install
 from tests.support import Do, assert_same_bits, batches, make_trainer, mlp
@@ -110,7 +111,7 @@ def test_frozen_half_weights_get_no_warning(dtype):
     assert said_by(make_trainer(model, optimizers=AdamW(model.parameters(), lr=2e-5), precision="bf16")) == []
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=DEVICES)
 def fusing_bf16(request, monkeypatch):
     """A device on which bf16 weights take the fused path. The CPU's Adam kernel is sound."""
     if request.param == "cpu":

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from stretto import cuda
 from stretto.device_queue import DeviceQueue
 from stretto.errors import CheckpointError, ConfigError, StateAccessError
 from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.scaler import LossScaleOptions, LossScaler, LossScaleState
+from tests.gpu import DEVICES, GPU
 
 INF, NAN = math.inf, math.nan
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 class Calls(TorchFunctionMode):
@@ -301,8 +302,8 @@ def test_the_trainers_scaler_cannot_be_driven_by_hand():
 
 @pytest.mark.cuda
 def test_a_replayed_cuda_graph_sees_each_new_scale_and_reports_each_overflow():
-    weight = torch.ones(3, device="cuda", dtype=torch.float16, requires_grad=True)
-    factor = torch.ones(1, device="cuda")
+    weight = torch.ones(3, device=GPU, dtype=torch.float16, requires_grad=True)
+    factor = torch.ones(1, device=GPU)
     scaler = LossScaler(factor, 2, LossScaleOptions(initial=2**17, growth_interval=2))
 
     def backward_and_screen():
@@ -310,11 +311,11 @@ def test_a_replayed_cuda_graph_sees_each_new_scale_and_reports_each_overflow():
         scaler.record_screens([gradient, None])
         return gradient
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    stream, graph = cuda.runtime.Stream(), cuda.runtime.CUDAGraph()
+    stream.wait_stream(cuda.runtime.current_stream())
+    with cuda.runtime.stream(stream):
         backward_and_screen()
-    with torch.cuda.graph(graph, stream=stream):
+    with cuda.runtime.graph(graph, stream=stream):
         gradient = backward_and_screen()
 
     seen = []

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stretto import Event, Loader, LossScaleOptions
+from stretto import Event, Loader, LossScaleOptions, cuda
 from stretto.algorithms import GradientClipping
+from tests.gpu import GPU, each_device
 from tests.parallel.workloads import (
     Tagger,
     assert_close,
@@ -22,7 +23,6 @@ from tests.parallel.workloads import (
 from tests.processes import run_on
 from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp
 
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
 
@@ -67,7 +67,7 @@ def assert_right(results, backend, parallel):
 def test_a_world_of_one_trains_resumes_evaluates_and_predicts(parallel, device, tmp_path):
     run_on(1, even_alone, train, parallel, device, tmp_path, "2ba", backend=None)
     results = run_on(1, even_alone, train, parallel, device, tmp_path, backend=None)
-    assert_right(results, "nccl" if device == "cuda" else "gloo", parallel)
+    assert_right(results, cuda.COLLECTIVES if device == GPU else "gloo", parallel)
 
 
 @each_strategy
@@ -92,9 +92,9 @@ def test_a_world_of_one_discards_a_bad_step(parallel, device):
 
 
 def train_without_waiting(parallel):
-    guard = Watch(Event.BATCH_END, lambda state: torch.cuda.set_sync_debug_mode(2 * (4 <= state.step < 10)))
+    guard = Watch(Event.BATCH_END, lambda state: cuda.runtime.set_sync_debug_mode(2 * (4 <= state.step < 10)))
     arguments = {"train_dataloader": batches(10), "algorithms": GradientClipping(1.0), "callbacks": guard}
-    return make_trainer(mlp(batch_norm=True), device="cuda", parallel=parallel, **arguments).fit().batch.value
+    return make_trainer(mlp(batch_norm=True), device=GPU, parallel=parallel, **arguments).fit().batch.value
 
 
 @pytest.mark.cuda
@@ -105,15 +105,15 @@ def test_no_step_waits_for_the_device(parallel):
 
 @pytest.mark.cuda
 def test_two_processes_share_one_gpu_over_gloo():
-    assert_right(run_on(2, train, "ddp", "cuda:0"), "gloo", "ddp")
+    assert_right(run_on(2, train, "ddp", f"{GPU}:0"), "gloo", "ddp")
 
 
 @pytest.mark.cuda
 @two_gpus
 @each_strategy
 def test_two_gpus_give_the_weights_of_one_process_across_a_resume(parallel, tmp_path):
-    run_on(2, train, parallel, "cuda", tmp_path, "2ba", backend=None)
-    assert_right(run_on(2, train, parallel, "cuda", tmp_path, backend=None), "nccl", parallel)
+    run_on(2, train, parallel, GPU, tmp_path, "2ba", backend=None)
+    assert_right(run_on(2, train, parallel, GPU, tmp_path, backend=None), cuda.COLLECTIVES, parallel)
 
 
 def train_with_a_buffer_on_the_host(device):
@@ -133,8 +133,8 @@ def test_a_buffer_on_the_host_is_shared_too(device):
 @two_gpus
 def test_the_chosen_gpu_is_the_current_one_during_set_up():
     seen = []
-    make_trainer(device="cuda:1", callbacks=Watch(Event.INIT, lambda state: seen.append(torch.cuda.current_device())))
-    assert (seen, torch.cuda.current_device()) == ([1], 0)
+    make_trainer(device="cuda:1", callbacks=Watch(Event.INIT, lambda state: seen.append(cuda.runtime.current_device())))
+    assert (seen, cuda.runtime.current_device()) == ([1], 0)
 
 
 def waits_in_two_steps(grad_accum):
@@ -149,7 +149,7 @@ def test_under_fsdp_the_host_waits_after_each_pass_of_a_split_step(grad_accum, w
 
 
 def train_six_times():
-    return [train("fsdp", "cuda")[0] for _ in range(6)]
+    return [train("fsdp", GPU)[0] for _ in range(6)]
 
 
 @pytest.mark.cuda

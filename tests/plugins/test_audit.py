@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 
 from stretto import Access, Algorithm, Event, Loader, StateAccessError, checksums
 from stretto.checksums import checksum
+from tests.gpu import GPU, each_device
 from tests.step.test_host_reads import reads_of
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp, samples
 
@@ -119,7 +120,7 @@ def test_a_change_inside_the_transform_is_caught(function):
 
 
 @pytest.mark.filterwarnings("ignore:grad_accum", "ignore:Discarded step")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_reading_everything_raises_no_alarm_and_changes_nothing(precision, device):
     def look(state):
@@ -143,7 +144,7 @@ class Tagged(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 @pytest.mark.parametrize(
     "shape",
     [
@@ -166,7 +167,7 @@ def test_a_checksum_changes_only_with_the_contents(shape, device):
     assert checksum(tensor) != before
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 def test_the_device_checksum_sees_one_bit_and_a_permutation(device):
     values = torch.randn(1000, generator=torch.Generator().manual_seed(0)).to(device)
     nudged = values.clone()
@@ -191,7 +192,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(checksums, "_CHUNK_BYTES", 16)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_checksum_covers_every_chunk_and_their_order(layout, device, small_chunks):
     tensor = LAYOUTS[layout](torch.arange(1.0, 25, device=device).reshape(2, 3, 4))
@@ -232,7 +233,7 @@ class Allocations(TorchDispatchMode):
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_large_tensor_needs_only_small_temporaries(layout):
-    tensor = LAYOUTS[layout](torch.ones(4, 2048, 2048, device="cuda"))
+    tensor = LAYOUTS[layout](torch.ones(4, 2048, 2048, device=GPU))
     with Allocations() as allocations:
         checksum(tensor)
     assert 0 < allocations.peak < 30 * 2**20
@@ -241,7 +242,7 @@ def test_a_large_tensor_needs_only_small_temporaries(layout):
 @pytest.mark.cuda
 def test_the_audit_reads_the_device_once_before_a_call_and_once_after_it():
     def reads(audit):
-        arguments = {"callbacks": Watch(Event.BEFORE_STEP, lambda state: None), "device": "cuda", "audit": audit}
+        arguments = {"callbacks": Watch(Event.BEFORE_STEP, lambda state: None), "device": GPU, "audit": audit}
         return Counter(reads_of(mlp(batch_norm=True), **arguments))
 
     extra = reads("first") - reads("off")

@@ -2,10 +2,11 @@ from collections import Counter
 
 import pytest
 
+from tests.gpu import DEVICES
 from tests.replay.stand_in import install
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     """Real graphs on a GPU, and their stand-in on the CPU."""
     if request.param == "cpu":

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from stretto import Checkpoints, Loader
+from tests.gpu import GPU
 from tests.resume.workload import (
     SOURCES,
     STEPS,
@@ -125,12 +126,12 @@ def test_resuming_late_in_a_million_samples_reads_none_that_it_skips(tmp_path, k
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_cuda_run_resumes_exactly(tmp_path, precision):
     assert_resumes_at_every_step(
-        tmp_path, lambda run_dir, stop: make_run(run_dir, stop, device="cuda", precision=precision)
+        tmp_path, lambda run_dir, stop: make_run(run_dir, stop, device=GPU, precision=precision)
     )
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+@pytest.mark.parametrize(("first", "second"), [(GPU, "cpu"), ("cpu", GPU)])
 def test_a_run_moves_between_devices(tmp_path, first, second):
     def fitted(run_dir, stop, device):  # No dropout, which draws differently on each.
         trainer = make_run(run_dir, stop, model=mlp(), device=device, precision="fp32")

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from stretto import Event
+from stretto import Event, cuda
+from tests.gpu import GPU, each_device
 from tests.resume.workload import Jitter, assert_resumes_at_every_step, logged, make_run
 from tests.support import Watch, assert_same_bits, make_trainer, mlp
 
@@ -54,7 +55,7 @@ class JitterEachMicrobatch(Jitter):
         super().apply(event, state, logger)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_device
 def test_failed_attempts_leave_no_trace_in_buffers_randomness_batches_or_plugins(device):
     def fitted(grad_accum):
         limited(model := mlp(dropout=0.2, batch_norm=True), most=4)
@@ -104,9 +105,9 @@ def test_nothing_else_is_retried(grad_accum, message):
 def test_a_real_shortage_on_the_device_is_survived():
     def hoard(module, inputs, outputs):
         if len(outputs) > 2:
-            torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device="cuda")
+            torch.empty(2 * cuda.runtime.mem_get_info()[1], dtype=torch.uint8, device=GPU)
 
     (model := nn.Linear(1, 1, bias=False)).weight.data.fill_(1)
     model.register_forward_hook(hoard)
-    (trainer := line_of(model, device="cuda")).fit()
+    (trainer := line_of(model, device=GPU)).fit()
     assert (trainer.state.grad_accum, model.weight.item()) == (4, -3.5)

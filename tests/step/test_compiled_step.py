@@ -10,16 +10,16 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 from torch.utils.data import TensorDataset
 
-from stretto import Access, ConfigError, Event, Loader, LossScaleOptions, Mean
+from stretto import Access, ConfigError, Event, Loader, LossScaleOptions, Mean, cuda
 from stretto.algorithms import GradientClipping, HyperparameterSchedule, MixUp
 from stretto.schedules import Cosine, Linear
 from stretto.step import compiled as compiling
 from stretto.step import dynamo
+from tests.gpu import DEVICES, GPU
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")
 WHOLE = "Compiled: forward, loss and backward"
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.fixture
@@ -278,7 +278,7 @@ def test_a_compiled_run_resumes_to_the_same_bits(device, tmp_path):
 @pytest.mark.parametrize("split", [False, True])
 def test_a_steady_compiled_step_is_replayed_and_never_waits_for_the_gpu(split, grad_accum):
     def guard(state):
-        torch.cuda.set_sync_debug_mode("error" if 4 <= state.step < 11 else "default")
+        cuda.runtime.set_sync_debug_mode("error" if 4 <= state.step < 11 else "default")
 
     skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     losses = Watch(Event.BATCH_END, lambda state: (state.loss, state.outputs))
@@ -293,10 +293,10 @@ def test_a_steady_compiled_step_is_replayed_and_never_waits_for_the_gpu(split, g
             callbacks=[Watch(Event.BATCH_END, guard), losses, *[Watch(Event.BEFORE_STEP, id)] * split],
             log_interval="1ep",
             audit="off",
-            device="cuda",
+            device=GPU,
         )
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        cuda.runtime.set_sync_debug_mode("default")
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
     torch.testing.assert_close(losses.seen[12:], losses.seen[:12], rtol=0, atol=3e-2)  # No replay overwrote them.
 
