@@ -100,9 +100,9 @@ def serving(answer):
 
 @pytest.mark.parametrize("status", [404, 403, 503])
 def test_over_http_only_not_found_means_absent(status):
-    with serving(lambda request: request.send_error(status)) as url:
-        with nullcontext() if status == 404 else pytest.raises(OSError, match=str(status)):
-            assert not Place.of(f"{url}/file", "").is_file()
+    outcome = nullcontext() if status == 404 else pytest.raises(OSError, match=str(status))
+    with serving(lambda request: request.send_error(status)) as url, outcome:
+        assert not Place.of(f"{url}/file", "").is_file()
 
 
 @pytest.mark.parametrize("query", ["", "?X-Amz-Credential=id/2027/s3/&X-Amz-Signature=a%2Bb/"])

@@ -30,6 +30,10 @@ def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+def is_read_only(error: OSError) -> bool:
+    return isinstance(error, PermissionError) or error.errno == errno.EROFS
+
+
 @dataclass(frozen=True)
 class SizedChunks:
     """A file's contents and their length in bytes, by which an upload chooses the size of its parts."""
@@ -119,7 +123,7 @@ class Place:
         return None if (details := self._details()) is None else _stamp(details)
 
     def stamps(self) -> dict[str, object]:
-        """The same for each entry of a remote folder, by name, from one request."""
+        """The `stamp` of each entry of a remote folder, by name, from one request."""
         return {name: _stamp(details) for name, details in self._entries().items()}
 
     def followed(self) -> Self:

@@ -11,5 +11,5 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
-    """The same for a message, which keeps its line breaks and tabs."""
+    """Like `printable`, but line breaks and tabs are kept."""
     return re.sub(r"[^\n\t]+", lambda match: printable(match[0]), text)

@@ -1,5 +1,6 @@
 """What else an export's folder holds: the tokenizer, the user's files, and nothing of an earlier export."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import transformers as hf
 
 from stretto import CheckpointError, Checkpoints, ConfigError, Trainer
 from stretto.checkpoint.saved_folder import RECORD
+from stretto.storage import Place
 from tests.cli.conftest import command  # noqa: F401
 from tests.hugging_face.test_adapters import adapted
 from tests.hugging_face.test_export_options import contents, export_both_ways, fitted
@@ -119,6 +121,21 @@ def test_a_branch_takes_the_tokenizer_of_its_parent(command, tmp_path):  # noqa:
     shutil.rmtree("parent")
     folder = export_both_ways(command, branch, tmp_path)
     assert hf.AutoTokenizer.from_pretrained(folder)("a b c").input_ids == [2, 3, 4]
+
+
+def test_a_finished_run_in_a_read_only_folder_exports_with_the_scripts_tokenizer(monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    fitted(build("causal"), "causal")
+    with monkeypatch.context() as patch:
+        patch.setattr(Place, "drafted", refuse)
+        with pytest.warns(UserWarning, match="is read-only"):
+            trainer = fitted(build("causal"), "causal", tokenizer=tokenizer())
+        with pytest.raises(CheckpointError, match="can't be stored"):
+            fitted(build("causal"), "causal", tokenizer=tokenizer(), max_duration="3ep")
+    trainer.export("out")
+    assert hf.AutoTokenizer.from_pretrained("out")("a b c").input_ids == [2, 3, 4]
 
 
 def test_a_remote_run_stores_a_processor(command, tmp_path):  # noqa: F811

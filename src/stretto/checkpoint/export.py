@@ -114,9 +114,9 @@ def _write_file(path: Path, tensors: dict[str, Tensor], others: dict[str, Any]) 
 
 
 def exportable_weights(checkpoint: Checkpoint, module: str | None = None) -> Any:
-    """Its evaluation weights, or those of one submodule.
+    """The checkpoint's evaluation weights, or those of one submodule.
 
-    Of those saved without a check, infinities are taken for masks, and NaNs are refused.
+    If the run did not check them when it saved, a NaN is refused here. Infinities pass, because masks hold them.
     """
     weights = checkpoint.read(checkpoint.evaluation_part)
     weights = _of_module(weights, plain_name(module)) if module else weights
@@ -158,7 +158,7 @@ def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterabl
 
 
 def _other_values(file: Path, tensors: dict[str, Any]) -> Any:
-    """The tensors that they are made of are taken out of `tensors`."""
+    """The file's sparse tensors and extra state. The dense tensors that they are made of are taken out of `tensors`."""
     with safe_open(file, framework="pt") as opened:
         text = (opened.metadata() or {}).get(_OTHER_VALUES, "{}")
     try:

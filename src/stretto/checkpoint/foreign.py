@@ -16,7 +16,7 @@ _NAMES = {
     "torchtitan": r"step-[0-9]+",
 }
 _FOLDERS = re.compile(r"checkpoints?|lightning_logs|version_[0-9]+")
-"""Those that the trainers put between the folder that they are given and their checkpoints."""
+"""The subfolders in which those trainers keep their checkpoints."""
 
 
 def refuse_foreign_checkpoints(run_dir: Place) -> None:

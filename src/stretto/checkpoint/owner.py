@@ -28,7 +28,7 @@ SettingsCheck = Callable[[Mapping[str, Any]], None]
 
 @dataclass(frozen=True)
 class _Claim:
-    """The stamp tells it from a claim of the same name in a folder that was deleted and begun again."""
+    """A file in `owner/`. A folder that is deleted and begun again reuses the names, so the stamp is compared too."""
 
     name: str
     stamp: object
@@ -100,7 +100,7 @@ class Owner:
         self.confirm_cheaply()
 
     def confirm_cheaply(self) -> None:
-        """The same with no request to a remote store: it raises if an earlier one showed the folder to be lost."""
+        """Like `confirm`, but with no request to a remote store. It goes by the answer to the last request."""
         if self._is_held and self._why_lost is not None:
             raise MovedError(self._why_lost)
         self._lock.confirm()

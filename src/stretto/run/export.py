@@ -7,7 +7,7 @@ from stretto.checkpoint.descriptions import library_models, within
 from stretto.checkpoint.export import export_model, exportable_weights, model_files_folder, tokenizer_folder
 from stretto.checkpoint.policy import no_best
 from stretto.checkpoint.saved_folder import store_files, stored_files
-from stretto.errors import ConfigError
+from stretto.errors import ConfigError, warn
 from stretto.integrations.merging import check_mergeable
 from stretto.integrations.tokenizers import tokenizer_files
 from stretto.models import whole_weights
@@ -18,7 +18,7 @@ from stretto.run.capture import trained_names
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.eval_mode import evaluation_mode
 from stretto.run.run import Run
-from stretto.storage import Place
+from stretto.storage import Place, is_read_only
 
 
 def chosen_weights(weights: Any, checkpointer: Checkpointer | None) -> Place | Literal["raw"] | None:
@@ -71,8 +71,16 @@ def store_export_files(run: Run, run_dir: Place) -> None:
         if tokenizer is not None or run.state.step == 0:
             stored[tokenizer_folder(run_dir)] = tokenizer or {}
         with run_dir.explaining(f"The files for exports can't be stored in '{run_dir}'"):
-            for folder, files in stored.items():
-                store_files(folder, files)
+            try:
+                for folder, files in stored.items():
+                    store_files(folder, files)
+            except OSError as error:
+                if not (run.finished and is_read_only(error)):  # A finished run has nothing else to write.
+                    raise
+                warn(
+                    f"The finished run in '{run_dir}' is read-only, so the script's tokenizer and model files were not "
+                    "stored. Trainer.export uses the script's, but stretto export has only those that the folder holds."
+                )
 
     run.parallel.channel.on_first(store)
 
