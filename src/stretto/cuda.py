@@ -4,6 +4,8 @@ Import the module and not its names, as in `cuda.runtime.Stream(device)`. Anothe
 events, graphs and generators can then take its place by setting the three values below.
 """
 
+from collections.abc import Callable
+
 import torch
 
 DEVICE_TYPE = "cuda"
@@ -27,3 +29,11 @@ def is_capturing() -> bool:
         return runtime.is_current_stream_capturing()
     except RuntimeError:  # There is no CUDA.
         return False
+
+
+def swap_capture_query(query: Callable[[], bool]) -> Callable[[], bool]:
+    """Make `query` answer `torch.cuda.is_current_stream_capturing()`, which libraries call. Returns the old query."""
+    names = vars(torch.cuda.graphs)
+    earlier: Callable[[], bool] = names["_cuda_isCurrentStreamCapturing"]
+    names["_cuda_isCurrentStreamCapturing"] = query
+    return earlier

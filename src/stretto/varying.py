@@ -26,13 +26,13 @@ _in_force: ContextVar["HostNumbers | None"] = ContextVar("host numbers", default
 def varying(read: Callable[[], float]) -> float:
     """What `read` returns. In a step that is being recorded it is a stand-in, and each replay calls `read` again."""
     numbers = _in_force.get()
-    return read() if numbers is None else cast(float, numbers.derive(read))
+    return read() if numbers is None else cast(float, numbers.derive(numbers.noted(read)))
 
 
-def depend_on(read: Callable[[], object], what: str) -> None:
-    """A step that is being recorded holds only while `read` returns what it does now."""
-    if (numbers := _in_force.get()) is not None:
-        numbers.require(read, what)
+def depend_on(read: Callable[[], Any], what: str) -> Any:
+    """What `read` returns. A step that is being recorded holds only while it returns the same."""
+    numbers = _in_force.get()
+    return read() if numbers is None else numbers.require(numbers.noted(read), what)
 
 
 def plain(value: Any) -> Any:
@@ -50,10 +50,18 @@ class Room:
 
 
 class HostNumbers:
-    """The host's arithmetic in one recording."""
+    """The host's arithmetic in one recording.
 
-    def __init__(self, room: Room) -> None:
-        self.room = room
+    Args:
+        earlier: The `inputs` of an earlier recording. This one gets them in place of the present numbers.
+
+    Attributes:
+        inputs: The numbers that the step read from outside while it was recorded, in order.
+    """
+
+    def __init__(self, room: Room, earlier: Sequence[Any] = ()) -> None:
+        self.room, self._earlier = room, earlier
+        self.inputs: list[Any] = []
         self._steps: list[tuple[Callable[[], Any], Varying | tuple[object, str]]] = []
         self._placed: dict[torch.dtype, list[Varying]] = {}
         self._sent: dict[torch.dtype, list[float]] = {}
@@ -65,6 +73,14 @@ class HostNumbers:
             yield
         finally:
             _in_force.reset(token)
+
+    def noted(self, read: Callable[[], Any]) -> Callable[[], Any]:
+        """Add what `read` returns to the `inputs`. Returns the function that this recording reads that input with."""
+        if (index := len(self.inputs)) < len(self._earlier):
+            read = partial(operator.getitem, self._earlier, index)
+        with self.in_force(False):
+            self.inputs.append(read())
+        return read
 
     def derive(self, compute: Callable[[], float]) -> "Varying":
         with self.in_force(False):
@@ -164,6 +180,8 @@ class Varying:
         name, options = func.__name__, dict(kwargs or {})
         if name.startswith("_fused_") and type(rate := options.get("lr")) is Varying:
             on_cpu = rate.numbers.room.device.type == "cpu"  # Its kernels work with the rate as a double.
+            if name == "_fused_adagrad_" and not on_cpu:  # CUDA's keeps a number as a double, but a tensor is float32.
+                return func(*args, **options | {"lr": rate.fixed()})
             return func(*args, **options | {"lr": rate.on_device(torch.float64 if on_cpu else torch.float32)})
         if name in _OPERATIONS and len(args) == 2 and not options:
             return _with_tensor(_OPERATIONS[name], *args)

@@ -111,18 +111,23 @@ def install(patch, counts):
     """Give the CPU graphs. Inside the step its tensors are then counted as a device's are, with or without replay."""
     from stretto.data import spec
     from stretto.step.replay import graphs
+    from stretto.step.replay.replayer import Replayer
     from stretto.step.step import Step
 
-    inside, learn, on_host, surely_lacks = [], Step.learn, spec.on_host, spec._surely_lacks
+    inside, on_host, surely_lacks = [], spec.on_host, spec._surely_lacks
 
-    def on_device(*arguments):
-        inside.append(True)
-        try:
-            return learn(*arguments)
-        finally:
-            inside.pop()
+    def on_device(method):
+        def called(*arguments):
+            inside.append(True)
+            try:
+                return method(*arguments)
+            finally:
+                inside.pop()
+
+        return called
 
     patch.setattr(graphs, "graphs_on", lambda device: StandIns(device, counts))
-    patch.setattr(Step, "learn", on_device)
+    patch.setattr(Step, "learn", on_device(Step.learn))
+    patch.setattr(Replayer, "verify", on_device(Replayer.verify))
     patch.setattr(spec, "on_host", lambda tensor: None if inside else on_host(tensor))
     patch.setattr(spec, "_surely_lacks", lambda *arguments: not inside and surely_lacks(*arguments))

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 from stretto import Access, Event
 from stretto.algorithms import SAM
+from stretto.cuda import is_capturing
 from stretto.step.replay.graphs import Graphs
 from tests.replay.runs import assert_replays_alike, replays, trained
 from tests.support import Do, Watch, batches, mlp
@@ -185,16 +187,32 @@ def test_what_else_runs_eagerly(job, words, device):
     assert_warns_once(job, device, words)
 
 
-def test_a_value_that_nothing_can_watch_is_found_by_the_next_comparison(device):
-    heat = np.ones(1)
+def test_an_array_that_is_written_in_place_is_recorded_anew(device):
+    def job():
+        heat = np.ones(1)
+        warming = Watch(Event.BATCH_END, lambda state: state.step == 12 and heat.fill(2))
+        return {"loss": lambda logits, y: F.cross_entropy(logits * float(heat[0]), y), "callbacks": [warming]}
 
-    def loss(logits, targets):
-        return F.cross_entropy(logits * float(heat[0]), targets)
+    assert_replays_alike(job, device, passes=16)
 
-    warming = Watch(Event.BATCH_END, lambda state: state.step == 5 and heat.fill(2))
-    with pytest.warns(RuntimeWarning, match=rf"Steps 4 to 10 may .* 1\.0\) has become .* 2\.0\), at {line_of(loss)}"):
-        trainer, _ = trained(lambda: {"loss": loss, "callbacks": [warming], "max_duration": "3ep"}, device, replay=True)
-    assert "the passes: eager" in trainer.explain()
+
+def test_the_time_that_a_backward_hook_reads_is_noticed(device):
+    def reversing(model, batch, state):
+        features = model[0](batch[0])
+        features.register_hook(lambda gradient: gradient * (-1.0 if state.epoch else 1.0))
+        return F.cross_entropy(model[1:](features), batch[1])
+
+    assert_replays_alike(lambda: {"loss": None, "objective": reversing, "max_duration": "2ep"}, device, passes=34)
+
+
+def test_another_thread_is_no_part_of_a_recording(device):
+    def objective(model, batch, state):
+        with ThreadPoolExecutor(1) as pool:
+            assert not pool.submit(lambda: state.step < 0 or is_capturing()).result()
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    trainer, _ = trained(lambda: {"loss": None, "objective": objective}, device, replay=True, audit="off")
+    assert replays(trainer)["the passes"] >= 16 and not is_capturing()
 
 
 def test_a_recording_that_fails_costs_only_speed(monkeypatch):

@@ -22,6 +22,7 @@ _STATE_CHECKS = (0, 31, 1023)
 def fit(run: Run, checkpointer: Checkpointer | None) -> None:
     """Train until `max_duration` or a request to stop. A rollback is a resume, so both give the same bits."""
     with fitting(run):
+        run.verify_replays()  # If the last fit found stale steps, they are still in the model.
         while _fit_once(run, checkpointer):
             pass
 
@@ -130,6 +131,8 @@ def _step(run: Run) -> None:
 
 def _after_failure(run: Run, error: BaseException) -> None:
     run.snapshots.unsettled = "after a failure in the middle of a step" if _left_half_done(run) else None
+    with suppress(Exception):  # The recordings end with this fit. The next one raises what this finds.
+        run.step.runner.verify()
     results = None
     if run.pending is not None:
         results, run.pending.unheeded = run.pending.unheeded, None
@@ -206,6 +209,7 @@ def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
 
     finished = clock.finished  # An algorithm may have answered the evaluation by changing max_duration.
     if finished or stop:
+        run.verify_replays()
         run.finite.check_training_weights(meanwhile=lambda: _log_if_due(run, pending, intervals.logging, finished))
     else:
         _log_if_due(run, pending, intervals.logging, finished)

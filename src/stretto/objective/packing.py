@@ -5,6 +5,7 @@ by default a call makes a cache. Under FlashAttention it finds them only in a ba
 """
 
 import inspect
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -17,6 +18,36 @@ from stretto import cuda
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 _CARRYING_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
+_CUT_AT_JUMPS = (
+    "position_ids skip ahead, and a compiled or replayed step would cut the document at each jump. Load them on the "
+    "CPU as the batch's position_ids, or pass an attention_mask of ones with them."
+)
+
+
+class _Pass(threading.local):
+    """What the host knows of the pass that is under way. torch.compile can read this, unlike a ContextVar."""
+
+    def __init__(self) -> None:
+        self.skips_ahead = False
+
+
+_pass = _Pass()
+
+
+def skips_ahead(batch: Any) -> bool:
+    """Whether a batch in host memory has `position_ids` that jump within a row, and never start again."""
+    positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
+    return isinstance(positions, Tensor) and positions.is_cpu and bool(_only_jumps(positions))
+
+
+@contextmanager
+def skipping_ahead(skips: bool) -> Iterator[None]:
+    """Inside it, a graph goes by what `skips_ahead` said of its batch, since it can't look at the positions itself."""
+    earlier, _pass.skips_ahead = _pass.skips_ahead, skips
+    try:
+        yield
+    finally:
+        _pass.skips_ahead = earlier
 
 
 @contextmanager
@@ -73,15 +104,14 @@ class _NoCache:
             self._warn_if_packed(module, positions, _why_not_apart(module, positions, given, has_cache))
         if has_cache:
             return None
-        # A graph can't look at the positions. In an eager call, transformers is about to read them itself.
-        if asked is None and module.config.use_cache and (_is_in_graph() or _restart(positions)):
+        if asked is None and module.config.use_cache and _may_be_packed(positions):
             if (place := self._names.index("use_cache")) < len(args):
                 return (*args[:place], False, *args[place + 1 :]), kwargs
             return args, {**kwargs, "use_cache": False}
         return None
 
     def _warn_if_packed(self, module: Any, positions: Tensor, problem: str | None) -> None:
-        if problem is not None and _restart(positions):
+        if problem is not None and _restarts(positions):
             self._warned.append(True)
             warnings.warn(
                 "position_ids start again within a row, as packed documents' do, but "
@@ -116,9 +146,24 @@ def _drops_cache(model: nn.Module) -> bool:
     return model.training and any(vars(each).get("gradient_checkpointing") for each in model.modules())
 
 
-def _restart(positions: Tensor) -> bool:
+def _may_be_packed(positions: Tensor) -> bool:
     """Positions that only skip ahead are one document's, though with no cache transformers would cut them apart."""
-    rows = positions[0] if positions.ndim > 2 else positions  # With images, the first kind is the text's.
-    if not rows.ndim or rows.shape[-1] < 2:
-        return False
-    return bool(((rows[..., 1:] < rows[..., :-1]) | (rows[..., 1:] == 0)).any())
+    if not _is_in_graph():  # transformers is about to read them itself.
+        return bool(_restarts(positions))
+    if positions.ndim <= 2:  # The host has not seen those that were made in the step, so the device checks.
+        is_right = ~_restarts(positions) if _pass.skips_ahead else ~_only_jumps(positions)
+        torch._assert_async(is_right, _CUT_AT_JUMPS)
+    return not _pass.skips_ahead
+
+
+def _rows(positions: Tensor) -> Tensor:
+    return positions[0] if positions.ndim > 2 else torch.atleast_1d(positions)  # With images, the first is the text's.
+
+
+def _restarts(positions: Tensor) -> Tensor:
+    rows = _rows(positions)
+    return ((rows[..., 1:] < rows[..., :-1]) | (rows[..., 1:] == 0)).any()
+
+
+def _only_jumps(positions: Tensor) -> Tensor:
+    return (_rows(positions).diff() != 1).any() & ~_restarts(positions)

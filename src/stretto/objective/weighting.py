@@ -31,6 +31,7 @@ class Microbatch(NamedTuple):
     batch: Any
     samples: int
     terms: Mapping[str, Terms] | None
+    skips_ahead: bool = False
 
 
 class Totals(NamedTuple):

@@ -148,6 +148,7 @@ class Checkpointer:
     def save(self, results: Mapping[str, float] | None, milestone: bool = False) -> None:
         """Copy the state now and write it in the background. `results` are those of an evaluation at this step."""
         run = self._run
+        run.verify_replays()
         self._writer.wait()
         if self.is_new_best(results):
             assert results is not None and self._policy.best is not None

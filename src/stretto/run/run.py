@@ -90,6 +90,11 @@ class Run:
     pending: PendingWork | None = None
     inherited_tokenizer: dict[str, bytes] | None = None
 
+    def verify_replays(self) -> None:
+        """Raise on every process if one of them may have replayed a step with an old value."""
+        if self.settings.replay:
+            self.parallel.channel.on_each(self.step.runner.verify)
+
     @property
     def finished(self) -> bool:
         """Whether the last step has been taken, and also evaluated, logged and saved."""

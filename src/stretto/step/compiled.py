@@ -137,7 +137,7 @@ class CompiledCalls(Calls):
         # torch stops recompiling a graph after eight changes, and a resumed run would count anew.
         if self._freezes and (trainable := [each.requires_grad for each in self._parameters]) != self._trainable:
             self._trainable = trainable
-            self._graphs.clear()
+            self._graphs = {}
 
     def watch_next(self, batch: Any) -> bool:
         return False

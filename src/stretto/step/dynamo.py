@@ -51,6 +51,11 @@ def with_room_for(users: int) -> AbstractContextManager[Any]:
     return config.patch(recompile_limit=limit, accumulated_recompile_limit=total)  # type: ignore[no-any-return]
 
 
+def is_compiler_at_work() -> bool:
+    """Whether this thread is inside the compiler, from its checks before tracing to the making of kernels."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def detached(outputs: Any) -> Any:
     """`outputs` cut from their graph, in a way that can be traced."""
     return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)

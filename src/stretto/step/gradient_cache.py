@@ -15,6 +15,7 @@ from torch import Tensor
 from stretto.data.batch import own_copy, tensors_in
 from stretto.errors import ConfigError
 from stretto.objective.counting import Terms
+from stretto.objective.packing import skipping_ahead
 from stretto.objective.parts import WHOLE
 from stretto.objective.weighting import LossSums, Microbatch, scaled_sum
 from stretto.objective.whole_batch import Piece, detached, everyones, joined
@@ -79,7 +80,8 @@ class GradientCache:
 
         def run(batch: Any) -> Piece:
             microbatch = next(waiting)
-            outputs, batch = trials.forward(partial(phase.calls.forward, microbatch), own_copy(batch))
+            with skipping_ahead(microbatch.skips_ahead):
+                outputs, batch = trials.forward(partial(phase.calls.forward, microbatch), own_copy(batch))
             return Piece(microbatch.samples, detached(outputs), detached(phase.objective.targets(batch)))
 
         with (

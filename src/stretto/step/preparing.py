@@ -13,6 +13,7 @@ from stretto.data.spec import Count
 from stretto.modules import training_batch_norms
 from stretto.objective.counting import Terms
 from stretto.objective.objective import Objective
+from stretto.objective.packing import skips_ahead
 from stretto.objective.parts import TOTAL, parts_of
 from stretto.objective.splitting import Portion, Splitter
 from stretto.objective.weighting import Microbatch, Totals, is_known_empty
@@ -41,7 +42,9 @@ class Preparer:
             if not counting.settled and not phase.calls.watch_next(batch):
                 self._learn(objective, [whole])
             terms = None if phase.calls.is_watching else counting.count(whole.host, whole.samples)
-            return StepInputs(batch, parts, [Microbatch(batch, whole.samples, terms)], None, 0, source.filler)
+            return StepInputs(
+                batch, parts, [Microbatch(batch, whole.samples, terms, skips_ahead(whole.host))], None, 0, source.filler
+            )
 
         split = Splitter(objective, source.feed.collate, self.parallel.device)
         portions = [] if whole is None else split(whole, parts_for(whole.samples, self.saved, self.parallel))
@@ -79,7 +82,10 @@ class Preparer:
                 {key for share in channel.gather([*keys, *(key for each in terms for key in each)]) for key in share}
             )
             measured = frozenset(keys)
-        microbatches = [Microbatch(each.batch, each.samples, own) for each, own in zip(portions, terms, strict=True)]
+        microbatches = [
+            Microbatch(portion.batch, portion.samples, own, skips_ahead(portion.host))
+            for portion, own in zip(portions, terms, strict=True)
+        ]
         if earlier is not None:
             return earlier._replace(microbatches=microbatches)
         sums: list[Count] = [sum(each[key].count for each in terms if key in each) for key in keys]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stretto.events import Event
+from stretto.objective.packing import skipping_ahead
 from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, weightless
 from stretto.optim import Gate
 from stretto.optim.buffers import buffers_untouched
@@ -137,12 +138,12 @@ class Passes:
         current.outputs = current.loss = None  # Frees the last ones before the next are made.
 
         fire(Event.BEFORE_FORWARD)
-        with autocast(precision, device):
+        with autocast(precision, device), skipping_ahead(microbatch.skips_ahead):
             current.outputs = phase.calls.forward(microbatch, current.batch)
         fire(Event.AFTER_FORWARD)
 
         fire(Event.BEFORE_LOSS)
-        with autocast(precision, device):
+        with autocast(precision, device), skipping_ahead(microbatch.skips_ahead):
             current.loss = as_returned = phase.calls.loss(microbatch, current.outputs, current.batch)
         fire(Event.AFTER_LOSS)
 
@@ -197,6 +198,9 @@ class Runner:
 
     def own_step(self, phase: StepPhase, step: FusedStep) -> None:
         step.own_step()
+
+    def verify(self) -> None:
+        """Raise if a step that was replayed may differ from the step as it is written."""
 
     def release(self) -> None:
         """Let go of what was recorded."""

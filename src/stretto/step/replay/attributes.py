@@ -10,6 +10,7 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
@@ -26,7 +27,7 @@ from stretto.callers import is_users
 from stretto.state import Plugin
 
 _LARGEST = 1000
-"""Of a longer container, such as a vocabulary, only the length is watched."""
+"""Of a longer container, such as a vocabulary, only the length is watched. A larger NumPy array is not watched."""
 _ENTRIES = ("forward", "__call__", "__getattr__", "loss", "apply", "step", "backward")
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -58,13 +59,28 @@ class _Holder:
         return next(map(self._name, differing), None)
 
     def restore(self) -> None:
-        holder, before = self._holder, self._before
+        self._fill(self._before)
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        now = self._contents()
+        try:
+            self.restore()
+            yield
+        finally:
+            self._fill(now)
+
+    def _fill(self, before: dict[Any, Any]) -> None:
+        holder = self._holder
         if isinstance(holder, CellType):
             holder.cell_contents = before[None]
         elif isinstance(holder, dict):
             for key in (holder.keys() if self._names is None else holder.keys() & self._names) - before.keys():
                 del holder[key]
             holder.update(before)
+            if self._names is None and list(holder) != list(before):  # Layers and hooks run in this order.
+                for key in before:
+                    holder[key] = holder.pop(key)
         else:
             holder.clear()
             (holder.update if isinstance(holder, set) else holder.extend)(before.values())
@@ -83,12 +99,34 @@ class _Holder:
         return f"{self.path}.{key}".lstrip(".")
 
 
+class _Array:
+    """A NumPy array, which may be written in place."""
+
+    def __init__(self, path: str, array: np.ndarray[Any, Any]) -> None:
+        self._path, self._array, self._before = path, array, array.copy()
+
+    def changed(self) -> str | None:
+        return None if self._array.tobytes() == self._before.tobytes() else self._path
+
+    def restore(self) -> None:
+        np.copyto(self._array, self._before)
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        now = self._array.copy()
+        try:
+            self.restore()
+            yield
+        finally:
+            np.copyto(self._array, now)
+
+
 class Attributes:
     """Notes what can be reached from the named `roots`, as it is now."""
 
     def __init__(self, roots: Mapping[str, Any], readings: Mapping[str, Callable[[], Any]]) -> None:
         walk = _Walk(roots)
-        self._holders, self._long = walk.holders, walk.long
+        self._holders, self._long, self._arrays = walk.holders, walk.long, walk.arrays
         self._readings = {name: (read, copy.copy(read())) for name, read in readings.items() if name in walk.names}
         self._live = [holder.live() for holder in self._holders]
         self._values = list(chain.from_iterable(self._live))
@@ -107,21 +145,38 @@ class Attributes:
         if (facts := self._tensor_facts()) != self._places:
             rows = zip(self._paths, zip(*facts, strict=True), zip(*self._places, strict=True), strict=True)
             return next(path for path, fact, earlier in rows if fact != earlier)
-        if not self._long and not self._readings:
+        if not self._long and not self._readings and not self._arrays:
             return None
+        written = filter(None, map(_Array.changed, self._arrays))
         longer = (path for (path, each), length in zip(self._long, self._lengths, strict=True) if len(each) != length)
         others = (f"state.{name}" for name, (read, before) in self._readings.items() if read() != before)
-        return next(chain(longer, others), None)
+        return next(chain(written, longer, others), None)
 
     def restore(self) -> Callable[[], object]:
         """Take back what has changed. Returns a quick test of whether the first of those things changes again."""
-        changed = [holder for holder in self._holders if holder.changed()]
+        changed = self._changed_holders()
         for holder in changed:
             holder.restore()
         for (_, each), length in zip(self._long, self._lengths, strict=True):
             if isinstance(each, list):
                 del each[length:]
         return changed[0].changed if changed else self.changed
+
+    @contextmanager
+    def rewound(self) -> Iterator[bool]:
+        """Inside it, the values are those that were noted. It gives False if some of them can't be put back."""
+        with ExitStack() as held:
+            for holder in self._changed_holders():
+                held.enter_context(holder.rewound())
+            for tensor, trained in zip(self._tensors, self._places[1], strict=True):
+                if tensor.is_leaf and tensor.requires_grad != trained:
+                    tensor.requires_grad_(trained)
+                    held.callback(tensor.requires_grad_, not trained)
+            yield self.changed() is None
+
+    def _changed_holders(self) -> list[_Holder | _Array]:
+        holders: list[_Holder | _Array] = [*self._holders, *self._arrays]
+        return [holder for holder in holders if holder.changed()]
 
     def _tensor_facts(self) -> tuple[list[int], list[bool]]:
         return list(map(Tensor.data_ptr, self._tensors)), list(map(_TRAINS, self._tensors))
@@ -132,6 +187,7 @@ class _Walk:
         self.holders: list[_Holder] = []
         self.long: list[tuple[str, Sized]] = []
         self.tensors: list[tuple[str, Tensor]] = []
+        self.arrays: list[_Array] = []
         self.generators: list[Any] = []
         self.names: set[str] = set(_ENTRIES)
         self._seen: dict[int, Any] = {}
@@ -158,6 +214,9 @@ class _Walk:
                 self.tensors.append((path, value))
         elif isinstance(value, dict | list | set | deque | tuple):
             self._container(path, value)
+        elif isinstance(value, np.ndarray):
+            if value.size <= _LARGEST and value.flags.writeable:
+                self.arrays.append(_Array(path, value))
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
         elif isinstance(value, FunctionType):

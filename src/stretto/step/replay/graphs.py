@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from stretto import cuda
+from stretto.step.replay.capturing import generator_checked, undisturbed
 
 
 class Graph(Protocol):
@@ -45,7 +45,7 @@ class _CudaGraphs(Graphs):
 
     def pool(self) -> Callable[[], Graph]:
         handle, latest = cuda.runtime.graph_pool_handle(), list[cuda.runtime.CUDAGraph]()
-        return lambda: _CudaGraph(self._stream, handle, latest)
+        return lambda: _CudaGraph(self.device, self._stream, handle, latest)
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
@@ -60,8 +60,10 @@ class _CudaGraphs(Graphs):
 
 
 class _CudaGraph:
-    def __init__(self, stream: cuda.runtime.Stream, pool: Any, latest: list[cuda.runtime.CUDAGraph]) -> None:
-        self._stream, self._pool, self._latest = stream, pool, latest
+    def __init__(
+        self, device: torch.device, stream: cuda.runtime.Stream, pool: Any, latest: list[cuda.runtime.CUDAGraph]
+    ) -> None:
+        self._device, self._stream, self._pool, self._latest = device, stream, pool, latest
         self._graph = cuda.runtime.CUDAGraph()
         self.replay = self._graph.replay
 
@@ -69,9 +71,10 @@ class _CudaGraph:
         # Other threads may go on pinning batches and writing checkpoints.
         capture = cuda.runtime.graph(self._graph, self._pool, self._stream, capture_error_mode="thread_local")
         try:
-            with warnings.catch_warnings():
+            with undisturbed(), generator_checked(self._device), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
-                with capture, _reads_refused():
+                # torch stays on the capture's stream if CUDA fails the capture.
+                with cuda.runtime.stream(self._stream), capture, _reads_refused():
                     return work()
         finally:
             self._latest[:] = [self._graph]  # A pool can't be used again once it has been without a graph.
@@ -86,14 +89,6 @@ def _reads_refused() -> Iterator[None]:
         yield
     finally:
         cuda.runtime.set_sync_debug_mode(earlier)
-
-
-def as_if_capturing() -> AbstractContextManager[Any]:
-    """Inside it, a model that takes another path under capture takes that path, as those of transformers do.
-
-    Eager passes then round as replayed ones do, so the bits don't depend on when a recording was made.
-    """
-    return patch("torch.cuda.graphs._cuda_isCurrentStreamCapturing", lambda: True)
 
 
 def borrowed(tensor: Tensor, graph: Graph) -> Tensor:

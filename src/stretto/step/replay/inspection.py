@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from stretto.callers import call_users, is_users, line_of
 from stretto.optim.traces import rewind_of
 from stretto.seeding import GlobalGenerators
 from stretto.step.replay.attributes import Attributes
+from stretto.step.replay.capturing import GeneratorStuckError
 from stretto.step.replay.graphs import Graph
 from stretto.step.replay.operations import Obstacle, Operations, Trace
 from stretto.time.timer import Counts
@@ -31,6 +32,7 @@ class Recorder:
     attributes: Attributes
     room: Room
     counts: Counts
+    earlier_numbers: Sequence[Any] = ()
 
     def inspect(self) -> Trace:
         """Watch the work being recorded. That graph is not kept: under a watch, a few of torch's formulas differ."""
@@ -44,12 +46,15 @@ class Recorder:
         return self._record(nullcontext())
 
     def _record(self, watch: Any) -> tuple[Graph, HostNumbers, Any]:
-        graph, numbers, draws = self.new_graph(), HostNumbers(self.room), _HostDraws(self.attributes.generators)
+        graph, draws = self.new_graph(), _HostDraws(self.attributes.generators)
+        numbers = HostNumbers(self.room, self.earlier_numbers)
         try:
             result = graph.record(partial(self._run, numbers, watch))
         except Exception as error:
             self.attributes.restore()
             draws.restore()
+            if isinstance(error, GeneratorStuckError):  # An eager step would fail too.
+                raise
             failure = f"recording failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise Obstacle(str(error) if isinstance(error, Obstacle) else failure + _raised_at(error)) from None
         name, drew = self.attributes.changed(), draws.happened()
@@ -126,9 +131,7 @@ class _NotedCounts(Counts):
 
     def __getattribute__(self, name: str) -> Any:
         read = partial(object.__getattribute__, self, name)
-        if name in Counts.__slots__:
-            depend_on(read, "it reads the time")
-        return read()
+        return depend_on(read, "it reads the time") if name in Counts.__slots__ else read()
 
 
 @contextmanager

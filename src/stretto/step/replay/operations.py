@@ -119,6 +119,8 @@ class Operations(TorchDispatchMode):
     def _transfer(
         self, func: Any, args: Sequence[Any], options: Mapping[str, Any], on_device: list[Tensor], on_host: list[Tensor]
     ) -> str | None:
+        if not any(tensor.numel() for tensor in on_device + on_host):  # transformers' caches begin as empty tensors.
+            return None
         target = None
         if func is _aten._to_copy.default:
             target = options.get("device") or args[0].device

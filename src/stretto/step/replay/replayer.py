@@ -13,7 +13,7 @@ from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stretto.data.batch import map_tensors, own_copy
@@ -27,8 +27,10 @@ from stretto.state import Algorithm, Current, Logger, RunState
 from stretto.state.logger import Logged
 from stretto.step.inputs import StepInputs, StepPhase
 from stretto.step.replay.attributes import Attributes
-from stretto.step.replay.graphs import Graph, Graphs, as_if_capturing, borrowed
+from stretto.step.replay.capturing import as_if_capturing
+from stretto.step.replay.graphs import Graph, Graphs, borrowed
 from stretto.step.replay.operations import Obstacle
+from stretto.step.replay.step_values import StepValues
 from stretto.step.replay.stretch import Pool, Recording, Stretch
 from stretto.step.step import Passes, Runner, Update
 from stretto.varying import plain, varying
@@ -110,7 +112,7 @@ class Replayer(Runner):
         if stretches.generation != stretches.passes.generation:
             stretches.generation = stretches.passes.generation
             for each in stretches.all()[1:]:
-                each.clear()
+                each.retire()
         if stretches.latest is None:
             with self._graphs.warming_up(), as_if_capturing():
                 return super().passes(phase, inputs)
@@ -156,6 +158,11 @@ class Replayer(Runner):
                 return
         with self._graphs.warming_up():
             step.own_step()
+
+    def verify(self) -> None:
+        for stretches in self._phases.values():
+            for stretch in stretches.all():
+                stretch.verify()
 
     def release(self) -> None:
         current, self._finished = self._current, []
@@ -219,8 +226,12 @@ class Replayer(Runner):
             return plugins | self._gate.held_for(phase.optimizers)
 
         return _Stretches(
-            self._stretch(f"{whose} passes", partial(self._record_passes, phase), _borrow, in_passes, self._pools[0]),
-            self._stretch(f"{whose} update", partial(self._record_update, phase), _own, in_update, self._pools[1]),
+            self._stretch(
+                phase, f"{whose} passes", partial(self._record_passes, phase), _borrow, in_passes, self._pools[0]
+            ),
+            self._stretch(
+                phase, f"{whose} update", partial(self._record_update, phase), _own, in_update, self._pools[1]
+            ),
             {},
         )
 
@@ -230,10 +241,10 @@ class Replayer(Runner):
                 step.own_step()
 
         name = type(step.optimizer).__name__
-        return self._stretch(f"{name}'s step", work, _own, lambda: {name: step.optimizer}, self._pools[2])
+        return self._stretch(phase, f"{name}'s step", work, _own, lambda: {name: step.optimizer}, self._pools[2])
 
     def _stretch(
-        self, name: str, work: Any, keep: Any, roots: Callable[[], dict[str, Any]], pool: Pool
+        self, phase: StepPhase, name: str, work: Any, keep: Any, roots: Callable[[], dict[str, Any]], pool: Pool
     ) -> Stretch[Any]:
         saved = self._saved
         readings = {
@@ -242,11 +253,14 @@ class Replayer(Runner):
             "train_batch_size": lambda: saved.feed and saved.feed.batch_size,
         }
         speaks = self._parallel.topology.rank == 0
-        return Stretch(name, work, keep, lambda: Attributes(roots(), readings), pool, saved.clock, speaks)
+        note_step = partial(StepValues.of, saved, self._current, self._gate, phase.calls, phase.optimizers)
+        return Stretch(name, work, keep, lambda: Attributes(roots(), readings), note_step, pool, saved.clock, speaks)
 
     def _record_passes(self, phase: StepPhase, inputs: Any) -> _Passed:
         current, (microbatches, totals) = self._current, inputs
         batch = current.batch
+        if self._graphs.device.type != "cpu":
+            _refuse_recurrent_dropout(self._saved.models.values())
         try:
             with self._logs_apart() as logs, as_if_capturing():
                 losses = self._passes.of_this_process(phase, microbatches, totals)
@@ -292,6 +306,13 @@ class Replayer(Runner):
     def _set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         for parameter, gradient in zip(self._gate.parameters.values(), gradients, strict=True):
             parameter.grad = gradient
+
+
+def _refuse_recurrent_dropout(models: Iterable[nn.Module]) -> None:
+    """cuDNN draws it from a state of its own, which is seeded before each eager pass. A graph can't seed it."""
+    for name, layer in (named for model in models for named in model.named_modules()):
+        if isinstance(layer, nn.RNNBase) and layer.training and layer.dropout and layer.num_layers > 1:
+            raise Obstacle(f"{name or 'the model'} is a recurrent layer with dropout, which cuDNN draws by itself")
 
 
 def _borrow(passed: _Passed, graph: Graph) -> _Passed:

@@ -2,16 +2,18 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from stretto.errors import StrettoError
 from stretto.step.replay.attributes import Attributes
 from stretto.step.replay.graphs import Graph, Graphs
 from stretto.step.replay.inspection import Recorder
 from stretto.step.replay.operations import Obstacle, Trace
 from stretto.step.replay.places import Given, Places
+from stretto.step.replay.step_values import StepValues
 from stretto.time import Clock
 from stretto.varying import HostNumbers, Room
 
@@ -37,12 +39,20 @@ class Pool:
 
 @dataclass(eq=False)
 class Recording(Generic[T]):
+    """
+    Attributes:
+        checked_at: The last step in which the graph was known to do what the step's Python does.
+        replayed_at: The last step that it was replayed in.
+    """
+
     graph: Graph
     places: Places
     numbers: HostNumbers
     trace: Trace
     result: T
+    step_values: StepValues
     checked_at: int
+    replayed_at: int = 0
     replays: int = 0
     next_check: int = _FIRST_CHECK
     misses: int = 0
@@ -56,6 +66,7 @@ class Stretch(Generic[T]):
         work: The stretch, from inputs to a result. It leaves the run's own objects as they were.
         keep: Makes of that result what is held beside the graph.
         note: Notes the attributes that the work rests on.
+        note_step: Notes the trainer's own values that it rests on.
     """
 
     def __init__(
@@ -64,12 +75,14 @@ class Stretch(Generic[T]):
         work: Callable[[Any], T],
         keep: Callable[[T, Graph], T],
         note: Callable[[], Attributes],
+        note_step: Callable[[], StepValues],
         pool: Pool,
         clock: Clock,
         speaks: bool,
     ) -> None:
         self.name, self._work, self._keep, self._note, self._pool, self._clock = name, work, keep, note, pool, clock
-        self._speaks = speaks
+        self._speaks, self._note_step = speaks, note_step
+        self._stale: str | None = None
         self._recordings: dict[Hashable, Recording[T]] = {}
         self._sightings = Counter[Hashable]()
         self._attributes: Attributes | None = None
@@ -87,7 +100,7 @@ class Stretch(Generic[T]):
             recording = self._recording((key, given.layout), given)
         except Obstacle as obstacle:
             # It may pass, as a warm-up does, so it is tried again when the run is twice as old.
-            self.clear()
+            self.retire()
             self._resting_until, self._wasted = max(self._resting_until, 2 * self._calls + 16), 0
             self.give_up(str(obstacle))
             return None
@@ -96,6 +109,7 @@ class Stretch(Generic[T]):
                 self.give_up("few batches are alike in their shapes and in what they hold beside tensors")
             return None
         recording.graph.replay()
+        recording.replayed_at = self._step
         recording.places.give_back(given)
         recording.replays, self._replays, self._why_eager = recording.replays + 1, self._replays + 1, None
         return recording
@@ -109,6 +123,18 @@ class Stretch(Generic[T]):
                 stacklevel=1,
             )
 
+    def verify(self) -> None:
+        """Raise if a step may have been replayed with an old value. Once it has raised, it always does."""
+        if self._stale is not None:
+            raise StrettoError(self._stale)
+        for recording in self._recordings.values():
+            self._verify(recording)
+
+    def retire(self) -> None:
+        """Drop the recordings, once the steps that used them have been verified."""
+        self.verify()
+        self.clear()
+
     def clear(self) -> None:
         self._recordings.clear()
         self._sightings.clear()
@@ -120,10 +146,14 @@ class Stretch(Generic[T]):
             return f"{self.name}: eager, because {self._why_eager}"
         return f"{self.name}: replayed in {self._replays} of {self._calls} steps" if self._calls else None
 
+    @property
+    def _step(self) -> int:
+        return self._clock.timer.counts.batch + 1
+
     def _recording(self, key: Hashable, given: Given) -> Recording[T] | None:
         if self._attributes is not None and (name := self._attributes.changed()) is not None:
             replays = sum(each.replays for each in self._recordings.values())
-            self.clear()
+            self.retire()
             self._count_loss(replays, f"{name} keeps changing")
         if (recording := self._recordings.get(key)) is not None:
             recording.places.load(given)
@@ -134,13 +164,16 @@ class Stretch(Generic[T]):
         if (why := recording.numbers.refresh()) is not None:
             recording.misses += 1
             if recording.misses > 1:  # One step that is unlike the others doesn't outdate it.
+                self._verify(recording)
                 del self._recordings[key]
                 self.generation += 1
                 self._count_loss(recording.replays, why)
             return None
         recording.misses = 0
         if recording.replays >= recording.next_check:
-            self._check(recording)
+            self._compare(recording)
+            recording.checked_at = self._step
+            recording.next_check = recording.replays + min(3 * recording.replays, _LONGEST_GAP)
         return recording
 
     def _is_worth_recording(self, key: Hashable) -> bool:
@@ -153,32 +186,45 @@ class Stretch(Generic[T]):
 
     def _record(self, given: Given) -> Recording[T]:
         self._attributes = self._attributes or self._note()
-        places = Places(given)
+        places, step_values = Places(given), self._note_step()
         recorder = self._recorder(places, Room(self._pool.graphs.device))
         trace = recorder.inspect()
         graph, numbers, result = recorder.record()
-        return Recording(graph, places, numbers, trace, self._keep(result, graph), self._clock.timer.counts.batch + 1)
+        return Recording(graph, places, numbers, trace, self._keep(result, graph), step_values, self._step)
 
-    def _check(self, recording: Recording[T]) -> None:
-        step = self._clock.timer.counts.batch + 1
-        difference = self._recorder(recording.places, recording.numbers.room).inspect().differs_from(recording.trace)
-        if difference is not None:
-            self._speaks, self._resting_until = False, 2**63
-            warnings.warn(
-                f"Steps {recording.checked_at + 1} to {step - 1} may have been replayed with an old value: in "
-                f"{self.name}, {difference}. It came from Python that a replay skips. Keep that value in a buffer and "
-                "write it in place, and go back to a checkpoint from before those steps. The rest will run eagerly.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+    def _verify(self, recording: Recording[T]) -> None:
+        """Compare outside the recording's own step. All that is watched is put back, so only the rest can differ."""
+        if recording.replayed_at <= recording.checked_at or not recording.step_values.can_be_restored():
+            return
+        assert self._attributes is not None
+        with recording.step_values.restored(), self._attributes.rewound() as is_comparable:
+            if is_comparable:
+                self._compare(recording, recording.numbers.inputs)
+                recording.checked_at = recording.replayed_at
+
+    def _compare(self, recording: Recording[T], earlier_numbers: Sequence[Any] = ()) -> None:
+        """Record the stretch again. Going back can't mend a difference, since the unseen value would not go back."""
+        recorder = self._recorder(recording.places, recording.numbers.room, earlier_numbers)
+        try:
+            difference = recorder.inspect().differs_from(recording.trace)
+        except Obstacle as obstacle:
+            difference = f"a second recording could not be made, because {obstacle}"
+        if difference is None:
+            return
+        if recording.replayed_at <= recording.checked_at:  # No step has used the old value.
             raise Obstacle(difference)
-        recording.checked_at = step
-        recording.next_check = recording.replays + min(3 * recording.replays, _LONGEST_GAP)
+        self._stale = (
+            f"Steps {recording.checked_at + 1} to {recording.replayed_at} may have been replayed with an old value: "
+            f"in {self.name}, {difference}. The value comes from Python that a replay skips. No checkpoint holds "
+            "those steps, but the model in memory does. Keep the value in a buffer and write it in place, or pass "
+            "replay=False. Then run the script again, which resumes from the last checkpoint if there is one."
+        )
+        raise StrettoError(self._stale)
 
-    def _recorder(self, places: Places, room: Room) -> Recorder:
+    def _recorder(self, places: Places, room: Room, earlier_numbers: Sequence[Any] = ()) -> Recorder:
         assert self._attributes is not None
         work = partial(places.call, self._work)
-        return Recorder(work, self._pool.new_graph, self._attributes, room, self._clock.timer.counts)
+        return Recorder(work, self._pool.new_graph, self._attributes, room, self._clock.timer.counts, earlier_numbers)
 
     def _count_loss(self, replays: int, why: str) -> None:
         """A change now and then only costs a new recording."""
