@@ -2,8 +2,13 @@
 
 import re
 
+import pytest
+
 from stretto import Callback
+from tests.gpu import GPU, needs_real_gpu
 from tests.support import assert_same_bits, batches, make_trainer
+
+COMPILING_DEVICES = ["cpu", pytest.param(GPU, marks=[pytest.mark.cuda, needs_real_gpu("torch.compile")], id="cuda")]
 
 
 class Lines(Callback):

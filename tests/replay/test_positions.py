@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.replay.runs import replays, trained
+from tests.replay.runs import COMPILING_DEVICES, replays, trained
 
 transformers = pytest.importorskip("transformers")
 
@@ -26,19 +26,26 @@ def run(model, data, device, **options):
     return trained(lambda: job, device, **options)
 
 
-@pytest.mark.parametrize("option", ["replay", "compile"])
-def test_batches_of_both_kinds_have_their_own_losses(option, device, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda code, **_: torch._dynamo.optimize("eager")(code))
-    monkeypatch.setattr("stretto.step.dynamo.check_compiler", lambda device: None)
+def test_a_replay_gives_batches_of_both_kinds_their_own_losses(device):
+    assert replays(assert_own_losses(device, replay=True))["the passes"] >= 4
+
+
+@pytest.mark.usefixtures("no_generated_code")
+@pytest.mark.parametrize("device", COMPILING_DEVICES, indirect=True)
+def test_so_does_a_compiled_step(device):
+    assert_own_losses(device, compile=True)
+
+
+def assert_own_losses(device, **options):
     model = llama()
     data = [
         {"input_ids": ids, "labels": ids, "position_ids": positions}
         for ids, positions in zip(IDS, [SKIPPING, PACKED] * 4, strict=True)
     ]
     expected = [model(**batch, use_cache=batch["position_ids"] is SKIPPING).loss.item() for batch in data]
-    trainer, lines = run(model, data, device, **{option: True})
+    trainer, lines = run(model, data, device, **options)
     assert [line["train/loss"] for line in lines] == pytest.approx(expected, rel=1e-4)
-    assert option == "compile" or replays(trainer)["the passes"] >= 4
+    return trainer
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)  # On a GPU the failed assertion ends the process.

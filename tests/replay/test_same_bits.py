@@ -13,7 +13,7 @@ from stretto import Access, Algorithm, Checkpoints, Event, LossScaleOptions, Mea
 from stretto.algorithms import EMA, GradientClipping, LabelSmoothing, MixUp, SkipSpikes
 from stretto.schedules import Cosine, Linear
 from tests.processes import run_on
-from tests.replay.runs import assert_replays_alike, replays, trained
+from tests.replay.runs import COMPILING_DEVICES, assert_replays_alike, replays, trained
 from tests.replay.stand_in import install
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
 
@@ -176,6 +176,7 @@ def test_a_change_in_mid_run_is_recorded_anew(access, change, device):
     assert_replays_alike(job, device, passes=16, update=14)
 
 
+@pytest.mark.host_waits("Muon has no fused kernel")
 def test_muon_is_replayed_after_one_read(device):
     def optimizers(model):
         matrices, others = (
@@ -227,6 +228,7 @@ def test_a_resumed_run_has_the_unbroken_bits(device, tmp_path):
     assert replays(resumed)["the passes"] >= 7
 
 
+@pytest.mark.host_waits("transformers reads the attention mask in the eager run")
 @pytest.mark.parametrize("name", ["GPT2", "Llama"])
 def test_transformers_take_their_path_for_a_capture(name, device):
     transformers = pytest.importorskip("transformers")
@@ -252,6 +254,7 @@ def test_transformers_take_their_path_for_a_capture(name, device):
     assert_replays_alike(job, device, passes=5, update=4)
 
 
+@pytest.mark.parametrize("device", COMPILING_DEVICES, indirect=True)
 @pytest.mark.parametrize("compiled", [True])
 def test_compiled_passes_are_replayed(compiled, device, monkeypatch):
     if device == "cpu":  # The stand-in can't see Inductor's kernels.

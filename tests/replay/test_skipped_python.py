@@ -81,6 +81,7 @@ def line_of(function, offset=1):
     return f"{__file__}:{inspect.getsourcelines(function)[1] + offset}"
 
 
+@pytest.mark.host_waits("some of these models read from the device")
 @pytest.mark.parametrize(
     ("deed", "words"),
     [
@@ -166,6 +167,7 @@ def test_the_step_is_split_round_a_plug_in_that_is_not_traceable(device):
     assert_warns_once(job, device, words, passes=18)
 
 
+@pytest.mark.host_waits("RAdam has no fused kernel")
 @pytest.mark.parametrize(
     ("job", "words"),
     [

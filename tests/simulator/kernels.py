@@ -69,7 +69,7 @@ def _to_copy(source, *, dtype=None, device=None, non_blocking=False, memory_form
 
 def _copy(source, target, non_blocking=False):
     source = torch.as_tensor(source)
-    crosses = source.is_cpu or target.is_cpu
+    crosses = (source.is_cpu or target.is_cpu) and target.numel() > 0  # torch skips an empty copy.
     waits = crosses and rules.copy_waits(source if source.is_cpu else target, source.is_cpu, non_blocking)
     if crosses and not waits and graphs.is_capturing():
         faults.report(f"a graph captures a copy to or from the host, at {faults.calling_line()}")

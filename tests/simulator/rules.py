@@ -36,7 +36,10 @@ def tensors_in(value):
 def parameters_of(operation):
     """Whether the operation writes each of its arguments, by name and in order."""
     arguments = operation._schema.arguments
-    return {argument.name: bool(argument.alias_info and argument.alias_info.is_write) for argument in arguments}
+    written = {argument.name: bool(argument.alias_info and argument.alias_info.is_write) for argument in arguments}
+    if operation is torch.ops.aten.native_batch_norm.default:  # Its schema doesn't say so.
+        written |= {"running_mean": True, "running_var": True}
+    return written
 
 
 def check_devices(operation, arguments):

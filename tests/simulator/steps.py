@@ -24,7 +24,10 @@ EXPECTED = {
     "stretto.loop.fit._report_line": "A log line that has discarded steps checks the weights.",
     "stretto.run.checkpointer.Checkpointer.save": "A checkpoint copies the weights.",
     "stretto.run.checkpointer.Checkpointer.roll_back": "A rollback ends this stretch of training.",
+    "stretto.run.finite_weights.FiniteWeights.check_training_weights": "The weights are checked when training ends.",
     "stretto.data.upload.InFlight.admit": "The host is held back when it is many large batches ahead.",
+    "stretto.plugins.audit.fingerprints": "The audit reads checksums round a plug-in's first calls.",
+    "stretto.step.split_check.SplitCheck.before_step": "A split loss is checked at growing intervals.",
     "stretto.step.replay.graphs._CudaGraph.record": "torch waits for the device before each capture.",
 }
 
