@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from stretto import Access, Algorithm, Event, Loader, StateAccessError, checksums
 from stretto.checksums import checksum
-from tests.gpu import GPU, each_device
+from tests.gpu import GPU, each_device, needs_real_gpu
 from tests.step.test_host_reads import reads_of
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp, samples
 
@@ -120,6 +120,7 @@ def test_a_change_inside_the_transform_is_caught(function):
 
 
 @pytest.mark.filterwarnings("ignore:grad_accum", "ignore:Discarded step")
+@pytest.mark.host_waits("the strict audit reads the device at every call, and so does reading the loss scale")
 @each_device
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_reading_everything_raises_no_alarm_and_changes_nothing(precision, device):
@@ -156,7 +157,6 @@ class Tagged(torch.Tensor):
         lambda x: x > 0,
         lambda x: x.cfloat().conj(),
         lambda x: x.as_subclass(Tagged),
-        lambda x: x.to_sparse(),
     ],
 )
 def test_a_checksum_changes_only_with_the_contents(shape, device):
@@ -165,6 +165,13 @@ def test_a_checksum_changes_only_with_the_contents(shape, device):
     assert checksum(tensor) == before
     tensor.zero_()
     assert checksum(tensor) != before
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param(GPU, marks=[pytest.mark.cuda, needs_real_gpu("sparse tensors")])]
+)
+def test_a_sparse_tensors_checksum_changes_only_with_its_contents(device):
+    test_a_checksum_changes_only_with_the_contents(torch.Tensor.to_sparse, device)
 
 
 @each_device

@@ -24,6 +24,8 @@ def register(library):
     }
     for name, kernel in special.items():
         library.impl(name, partial(_undisturbed, kernel), "PrivateUse1")
+    for key in ("Conjugate", "Negative"):  # Or torch would resolve a lazy view with a copy, and so on without end.
+        library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     library.impl("_thnn_fused_gru_cell", arithmetic.gru_cell, "AutogradPrivateUse1")
     library.impl("_thnn_fused_lstm_cell", arithmetic.lstm_cell, "AutogradPrivateUse1")
 

@@ -130,7 +130,10 @@ def to_host(tensor):
     host_storage = getattr(storage, "host_storage", None)
     if host_storage is None:
         host_storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-    return view_like(torch.empty(0, dtype=tensor.dtype, device=CPU), host_storage, tensor)
+    host_tensor = view_like(torch.empty(0, dtype=tensor.dtype, device=CPU), host_storage, tensor)
+    torch._C._set_conj(host_tensor, tensor.is_conj())
+    torch._C._set_neg(host_tensor, tensor.is_neg())
+    return host_tensor
 
 
 def view_like(tensor, storage, like):
