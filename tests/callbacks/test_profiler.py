@@ -6,7 +6,7 @@ import torch
 from stretto import ConfigError
 from stretto.algorithms import SAM
 from stretto.callbacks import Profiler
-from tests.gpu import GPU
+from tests.gpu import GPU, needs_real_gpu
 from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp
 
 STEP = [
@@ -68,6 +68,7 @@ def test_bad_arguments_are_refused(tmp_path):
 
 
 @pytest.mark.cuda
+@needs_real_gpu("a trace of its kernels")
 def test_a_cuda_trace_holds_kernels(tmp_path):
     make_trainer(callbacks=Profiler(tmp_path, start="1ba"), device=GPU).fit()
     assert spans(tmp_path / "step2-rank0.json", "kernel")

@@ -16,8 +16,11 @@ from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, me
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:grad_accum", "ignore:Discarded step")]
 
 FUSED = {"Adam": partial(Adam, amsgrad=True), "AdamW": AdamW, "SGD": partial(SGD, momentum=0.9), "Adagrad": Adagrad}
-KINDS = FUSED | {"RMSprop": RMSprop, "dampened": partial(SGD, momentum=0.9, dampening=0.5)}
+UNFUSED = {"RMSprop": RMSprop, "dampened": partial(SGD, momentum=0.9, dampening=0.5)}
+KINDS = FUSED | UNFUSED
 FIXED_SCALE = LossScaleOptions(initial=64, minimum=64, maximum=64)
+unfused = pytest.mark.host_waits("an optimizer off the fused path reads whether the step is finite")
+each_kind = pytest.mark.parametrize("name", [*FUSED, *(pytest.param(name, marks=unfused) for name in UNFUSED)])
 each_precision = pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 on_cuda = partial(make_trainer, device=GPU)
 
@@ -40,7 +43,7 @@ def forbid_waiting():
     cuda.runtime.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("name", KINDS)
+@each_kind
 def test_training_agrees_with_a_hand_written_loop_and_the_optimizer_still_steps(name):
     model, twin = mlp(), mlp().to(GPU)
     ours, theirs = (KINDS[name](each.parameters(), lr=0.003) for each in (model, twin))  # Before the model moves.
@@ -50,6 +53,7 @@ def test_training_agrees_with_a_hand_written_loop_and_the_optimizer_still_steps(
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-5)
 
 
+@unfused
 def test_an_optimizer_left_alone_is_bit_identical_to_a_hand_written_loop():
     model, twin = (mlp(dropout=0.3, batch_norm=True).to(GPU) for _ in range(2))
     ours, theirs = (AdamW(each.parameters(), lr=0.01, fused=False) for each in (model, twin))
@@ -61,7 +65,7 @@ def test_an_optimizer_left_alone_is_bit_identical_to_a_hand_written_loop():
 
 @each_precision
 @pytest.mark.parametrize("position", [0, 2])
-@pytest.mark.parametrize("name", KINDS)
+@each_kind
 def test_a_nan_batch_leaves_no_trace(name, position, precision):
     arguments = {"optimizers": lambda model: KINDS[name](model.parameters(), lr=0.01), "scaler": FIXED_SCALE}
     trainers = [
@@ -74,6 +78,7 @@ def test_a_nan_batch_leaves_no_trace(name, position, precision):
     assert_same_bits(*map(everything, trainers))
 
 
+@pytest.mark.host_waits("a callback reads the scale")
 @pytest.mark.parametrize("fused", [None, False])
 def test_the_scale_follows_grad_scaler_through_real_overflows(fused):
     model, twin, data = mlp(), mlp().to(GPU), batches(40)

@@ -19,7 +19,7 @@ from stretto.data.upload import InFlight
 from stretto.data.workers import keep_garbage_from_forks
 from stretto.functional.averaging import _spread
 from stretto.seeding import repeatable_rnn_dropout
-from tests.gpu import GPU, each_device
+from tests.gpu import GPU, each_device, needs_real_gpu
 from tests.parallel.workloads import fitted, sgd
 from tests.processes import run_on
 from tests.support import Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp
@@ -141,6 +141,7 @@ def test_an_averages_share_is_spread_in_each_tensors_layout():
 
 
 @pytest.mark.cuda
+@needs_real_gpu("CUDA's own foreach kernels")
 def test_an_average_is_not_moved_one_tensor_at_a_time():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         make_trainer(algorithms=EMA(0.9), device=GPU).fit()

@@ -104,6 +104,7 @@ def test_no_step_waits_for_the_device(parallel):
 
 
 @pytest.mark.cuda
+@pytest.mark.host_waits("a process with no samples in a step reads which parameters the others used")
 def test_two_processes_share_one_gpu_over_gloo():
     assert_right(run_on(2, train, "ddp", f"{GPU}:0"), "gloo", "ddp")
 

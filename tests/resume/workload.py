@@ -85,7 +85,7 @@ class Jitter(Algorithm):
 
     def apply(self, event, state, logger):
         self.walk += self.size * (torch.randn(6, generator=state.rng) + noise())
-        state.inputs = state.inputs + self.walk.to(state.device)
+        state.inputs = state.inputs + self.walk.to(state.device, non_blocking=True)
 
     def state_dict(self):
         return {"walk": self.walk}

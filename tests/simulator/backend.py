@@ -21,7 +21,9 @@ from tests.simulator import (
 )
 
 # A library takes its kernels back when it is collected.
-_aten, _c10d, _fallbacks = (torch.library.Library(namespace, "IMPL") for namespace in ("aten", "c10d", "_"))
+_aten, _c10d, _functional, _fallbacks = (
+    torch.library.Library(namespace, "IMPL") for namespace in ("aten", "c10d", "_c10d_functional", "_")
+)
 
 
 def register():
@@ -31,8 +33,10 @@ def register():
         kernels.register(_aten)
         pinning.register(_aten)
         autocast.register(_aten, _fallbacks)
-        collectives.register(_c10d)
+        collectives.register(_c10d, _functional)
     autograd.register(streams.current_stream)
+
+    torch.UntypedStorage.resize_ = memory.resize_storage
 
     # Python can't give torch a backend's streams, so whatever takes or gives one is replaced.
     torch.Tensor.record_stream = memory.record_stream

@@ -24,10 +24,11 @@ _stream = streams.Stream()
 _unfinished = {}  # The event and the tensors of each Work that nothing has waited for.
 
 
-def register(library):
+def register(library, functional_library):
     dist.Backend.register_backend(NAME, dist.ProcessGroupGloo, devices=[DEVICE_TYPE])
     for name in _OPERATIONS.split():
         library.impl(name, partial(_run, getattr(torch.ops.c10d, name).default), "PrivateUse1")
+    functional_library.impl("wait_tensor", _wait_for_tensor, "PrivateUse1")
     dist.Work.wait = _also_on_the_device(dist.Work.wait)
 
 
@@ -70,6 +71,14 @@ def _for_host_tensors(group):
     twin._register_backend(memory.CPU, gloo, group._get_backend(torch.device(DEVICE_TYPE)))
     twin._set_default_backend(gloo)
     return twin
+
+
+def _wait_for_tensor(tensor):
+    """How a DTensor waits for its collectives."""
+    for work, (_, tensors) in list(_unfinished.items()):
+        if any(memory.block_of(used) is memory.block_of(tensor) for used in tensors):
+            work.wait()
+    return torch.ops._c10d_functional.wait_tensor.default.redispatch(memory.CPU_KEYS, tensor)
 
 
 def _also_on_the_device(wait):

@@ -24,8 +24,8 @@ def register(library):
     }
     for name, kernel in special.items():
         library.impl(name, partial(_undisturbed, kernel), "PrivateUse1")
-    for key in ("Conjugate", "Negative"):  # Or torch would resolve a lazy view with a copy, and so on without end.
-        library.impl("_copy_from", torch.library.fallthrough_kernel, key)
+    for lazy_sign in ("Conjugate", "Negative"):  # torch resolves these by a copy, so a copy must take them as they are.
+        library.impl("_copy_from", torch.library.fallthrough_kernel, lazy_sign)
     library.impl("_thnn_fused_gru_cell", arithmetic.gru_cell, "AutogradPrivateUse1")
     library.impl("_thnn_fused_lstm_cell", arithmetic.lstm_cell, "AutogradPrivateUse1")
 

@@ -7,6 +7,7 @@
 A tensor is taken to use every byte from its first element to its last.
 """
 
+import ctypes
 import weakref
 from typing import NamedTuple
 
@@ -114,14 +115,35 @@ def record_stream(tensor, stream):
 def to_device(host_tensor, into=None):
     """A device tensor that takes over the memory of `host_tensor`, as a new block."""
     host_storage = host_tensor.untyped_storage()
-    address, size = host_storage.data_ptr(), host_storage.nbytes()
-    storage = torch._C._construct_storage_from_data_pointer(address, torch.device(DEVICE_TYPE, 0), size)
-    storage.host_storage = host_storage
-    if size:
-        host_storage.block = _blocks[address] = Block(size)
-        weakref.finalize(storage, host_storage.block.free).atexit = False
+    _own(storage := _over(host_storage), host_storage)
     tensor = torch._C._acc.create_empty_tensor((0,), host_tensor.dtype) if into is None else into
     return view_like(tensor, storage, host_tensor)
+
+
+def resize_storage(storage, size):
+    """Only to or from no bytes, which is how FSDP frees its gathered weights and allocates them again."""
+    if storage.device.type != DEVICE_TYPE:
+        return torch._C.StorageBase.resize_(storage, size)
+    if size != storage.nbytes():
+        spoil(host_storage := torch.UntypedStorage(size))
+        storage._swap_data_ptr_(_over(host_storage))
+        storage.free()
+        _own(storage, host_storage)
+    return storage
+
+
+def _over(host_storage):
+    device = torch.device(DEVICE_TYPE, 0)
+    return torch._C._construct_storage_from_data_pointer(host_storage.data_ptr(), device, host_storage.nbytes())
+
+
+def _own(storage, host_storage):
+    storage.host_storage = host_storage
+    host_storage.block = Block(host_storage.nbytes())
+    if host_storage.nbytes():
+        _blocks[host_storage.data_ptr()] = host_storage.block
+    storage.free = weakref.finalize(storage, host_storage.block.free)
+    storage.free.atexit = False
 
 
 def to_host(tensor):
@@ -147,4 +169,4 @@ def as_bytes(host_storage):
 
 def spoil(host_storage):
     """Fill memory whose contents are undefined, so that a float that is read from it is NaN."""
-    as_bytes(host_storage).fill_(255)
+    ctypes.memset(host_storage.data_ptr(), 255, host_storage.nbytes())

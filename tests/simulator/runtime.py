@@ -10,6 +10,7 @@ from tests.simulator.rules import get_sync_debug_mode, set_sync_debug_mode  # no
 from tests.simulator.streams import Event, Stream, current_stream, default_stream, stream  # noqa: F401
 
 CUDAGraph, graph, graph_pool_handle = graphs.Graph, graphs.capture, graphs.Pool
+_initialized = True  # Activation checkpointing saves a device's generator only if this is set.
 default_generators = (generator,)
 manual_seed = manual_seed_all = generator.manual_seed
 empty_cache = memory.statistics.empty_cache

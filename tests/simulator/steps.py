@@ -25,9 +25,10 @@ EXPECTED = {
     "stretto.run.checkpointer.Checkpointer.save": "A checkpoint copies the weights.",
     "stretto.run.checkpointer.Checkpointer.roll_back": "A rollback ends this stretch of training.",
     "stretto.run.finite_weights.FiniteWeights.check_training_weights": "The weights are checked when training ends.",
+    "stretto.plugins.audit.fingerprints": "The audit reads checksums in each handler's first three calls.",
+    "stretto.step.split_check.SplitCheck._compare": "The loss is checked again at growing intervals.",
+    "stretto.optim.half_weights.HalfWeights.check_samples": "So is an update of half-precision weights.",
     "stretto.data.upload.InFlight.admit": "The host is held back when it is many large batches ahead.",
-    "stretto.plugins.audit.fingerprints": "The audit reads checksums round a plug-in's first calls.",
-    "stretto.step.split_check.SplitCheck.before_step": "A split loss is checked at growing intervals.",
     "stretto.step.replay.graphs._CudaGraph.record": "torch waits for the device before each capture.",
 }
 
@@ -43,9 +44,10 @@ def note_host_wait():
     if threading.get_ident() != _stepping_thread and not autograd.is_backward_thread():
         return  # A thread that writes a checkpoint holds no step up.
     frames = traceback.walk_stack(sys._current_frames()[_stepping_thread])
-    functions = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}" for frame, _ in frames)
+    functions = [f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}" for frame, _ in frames]
     if EXPECTED.keys().isdisjoint(functions):
-        faults.report(f"the host waits for the device in an ordinary step, at {faults.calling_line()}")
+        callers = ", in ".join([name for name in functions if name.startswith("stretto.")][:4])
+        faults.report(f"the host waits for the device in an ordinary step, at {faults.calling_line()}, in {callers}")
 
 
 def register():

@@ -2,6 +2,7 @@
 
 Work is numbered on each stream. A clock maps each stream to the number of its last work that is sure to be done, and
 waiting merges clocks. The device is taken to be as late as it may be: nothing is done until the host has waited for it.
+A `torch.Event` is not modelled, and always counts as done.
 """
 
 import threading

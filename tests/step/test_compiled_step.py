@@ -15,10 +15,13 @@ from stretto.algorithms import GradientClipping, HyperparameterSchedule, MixUp
 from stretto.schedules import Cosine, Linear
 from stretto.step import compiled as compiling
 from stretto.step import dynamo
-from tests.gpu import DEVICES, GPU
+from tests.gpu import GPU, needs_real_gpu
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")
+with_generated_code = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param(GPU, marks=[pytest.mark.cuda, needs_real_gpu("Triton")], id="cuda")]
+)
 WHOLE = "Compiled: forward, loss and backward"
 
 
@@ -240,7 +243,7 @@ def test_compile_takes_only_a_boolean():
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("device", DEVICES)
+@with_generated_code
 def test_generated_code_matches_the_eager_step(device):
     trainer = both(
         partial(mlp, batch_norm=True),
@@ -254,7 +257,7 @@ def test_generated_code_matches_the_eager_step(device):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("device", DEVICES)
+@with_generated_code
 def test_a_compiled_run_resumes_to_the_same_bits(device, tmp_path):
     def run(**arguments):
         trainer = make_trainer(
@@ -276,6 +279,7 @@ def test_a_compiled_run_resumes_to_the_same_bits(device, tmp_path):
 @pytest.mark.cuda
 @pytest.mark.parametrize("grad_accum", [1, 2])
 @pytest.mark.parametrize("split", [False, True])
+@needs_real_gpu("Triton")
 def test_a_steady_compiled_step_is_replayed_and_never_waits_for_the_gpu(split, grad_accum):
     def guard(state):
         cuda.runtime.set_sync_debug_mode("error" if 4 <= state.step < 11 else "default")
