@@ -1,5 +1,7 @@
 """`module=` and `merge=`, and the same folders from the command line."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -34,7 +36,16 @@ def fitted(model, task, **arguments):
 
 
 def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path.relative_to(folder).as_posix(): content(path) for path in folder.rglob("*") if path.is_file()}
+
+
+def content(path):
+    """safetensors writes the keys of a file's metadata in a random order, so its header is compared as JSON."""
+    data = path.read_bytes()
+    if path.suffix != ".safetensors":
+        return data
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:]
 
 
 def export_both_ways(command, trainer, folder, **options):  # noqa: F811
