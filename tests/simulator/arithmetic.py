@@ -17,7 +17,7 @@ def compute(operation, args, kwargs):
         return _fused_adagrad(*args, **kwargs)
     if any(isinstance(args[place], int | float) for place in _tensor_places(operation) if place < len(args)):
         operation = packet  # A number that torch has wrapped in a tensor reaches Python as a number again.
-    elif _draws(operation):
+    elif draws(operation):
         return _with_own_generator(operation, args, kwargs)
     return operation(*args, **kwargs)
 
@@ -28,7 +28,7 @@ def _tensor_places(operation):
 
 
 @cache
-def _draws(operation):
+def draws(operation):
     return torch.Tag.nondeterministic_seeded in operation.tags
 
 

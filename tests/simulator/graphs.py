@@ -28,6 +28,8 @@ class Graph:
         self.made, self.inputs = {}, {}  # Host storages, by their blocks.
         self.written = {}  # What the inputs that it writes held before the capture.
         self.spared = set()
+        self.generator_states = []  # At the start of the capture, and after each draw in it.
+        self.offset = 0  # Which of them the generator holds. A recomputed pass sets it back to an earlier one.
         self.pool = self.stream = self.failure = None
 
     def __del__(self):
@@ -43,11 +45,23 @@ class Graph:
             use = memory.Use.launch("a graph's replay")
             for block in self.inputs | self.made:
                 block.touch(use, writes=block in self.written or block in self.made)
-            for operation, args, kwargs, places in self.operations:
+            states = [arithmetic.generator.get_state()]
+            for operation, args, kwargs, places, offset in self.operations:
+                if offset is not None:
+                    arithmetic.generator.set_state(states[offset])
                 results = rules.tensors_in(arithmetic.compute(operation, args, kwargs))
+                if offset is not None:
+                    states.append(arithmetic.generator.get_state())
                 for place, result in zip(places, results, strict=True):
                     if place is not None:
                         place.copy_(result)
+            arithmetic.generator.set_state(states[self.offset])
+
+    def note_offset(self):
+        now = arithmetic.generator.get_state()
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            known = (offset for offset, state in enumerate(self.generator_states) if torch.equal(state, now))
+            self.offset = next(known, self.offset)
 
 
 def is_capturing():
@@ -61,14 +75,15 @@ def capture(graph, pool=None, stream=None, capture_error_mode="global"):
     graph.pool, graph.stream = Pool() if pool is None else pool, stream or streams.Stream()
     graph.spared = {block for other in graph.pool for block in other.made if not block.is_free}
     graph.pool.add(graph)
-    generator_state = arithmetic.generator.get_state()
+    graph.generator_states.append(arithmetic.generator.get_state())
     _capture = graph
     try:
         with streams.stream(graph.stream):
             yield
     finally:
         _capture = None
-        arithmetic.generator.set_state(generator_state)
+        graph.note_offset()
+        arithmetic.generator.set_state(graph.generator_states[0])
         _undo(graph)
         if graph.failure is not None:
             faults.report(f"CUDA fails a capture, because {graph.failure}")
@@ -94,8 +109,10 @@ def note_allocation(host_tensor):
         _capture.made[block] = host_tensor.untyped_storage()
 
 
-def note_inputs(given):
+def note_inputs(operation, given):
     """Call it before the operation runs, with each host tensor and whether it will be written."""
+    if is_capturing() and arithmetic.draws(operation):
+        _capture.note_offset()
     for tensor, is_written in given if is_capturing() else ():
         if (block := memory.block_of(tensor)) is not None and block not in _capture.made:
             storage = _capture.inputs.setdefault(block, tensor.untyped_storage())
@@ -106,7 +123,10 @@ def note_inputs(given):
 def note_operation(operation, args, kwargs, places):
     """Returns whether a capture has taken the operation. A replay copies its results into `places`."""
     if is_capturing():
-        _capture.operations.append((operation, args, kwargs, places))
+        draws = arithmetic.draws(operation)
+        _capture.operations.append((operation, args, kwargs, places, _capture.offset if draws else None))
+        if draws:
+            _capture.generator_states.append(arithmetic.generator.get_state())
     return is_capturing()
 
 

@@ -97,7 +97,7 @@ def _run(operation, args, kwargs, waits):
     arguments = dict(zip(parameters, host_args, strict=False)) | host_kwargs
     given = [(tensor, parameters[name]) for name, value in arguments.items() for tensor in rules.tensors_in(value)]
 
-    graphs.note_inputs(given)
+    graphs.note_inputs(operation, given)
     host_results = arithmetic.compute(operation, host_args, host_kwargs)
     for host_tensor, is_written in given:
         if is_written and memory.is_on_device(tensor := originals[id(host_tensor)]):
