@@ -6,8 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__), os.path.dirname(os.__file__))
-_OWN_FOLDER = os.path.dirname(__file__)
+_PASSED_OVER = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.__file__, __file__))
 _found = []
 
 
@@ -39,8 +38,7 @@ def calling_line():
     """The innermost line on this thread's stack that is not torch's, Python's or the simulator's."""
     frame = sys._getframe(1)
     while frame is not None:
-        folder, name = os.path.split(frame.f_code.co_filename)
-        if not folder.startswith(_LIBRARY_FOLDERS) and (folder != _OWN_FOLDER or name.startswith("test_")):
-            return f"{name}:{frame.f_lineno}"
+        if not (path := frame.f_code.co_filename).startswith(_PASSED_OVER):
+            return f"{os.path.basename(path)}:{frame.f_lineno}"
         frame = frame.f_back
     return "the backward pass"

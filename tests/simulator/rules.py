@@ -59,7 +59,10 @@ def refuse_mixed_devices(name, parameter):
 
 
 def reads_the_device(operation, arguments):
-    """Whether the host needs a value from the device, such as the size of the result, or must copy indices to it."""
+    """Whether the host needs a value from the device, such as the size of the result, or must copy indices to it.
+
+    `x[mask] = 0` counts as a read, though it is none on CUDA: only there does torch leave the number on the host.
+    """
     name = operation.overloadpacket.__name__
     if name not in _INDEXING:
         return _is_tagged_as_reading(operation) and arguments.get("output_size") is None
