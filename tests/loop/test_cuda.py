@@ -108,6 +108,7 @@ def test_evaluation_and_prediction_agree_with_the_cpu():
     torch.testing.assert_close(torch.cat(trainer.predict(data)), expected)
 
 
+@pytest.mark.host_waits("a callback reads the loss")
 def test_the_guard_catches_a_planted_wait(forbid_waiting):
     planted = Watch(Event.AFTER_STEP, lambda state: state.loss.item())
     with pytest.raises(RuntimeError, match="synchroniz"):

@@ -5,7 +5,8 @@ them at once and in order. Beside that it keeps the books that say whether a GPU
 
 | File | Models |
 |---|---|
-| `kernels.py`, `arithmetic.py`, `rules.py` | Running an operation; which operations mix devices, and which make the host wait |
+| `kernels.py`, `arithmetic.py` | Running an operation, with the device's own generator |
+| `rules.py` | Which operations mix devices, and which make the host wait |
 | `streams.py` | Streams and events, as the order that they promise |
 | `memory.py`, `pinning.py` | The caching allocator and races on its blocks; pinned memory |
 | `graphs.py` | Capture, replay, and pools whose graphs overwrite each other's memory |
