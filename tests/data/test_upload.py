@@ -41,9 +41,7 @@ def test_a_packed_sequence_keeps_its_sizes_on_the_host():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_steady_step_on_large_batches_never_waits_for_the_gpu(precision):
-    guard = Watch(
-        Event.BATCH_END, lambda state: cuda.runtime.set_sync_debug_mode(2 * (3 <= state.step < 9))
-    )
+    guard = Watch(Event.BATCH_END, lambda state: cuda.runtime.set_sync_debug_mode(2 * (3 <= state.step < 9)))
     data = TensorDataset(torch.randn(640, 8192), torch.randint(3, (640,)))
     trainer = make_trainer(
         nn.Sequential(nn.Linear(8192, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)),
