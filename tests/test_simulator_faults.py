@@ -176,4 +176,4 @@ def test_the_other_tests_run_on_a_torch_that_has_no_simulator():
 
 @pytest.mark.parametrize("function", steps.EXPECTED)
 def test_each_expected_wait_names_a_function_that_exists(function):
-    assert inspect.isfunction(pkgutil.resolve_name(function))
+    assert inspect.isfunction(inspect.unwrap(pkgutil.resolve_name(function)))
