@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from stretto.errors import ConfigError
-from stretto.modules import plain_name
 from stretto.parallel import shards
+from stretto.torch_private.modules import plain_name
 
 
 class Models(Mapping[str, nn.Module]):

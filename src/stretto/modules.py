@@ -1,29 +1,17 @@
-"""Kinds of layer, and what torch keeps private about modules: torch.compile's wrapper and some base classes."""
+"""Finds the parts of a model: a submodule by name, its batch norms, its dropouts and what can be called."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
 from stretto.errors import ConfigError
+from stretto.torch_private.modules import BatchNormBase, DropoutBase, uncompiled
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
-_WRAPPED = "_orig_mod"
-
-
-def plain_name(name: str) -> str:
-    """The name that a tensor or a submodule has whether or not a module above it is compiled."""
-    return ".".join(part for part in name.split(".") if part != _WRAPPED)
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    return getattr(model, _WRAPPED, model)
 
 
 def submodule(model: nn.Module, name: str | None) -> nn.Module:
@@ -37,7 +25,7 @@ def submodule(model: nn.Module, name: str | None) -> nn.Module:
         raise ConfigError(f"module={name!r:.60} names no part of the model. Its submodules are: {parts}.") from None
 
 
-def batch_norms(model: nn.Module) -> Iterator[tuple[str, _BatchNorm]]:
+def batch_norms(model: nn.Module) -> Iterator[tuple[str, BatchNormBase]]:
     """The layers that can normalise over the batch, by name: lazy ones and those of other libraries too."""
     return ((name, module) for name, module in model.named_modules() if is_batch_norm(module))
 
@@ -53,26 +41,6 @@ def entry_points(model: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in model.children():
             yield from entry_points(child)
-
-
-@contextmanager
-def called_through(calls: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Inside it, calling one of these modules calls what it maps to, in the way of `Module.compile`."""
-    for module, call in calls.items():
-        module._compiled_call_impl = call
-    try:
-        yield
-    finally:
-        for module in calls:
-            module._compiled_call_impl = None
-
-
-def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return hasattr(module, _WRAPPED) or getattr(module, "_compiled_call_impl", None) is not None
 
 
 @contextmanager
@@ -111,11 +79,11 @@ def is_cache(value: Any) -> bool:
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm)
+    return isinstance(module, BatchNormBase)
 
 
 def dropouts(module: nn.Module) -> list[float]:
     """The rates above 0 at which the module itself drops in train mode, as a layer or by a setting of its own."""
-    if isinstance(module, _DropoutNd):
+    if isinstance(module, DropoutBase):
         return [module.p] if module.p else []
     return [rate for name, rate in vars(module).items() if "drop" in name and isinstance(rate, float) and rate]

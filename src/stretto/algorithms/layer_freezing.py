@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from stretto import Access, Algorithm, ConfigError, Event, State, arguments
-from stretto.modules import plain_name
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_time
+from stretto.torch_private.modules import plain_name
 
 
 class LayerFreezing(Algorithm):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from stretto import Access, Algorithm, ConfigError, Event, State, TimeUnit, arguments
-from stretto.modules import plain_name
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time
+from stretto.torch_private.modules import plain_name
 
 _SPARSE, _BOUNDED = {"parameters:sparse"}, {"parameters:magnitude_bounded", "parameters:partly_magnitude_bounded"}
 

@@ -12,9 +12,9 @@ import torch
 
 from stretto import Callback, ConfigError, State, arguments, cuda
 from stretto.functional.gradients import tensor_norms
-from stretto.modules import plain_name
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time
+from stretto.torch_private.modules import plain_name
 
 
 class _Totals(NamedTuple):

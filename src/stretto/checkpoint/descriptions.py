@@ -9,7 +9,7 @@ from torch import nn
 from stretto.checkpoint.reader import Checkpoint
 from stretto.integrations import adapter_for
 from stretto.integrations.adapter import Description, ModelAdapter
-from stretto.modules import plain_name, uncompiled
+from stretto.torch_private.modules import plain_name, uncompiled
 
 
 def library_models(model: nn.Module) -> Iterator[tuple[str, nn.Module, ModelAdapter]]:

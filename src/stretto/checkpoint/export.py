@@ -25,9 +25,9 @@ from stretto.integrations.peft import ADAPTER_FILE
 from stretto.integrations.tokenizers import write_files
 from stretto.integrations.transformers import Transformers, load_pretrained
 from stretto.models import plain_weights
-from stretto.modules import plain_name
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
+from stretto.torch_private.modules import plain_name
 
 _SUFFIX = ".safetensors"
 _OTHER_VALUES = "stretto.values"

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.errors import CheckpointError, listed
-from stretto.modules import plain_name
 from stretto.parallel import shards
+from stretto.torch_private.modules import plain_name
 
 
 def load_entries(model: nn.Module, values: Mapping[str, Any]) -> None:

@@ -14,8 +14,8 @@ from stretto.checkpoint.extra_entries import fixed_entries, load_entries
 from stretto.checksums import checksum
 from stretto.errors import CheckpointError
 from stretto.models import plain_weights
-from stretto.modules import plain_name
 from stretto.parallel import shards
+from stretto.torch_private.modules import plain_name
 
 _MOST_LISTED = 12
 

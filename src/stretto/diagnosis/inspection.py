@@ -10,11 +10,11 @@ from torch import Tensor
 from stretto.diagnosis.layers import LOSS, Finding, LayerWatch
 from stretto.diagnosis.result import Sample
 from stretto.diagnosis.samples import score_samples
-from stretto.modules import plain_name
 from stretto.objective.weighting import LossSums
 from stretto.parallel import shards
 from stretto.run.run import Run
 from stretto.step.inputs import StepInputs, StepPhase
+from stretto.torch_private.modules import plain_name
 
 
 class Inspection:

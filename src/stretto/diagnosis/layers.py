@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from stretto.data.batch import tensors_in
-from stretto.modules import plain_name
 from stretto.parallel import shards
+from stretto.torch_private.modules import plain_name
 
 MODEL, LOSS = "<model>", "<loss>"
 _OWNER = "stretto.diagnosis"

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stretto.modules import plain_name, submodule
+from stretto.modules import submodule
 from stretto.parallel.shards import local
+from stretto.torch_private.modules import plain_name
 
 _STATISTICS = ("running_mean", "running_var")
 

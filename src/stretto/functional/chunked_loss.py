@@ -22,8 +22,8 @@ from torch.utils.checkpoint import checkpoint
 from stretto import arguments
 from stretto.errors import ConfigError
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
-from stretto.modules import uncompiled
 from stretto.parallel.shards import is_sharded
+from stretto.torch_private.modules import uncompiled
 
 _Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 

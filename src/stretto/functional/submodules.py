@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from stretto import ConfigError
-from stretto.modules import plain_name
+from stretto.torch_private.modules import plain_name
 
 Selection = type[nn.Module] | str | Collection[type[nn.Module] | str]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stretto.errors import CheckpointError
 from stretto.integrations.quantized import quantized_names
 from stretto.integrations.twin import own_class, twin_of
-from stretto.modules import uncompiled
+from stretto.torch_private.modules import uncompiled
 
 Weights = Mapping[str, Tensor]
 Description = Mapping[str, Any]

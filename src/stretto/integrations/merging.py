@@ -11,7 +11,7 @@ from stretto.integrations.peft import Peft, base_of
 from stretto.integrations.quantized import dequantized, quantized_names
 from stretto.integrations.twin import own_class, twin_of
 from stretto.models import plain_weights
-from stretto.modules import plain_name
+from stretto.torch_private.modules import plain_name
 
 _PEFT = Peft()
 

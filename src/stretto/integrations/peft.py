@@ -13,7 +13,7 @@ from stretto.integrations.adapter import Description, ModelAdapter, UnknownModel
 from stretto.integrations.diffusers import Diffusers, save_lora
 from stretto.integrations.libraries import base_adapter, base_adapter_named
 from stretto.integrations.twin import twin_of
-from stretto.modules import uncompiled
+from stretto.torch_private.modules import uncompiled
 
 ADAPTER_FILE = "adapter_model.safetensors"
 

@@ -23,7 +23,7 @@ from stretto.integrations.tokenizers import saved_files, without_call_state, wri
 from stretto.integrations.transformers import Transformers
 from stretto.integrations.twin import own_class, twin_of
 from stretto.models import plain_weights
-from stretto.modules import plain_name, uncompiled
+from stretto.torch_private.modules import plain_name, uncompiled
 
 _BACKBONES = Transformers()
 _MODELS = ("SentenceTransformer", "CrossEncoder", "SparseEncoder", "BaseModel")

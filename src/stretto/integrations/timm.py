@@ -19,7 +19,7 @@ from stretto.integrations.adapter import Description, ModelAdapter, UnknownModel
 from stretto.integrations.tokenizers import saved_files, write_files
 from stretto.integrations.twin import own_class, twin_of
 from stretto.models import plain_weights
-from stretto.modules import plain_name
+from stretto.torch_private.modules import plain_name
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 

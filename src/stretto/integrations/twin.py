@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stretto.errors import CheckpointError
-from stretto.modules import uncompiled
+from stretto.torch_private.modules import uncompiled
 
 _CONFIGURATIONS = ("config", "generation_config", "peft_config", "_internal_dict")
 """Attributes that saving writes to."""

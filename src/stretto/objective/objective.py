@@ -23,12 +23,12 @@ from stretto.data.targets import WeightedTargets
 from stretto.errors import ConfigError, DataError
 from stretto.mean import checked_count
 from stretto.models import Models
-from stretto.modules import uncompiled
 from stretto.objective.counting import Counting
 from stretto.objective.parts import WHOLE, parts_of, trained_parts, value_of, weight_of
 from stretto.objective.smoothing import smoothed
 from stretto.objective.soft_targets import SoftLoss
 from stretto.time import Clock
+from stretto.torch_private.modules import uncompiled
 
 
 class Objective:

@@ -22,8 +22,8 @@ from torch.utils._pytree import tree_map_only
 
 from stretto import cuda
 from stretto.errors import ConfigError
-from stretto.modules import plain_name
 from stretto.parallel.gathering import splitting
+from stretto.torch_private.modules import plain_name
 
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {  # Under the names that transformers gives them.
     "colwise": ColwiseParallel,

@@ -7,11 +7,12 @@ from stretto.access import Access
 from stretto.checksums import checksums
 from stretto.errors import StateAccessError, warn
 from stretto.events import Event
-from stretto.modules import plain_name, submodule
+from stretto.modules import submodule
 from stretto.parallel import Strategy
 from stretto.plugins.audit import changed
 from stretto.plugins.views import make_view
 from stretto.state import Algorithm, State
+from stretto.torch_private.modules import plain_name
 
 
 class _Average(Algorithm):

@@ -11,9 +11,9 @@ from torch import Tensor
 from stretto.checkpoint.attributes import Attributes
 from stretto.checkpoint.portable import Portable
 from stretto.errors import raised_by
-from stretto.modules import plain_name
 from stretto.optim.gate import parameter_names
 from stretto.state import Plugin, RunState
+from stretto.torch_private.modules import plain_name
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from stretto.checkpoint.round_trip import check_returns, round_trip
 from stretto.checkpoint.staging import OWN_PART, Staged
 from stretto.events import AFTER_INIT
 from stretto.models import all_weights, plain_weights
-from stretto.modules import plain_name
 from stretto.run.as_built import plain_names, plugin_state
 from stretto.run.description import writable_settings
 from stretto.run.eval_mode import evaluation_mode, has_eval_weights
 from stretto.run.run import Run
+from stretto.torch_private.modules import plain_name
 
 
 def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Staged:

@@ -9,7 +9,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stretto.data import Feed
-from stretto.modules import plain_name, uncompiled
 from stretto.parallel import Strategy
 from stretto.redaction import REDACTED, redact
 from stretto.reporting.describe import describe_algorithm, describe_optimizer, describe_scheduler, plain
@@ -17,6 +16,7 @@ from stretto.run.settings import Settings
 from stretto.schedules import ComposableScheduler
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
+from stretto.torch_private.modules import plain_name, uncompiled
 
 GUARDED = ("seed", "optimizers", "schedulers", "algorithms", "chains", "phases", "config")
 """Changing one of these makes it another experiment. Durations, intervals, sizes and callbacks may change freely."""

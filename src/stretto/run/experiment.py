@@ -11,12 +11,12 @@ from torch.utils.data import RandomSampler, SequentialSampler
 
 from stretto.data import Mixture
 from stretto.errors import warn
-from stretto.modules import plain_name, uncompiled
 from stretto.redaction import redact
 from stretto.reporting.describe import plain
 from stretto.run.description import ABSENT, differences, spelt
 from stretto.run.settings import Settings
 from stretto.terminal import printable
+from stretto.torch_private.modules import plain_name, uncompiled
 
 _MOST_LISTED = 12
 _SCALARS = (bool, int, float, str)

@@ -11,7 +11,7 @@ from stretto.errors import ConfigError, warn
 from stretto.integrations.merging import check_mergeable
 from stretto.integrations.tokenizers import tokenizer_files
 from stretto.models import whole_weights
-from stretto.modules import plain_name, submodule
+from stretto.modules import submodule
 from stretto.parallel import Channel
 from stretto.run.best_weights import open_best
 from stretto.run.capture import trained_names
@@ -19,6 +19,7 @@ from stretto.run.checkpointer import Checkpointer
 from stretto.run.eval_mode import evaluation_mode
 from stretto.run.run import Run
 from stretto.storage import Place, is_read_only
+from stretto.torch_private.modules import plain_name
 
 
 def chosen_weights(weights: Any, checkpointer: Checkpointer | None) -> Place | Literal["raw"] | None:

@@ -12,11 +12,11 @@ from stretto.errors import ConfigError, noting
 from stretto.integrations.adapter import is_pretrained
 from stretto.integrations.twin import own_class
 from stretto.models import Models
-from stretto.modules import plain_name, uncompiled
 from stretto.parallel import Strategy
 from stretto.run.settings import Settings
 from stretto.run.whole_tensors import WholeTensors, make_blank
 from stretto.seeding import GlobalGenerators, derive_seed
+from stretto.torch_private.modules import plain_name, uncompiled
 
 _Initialiser = Callable[[nn.Module], object]
 

@@ -15,7 +15,6 @@ from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import ConfigError, listed
 from stretto.events import Event
 from stretto.models import Models, plain_weights
-from stretto.modules import plain_name
 from stretto.parallel import Strategy, shards
 from stretto.parallel.allocating import move_empty
 from stretto.plugins.plan import Plan
@@ -23,6 +22,7 @@ from stretto.run.initialisers import Slot, initialise, meta_attributes, slots_of
 from stretto.run.optimizers import drop_meta_state, remake_adagrad_state
 from stretto.run.settings import Settings
 from stretto.run.whole_tensors import still_blank
+from stretto.torch_private.modules import plain_name
 
 _BLANK, _OTHER_BLANK = 0x5B, 0x6D
 

@@ -14,7 +14,6 @@ from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import CheckpointError, listed, raised_by, warn
 from stretto.events import AFTER_INIT, Event
 from stretto.models import all_weights
-from stretto.modules import plain_name
 from stretto.optim.gate import held_by
 from stretto.run.as_built import plain_names
 from stretto.run.description import guarded_changes, writable_settings
@@ -24,6 +23,7 @@ from stretto.run.run import PendingWork, Run
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
 from stretto.step.batches import Lead
+from stretto.torch_private.modules import plain_name
 
 _RESET_SETTINGS = {"optimizer": r"optimizers", "schedule": r"schedulers|optimizers\S*\.lr:"}
 """How the changes begin that each reset is there to make."""

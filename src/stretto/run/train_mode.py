@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from stretto.errors import warn
 from stretto.integrations.adapter import is_pretrained
-from stretto.modules import dropouts, is_batch_norm, plain_name
+from stretto.modules import dropouts, is_batch_norm
+from stretto.torch_private.modules import plain_name
 
 
 def wake_loaded(model: nn.Module, trained: Collection[Tensor]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from stretto.errors import ConfigError
-from stretto.modules import call_uncompiled, is_cache
+from stretto.modules import is_cache
 from stretto.objective.function import FunctionObjective
 from stretto.objective.objective import Objective
 from stretto.objective.packing import without_cache
@@ -21,6 +21,7 @@ from stretto.state import RunState
 from stretto.state.run_state import Passes
 from stretto.step import dynamo
 from stretto.step.compiled import CompiledModules
+from stretto.torch_private.modules import call_uncompiled
 
 _STACKS = (nn.Sequential, nn.ModuleList)
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)

@@ -14,7 +14,6 @@ from stretto.data import WeightedTargets
 from stretto.data.batch import find, own_copy, tensors_in
 from stretto.data.spec import Count
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
-from stretto.modules import call_uncompiled, called_through, is_compiled
 from stretto.objective.objective import Objective
 from stretto.objective.watching import Watch
 from stretto.objective.weighting import Microbatch, is_known_empty
@@ -23,6 +22,7 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
 from stretto.state.run_state import Passes
 from stretto.step import dynamo
+from stretto.torch_private.modules import call_uncompiled, called_through, is_compiled
 
 _NOTHING = nullcontext()
 

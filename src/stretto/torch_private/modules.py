@@ -1,0 +1,82 @@
+"""What torch keeps private about modules: their tables of tensors and hooks, torch.compile's wrapper, base classes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.modules.loss import _Loss
+
+BatchNormBase = _BatchNorm
+DropoutBase = _DropoutNd
+LossBase = _Loss
+
+PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
+"""The attributes in which a module keeps its own parameters, buffers and submodules."""
+
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+"""The attributes in which a module keeps the hooks that run before and after `forward`, by their handles' ids."""
+
+_COMPILED_MODULE = "_orig_mod"
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own table of parameters. It is not a copy, so writing to it changes the module."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table of buffers. It is not a copy. A TorchScript module's is a view with fixed keys."""
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own table of submodules. Unlike `children()`, it lists a submodule under each of its names."""
+    return module._modules
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of the module's own buffers that were registered with `persistent=False`. It is not a copy."""
+    return module._non_persistent_buffers_set
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def replace_tensors(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> None:
+    """Pass every parameter and buffer through `replace`, as `Module.to` does, so that FSDP learns of the change."""
+    model._apply(replace)
+
+
+def plain_name(name: str) -> str:
+    """The name that a tensor or a submodule has whether or not a module above it is compiled."""
+    return ".".join(part for part in name.split(".") if part != _COMPILED_MODULE)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that was passed to `torch.compile`, or `model` itself if it is not such a wrapper."""
+    return getattr(model, _COMPILED_MODULE, model)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, _COMPILED_MODULE) or getattr(module, "_compiled_call_impl", None) is not None
+
+
+@contextmanager
+def called_through(calls: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Inside it, calling one of these modules calls the function that it maps to, as after `Module.compile`."""
+    for module, call in calls.items():
+        module._compiled_call_impl = call
+    try:
+        yield
+    finally:
+        for module in calls:
+            module._compiled_call_impl = None
+
+
+def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the module's hooks and `forward`, even inside `called_through`."""
+    return module._call_impl(*args, **kwargs)
