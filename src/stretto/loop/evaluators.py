@@ -6,8 +6,9 @@ from typing import Any
 
 from stretto.data.batch import describe
 from stretto.errors import ConfigError, noting, warn
-from stretto.loop.inference import Interrupted, in_precision
+from stretto.loop.inference import Interrupted
 from stretto.mean import Mean
+from stretto.parallel import autocast
 from stretto.plugins.views import read_only_view
 from stretto.run.run import Run
 from stretto.seeding import GlobalGenerators, derive_seed
@@ -31,7 +32,7 @@ def run_evaluators(run: Run, interruptible: bool) -> dict[str, float]:
             noting(f"Raised by the evaluator {name!r}."),
             GlobalGenerators(parallel.device).seeded(seed),
             parallel.gathered(models.values()),
-            in_precision(run),
+            autocast(run.saved.precision, parallel.device),
         ):
             own = dict(_scores(f"eval/{name}", evaluator(models.main, view, run.logger)))
         results |= _merged(name, parallel.channel.gather(own))

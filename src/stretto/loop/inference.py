@@ -1,7 +1,7 @@
 """Going once through a loader to evaluate or predict, together with the other processes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from stretto.data import Feed
@@ -9,7 +9,6 @@ from stretto.data.batch import move
 from stretto.data.samples import Collated
 from stretto.errors import DataError
 from stretto.objective.splitting import Portion
-from stretto.parallel import autocast
 from stretto.run.run import Run
 from stretto.step.batches import Filler, check_peers_drew_alike
 
@@ -40,10 +39,6 @@ def own_batches(
     except Exception as error:
         error.add_note(f"Raised after {done} batch(es) of {feed.name}.")
         raise
-
-
-def in_precision(run: Run) -> AbstractContextManager[Any]:
-    return autocast(run.saved.precision, run.parallel.device)
 
 
 def _batches(
@@ -77,8 +72,7 @@ def _batches(
             yield Portion(current.batch, batch, 0 if collated is None else len(collated.samples), collated)
             continue
         if parallel.sharded:
-            with in_precision(run):
-                idle(filler.batch)
+            idle(filler.batch)
         if together:
             yield None
     # Under FSDP this also finds out whether all ran the same blocks for the last batch.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from stretto.data import BatchSpec
 from stretto.data.batch import children, host_copy, rebuild
-from stretto.loop.inference import in_precision, own_batches
+from stretto.loop.inference import own_batches
 from stretto.modules import is_cache
 from stretto.run.eval_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feed
@@ -22,17 +23,16 @@ class _RaggedError(Exception):
 
 def predict(run: Run, loader: Any, weights: Weights, seed: int) -> list[Any]:
     """Each batch's outputs in dataset order, on every process, and on the host so that they don't fill the device."""
-    results = []
+    results, outputs_of = [], partial(run.objective.outputs, precision=run.saved.precision)
     feed = open_eval_feed(loader, "dataloader", seed, BatchSpec(), run.parallel)
     with (
         run.step.source.vocabulary.explaining(),
         closing(feed),
         evaluation_mode(run, weights, seed),
-        own_batches(run, feed, True, run.objective.forward) as portions,
+        own_batches(run, feed, True, outputs_of) as portions,
     ):
         for portion in portions:
-            with in_precision(run):
-                own = [] if portion is None else [_on_host(run.objective.forward(portion.batch))]
+            own = [] if portion is None else [_on_host(outputs_of(portion.batch))]
             shares = [outputs for share in run.parallel.gather_shares(own) for outputs in share]
             try:
                 results += [_joined(shares)] if feed.shared and len(shares) > 1 else shares

@@ -10,12 +10,13 @@ from torch import Tensor
 from stretto.data import Feed
 from stretto.data.batch import own_copy
 from stretto.data.spec import targets_of
+from stretto.errors import noting
 from stretto.events import Event
-from stretto.loop.inference import in_precision, own_batches
+from stretto.loop.inference import own_batches
 from stretto.loop.metrics import Tally
 from stretto.mean import Mean
 from stretto.objective.counting import Terms
-from stretto.objective.objective import loss_in
+from stretto.objective.objective import Halves, loss_in
 from stretto.objective.parts import name_of, parts_of, trained_parts, value_of, weight_of
 from stretto.objective.splitting import Portion, Splitter
 from stretto.objective.watching import Watch, watching
@@ -60,11 +61,10 @@ class LoaderScores:
     def _idle(self, batch: Any) -> None:
         for loss in self._losses:
             with self._run.step.turns.taking(loss.phase):
-                outputs = loss.objective.forward(batch)
-                if not self._over_batch:  # A loss may call a companion.
-                    loss.objective.loss(outputs, batch)
+                # The loss is taken too, since it may call a companion.
+                (loss.objective.outputs if self._over_batch else loss.objective)(batch, self._run.saved.precision)
         if self._own_pass:
-            self._run.objective.forward(batch)
+            self._run.objective.outputs(batch, self._run.saved.precision)
 
     def _score(self, portion: Portion | None) -> None:
         if portion is None:
@@ -88,8 +88,8 @@ class LoaderScores:
         """A loss that the model takes anyway tells how its outputs line up with the labels."""
         run, counting = self._run, self._counting
         watch = None if counting.settled or not run.objective.in_forward else Watch(portion.batch)
-        with in_precision(run), watching(watch):
-            run.current.outputs = run.objective.forward(portion.batch)
+        with watching(watch):
+            run.current.outputs = run.objective.outputs(portion.batch, run.saved.precision)
         if watch is not None and (loss := loss_in(run.current.outputs)) is not None:
             counting.learn(watch, loss, portion.host, portion.samples)
         counting.settled = True
@@ -98,14 +98,12 @@ class LoaderScores:
         """Every process takes the loss of the global batch, and the first counts it."""
         run, current, objective, own = self._run, self._run.current, self._run.objective, []
         if portion is not None:
-            with in_precision(run):
-                current.outputs = objective.forward(portion.batch)
+            current.outputs = objective.outputs(portion.batch, run.saved.precision)
             own = [Piece(portion.samples, detached(current.outputs), objective.targets(portion.batch))]
         if not (pieces := everyones(own, run.parallel)):
             return
         whole = joined(pieces)
-        with in_precision(run):
-            current.loss = objective.loss_of_whole(whole.outputs, whole.targets)
+        current.loss = objective.loss_of_whole(whole.outputs, whole.targets, run.saved.precision)
         if run.parallel.channel.rank:
             self._tally.add_nothing()
             return
@@ -149,15 +147,10 @@ class _Loss:
     def _take(self, batch: Any) -> Watch | None:
         current, objective = self._run.current, self.objective
         watch = Watch(batch) if not self.counting.settled or self.counting.unseen else None
-        with in_precision(self._run), torch.set_grad_enabled(self._takes_gradients):
-            with watching(watch if objective.in_forward else None):
-                current.outputs = objective.forward(batch)
-            with watching(watch):
-                try:
-                    current.loss = objective.loss(current.outputs, batch)
-                except Exception as error:
-                    error.add_note("If the model has no loss in eval mode, pass eval_loss=False.")
-                    raise
+        forward = watching(watch if objective.in_forward else None)(objective.forward)
+        loss = noting("If the model has no loss in eval mode, pass eval_loss=False.")(watching(watch)(objective.loss))
+        with torch.set_grad_enabled(self._takes_gradients):
+            current.outputs, current.loss = objective(batch, self._run.saved.precision, Halves(forward, loss))
         return watch
 
     def tally(self, measured: Mapping[str, tuple[Tensor, Terms]], samples: int) -> None:

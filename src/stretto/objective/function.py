@@ -8,10 +8,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from stretto.data import batch as batches
-from stretto.data.spec import BatchSpec, count_targets
+from stretto.data.spec import count_targets
 from stretto.data.targets import WeightedTargets
 from stretto.errors import ConfigError
-from stretto.models import Models
 from stretto.objective.objective import Objective
 from stretto.objective.smoothing import smoothed
 from stretto.objective.soft_targets import SoftLoss
@@ -21,8 +20,8 @@ from stretto.state import State
 class FunctionObjective(Objective):
     """The forward pass is the whole function, so its outputs are the loss."""
 
-    def __init__(self, function: Callable[..., Any], models: Models, spec: BatchSpec, view: State) -> None:
-        super().__init__(models.main, None, spec, False, models.companions, has_objectives=True)
+    def __init__(self, function: Callable[..., Any], plain: Objective, view: State) -> None:
+        super().__init__(plain.model, None, plain.spec, plain.device, False, plain.models.companions, True)
         self.function, self.in_forward, self._is_plain_cross_entropy = None, True, False
         self._call, self._view = function, view
 

@@ -3,8 +3,9 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -27,8 +28,26 @@ from stretto.objective.counting import Counting
 from stretto.objective.parts import WHOLE, parts_of, trained_parts, value_of, weight_of
 from stretto.objective.smoothing import smoothed
 from stretto.objective.soft_targets import SoftLoss
+from stretto.parallel.devices import Precision, caller_in
 from stretto.time import Clock
 from stretto.torch_private.modules import uncompiled
+
+
+class ForwardAndLoss(Protocol):
+    """The two halves of a pass. An `Objective` has both, and the step may use compiled or watched ones."""
+
+    @property
+    def forward(self) -> Callable[[Any], Any]: ...
+
+    @property
+    def loss(self) -> Callable[[Any, Any], Any]: ...
+
+
+class Halves(NamedTuple):
+    """A `ForwardAndLoss` made of two functions. Without a `loss`, only the model is called."""
+
+    forward: Callable[[Any], Any]
+    loss: Callable[[Any, Any], Any] = lambda outputs, batch: None
 
 
 class Objective:
@@ -46,6 +65,7 @@ class Objective:
         model: nn.Module,
         loss: Callable[..., Any] | None,
         spec: BatchSpec,
+        device: torch.device,
         over_batch: bool,
         companions: Mapping[str, nn.Module] | None = None,
         has_objectives: bool = False,
@@ -55,6 +75,7 @@ class Objective:
             fix = f"loss={loss.__name__}()" if isinstance(loss, type) else "loss=F.cross_entropy"
             raise ConfigError(f"loss must be a function of (outputs, targets), but got {loss!r}. Write, say, {fix}.")
         self.model, self.spec, self.over_batch, self._has_objectives = model, spec, over_batch, has_objectives
+        self.device = device
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None
         self.in_forward = self.function is None and self._method is None
@@ -82,6 +103,29 @@ class Objective:
     def code(self) -> object:
         """What of the user's it calls, apart from the model."""
         return self.function, self._method, self.spec.targets, self.spec.count_terms
+
+    def __call__(
+        self,
+        batch: Any,
+        precision: Precision,
+        halves: ForwardAndLoss | None = None,
+        between: Callable[[Any], tuple[Any, Any]] | None = None,
+    ) -> tuple[Any, Any]:
+        """The outputs and the loss of `batch`. No other code calls the model or the loss under autocast.
+
+        Args:
+            halves: What to call in place of this objective's own `forward` and `loss`.
+            between: Takes the outputs, outside autocast, and returns the outputs and the batch for the loss.
+        """
+        call, halves = caller_in(precision, self.device), halves or self
+        outputs = call(halves.forward, batch)
+        if between is not None:
+            outputs, batch = between(outputs)
+        return outputs, call(halves.loss, outputs, batch)
+
+    def outputs(self, batch: Any, precision: Precision) -> Any:
+        """The model's outputs, with no loss."""
+        return self(batch, precision, Halves(self.forward))[0]
 
     def forward(self, batch: Any) -> Any:
         if self._method is not None:
@@ -137,8 +181,11 @@ class Objective:
             )
         return loss
 
-    def loss_of_whole(self, outputs: Any, targets: Any) -> Any:
+    def loss_of_whole(self, outputs: Any, targets: Any, precision: Precision) -> Any:
         """Under `loss_over="batch"`, the loss of outputs and targets that have been joined."""
+        return self(targets, precision, Halves(lambda _: outputs, self._loss_of_targets))[1]
+
+    def _loss_of_targets(self, outputs: Any, targets: Any) -> Any:
         assert self.function is not None
         if type(targets) is not WeightedTargets:
             return self.function(outputs, targets)

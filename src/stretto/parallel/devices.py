@@ -1,9 +1,11 @@
 """Choosing the device, and the precision of forward passes on it. Weights and optimizer state keep their own."""
 
+import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import StrEnum
+from functools import cache
 from typing import Any
 
 import torch
@@ -78,6 +80,17 @@ def autocast(precision: Precision, device: torch.device) -> AbstractContextManag
     """The context for a forward pass in a resolved precision."""
     dtype = _DTYPES.get(precision)
     return matrix_products(precision) if dtype is None else torch.autocast(device.type, dtype)
+
+
+@cache
+def caller_in(precision: Precision, device: torch.device) -> Callable[..., Any]:
+    """A function `call(function, *arguments)` that makes the call under `autocast`. In fp32 it costs nothing."""
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        with autocast(precision, device):
+            return function(*arguments)
+
+    return operator.call if precision is Precision.FP32 else call
 
 
 def matrix_products(precision: Precision) -> AbstractContextManager[None]:

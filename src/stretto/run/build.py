@@ -80,7 +80,13 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     ready, over_batch = phases.ready_optimizers(settings), settings.loss_over == "batch"
     phases.settle_companions(settings.companions, settings.model, phases.distinct(ready))
     objective = Objective(
-        settings.model, settings.loss, settings.batch_spec, over_batch, settings.companions, bool(settings.objectives)
+        settings.model,
+        settings.loss,
+        settings.batch_spec,
+        settings.device,
+        over_batch,
+        settings.companions,
+        bool(settings.objectives),
     )
     keep_quantized_layout(objective.models)
     results, current = DeviceQueue(settings.device), Current()

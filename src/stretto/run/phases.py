@@ -60,7 +60,7 @@ def check_closures(groups: Groups, parallel: Strategy) -> None:
 def make_objectives(settings: Settings, plain: Objective, state: State, parallel: Strategy) -> list[Objective]:
     """One for each phase. `plain` calls the model on the inputs, and takes the `loss`."""
     view = read_only_view(state, parallel, "An objective")
-    return [FunctionObjective(each, plain.models, plain.spec, view) for each in settings.objectives] or [plain]
+    return [FunctionObjective(each, plain, view) for each in settings.objectives] or [plain]
 
 
 def make_phases(

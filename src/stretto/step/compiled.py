@@ -14,7 +14,8 @@ from stretto.data import WeightedTargets
 from stretto.data.batch import find, own_copy, tensors_in
 from stretto.data.spec import Count
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
-from stretto.objective.objective import Objective
+from stretto.objective.objective import ForwardAndLoss, Halves, Objective
+from stretto.objective.packing import skipping_ahead
 from stretto.objective.watching import Watch
 from stretto.objective.weighting import Microbatch, is_known_empty
 from stretto.parallel import Strategy
@@ -68,6 +69,16 @@ class Calls:
     @property
     def is_watching(self) -> bool:
         return self._watch is not None
+
+    def of(self, microbatch: Microbatch) -> ForwardAndLoss:
+        """The forward pass and the loss for this microbatch."""
+        if self._watch is None and not microbatch.skips_ahead:
+            return self._objective
+        return self._halves(microbatch)
+
+    def _halves(self, microbatch: Microbatch) -> Halves:
+        within = skipping_ahead(microbatch.skips_ahead)  # As a decorator, it is entered anew for each call.
+        return Halves(within(partial(self.forward, microbatch)), within(partial(self.loss, microbatch)))
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         """The outputs for `batch`, which is what algorithms have made of the microbatch."""
@@ -145,6 +156,9 @@ class CompiledCalls(Calls):
     @property
     def variant(self) -> object:
         return self._shapes
+
+    def of(self, microbatch: Microbatch) -> ForwardAndLoss:
+        return self._halves(microbatch)
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         """A microbatch's outputs. Where the loss is a part of the same graph, it is kept for `loss`."""

@@ -11,10 +11,10 @@ from stretto.data.batch import find, own_copy
 from stretto.data.spec import split_batch
 from stretto.data.targets import WeightedTargets
 from stretto.errors import ConflictError
-from stretto.objective.objective import Objective
+from stretto.objective.objective import Halves, Objective
 from stretto.objective.watching import Watch, watching
 from stretto.optim.buffers import buffers_untouched
-from stretto.parallel import Strategy, autocast
+from stretto.parallel import Strategy
 from stretto.state import Current, RunState
 from stretto.step.preparing import parts_for
 from stretto.step.trials import leaving_no_trace, with_plain_targets
@@ -38,8 +38,8 @@ class ExtraPasses:
     def loss(self, batch: Any) -> Tensor:
         if type(find(batch, "targets")) is WeightedTargets:
             self._learn_terms(batch)
-        with buffers_untouched(self.saved.models), autocast(self.saved.precision, self.parallel.device):
-            return self._loss(self.objective.forward(batch), batch)
+        with buffers_untouched(self.saved.models):
+            return self._loss(batch)
 
     def sample_losses(self, batch: Any) -> Tensor:
         if self.objective.over_batch:
@@ -47,11 +47,7 @@ class ExtraPasses:
                 'A plug-in asked for sample losses, but under loss_over="batch" no sample has a loss of its own.\n'
                 "Use state.compute_loss, or remove the plug-in."
             )
-        with (
-            torch.no_grad(),
-            buffers_untouched(self.saved.models),
-            autocast(self.saved.precision, self.parallel.device),
-        ):
+        with torch.no_grad(), buffers_untouched(self.saved.models):
             parts = parts_for(self.objective.count_samples(batch), self.saved, self.parallel)
             microbatches = self.objective.split(batch, parts)
             self._learn_terms(microbatches[0])
@@ -64,27 +60,32 @@ class ExtraPasses:
             batch = own_copy(with_plain_targets(batch))
             with (
                 leaving_no_trace(self.saved.models, self.parallel),
-                autocast(self.saved.precision, self.parallel.device),
                 watching(watch := Watch(batch)),
             ):
-                loss = objective.loss(objective.forward(batch), batch)
+                _, loss = objective(batch, self.saved.precision)
                 objective.counting.learn(watch, loss, batch, objective.count_samples(batch))
             objective.counting.settled = False  # That is for the processes to agree on.
 
-    def _loss(self, outputs: Any, batch: Any) -> Tensor:
-        return self.objective.total(self.objective.loss(outputs, batch), self.saved.clock)
+    def _loss(self, batch: Any, halves: Halves | None = None) -> Tensor:
+        return self.objective.total(self.objective(batch, self.saved.precision, halves)[1], self.saved.clock)
+
+    def _loss_of_outputs(self, batch: Any, outputs: Any) -> Tensor:
+        return self._loss(batch, Halves(lambda _: outputs, self.objective.loss))
 
     def _sample_losses(self, batch: Any) -> Tensor:
         objective = self.objective
         count = objective.count_samples(batch)
         if objective.in_forward:  # The model gives only the mean of what it is shown.
             samples = objective.split(batch, count)
-            outputs = list(map(objective.forward, samples))
+            alone = list(map(self._loss, samples))
         else:
-            whole = objective.forward(batch)
-            if (losses := objective.unreduced_loss(whole, batch)) is not None:
-                return losses.float()
-            samples, outputs = objective.split(batch, count), split_batch(whole, count, count)
-        losses = torch.stack([self._loss(*pair).float() for pair in zip(outputs, samples, strict=True)])
+            outputs, losses = objective(
+                batch, self.saved.precision, Halves(objective.forward, objective.unreduced_loss)
+            )
+            if losses is not None:
+                return losses.float()  # type: ignore[no-any-return]
+            samples = objective.split(batch, count)
+            alone = list(map(self._loss_of_outputs, samples, split_batch(outputs, count, count)))
+        losses = torch.stack([loss.float() for loss in alone])
         terms = torch.stack([losses.new_zeros(()) + objective.count_terms(sample, 1) for sample in samples])
         return losses.where((terms > 0) | losses.isfinite(), 0)

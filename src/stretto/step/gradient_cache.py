@@ -15,12 +15,12 @@ from torch import Tensor
 from stretto.data.batch import own_copy, tensors_in
 from stretto.errors import ConfigError
 from stretto.objective.counting import Terms
-from stretto.objective.packing import skipping_ahead
+from stretto.objective.objective import ForwardAndLoss, Halves
 from stretto.objective.parts import WHOLE
 from stretto.objective.weighting import LossSums, Microbatch, scaled_sum
 from stretto.objective.whole_batch import Piece, detached, everyones, joined
 from stretto.optim import Gate
-from stretto.parallel import autocast, matrix_products
+from stretto.parallel import matrix_products
 from stretto.parallel.shards import is_sharded
 from stretto.state import RunState
 from stretto.step.compiled import Calls
@@ -50,8 +50,7 @@ class GradientCache:
         pieces = everyones(own, parallel)
         entries = [each.requires_grad_() for piece in own for each in _floats(piece.outputs)]
         whole = joined(pieces)
-        with autocast(self.saved.precision, parallel.device):
-            loss = objective.loss_of_whole(whole.outputs, whole.targets)
+        loss = objective.loss_of_whole(whole.outputs, whole.targets, self.saved.precision)
         losses = LossSums(objective.counting, None, self.saved.clock)
         parts = losses.add(loss, Microbatch(None, whole.samples, {WHOLE: Terms(whole.samples, stated=True)}))
 
@@ -80,8 +79,7 @@ class GradientCache:
 
         def run(batch: Any) -> Piece:
             microbatch = next(waiting)
-            with skipping_ahead(microbatch.skips_ahead):
-                outputs, batch = trials.forward(partial(phase.calls.forward, microbatch), own_copy(batch))
+            outputs, _, batch = trials.run(phase.objective, own_copy(batch), Halves(phase.calls.of(microbatch).forward))
             return Piece(microbatch.samples, detached(outputs), detached(phase.objective.targets(batch)))
 
         with (
@@ -89,7 +87,8 @@ class GradientCache:
             phase.calls.in_force(),
             torch.set_grad_enabled(not phase.calls.draws_alike_without_gradients),
         ):
-            return trials.on_each([each.batch for each in microbatches], run, phase.objective.forward)
+            idle = partial(phase.objective.outputs, precision=self.saved.precision)
+            return trials.on_each([each.batch for each in microbatches], run, idle)
 
 
 class _SecondPass(Calls):
@@ -107,8 +106,8 @@ class _SecondPass(Calls):
     def in_force(self) -> AbstractContextManager[None]:
         return self._calls.in_force()
 
-    def forward(self, microbatch: Microbatch, batch: Any) -> Any:
-        return self._calls.forward(microbatch, batch)
+    def of(self, microbatch: Microbatch) -> ForwardAndLoss:
+        return Halves(self._calls.of(microbatch).forward, partial(self.loss, microbatch))
 
     def loss(self, microbatch: Microbatch, outputs: Any, batch: Any) -> Tensor:
         now, before = _floats(outputs), _floats(next(self._pieces).outputs)

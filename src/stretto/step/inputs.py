@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stretto.events import Event
 from stretto.objective.objective import Objective
 from stretto.objective.weighting import LossSums, Microbatch, Totals
+from stretto.state import Current
 from stretto.step.batches import Filler
 from stretto.step.compiled import Calls
 from stretto.time import Time
@@ -58,3 +60,11 @@ class StepResult(NamedTuple):
 
 
 Backpropagate = Callable[[StepPhase, StepInputs], LossSums]
+
+
+def show_outputs(current: Current, fire: Callable[[Event], None], outputs: Any) -> tuple[Any, Any]:
+    """Fire the events between the forward pass and the loss. Returns the outputs and the batch that they leave."""
+    current.outputs = outputs
+    fire(Event.AFTER_FORWARD)
+    fire(Event.BEFORE_LOSS)
+    return current.outputs, current.batch

@@ -17,7 +17,7 @@ from stretto.objective.packing import skips_ahead
 from stretto.objective.parts import TOTAL, parts_of
 from stretto.objective.splitting import Portion, Splitter
 from stretto.objective.weighting import Microbatch, Totals, is_known_empty
-from stretto.parallel import Strategy
+from stretto.parallel import Precision, Strategy
 from stretto.state import RunState
 from stretto.step.batches import BatchSource
 from stretto.step.inputs import StepInputs, StepPhase
@@ -162,6 +162,6 @@ def _initialise_lazy_modules(objective: Objective, batch: Any) -> None:
         modes = {module: module.training for module in model.modules()}
         model.eval()
         with torch.no_grad(), suppress(Exception):
-            objective.forward(own_copy(batch))
+            objective.outputs(own_copy(batch), Precision.FP32)
         for module, training in modes.items():
             module.training = training

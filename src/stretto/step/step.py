@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from stretto.events import Event
-from stretto.objective.packing import skipping_ahead
+from stretto.objective.objective import Halves
 from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, weightless
 from stretto.optim import Gate
 from stretto.optim.buffers import buffers_untouched
 from stretto.optim.fused import FusedStep
-from stretto.parallel import Strategy, autocast, matrix_products
+from stretto.parallel import Strategy, matrix_products
 from stretto.schedules import LearningRates
 from stretto.seeding import GlobalGenerators
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.host_bound import HostBound
-from stretto.step.inputs import Backpropagate, StepInputs, StepPhase, StepResult
+from stretto.step.inputs import Backpropagate, StepInputs, StepPhase, StepResult, show_outputs
 from stretto.step.preparing import Preparer
 from stretto.step.turns import Turns
 
@@ -133,18 +133,13 @@ class Passes:
 
     def _accumulate(self, phase: StepPhase, microbatch: Microbatch, losses: LossSums) -> None:
         """Add one microbatch's share to the gradients and to `losses`."""
-        current, fire, precision, device = self.current, self.fire, self.saved.precision, self.parallel.device
+        current, fire = self.current, self.fire
         current.batch, current.samples = microbatch.batch, microbatch.samples
         current.outputs = current.loss = None  # Frees the last ones before the next are made.
 
         fire(Event.BEFORE_FORWARD)
-        with autocast(precision, device), skipping_ahead(microbatch.skips_ahead):
-            current.outputs = phase.calls.forward(microbatch, current.batch)
-        fire(Event.AFTER_FORWARD)
-
-        fire(Event.BEFORE_LOSS)
-        with autocast(precision, device), skipping_ahead(microbatch.skips_ahead):
-            current.loss = as_returned = phase.calls.loss(microbatch, current.outputs, current.batch)
+        halves, between = phase.calls.of(microbatch), partial(show_outputs, current, fire)
+        current.loss = as_returned = phase.objective(current.batch, self.saved.precision, halves, between)[1]
         fire(Event.AFTER_LOSS)
 
         fire(Event.BEFORE_BACKWARD)
@@ -156,9 +151,8 @@ class Passes:
         """Go through the collectives of a microbatch that only other processes have, and leave no trace."""
         device = self.parallel.device
         with self.parallel.filling(), buffers_untouched(self.saved.models), GlobalGenerators(device).seeded(0):
-            with autocast(self.saved.precision, device):
-                outputs = phase.objective.forward(batch)
-                loss = 0.0 if phase.objective.over_batch else phase.objective.loss(outputs, batch)
+            halves = Halves(phase.objective.forward, lambda *_: 0.0) if phase.objective.over_batch else None
+            outputs, loss = phase.objective(batch, self.saved.precision, halves)
             backward(weightless(loss, device), outputs, 1, self.gate.scaler)
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,14 +16,15 @@ from stretto.data.targets import WeightedTargets
 from stretto.events import Event, between
 from stretto.models import Models
 from stretto.modules import attributes_restored
-from stretto.objective.objective import Objective
+from stretto.objective.objective import ForwardAndLoss, Objective
 from stretto.objective.watching import Watch, watching
 from stretto.optim.buffers import buffers_untouched
-from stretto.parallel import Precision, Strategy, autocast
+from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
 from stretto.seeding import GlobalGenerators
 from stretto.state import Current, Logger, Plugin, RunState
 from stretto.step.batches import Filler
+from stretto.step.inputs import show_outputs
 
 T = TypeVar("T")
 
@@ -106,23 +108,20 @@ class Trials:
             held.enter_context(torch.set_grad_enabled(self.needs.gradients))
             yield
 
-    def forward(self, call: Callable[[Any], Any], batch: Any, precision: Precision | None = None) -> tuple[Any, Any]:
-        """The outputs, and the batch, as the loss would be given them."""
+    def run(
+        self, objective: Objective, batch: Any, halves: ForwardAndLoss, precision: Precision | None = None
+    ) -> tuple[Any, Any, Any]:
+        """The outputs, the loss, and the batch as the algorithms have left it."""
         current, fire = self._current, self._plugins.fire
         current.batch, current.outputs, current.loss = batch, None, None
         fire(Event.BEFORE_FORWARD)
-        with autocast(precision or self._saved.precision, self.parallel.device):
-            current.outputs = call(current.batch)
-        fire(Event.AFTER_FORWARD)
-        fire(Event.BEFORE_LOSS)
-        return current.outputs, current.batch
+        between = partial(show_outputs, current, fire)
+        return *objective(current.batch, precision or self._saved.precision, halves, between), current.batch
 
     def loss(self, objective: Objective, batch: Any, precision: Precision | None = None) -> tuple[Any, Watch]:
         """The loss of a copy of `batch`, and what was seen as it was taken."""
         with watching(watch := Watch(batch := own_copy(batch))):
-            outputs, batch = self.forward(objective.forward, batch, precision)
-            with autocast(precision or self._saved.precision, self.parallel.device):
-                return objective.loss(outputs, batch), watch
+            return self.run(objective, batch, objective, precision)[1], watch
 
     def on_each(self, batches: Sequence[Any], work: Callable[[Any], T], idle: Callable[[Any], object]) -> list[T]:
         """`work` on each batch. Where passes hold collectives, a process with fewer makes that up with `idle`."""
