@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from stretto.data.batch import children
+from stretto.core.trees import children, flatten
 
 # A tensor is read a chunk at a time, so the temporaries do not grow with it.
 _CHUNK_WORDS = 2**20
@@ -36,13 +36,21 @@ class _Reading:
         self._devices: dict[torch.device, _DeviceSums] = {}
 
     def of_value(self, value: Any) -> object:
-        if isinstance(value, Tensor):
-            return None if is_lazy(value) or value.is_meta else self._of_tensor(value.detach())
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            return value.shape, zlib.crc32(value.tobytes())
-        if (items := children(value)) is not None:
-            return [(id(key) if isinstance(key, Tensor) else key, self.of_value(item)) for key, item in items.items()]
-        return repr(value) if value is None or isinstance(value, (int, float, str)) else id(value)
+        leaves, layout = flatten(value, _is_empty)  # As a leaf, an empty container shows among the paths.
+        if layout.structure is None:
+            return self._of_leaf(value)
+        # An optimizer's state has tensors for keys, and those can't be compared with ==.
+        paths = [[id(key) if isinstance(key, Tensor) else key for key in path] for path in layout.paths()]
+        return paths, [self._of_leaf(leaf) for leaf in leaves]
+
+    def _of_leaf(self, leaf: Any) -> object:
+        if isinstance(leaf, Tensor):
+            return None if is_lazy(leaf) or leaf.is_meta else self._of_tensor(leaf.detach())
+        if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+            return leaf.shape, zlib.crc32(leaf.tobytes())
+        if _is_empty(leaf):
+            return []
+        return repr(leaf) if leaf is None or isinstance(leaf, (int, float, str)) else id(leaf)
 
     def finish(self) -> None:
         for sums in self._devices.values():
@@ -69,6 +77,10 @@ class _Reading:
         if tensor.device not in self._devices:
             self._devices[tensor.device] = _DeviceSums(tensor.device)
         return self._devices[tensor.device].add(tensor)
+
+
+def _is_empty(node: Any) -> bool:
+    return children(node) == {}
 
 
 class _DeviceSums:

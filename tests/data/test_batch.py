@@ -7,7 +7,8 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from stretto import DataError
-from stretto.data.batch import find, map_tensors, move, replace, tensors_in
+from stretto.core.trees import map_tensors, tensors_in
+from stretto.data.batch import find, move, replace
 
 Pair = namedtuple("Pair", "first second")
 Triple = namedtuple("Triple", "weight labels x")

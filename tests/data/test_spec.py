@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from stretto import BatchSpec, ConfigError, DataError
-from stretto.data.spec import count_samples, count_targets, count_tokens, split_batch
+from stretto.data.rows import count_samples, split_batch
+from stretto.data.spec import count_targets, count_tokens
 
 IDS = torch.arange(12).reshape(3, 4)
 MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0]])

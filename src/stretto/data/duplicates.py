@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stretto.data.batch import children
+from stretto.core.trees import flatten
+from stretto.data.batch import is_strided
 
 _STEPS_WATCHED = 4
 
@@ -53,19 +54,20 @@ class DuplicateWatch:
 def fingerprint(batch: Any) -> int:
     """A number that a float holds exactly, or 0 for a batch with nothing to compare."""
     digest = hashlib.blake2b(digest_size=6)
-    return int.from_bytes(digest.digest()) if _absorb(digest, batch) else 0
+    has_data = [_absorb(digest, leaf) for leaf in flatten(batch)[0]]
+    return int.from_bytes(digest.digest()) if any(has_data) else 0
 
 
-def _absorb(digest: Any, node: Any) -> bool:
-    """Returns whether `node` holds data, and not just a counter or objects that can't be compared."""
-    if isinstance(node, str | bytes | int | float):
-        digest.update(repr(node).encode())
-        return isinstance(node, str | bytes)
-    if isinstance(node, np.ndarray) and node.dtype != object:
-        digest.update(node.tobytes())
-        return node.size > 1
-    if type(node) is Tensor and node.layout is torch.strided and not (node.is_nested or node.is_meta):
-        flat = torch.empty(node.numel(), dtype=node.dtype, device="cpu").copy_(node.detach().flatten())
+def _absorb(digest: Any, leaf: Any) -> bool:
+    """Add `leaf` to the digest. Returns whether it is data, and not a counter or an object that can't be compared."""
+    if isinstance(leaf, str | bytes | int | float):
+        digest.update(repr(leaf).encode())
+        return isinstance(leaf, str | bytes)
+    if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+        digest.update(leaf.tobytes())
+        return leaf.size > 1
+    if type(leaf) is Tensor and is_strided(leaf) and not leaf.is_meta:
+        flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().flatten())
         digest.update(flat.view(torch.uint8).numpy())
         return len(flat) > 1
-    return sum(_absorb(digest, child) for child in (children(node) or {}).values()) > 0
+    return False

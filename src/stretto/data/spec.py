@@ -1,20 +1,20 @@
-"""Counting and splitting batches, and `BatchSpec`, which replaces the defaults."""
+"""Counts a batch's tokens and targets, and defines `BatchSpec`, which replaces the default counting and splitting."""
 
 import ctypes
 import sys
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from itertools import pairwise
 from typing import Any, Literal, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from stretto import cuda
-from stretto.data.batch import children, describe, find, is_pair, move, rebuild
-from stretto.errors import ConfigError, DataError
+from stretto.core.trees import children
+from stretto.data.batch import find, move
+from stretto.errors import ConfigError
 
 Count = float | Tensor
 """A number where the data is on the host, and a tensor where reading it would make the host wait for the device."""
@@ -65,60 +65,13 @@ def on_host(tensor: Tensor) -> np.ndarray[Any, Any] | None:
     return np.from_dlpack(tensor) if type(tensor) is Tensor and tensor.is_cpu else None
 
 
-def count_samples(batch: Any) -> int:
-    """The length of the batch dimension: that of the inputs, or of the first tensor."""
-    inputs = find(batch, "inputs")
-    if type(inputs) is Tensor and inputs.ndim:
-        return inputs.shape[0]
-    if _is_plain_list(batch):
-        return len(batch)
-    if _pairs_records(batch):
-        return len(inputs)
-    targets = find(batch, "targets")
-    if type(inputs) in (tuple, list) and isinstance(targets, (tuple, list, Tensor)):
-        # Samples of different sizes, collated as a list, rather than several batched inputs.
-        size = len(targets) if not isinstance(targets, Tensor) or targets.ndim else None
-        if size == len(inputs) and len({_leading(item) for item in (*inputs, targets)}) > 1:
-            return len(inputs)
-    for node in (inputs, batch):
-        if (size := _leading(node)) is not None:
-            return size
-    if isinstance(inputs, Sized) and not isinstance(inputs, (Tensor, np.ndarray)) and children(inputs) is None:
-        return len(inputs)  # A class of the user's own, such as a batch of graphs.
-    raise DataError(
-        f"The samples can't be counted in the batch, which is {describe(batch)} with no batched tensor. "
-        "Pass batch_spec=BatchSpec(count_samples=lambda batch: ...)."
-    )
-
-
-def _pairs_records(batch: Any) -> bool:
-    """Whether `batch` is a list of samples with a list of one dict for each, as detection models take."""
-    if not is_pair(batch) or not all(type(part) in (list, tuple) for part in batch):
-        return False
-    return len(batch[0]) == len(batch[1]) and all(isinstance(target, Mapping) for target in batch[1])
-
-
-def _is_plain_list(node: Any) -> bool:
-    return type(node) in (list, tuple) and bool(node) and all(isinstance(item, (str, int, float)) for item in node)
-
-
-def _leading(node: Any) -> int | None:
-    if isinstance(node, PackedSequence):
-        return int(node.batch_sizes[0])
-    if isinstance(node, (Tensor, np.ndarray)):
-        return node.shape[0] if node.ndim else None
-    if _is_plain_list(node):
-        return len(node)
-    return next((size for item in (children(node) or {}).values() if (size := _leading(item)) is not None), None)
-
-
 def count_tokens(batch: Any) -> int | None:
     """The tokens that `attention_mask` leaves, else the elements of `input_ids` or of integer inputs, else None."""
     inputs = find(batch, "inputs")
-    if type(inputs) is Tensor and is_pair(batch):
+    if type(inputs) is Tensor and type(batch) in (tuple, list):
         return inputs.numel() if inputs.dtype in _INTEGERS else None
     for holder in (batch, inputs):
-        items = children(holder) or {}
+        items = holder if type(holder) is dict else children(holder) or {}
         mask = items.get("attention_mask")
         if isinstance(mask, Tensor) and mask.ndim <= 2:
             view = on_host(mask) if mask.dtype is not torch.bfloat16 else None
@@ -178,64 +131,4 @@ def _surely_lacks(targets: Tensor, value: int) -> bool:
         return False
     return int(value).to_bytes(8, sys.byteorder, signed=True) not in ctypes.string_at(
         targets.data_ptr(), targets.nbytes
-    )
-
-
-def even_slices(samples: int, parts: int) -> list[slice]:
-    size, larger = divmod(samples, parts := min(parts, samples))
-    edges = [index * size + min(index, larger) for index in range(parts + 1)]
-    return [slice(start, stop) for start, stop in pairwise(edges)]
-
-
-def split_batch(batch: Any, parts: int, samples: int) -> list[Any]:
-    """At most `parts` microbatches of nearly equal size, none empty, the larger ones first."""
-    if min(parts, samples) <= 1:
-        return [batch]
-    slices = even_slices(samples, parts)
-    if _is_plain_list(batch):
-        return [batch[rows] for rows in slices]
-    if _pairs_records(batch):
-        return [rebuild(batch, {0: batch[0][rows], 1: batch[1][rows]}) for rows in slices]
-    return [_rows(batch, rows, samples, top=True) for rows in slices]
-
-
-def _rows(node: Any, rows: slice, samples: int, top: bool = False) -> Any:
-    if isinstance(node, PackedSequence):
-        return pack_sequence(unpack_sequence(node)[rows], enforce_sorted=False)
-    if isinstance(node, (Tensor, np.ndarray)):
-        if node.ndim and node.shape[0] == samples:
-            return node[rows] if isinstance(node, np.ndarray) else _tensor_rows(node, rows)
-        if not node.ndim or node.shape[0] == 1:
-            return node  # It is broadcast over the batch.
-        raise _cannot_split(f"it has {samples} samples but holds a tensor of shape {tuple(node.shape)}")
-    items = children(node)
-    if items is None:
-        if top or callable(getattr(node, "to", None)):
-            raise _cannot_split(f"it holds {describe(node)}")
-        return node
-    if not top and lists_samples(node, samples):
-        return node[rows]
-    return rebuild(node, {key: _rows(item, rows, samples) for key, item in items.items()})
-
-
-def _tensor_rows(tensor: Tensor, rows: slice) -> Tensor:
-    if tensor.layout is torch.strided:
-        return tensor[rows]
-    if tensor.layout is torch.jagged:
-        return torch.nested.as_nested_tensor(list(tensor.unbind()[rows]), layout=torch.jagged)
-    if tensor.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
-        part = tensor.to_sparse().narrow_copy(0, rows.start, rows.stop - rows.start)
-        return part.to_sparse(layout=tensor.layout)
-    raise _cannot_split(f"it holds a {tensor.layout} tensor")
-
-
-def lists_samples(node: Any, samples: int) -> bool:
-    """Whether `node` has an item for each sample, such as a list of file names, and not batched fields."""
-    return type(node) in (list, tuple) and len(node) == samples and any(_leading(item) != samples for item in node)
-
-
-def _cannot_split(reason: str) -> DataError:
-    return DataError(
-        f"The batch can't be split for grad_accum, because {reason}. "
-        'Pass batch_spec=BatchSpec(split="samples"), or BatchSpec(split=lambda batch, parts: [...]).'
     )

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from stretto import arguments
-from stretto.data.batch import map_tensors, own_copy
+from stretto.core.trees import map_tensors
+from stretto.data.batch import own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of
 from stretto.data.streamed import is_cursor, is_one_shot, state_holder
 from stretto.errors import CheckpointError, ConfigError, DataError

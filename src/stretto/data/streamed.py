@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, strided
 from torch.utils.data import DataLoader
 
-from stretto.data.batch import children, own_copy
+from stretto.core.trees import flatten
+from stretto.data.batch import own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, is_stock, iterate_afresh
@@ -263,12 +264,12 @@ class StreamedFeed(Feed):
             )
 
 
-def _addresses(node: Any) -> set[int]:
-    if type(node) is Tensor:
-        return {node.data_ptr()} - {0} if node.layout is strided else set()
-    if isinstance(node, np.ndarray):
-        return {node.ctypes.data} if node.size else set()
-    return set().union(*map(_addresses, (children(node) or {}).values()))
+def _addresses(batch: Any) -> set[int]:
+    """Where the batch's tensors and arrays lie in memory."""
+    leaves, _ = flatten(batch)
+    tensors = {leaf.data_ptr() for leaf in leaves if type(leaf) is Tensor and leaf.layout is strided}
+    arrays = {leaf.ctypes.data for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.size}
+    return (tensors | arrays) - {0}
 
 
 def is_cursor(source: object) -> bool:

@@ -1,8 +1,8 @@
 """`WeightedTargets`: soft targets that need no class count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -62,3 +62,9 @@ class WeightedTargets:
         if self.smoothing:
             dense = dense * (1 - self.smoothing) + weights.sum(1, keepdim=True) * (self.smoothing / classes)
         return dense
+
+
+def are_mixed_alike(all_targets: Iterable[Any]) -> bool:
+    """Whether all the weighted targets among these have the same weights and smoothing, so that they can be joined."""
+    weighted = [targets for targets in all_targets if isinstance(targets, WeightedTargets)]
+    return len({(*(share.weight for share in targets.shares), targets.smoothing) for targets in weighted}) <= 1

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from stretto import cuda
-from stretto.data.batch import compact, is_strided, move, tensors_in
+from stretto.core.trees import tensors_in
+from stretto.data.batch import compact, is_strided, move
 
 _NEVER_WAITS = 2**16
 """The most bytes that CUDA copies from pageable memory without making the host wait for the stream."""

@@ -28,7 +28,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data._utils.signal_handling import _remove_worker_pids  # type: ignore[attr-defined]
 
-from stretto.data.batch import compact, map_tensors, tensors_in
+from stretto.core.trees import map_tensors, tensors_in
+from stretto.data.batch import compact
 from stretto.data.order import Indices
 from stretto.data.reading import SampleReader
 from stretto.data.worker_errors import send_errors_whole

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stretto.data.batch import tensors_in
+from stretto.core.trees import tensors_in
 from stretto.parallel import shards
 from stretto.torch_private.modules import plain_name
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from stretto.data.batch import map_tensors, tensors_in
+from stretto.core.trees import map_tensors, tensors_in
 from stretto.functional.submodules import report
 from stretto.functional.wrapping import Level, Wrapper, wrap
 

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from stretto import DataError, arguments
-from stretto.data.batch import children, describe, rebuild
-from stretto.data.spec import lists_samples
+from stretto.data.batch import describe
+from stretto.data.rows import RowsError, split_rows
 from stretto.functional import draws
 
 
@@ -35,22 +33,10 @@ def select_by_loss(batch: Any, losses: Tensor, keep: float = 0.5, *, generator: 
     points = (torch.arange(kept, device="cpu") + draws.uniform(1, generator=generator)) / kept
     ranks = (count * points ** (kept / count)).long().clamp(max=count - 1)
     rows = losses.argsort(stable=True)[draws.sent(ranks, losses)].sort().values
-    return _take(batch, rows, count, top=True)
-
-
-def _take(node: Any, rows: Tensor, count: int, top: bool = False) -> Any:
-    if isinstance(node, Tensor | np.ndarray):
-        if node.shape[:1] in ((), (1,)):
-            return node  # It is broadcast over the batch.
-        if len(node) == count:
-            return node[rows.to(node.device)] if isinstance(node, Tensor) else node[rows.tolist()]
-    elif not top and lists_samples(node, count):
-        return type(node)(node[row] for row in rows.tolist())
-    elif (items := children(node)) is not None and not isinstance(node, PackedSequence):
-        return rebuild(node, {key: _take(item, rows, count) for key, item in items.items()})
-    elif not top and not callable(getattr(node, "to", None)):
-        return node
-    raise DataError(
-        f"Samples can't be chosen from a batch of {count} that holds {describe(node)}. "
-        "Load tensors that have the samples along their first dimension."
-    )
+    try:
+        return split_rows(batch, [rows], count)[0]
+    except RowsError as error:
+        raise DataError(
+            f"Samples can't be chosen from a batch of {count} that holds {describe(error.value)}. "
+            "Load tensors that have the samples along their first dimension."
+        ) from None

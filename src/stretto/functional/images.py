@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stretto import DataError, arguments
-from stretto.data.batch import describe, map_tensors
+from stretto.core.trees import map_tensors
+from stretto.data.batch import describe
 from stretto.functional import draws
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stretto import DataError, arguments
+from stretto.core.trees import map_tensors
 from stretto.data import batch as batches
 
 
@@ -40,7 +41,7 @@ def truncate_sequences(batch: Any, length: int, *, cut_targets: bool = True) -> 
             return tensor[:, :length].contiguous()  # Losses often flatten with `view`.
         return tensor.expand(count, *tensor.shape[1:])[torch.arange(count, device=tensor.device)[:, None], window]
 
-    shorter, targets = batches.map_tensors(cut, batch), batches.find(batch, "targets")
+    shorter, targets = map_tensors(cut, batch), batches.find(batch, "targets")
     return shorter if cut_targets or targets is None else batches.replace(shorter, "targets", targets)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from stretto.data.batch import describe, host_copy, move
-from stretto.data.spec import Count, even_slices, split_batch
+from stretto.data.rows import even_slices, split_batch
+from stretto.data.spec import Count
 from stretto.device_queue import DeviceQueue
 from stretto.errors import ConfigError, noting
 from stretto.loop.torchmetrics import compute_together, is_torchmetric

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stretto.data.batch import host_copy, map_tensors
+from stretto.core.trees import map_tensors
+from stretto.data.batch import host_copy
 from stretto.parallel import Strategy
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from stretto.core.trees import children
 from stretto.data import batch as batches
 from stretto.data.spec import BatchSpec, Count, count_targets, is_integer, targets_of
 from stretto.data.targets import WeightedTargets
@@ -39,9 +40,7 @@ class _Scored:
         """None for a batch that lacks those labels."""
         for key in self.labels.path:
             batch = (
-                batch[key]
-                if type(batch) in (tuple, list) and key < len(batch)
-                else (batches.children(batch) or {}).get(key)
+                batch[key] if type(batch) in (tuple, list) and key < len(batch) else (children(batch) or {}).get(key)
             )
         if not isinstance(batch, Tensor):
             return None

@@ -9,17 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from stretto.core.trees import children
 from stretto.data import batch as batches
-from stretto.data.spec import (
-    BatchSpec,
-    Count,
-    count_samples,
-    count_targets,
-    count_tokens,
-    is_integer,
-    split_batch,
-    targets_of,
-)
+from stretto.data.rows import count_samples, split_batch
+from stretto.data.spec import BatchSpec, Count, count_targets, count_tokens, is_integer, targets_of
 from stretto.data.targets import WeightedTargets
 from stretto.errors import ConfigError, DataError
 from stretto.mean import checked_count
@@ -251,7 +244,7 @@ class Objective:
             targets = batches.key_of(batch, "targets")
             return {key: value for key, value in batch.items() if key != targets}
         found = self.spec.targets(batch)
-        taken = {id(each) for each in (found, *(batches.children(found) or {}).values())}
+        taken = {id(each) for each in (found, *(children(found) or {}).values())}
         inputs = batches.key_of(batch, "inputs")  # They may be the targets too, as in an autoencoder.
         return {key: value for key, value in batch.items() if id(value) not in taken or key == inputs}
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto.core.trees import children
 from stretto.data import batch as batches
 from stretto.errors import ConfigError
 from stretto.mean import Mean
@@ -25,7 +26,7 @@ def parts_of(loss: Any) -> dict[str, Tensor]:
     """Each part as a 0-dim tensor, which may be a `Mean`."""
     if type(loss) is Tensor and not loss.ndim:
         return {WHOLE: loss}
-    items = None if isinstance(loss, Tensor) else batches.children(loss)
+    items = None if isinstance(loss, Tensor) else children(loss)
     if not items:
         return {WHOLE: _scalar(loss, "The loss")}
     return {str(key): _scalar(part, f"The loss's part {key!r}") for key, part in items.items()}

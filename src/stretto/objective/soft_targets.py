@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.data.batch import children
+from stretto.core.trees import children
 from stretto.data.spec import Count
 from stretto.data.targets import WeightedTargets
 from stretto.mean import Mean

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from stretto.data.batch import move
+from stretto.data.rows import even_slices
 from stretto.data.samples import Collated
-from stretto.data.spec import even_slices
 from stretto.objective.objective import Objective
 
 

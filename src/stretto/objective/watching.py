@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from stretto.arguments import is_number
-from stretto.data.batch import children
+from stretto.core.trees import flatten
 from stretto.data.spec import Count, count_targets, is_integer
 
 Path = tuple[Any, ...]
@@ -82,8 +82,13 @@ class Watch(TorchFunctionMode):
 
     def __init__(self, batch: Any = None) -> None:
         super().__init__()
+        leaves, layout = flatten(batch)
         # By id, each beside its object, which keeps that id from being used again.
-        self._origins = {id(tensor): (tensor, _Origin(path, tensor.shape)) for path, tensor in _paths(batch, ())}
+        self._origins = {
+            id(leaf): (leaf, _Origin(path, leaf.shape))
+            for path, leaf in zip(layout.paths(), leaves, strict=True)
+            if isinstance(leaf, Tensor) and not leaf.is_nested
+        }
         self._scalars: dict[int, tuple[Any, CrossEntropy | Average | _Sum]] = {}
         self._vectors: dict[int, Tensor | None] = {}  # Those made here, with the lasting one that each is a cast of.
 
@@ -184,15 +189,6 @@ def watching(watch: Watch | None) -> Iterator[None]:
     may_be_compiled = watch is not None and "torch._dynamo" in sys.modules
     with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(), watch or nullcontext():
         yield
-
-
-def _paths(node: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
-    if isinstance(node, Tensor):
-        if not node.is_nested:
-            yield path, node
-    else:
-        for key, child in (children(node) or {}).items():
-            yield from _paths(child, (*path, key))
 
 
 def _only_slices(index: Any) -> bool:

@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import _engine_run_backward
 from torch.overrides import has_torch_function_unary
 
-from stretto.data import batch as batches
+from stretto.core.trees import tensors_in
 from stretto.data.spec import Count
 from stretto.errors import ConfigError
 from stretto.mean import Mean
@@ -201,7 +201,7 @@ def backward(parts: Sequence[Weighted], outputs: Any, factor: float, scaler: Dev
     """Add a microbatch's weighted, scaled gradient to the parameters'. `factor` makes up for a reduction's mean."""
     if (loss := scaled_sum(parts, factor, scaler)) is None:
         # Every parameter still gets its zeros, and FSDP its collectives.
-        if entries := [each for each in batches.tensors_in(outputs) if each.requires_grad and each.ndim]:
+        if entries := [each for each in tensors_in(outputs) if each.requires_grad and each.ndim]:
             torch.autograd.backward(entries, [torch.zeros_like(entry) for entry in entries])
     elif has_torch_function_unary(loss) or loss.is_complex():
         loss.backward()

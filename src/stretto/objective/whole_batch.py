@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stretto.data.batch import children, describe, map_tensors, rebuild, tensors_in
-from stretto.data.spec import lists_samples
-from stretto.data.targets import Share, WeightedTargets
+from stretto.core.trees import map_leaves, map_tensors, tensors_in
+from stretto.data.rows import RowsError, join_rows
+from stretto.data.targets import are_mixed_alike
 from stretto.errors import DataError
 from stretto.parallel import Strategy
 
@@ -23,11 +23,13 @@ class Piece(NamedTuple):
 
 def detached(outputs: Any) -> Any:
     """A copy of the tensors and plain values in `outputs`. Other objects, such as a key-value cache, are let go."""
-    if isinstance(outputs, Tensor):
-        return outputs.detach().clone()
-    if (items := children(outputs)) is not None:
-        return rebuild(outputs, {key: detached(item) for key, item in items.items()})
-    return outputs if isinstance(outputs, str | int | float) or hasattr(outputs, "__array__") else None
+    return map_leaves(_detached_leaf, outputs)
+
+
+def _detached_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf if isinstance(leaf, str | int | float) or hasattr(leaf, "__array__") else None
 
 
 def everyones(own: list[Piece], parallel: Strategy) -> list[Piece]:
@@ -55,49 +57,22 @@ def everyones(own: list[Piece], parallel: Strategy) -> list[Piece]:
 
 
 def joined(pieces: Sequence[Piece]) -> Piece:
-    sizes = [piece.samples for piece in pieces]
+    sizes, targets = [piece.samples for piece in pieces], [piece.targets for piece in pieces]
     outputs = _join([piece.outputs for piece in pieces], sizes, "outputs")
-    return Piece(sum(sizes), outputs, _join([piece.targets for piece in pieces], sizes, "targets"))
+    if not are_mixed_alike(targets):
+        raise DataError(
+            'loss_over="batch" takes one loss of all the samples, but their targets were mixed in other shares, '
+            "as each process does by itself. Remove MixUp and CutMix, or train in one process."
+        )
+    return Piece(sum(sizes), outputs, _join(targets, sizes, "targets"))
 
 
-def _join(nodes: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
-    first = nodes[0]
-    if len(nodes) == 1 or first is None:
-        return first
-    if isinstance(first, Tensor):
-        if not first.ndim:  # The same in all, as a temperature is, or else a mean over each one's samples.
-            weighted = (node * (size / sum(sizes)) for node, size in zip(nodes, sizes, strict=True))
-            return sum(weighted) if first.is_floating_point() else first
-        if any(node.shape != (size, *first.shape[1:]) for node, size in zip(nodes, sizes, strict=True)):
-            shapes = " and ".join(
-                f"{tuple(node.shape)} for {size}" for node, size in list(zip(nodes, sizes, strict=True))[:4]
-            )
-            raise _cannot_join(name, f"their shapes are {shapes} samples")
-        return torch.cat(list(nodes))
-    if type(first) is WeightedTargets:
-        if len({(*(share.weight for share in node.shares), node.smoothing) for node in nodes}) > 1:
-            raise DataError(
-                'loss_over="batch" takes one loss of all the samples, but their targets were mixed in other shares, '
-                "as each process does by itself. Remove MixUp and CutMix, or train in one process."
-            )
-        columns = zip(*(node.shares for node in nodes), strict=True)
-        shares = [Share(_join([each.indices for each in column], sizes, name), column[0].weight) for column in columns]
-        return WeightedTargets(tuple(shares), first.smoothing)
-    if all(lists_samples(node, size) for node, size in zip(nodes, sizes, strict=True)):
-        return type(first)(item for node in nodes for item in node)
-    if (items := children(first)) is None:
-        if hasattr(first, "__array__") or any(node != first for node in nodes):
-            raise _cannot_join(name, f"they hold {describe(first)} that differs between microbatches")
-        return first
-    others = [children(node) or {} for node in nodes]
-    if any(each.keys() != items.keys() for each in others):
-        raise _cannot_join(name, "their fields differ between microbatches")
-    return rebuild(first, {key: _join([each[key] for each in others], sizes, f"{name}[{key!r}]") for key in items})
-
-
-def _cannot_join(name: str, reason: str) -> DataError:
-    return DataError(
-        f"loss_over=\"batch\" can't join the microbatches' {name}, because {reason}. Give tensors with a row for each "
-        "sample, and the same sizes otherwise, or single numbers with no dimension: squeeze() a temperature. "
-        "Compare the samples with each other in the loss."
-    )
+def _join(trees: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
+    try:
+        return join_rows(trees, sizes, name)
+    except RowsError as error:
+        raise DataError(
+            f"loss_over=\"batch\" can't join the microbatches' {error.path}, because {error}. Give tensors with a row "
+            "for each sample, and the same sizes otherwise, or single numbers with no dimension: squeeze() a "
+            "temperature. Compare the samples with each other in the loss."
+        ) from None

@@ -5,7 +5,6 @@ parameter is given a gradient, and those that no process used are dropped again 
 FSDP, and so would not be added up, is refused.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, _common_utils
 from torch.utils._pytree import tree_leaves
 
+from stretto.core.trees import tensors_in
 from stretto.errors import ConfigError
 from stretto.parallel.shards import is_sharded
 
@@ -82,7 +82,7 @@ class Usage:
         self._used, self._travels_with, self._in_passes = set(), {}, False
 
     def _after_forward(self, unit: nn.Module, _inputs: Any, outputs: Any) -> None:
-        entries = [output for output in _tensors(outputs) if output.requires_grad]
+        entries = [output for output in tensors_in(outputs) if output.requires_grad]
         if not sees_into_dataclasses() and not set(map(id, entries)) <= set(map(id, tree_leaves(outputs))):
             raise ConfigError(
                 f"{type(unit).__name__} returns its tensors in a dataclass, where this torch's FSDP doesn't find them, "
@@ -142,13 +142,3 @@ def _own_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]
     for child in module.children():
         if not isinstance(child, FSDPModule):
             yield from _own_parameters(child)
-
-
-def _tensors(node: Any) -> Iterator[Tensor]:
-    if isinstance(node, Tensor):
-        yield node
-    elif isinstance(node, (Mapping, tuple, list)):
-        for item in node.values() if isinstance(node, Mapping) else node:
-            yield from _tensors(item)
-    elif dataclasses.is_dataclass(node):
-        yield from _tensors([getattr(node, field.name) for field in dataclasses.fields(node)])

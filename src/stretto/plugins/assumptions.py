@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stretto.access import BATCH_KEYS, is_hyperparameter
+from stretto.core.trees import Part
 from stretto.data import BatchSpec, Feed
 from stretto.data import batch as batches
 from stretto.data.spec import is_integer
@@ -26,7 +27,7 @@ _MEANINGS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 def check_loaded_facts(plan: Plan, batch: Any) -> None:
     for fact, need in plan.assumed.items():
-        part: batches.Part = "targets" if fact.startswith("targets") else "inputs"
+        part: Part = "targets" if fact.startswith("targets") else "inputs"
         (meaning, holds), value = _MEANINGS[fact], batches.find(batch, part)
         if not holds(value):
             found = batches.describe(value) + (f" and type {value.dtype}" if isinstance(value, Tensor) else "")

@@ -7,6 +7,7 @@ from typing import Any
 
 from stretto.access import is_hyperparameter
 from stretto.checksums import checksums
+from stretto.core.trees import children
 from stretto.data import batch as batches
 from stretto.events import Event, between
 from stretto.state import State
@@ -41,7 +42,7 @@ def _differs(key: str, before: Any, after: Any) -> bool:
 
 
 def _other_fields(state: State) -> Any:
-    items = batches.children(state.batch) or {}
+    items = children(state.batch) or {}
     parts = (batches.key_of(state.batch, "inputs"), batches.key_of(state.batch, "targets"))
     return {key: item for key, item in items.items() if key not in parts}
 

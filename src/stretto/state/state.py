@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from stretto.access import Access
 from stretto.arguments import count
+from stretto.core.trees import Part
 from stretto.data import Feed
 from stretto.data import batch as batches
 from stretto.errors import ConfigError, StateAccessError
@@ -441,7 +442,7 @@ class State:
                 return batches.own_copy(value)  # type: ignore[no-any-return]
         return value
 
-    def _part(self, part: batches.Part) -> Any:
+    def _part(self, part: Part) -> Any:
         batch = self._current.batch
         found = batches.find(batch, part)
         if found is None and batch is not None:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stretto.core.trees import map_tensors
 from stretto.data import Feed
-from stretto.data.batch import describe, host_copy, map_tensors, move
+from stretto.data.batch import describe, host_copy, move
 from stretto.data.duplicates import DuplicateWatch, fingerprint
 from stretto.data.samples import Collated
 from stretto.data.spec import Count

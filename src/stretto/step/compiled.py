@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto import cuda
+from stretto.core.trees import tensors_in
 from stretto.data import WeightedTargets
-from stretto.data.batch import find, own_copy, tensors_in
+from stretto.data.batch import find, own_copy
 from stretto.data.spec import Count
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
 from stretto.objective.objective import ForwardAndLoss, Halves, Objective

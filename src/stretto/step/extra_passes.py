@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stretto.data.batch import find, own_copy
-from stretto.data.spec import split_batch
+from stretto.data.rows import split_batch
 from stretto.data.targets import WeightedTargets
 from stretto.errors import ConflictError
 from stretto.objective.objective import Halves, Objective

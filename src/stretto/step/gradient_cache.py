@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.data.batch import own_copy, tensors_in
+from stretto.core.trees import tensors_in
+from stretto.data.batch import own_copy
 from stretto.errors import ConfigError
 from stretto.objective.counting import Terms
 from stretto.objective.objective import ForwardAndLoss, Halves

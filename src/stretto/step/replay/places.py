@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable, Iterator
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stretto.core.trees import Layout, Structure, flatten
 from stretto.data import batch as batches
 from stretto.data.targets import Share
 from stretto.objective.counting import Terms
@@ -29,25 +30,27 @@ class Given:
         self.value = value
         self.tensors: list[Tensor] = []
         self.numbers: list[float] = []
-        self.layout = self._layout(value, varies=False)
+        leaves, layout = flatten(value)
+        self.layout: Hashable = layout.structure, *map(self._add, leaves, _varying_leaves(layout.structure))
 
-    def _layout(self, node: Any, varies: bool) -> Hashable:
-        kind = type(node)
-        if kind is Tensor and not node.requires_grad and batches.is_strided(node):
-            self.tensors.append(node)
-            return node.shape, node.stride(), node.dtype, node.is_cpu, node.data_ptr() % 16
-        if isinstance(node, _PLAIN):
-            if varies:
-                self.numbers.append(node)  # type: ignore[arg-type]
-            return None if varies else node
-        place = _VARYING.get(kind)
-        if isinstance(node, (tuple, list)):
-            return kind, *[self._layout(item, varies or key == place) for key, item in enumerate(node)]
-        if isinstance(node, Tensor):
+    def _add(self, leaf: Any, varies: bool) -> Hashable:
+        """Collect a tensor or a varying number. Returns what a recording takes for granted about the leaf."""
+        if type(leaf) is Tensor and not leaf.requires_grad and batches.is_strided(leaf):
+            self.tensors.append(leaf)
+            return leaf.shape, leaf.stride(), leaf.dtype, leaf.is_cpu, leaf.data_ptr() % 16
+        if isinstance(leaf, Tensor):
             raise Obstacle("the batch holds a tensor that is sparse, of a subclass, or has a gradient")
-        if (items := batches.children(node)) is None:
-            raise Obstacle(f"the batch holds {batches.describe(node)}, which can't be looked into")
-        return kind, *[(key, self._layout(item, varies or key == place)) for key, item in items.items()]
+        if not isinstance(leaf, _PLAIN):
+            raise Obstacle(f"the batch holds {batches.describe(leaf)}, which can't be looked into")
+        if varies:
+            self.numbers.append(leaf)  # type: ignore[arg-type]
+        return None if varies else leaf
+
+
+@lru_cache
+def _varying_leaves(structure: Structure) -> list[bool]:
+    """For each leaf, whether it lies in one of the `_VARYING` places."""
+    return [any(step in _VARYING.items() for step in route) for route in Layout(structure).routes()]
 
 
 class Places:
@@ -56,7 +59,7 @@ class Places:
     def __init__(self, given: Given) -> None:
         self._tensors = list(map(_place_like, given.tensors))
         self._numbers = given.numbers
-        self._shape = self._filled(given.value, iter(self._tensors), None)  # It holds on to no batch.
+        self._shape = _filled(given.value, iter(self._tensors), None)  # It holds on to no batch.
         self._written: list[int] = []
         self.load(given)
 
@@ -74,23 +77,23 @@ class Places:
         """`work` on the inputs as a recording sees them."""
         versions = [each._version for each in self._tensors]
         numbers = (varying(partial(self._number, index)) for index in range(len(self._numbers)))
-        result = work(self._filled(self._shape, map(Tensor.detach, self._tensors), numbers))
+        result = work(_filled(self._shape, map(Tensor.detach, self._tensors), numbers))
         self._written = [index for index, each in enumerate(self._tensors) if each._version != versions[index]]
         return result
 
     def _number(self, index: int) -> float:
         return self._numbers[index]
 
-    def _filled(
-        self, node: Any, tensors: Iterator[Tensor], numbers: Iterator[float] | None, varies: bool = False
-    ) -> Any:
-        if isinstance(node, Tensor):
-            return next(tensors)
-        if (items := batches.children(node)) is None:
-            return next(numbers) if varies and numbers is not None else node
-        place = _VARYING.get(type(node))
-        filled = {key: self._filled(item, tensors, numbers, varies or key == place) for key, item in items.items()}
-        return batches.rebuild(node, filled)
+
+def _filled(tree: Any, tensors: Iterator[Tensor], numbers: Iterator[float] | None) -> Any:
+    """`tree` with these tensors in place of its own and, if they are given, these numbers for its varying ones."""
+    leaves, layout = flatten(tree)
+    for position, varies in enumerate(_varying_leaves(layout.structure)):
+        if isinstance(leaves[position], Tensor):
+            leaves[position] = next(tensors)
+        elif varies and numbers is not None:
+            leaves[position] = next(numbers)
+    return layout.unflatten(leaves)
 
 
 def _place_like(tensor: Tensor) -> Tensor:

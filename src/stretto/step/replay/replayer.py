@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stretto.data.batch import map_tensors, own_copy
+from stretto.core.trees import map_tensors
+from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
 from stretto.objective.weighting import LossSums
 from stretto.optim import kernels
