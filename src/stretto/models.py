@@ -1,5 +1,6 @@
 """The modules of a run, and their weights under names without the wrappers that `torch.compile` puts into them."""
 
+from stretto.modules import plain_weights
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -47,26 +48,8 @@ class Models(Mapping[str, nn.Module]):
         return names
 
 
-def keep_quantized_layout(models: Mapping[str, nn.Module]) -> None:
-    """Stop bitsandbytes from repacking 4-bit weights for inference, which it does in eval mode on some CPUs.
-
-    Repacking rounds the scales for good, and the repacked layer has no backward pass.
-    """
-    for prefix, root in models.items():
-        for name, layer in root.named_modules(prefix=prefix):
-            if vars(layer).get("support_avx512bf16_for_cpu"):
-                if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
-                    raise ConfigError(
-                        f"bitsandbytes repacked the weights of {name} for inference when the model ran in eval mode, "
-                        "so they can't be trained or saved. Load the model again, and build the Trainer before you "
-                        "call the model."
-                    )
-                vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
-def plain_weights(model: nn.Module) -> dict[str, Any]:
-    """The model's `state_dict` under plain names. The tensors are the model's own, so tied ones are one object."""
-    return {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
 
 
 def all_weights(models: Mapping[str, nn.Module]) -> dict[str, Any]:

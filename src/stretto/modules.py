@@ -1,5 +1,7 @@
 """Finds the parts of a model: a submodule by name, its batch norms, its dropouts and what can be called."""
 
+from typing import Any
+from stretto.torch_private.modules import plain_name
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -73,9 +75,6 @@ def attributes_restored(roots: Iterable[nn.Module]) -> Iterator[None]:
                 holder.update(before)
 
 
-def is_cache(value: Any) -> bool:
-    """Whether it is a Hugging Face cache of keys and values."""
-    return hasattr(value, "get_seq_length")
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -87,3 +86,8 @@ def dropouts(module: nn.Module) -> list[float]:
     if isinstance(module, DropoutBase):
         return [module.p] if module.p else []
     return [rate for name, rate in vars(module).items() if "drop" in name and isinstance(rate, float) and rate]
+
+
+def plain_weights(model: nn.Module) -> dict[str, Any]:
+    """The model's `state_dict` under plain names. The tensors are the model's own, so tied ones are one object."""
+    return {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}

@@ -9,7 +9,7 @@ from torch import nn
 
 from stretto import Event, Loader
 from stretto.data import Packed
-from stretto.objective.packing import documents_apart
+from stretto.integrations.packing import documents_apart
 from tests.hugging_face.tiny import LENGTHS, build, examples, loss_by_hand, sgd, trainer_for
 from tests.support import Watch, assert_same_bits
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from stretto.checkpoint.reader import Checkpoint
-from stretto.integrations import adapter_for
+from stretto.integrations import exporter_for
 from stretto.integrations.adapter import Description, ModelAdapter
 from stretto.torch_private.modules import plain_name, uncompiled
 
@@ -15,7 +15,7 @@ from stretto.torch_private.modules import plain_name, uncompiled
 def library_models(model: nn.Module) -> Iterator[tuple[str, nn.Module, ModelAdapter]]:
     """Each module that a library would save, with its name. The whole model's name is empty."""
     for name, module in model.named_modules(remove_duplicate=False):
-        if uncompiled(module) is module and (adapter := adapter_for(module)) is not None:
+        if uncompiled(module) is module and (adapter := exporter_for(module)) is not None:
             yield plain_name(name), module, adapter
 
 

@@ -1,5 +1,6 @@
 """Weights for use outside the run: writing an export, checking it, and reading one."""
 
+from stretto.modules import plain_weights
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -18,13 +19,12 @@ from stretto.checkpoint.reader import Checkpoint, open_tensors
 from stretto.checkpoint.saved_folder import replacing, stored_files
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
-from stretto.integrations import ADAPTERS, adapter_for
+from stretto.integrations import ADAPTERS, exporter_for
 from stretto.integrations.adapter import Description, UnknownModelError, compare
 from stretto.integrations.merging import merged
 from stretto.integrations.peft import ADAPTER_FILE
 from stretto.integrations.tokenizers import write_files
 from stretto.integrations.transformers import Transformers, load_pretrained
-from stretto.models import plain_weights
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 from stretto.torch_private.modules import plain_name
@@ -58,7 +58,7 @@ def export_model(
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         if merge:
             weights, model = merged(model, weights)
-        adapter = adapter_for(model)
+        adapter = exporter_for(model)
         write = None if adapter is None else lambda tensors, draft: adapter.export(model, tensors, trained, draft)
         _write(target, weights, tokenizer, write)
 

@@ -1,5 +1,6 @@
 """A model's weights under plain names, whatever it was compiled with, and back."""
 
+from stretto.modules import plain_weights
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -13,7 +14,6 @@ from stretto.checkpoint.codec import encode
 from stretto.checkpoint.extra_entries import fixed_entries, load_entries
 from stretto.checksums import checksum
 from stretto.errors import CheckpointError
-from stretto.models import plain_weights
 from stretto.parallel import shards
 from stretto.torch_private.modules import plain_name
 

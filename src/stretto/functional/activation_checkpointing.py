@@ -1,5 +1,8 @@
 """Recomputing activations rather than keeping them (Chen et al., "Training Deep Nets with Sublinear Memory Cost")."""
 
+from stretto.integrations.blocks import NEVER_CALLED, find_blocks, holds_layers
+from stretto.integrations.transformers import has_history
+from stretto.integrations.transformers import is_cache
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from stretto.functional.submodules import Selection, inside, report, select
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
-from stretto.modules import CONVOLUTIONS, is_cache
+from stretto.modules import CONVOLUTIONS
 
-# One layer each, even when it holds a gate or a parametrization.
-_LAYERS = (nn.Linear, *CONVOLUTIONS, nn.BatchNorm2d, nn.SyncBatchNorm)
-_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 
 
 def apply_activation_checkpointing(model: nn.Module, modules: Selection | None = None) -> list[str]:
@@ -36,7 +36,7 @@ def apply_activation_checkpointing(model: nn.Module, modules: Selection | None =
         The names of the blocks, and of the Sequentials that are cut.
     """
     if modules is None:
-        chosen = dict(_default_blocks(model))
+        chosen = _default_wrappers(model)
     else:
         chosen = {block: _Checkpointed() for each in select(model, modules) for block in _callable_parts(each)}
     for module, wrapper in chosen.items():
@@ -50,35 +50,34 @@ def apply_activation_checkpointing(model: nn.Module, modules: Selection | None =
 
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, _NEVER_CALLED):
+    if isinstance(module, NEVER_CALLED):
         return [part for child in module.children() for part in _callable_parts(child)]
     return [module]
 
 
-def _default_blocks(module: nn.Module) -> Iterator[tuple[nn.Module, Wrapper]]:
-    parts = list(filter(_is_composite, module.children()))
-    if runs(module, nn.Sequential) and not parts and len(layers := list(module.children())) > 1:
-        if any(map(_has_parameters, layers)):
-            yield module, _Segmented()
-        return
-    kinds = Counter(map(type, parts))
-    for part in parts:
-        repeats = isinstance(module, nn.Sequential | nn.ModuleList) or kinds[type(part)] > 1
-        if repeats and _is_block(part):
-            yield part, _Checkpointed()
-        else:
-            yield from _default_blocks(part)
 
 
-def _is_block(module: nn.Module) -> bool:
-    """Not a stack of blocks, nor a Sequential that starts by overwriting the input that would be kept."""
-    if runs(module, nn.Sequential):
-        return not any(map(_is_composite, module.children())) and not getattr(next(module.children()), "inplace", False)
-    return not isinstance(module, _NEVER_CALLED)
 
 
-def _is_composite(module: nn.Module) -> bool:
-    return bool(module._modules) and not isinstance(module, _LAYERS)
+
+
+def _default_wrappers(model: nn.Module) -> dict[nn.Module, Wrapper]:
+    """Each block is checkpointed whole. A Sequential of single layers that is in no block is cut into segments."""
+    blocks = list(find_blocks(model))
+    chosen: dict[nn.Module, Wrapper] = {
+        block: _Segmented() if _overwrites_input(block) else _Checkpointed() for block in blocks
+    }
+    covered = set(inside([*blocks, *(module for module in model.modules() if not holds_layers(module))]))
+    for module in model.modules():
+        layers = list(module.children())
+        if module not in covered and runs(module, nn.Sequential) and len(layers) > 1:
+            if not any(map(holds_layers, layers)):
+                chosen[module] = _Segmented()
+    return {module: how for module, how in chosen.items() if isinstance(how, _Checkpointed) or _has_parameters(module)}
+
+
+def _overwrites_input(block: nn.Module) -> bool:
+    return runs(block, nn.Sequential) and getattr(next(block.children()), "inplace", False)
 
 
 def _has_parameters(module: nn.Module) -> bool:
@@ -91,7 +90,8 @@ class _Checkpointed(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]
         caches = list(filter(is_cache, values))
-        if not (self.module.training and torch.is_grad_enabled()) or any(map(self._has_history, caches)):
+        is_training = self.module.training and torch.is_grad_enabled()
+        if not is_training or any(has_history(cache, self.module) for cache in caches):
             return self.inner(*args, **kwargs)
         # A second run would append to a cache again, so the block gets none, as under Hugging Face's own switch.
         values = [None if is_cache(value) else value for value in values]
@@ -100,10 +100,6 @@ class _Checkpointed(Wrapper):
 
     def _call(self, count: int, names: list[str], *values: Any) -> Any:
         return self.inner(*values[:count], **dict(zip(names, values[count:], strict=True)))
-
-    def _has_history(self, cache: Any) -> bool:
-        indices = (getattr(each, "layer_idx", None) for each in self.module.modules())
-        return bool(cache.get_seq_length(next((index for index in indices if index is not None), 0)))
 
 
 class _Segmented(Wrapper):

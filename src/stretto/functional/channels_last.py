@@ -1,5 +1,6 @@
 """Storing images with the channels of each pixel side by side."""
 
+import threading
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
@@ -35,7 +36,7 @@ def apply_channels_last(model: nn.Module, optimizers: Optimizer | Iterable[Optim
     for layer in layers:
         _lay_out(layer.weight, optimizers)
     if layers:
-        for module in filter(_may_call_view, model.modules()):
+        for module in filter(_runs_own_code, model.modules()):
             wrap(module, _LenientViews())
         wrap(model, _Boundary())
     return report(model, layers, "ChannelsLast found nothing to change. It needs a 2D or 3D convolution.")
@@ -60,22 +61,25 @@ def _lay_out(weight: Tensor, optimizers: Iterable[Optimizer]) -> None:
                 state[key] = converted(value)
 
 
-def _may_call_view(module: nn.Module) -> bool:
-    """Whether the module's code, or a function that it names, mentions `view`. Only such modules pay for the mode."""
-    holders = [module, *(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))]
-    members = (getattr(each, "__func__", each) for holder in holders for each in vars(holder).values())
-    for function in (inspect.unwrap(member) for member in members if inspect.isfunction(member)):
-        helpers = filter(inspect.isfunction, map(function.__globals__.get, _names_in(function.__code__)))
-        if any(name in ("view", "view_as") for each in (function, *helpers) for name in _names_in(each.__code__)):
-            return True
-    return False
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+
+
+def _runs_own_code(module: nn.Module) -> bool:
+    """Whether its forward pass may call `.view`. That of torch's own layers suits any layout."""
+    forward = inspect.unwrap(module.forward)
+    if getattr(forward, "__func__", None) in (nn.Module.forward, nn.Sequential.forward):
+        return False
+    return any(not str(getattr(code, "__module__", "")).startswith("torch.") for code in (type(module), forward))
+
+
+class _Views(threading.local):
+    """Whether an outer module has entered `_ViewAsReshape`. Entering it again would slow every operation further."""
+
+    are_lenient = False
+
+
+_views = _Views()
 
 
 class _ViewAsReshape(TorchFunctionMode):
@@ -93,8 +97,17 @@ class _LenientViews(Wrapper):
     level = Level.VIEWS
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _ViewAsReshape():
+        if torch.compiler.is_compiling():  # The mode costs nothing in a graph, which may later be called on its own.
+            with _ViewAsReshape():
+                return self.inner(*args, **kwargs)
+        if _views.are_lenient:
             return self.inner(*args, **kwargs)
+        _views.are_lenient = True
+        try:
+            with _ViewAsReshape():
+                return self.inner(*args, **kwargs)
+        finally:
+            _views.are_lenient = False
 
 
 class _Boundary(Wrapper):

@@ -5,6 +5,8 @@ such as shifting, scaling or capping, and `cross_entropy` does the same to one c
 the user's own, and nothing is assumed about it.
 """
 
+from stretto.integrations import adapter_for
+from stretto.integrations.peft import base_layer
 import math
 import operator
 import warnings
@@ -34,12 +36,8 @@ def apply_chunked_loss(model: nn.Module, head: str | None = None, chunks: int = 
 
 
 def _find_head(model: nn.Module, name: str | None) -> nn.Module:
-    if name is None:
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    else:
-        head = dict(model.named_modules()).get(name)
-    layer = head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)  # type: ignore[union-attr]
-    if isinstance(head, nn.Module) and isinstance(layer, nn.Linear):  # It may be inside an adapter of PEFT's.
+    head = adapter_for(model).head(model) if name is None else dict(model.named_modules()).get(name)
+    if head is not None and isinstance(base_layer(head), nn.Linear):
         return head
     last = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)][-1:]
     problem = "can't tell which layer gives the logits" if name is None else f"found no nn.Linear called {name!r}"

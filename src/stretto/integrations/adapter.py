@@ -1,5 +1,7 @@
 """`ModelAdapter`: what Stretto needs to know of one library's models."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,13 @@ Description = Mapping[str, Any]
 """JSON values from which a model's folder can be written without the script. `library` names the adapter."""
 
 
+# These say where a model came from, and how it is run or exported. They don't change what it computes.
+_INCIDENTAL_SETTINGS = {
+    *("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "name_or_path"),
+    *("peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping", "runtime_config"),
+}
+
+
 class UnknownModelError(CheckpointError):
     """A checkpoint's description is not enough to write the model's folder."""
 
@@ -29,12 +38,58 @@ class UnknownModelError(CheckpointError):
 
 
 class ModelAdapter:
-    """Serves any model that has `save_pretrained`. Each library's subclass adds what is particular to it."""
+    """Answers Stretto's questions about one library's models, and exports them. It holds no state.
+
+    This class gives the default answers, which suit a plain PyTorch module and any model that follows Hugging Face's
+    conventions. It exports any model that has `save_pretrained`. A library's subclass overrides what differs.
+    """
 
     library = "other"
 
     def accepts(self, model: nn.Module) -> bool:
+        """Whether `model` is one of this library's."""
         return is_pretrained(model)
+
+    # What training asks about a model.
+
+    def head(self, model: Any) -> nn.Module | None:
+        """The layer that gives a language model's logits, if the model names one."""
+        return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+    def initialiser(self, model: Any) -> Callable[[nn.Module], object] | None:
+        """The function that draws the weights of each module inside `model`, after that module's own reset."""
+        return model._init_weights if is_pretrained(model) and hasattr(type(model), "_init_weights") else None
+
+    def was_loaded(self, model: nn.Module) -> bool:
+        """Whether the model came from `from_pretrained`, which leaves it in eval mode."""
+        return bool(getattr(model, "name_or_path", None))
+
+    def configs(self, module: nn.Module) -> dict[str, Any]:
+        """The config objects that `module` itself holds. Its main config has the empty name.
+
+        The others are those of PEFT adapters, which can be injected into a module of any library.
+        """
+        adapters = vars(module).get("peft_config")
+        held = {"": vars(module).get("config"), **(adapters if isinstance(adapters, dict) else {})}
+        return {name: config for name, config in held.items() if is_pretrained(config)}
+
+    def tensor_parallel_plan(self, model: nn.Module) -> Mapping[str, Any]:
+        """The model's own parallel styles, by patterns over the names of its modules. It may be empty."""
+        return getattr(model, "tp_plan", None) or {}
+
+    def makes_cache(self, model: nn.Module) -> bool:
+        """Whether a call of the model may fill a key-value cache unless it is given `use_cache=False`."""
+        return False
+
+    def has_loss_function(self, model: nn.Module) -> bool:
+        """Whether the model's own `forward` computes its loss in a function that `wrapping_loss` can wrap."""
+        return False
+
+    def wrapping_loss(self, model: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Inside it, the model calls `wrapper(loss_function, ...)` in place of `loss_function(...)`."""
+        return nullcontext()
+
+    # Exporting a model.
 
     def export(self, model: nn.Module, weights: Weights, trained: Collection[str], folder: Path) -> None:
         """Write the folder that the library would save if `model` held `weights`, and check it. `model` is unchanged.
@@ -94,7 +149,16 @@ class ModelAdapter:
 
 
 def is_pretrained(model: object) -> bool:
+    """Whether it saves itself in Hugging Face's way, as that library's models and configs do."""
     return callable(getattr(model, "save_pretrained", None))
+
+
+def defining_settings(config: Any) -> Any:
+    """A config's `to_dict()` with only the settings that decide what the model computes."""
+    if not isinstance(config, dict):
+        return config
+    kept = (key for key in config if not key.startswith("_") and key not in _INCIDENTAL_SETTINGS)
+    return {key: defining_settings(config[key]) for key in kept}
 
 
 def derives_from(model: nn.Module, library: str, class_name: str) -> bool:

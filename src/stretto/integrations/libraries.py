@@ -10,8 +10,9 @@ from stretto.integrations.transformers import Transformers
 WHOLE_MODELS = (Transformers(), Diffusers(), Timm(), ModelAdapter())
 
 
-def base_adapter(model: nn.Module) -> ModelAdapter | None:
-    return next((adapter for adapter in WHOLE_MODELS if adapter.accepts(model)), None)
+def base_adapter(model: nn.Module) -> ModelAdapter:
+    """The adapter for the model's own class, whether or not the model holds PEFT's layers."""
+    return next((adapter for adapter in WHOLE_MODELS if adapter.accepts(model)), ModelAdapter())
 
 
 def base_adapter_named(library: str) -> ModelAdapter:

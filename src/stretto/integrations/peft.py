@@ -1,5 +1,7 @@
 """Models with PEFT adapters: a `PeftModel`, or a model of transformers or diffusers that holds adapters itself."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,17 @@ class Peft(ModelAdapter):
 
     def accepts(self, model: nn.Module) -> bool:
         return is_pretrained(model) and bool(getattr(model, "peft_config", None))
+
+    def makes_cache(self, model: nn.Module) -> bool:
+        base = base_of(model)
+        return base_adapter(base).makes_cache(base)
+
+    def has_loss_function(self, model: nn.Module) -> bool:
+        """A `PeftModel` has none. Its base has, and is among its modules."""
+        return base_adapter(model).has_loss_function(model)
+
+    def wrapping_loss(self, model: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+        return base_adapter(model).wrapping_loss(model, wrapper)
 
     def export(self, model: nn.Module, weights: Weights, trained: Collection[str], folder: Path) -> None:
         """The adapters without their base, but with those of its tensors that training can change."""
@@ -55,7 +68,7 @@ class Peft(ModelAdapter):
         base = base_of(model)
         return {
             "library": self.library,
-            "base": (base_adapter(base) or ModelAdapter()).describe(base),
+            "base": base_adapter(base).describe(base),
             "adapters": {name: config.to_dict() for name, config in model.peft_config.items()},
             "active": model.active_adapters if is_wrapped(model) else model.active_adapters(),
             "wrapped": is_wrapped(model),
@@ -96,6 +109,16 @@ def is_wrapped(model: nn.Module) -> bool:
 
 def base_of(model: Any) -> nn.Module:
     return uncompiled(model.get_base_model() if is_wrapped(model) else model)
+
+
+def base_layer(module: Any) -> Any:
+    """The layer that one of PEFT's layers adapts or copies. Any other module is returned as it is."""
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else getattr(module, "original_module", module)
+
+
+def adapter_children(module: nn.Module) -> Collection[str]:
+    """The names of the children in which one of PEFT's layers keeps its adapters."""
+    return getattr(type(module), "adapter_layer_names", ())
 
 
 def _save(twin: Any, folder: Path) -> dict[str, Path]:

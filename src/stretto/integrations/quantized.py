@@ -1,5 +1,6 @@
-"""The weights of bitsandbytes' 4-bit and 8-bit layers, as a `state_dict` holds them."""
+"""The 4-bit and 8-bit layers of bitsandbytes: how a `state_dict` holds their weights, and keeping them trainable."""
 
+from stretto.errors import ConfigError
 from collections.abc import Mapping
 
 import torch
@@ -43,3 +44,20 @@ def _layers(weights: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
         if layer in layers:
             layers[layer][name.removeprefix(f"{layer}.")] = tensor
     return layers
+
+
+def keep_quantized_layout(models: Mapping[str, nn.Module]) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights for inference, which it does in eval mode on some CPUs.
+
+    Repacking rounds the scales for good, and the repacked layer has no backward pass.
+    """
+    for prefix, root in models.items():
+        for name, layer in root.named_modules(prefix=prefix):
+            if vars(layer).get("support_avx512bf16_for_cpu"):
+                if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
+                    raise ConfigError(
+                        f"bitsandbytes repacked the weights of {name} for inference when the model ran in eval mode, "
+                        "so they can't be trained or saved. Load the model again, and build the Trainer before you "
+                        "call the model."
+                    )
+                vars(layer)["support_avx512bf16_for_cpu"] = False

@@ -1,5 +1,9 @@
 """Models of Hugging Face transformers."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from stretto.integrations.packing import forward_arguments
 import json
 from collections.abc import Mapping
 from copy import deepcopy
@@ -30,6 +34,26 @@ class Transformers(ModelAdapter):
 
     def accepts(self, model: nn.Module) -> bool:
         return derives_from(model, "transformers", "PreTrainedModel")
+
+    def makes_cache(self, model: nn.Module) -> bool:
+        return "use_cache" in forward_arguments(model)
+
+    def has_loss_function(self, model: Any) -> bool:
+        if not hasattr(type(model), "loss_function") or self.head(model) is None:
+            return False
+        return not isinstance(model.loss_function, nn.Module)
+
+    @contextmanager
+    def wrapping_loss(self, model: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+        assigned = vars(model).get("_loss_function")
+        model.loss_function = partial(wrapper, model.loss_function)
+        try:
+            yield
+        finally:
+            if assigned is None:
+                del model._loss_function
+            else:
+                model.loss_function = assigned
 
     def load(self, model: nn.Module, folder: Path) -> Any:
         return load_pretrained(folder, model)[0]
@@ -78,6 +102,17 @@ class Transformers(ModelAdapter):
         kept = {name: tensor.contiguous().clone() for name, tensor in weights.items() if name not in unsaved}
         save_file(kept, folder / "model.safetensors", {"format": "pt"})
         compare(kept, load_file(folder / "model.safetensors"))
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is a cache of keys and values."""
+    return hasattr(value, "get_seq_length")
+
+
+def has_history(cache: Any, block: nn.Module) -> bool:
+    """Whether the cache already holds keys and values for the attention layer in `block`."""
+    indices = (getattr(module, "layer_idx", None) for module in block.modules())
+    return bool(cache.get_seq_length(next((index for index in indices if index is not None), 0)))
 
 
 def load_pretrained(folder: Path, model: nn.Module) -> tuple[nn.Module, dict[str, Any]]:

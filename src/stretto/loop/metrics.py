@@ -1,5 +1,6 @@
 """The running totals of one evaluation loader: exact means, however the data is batched."""
 
+from stretto.integrations.torchmetrics import update_arguments
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -11,7 +12,7 @@ from stretto.data.rows import even_slices, split_batch
 from stretto.data.spec import Count
 from stretto.device_queue import DeviceQueue
 from stretto.errors import ConfigError, noting
-from stretto.loop.torchmetrics import compute_together, is_torchmetric
+from stretto.integrations.torchmetrics import compute_together, is_torchmetric
 from stretto.mean import Mean
 from stretto.objective.watching import Watch, watching
 from stretto.parallel import Strategy
@@ -94,7 +95,7 @@ class Tally:
         self._batches += 1
         for name, metric in self._local.items():
             with _raised_by(name):
-                metric.update(*_arguments(metric, outputs, targets, is_shifted))
+                metric.update(*update_arguments(metric, outputs, targets, is_shifted))
         if self._unmerged:
             self._show_all([host_copy((outputs, targets))])
 
@@ -123,7 +124,10 @@ class Tally:
         for name, metric in self._objects.items():
             merges = self._channel.size > 1 and is_torchmetric(metric)
             with _raised_by(name):
-                value = compute_together(metric, self._parallel, self._has_data) if merges else metric.compute()
+                if merges:
+                    value = compute_together(metric, self._parallel.gather_shares, self._has_data)
+                else:
+                    value = metric.compute()
             results = merged(results, dict(_scalars(name, value)))
         return results
 
@@ -175,14 +179,6 @@ def _dependence_on_batches(function: Any, outputs: Any, targets: Any, samples: i
     return None
 
 
-def _arguments(metric: Any, outputs: Any, targets: Any, is_shifted: bool) -> tuple[Any, Any]:
-    """torchmetrics' own classes take the logits, lined up with the labels that the loss scores them against."""
-    if not type(metric).__module__.startswith("torchmetrics."):
-        return outputs, targets
-    scores = outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
-    if is_shifted and isinstance(scores, Tensor) and scores.shape[:-1] == getattr(targets, "shape", None):
-        return scores[..., :-1, :].contiguous(), targets[..., 1:].contiguous()
-    return scores, targets
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:

@@ -8,8 +8,8 @@ import torch
 
 from stretto.errors import CheckpointError, ConfigError
 from stretto.events import AFTER_INIT
+from stretto.integrations.packing import documents_apart
 from stretto.loop.signals import deferred_signals
-from stretto.objective.packing import documents_apart
 from stretto.optim.gate import held_by
 from stretto.parallel import on_device
 from stretto.run.checkpointer import Checkpointer

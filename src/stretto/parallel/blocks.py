@@ -1,5 +1,7 @@
 """Which modules of a model are gathered as a unit."""
 
+from itertools import pairwise
+from stretto.integrations.blocks import STACKS, find_blocks, is_in_stack
 from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -13,7 +15,7 @@ from stretto.parallel.options import Blocks
 def choose_blocks(model: nn.Module, blocks: Blocks | None, must_match: bool = True) -> list[nn.Module]:
     """The modules to shard apart from the root. One that shares a parameter with the outside is left to the root."""
     if blocks is None:
-        chosen = list(_repeated_layers(model))
+        chosen = _default_blocks(model)
     elif callable(blocks) and not isinstance(blocks, type):
         chosen = [module for module in model.modules() if blocks(module)]
     else:
@@ -22,7 +24,7 @@ def choose_blocks(model: nn.Module, blocks: Blocks | None, must_match: bool = Tr
             raise ConfigError(f"FSDP(blocks={blocks!r}) takes module classes, or a function module -> bool.")
         chosen = [module for module in model.modules() if isinstance(module, kinds)]
     if not chosen and not must_match:  # A companion may be of another kind than the model.
-        chosen = list(_repeated_layers(model))
+        chosen = _default_blocks(model)
     elif blocks is not None and not chosen:
         raise ConfigError(f"FSDP(blocks={blocks!r}) matches no module of the model. Name one of its layer classes.")
     everywhere = _uses(model)
@@ -33,14 +35,18 @@ def choose_blocks(model: nn.Module, blocks: Blocks | None, must_match: bool = Tr
     ]
 
 
-def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
-    members = list(module.children())
-    is_stack = isinstance(module, (nn.ModuleList, nn.Sequential))
-    for member, following in zip_longest(members, members[1:]):
-        if not is_stack or isinstance(member, (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)):
-            yield from _repeated_layers(member)
-        elif not getattr(following, "inplace", False):  # Writing to a block's output can undo FSDP's hook on it.
-            yield member
+
+
+def _default_blocks(model: nn.Module) -> list[nn.Module]:
+    # Writing to a block's output can undo FSDP's hook on it.
+    overwritten = {
+        member
+        for stack in model.modules()
+        if isinstance(stack, STACKS)
+        for member, following in pairwise(stack.children())
+        if getattr(following, "inplace", False)
+    }
+    return [block for block in find_blocks(model, is_in_stack) if block not in overwritten]
 
 
 def _uses(module: nn.Module) -> Counter[int]:

@@ -1,5 +1,6 @@
 """Splits layers over the processes that take the same data, by a plan of torch's parallel styles."""
 
+from stretto.integrations import adapter_for
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -81,8 +82,9 @@ def _matches(model: nn.Module, pattern: str) -> Iterator[str]:
 
 def _own_plan(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost `tp_plan`s, less embeddings and head. These are often tied, and the loss takes whole logits."""
-    if plan := getattr(module, "tp_plan", None):
-        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
+    adapter = adapter_for(module)
+    if plan := adapter.tensor_parallel_plan(module):
+        head = adapter.head(module)
         for pattern, style in plan.items():
             for name in _matches(module, pattern):
                 if (layer := module.get_submodule(name)) is not head and not isinstance(layer, nn.Embedding):

@@ -1,5 +1,6 @@
 """Everything that affects a run's future, as the parts of a checkpoint. `restore.py` is its mirror."""
 
+from stretto.modules import plain_weights
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -13,7 +14,7 @@ from stretto.checkpoint.portable import Portable
 from stretto.checkpoint.round_trip import check_returns, round_trip
 from stretto.checkpoint.staging import OWN_PART, Staged
 from stretto.events import AFTER_INIT
-from stretto.models import all_weights, plain_weights
+from stretto.models import all_weights
 from stretto.run.as_built import plain_names, plugin_state
 from stretto.run.description import writable_settings
 from stretto.run.eval_mode import evaluation_mode, has_eval_weights

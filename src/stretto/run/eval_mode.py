@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from stretto.events import IN_EVALUATION
-from stretto.objective.packing import documents_apart
+from stretto.integrations.packing import documents_apart
 from stretto.optim.gate import held_by
 from stretto.optim.traces import Traces
 from stretto.parallel import on_device

@@ -1,5 +1,7 @@
 """The loss, the order of the data and the model's make-up. A resume carries on when these change, but says so."""
 
+from stretto.integrations import adapter_for
+from stretto.integrations.adapter import defining_settings
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,11 +24,6 @@ _MOST_LISTED = 12
 _SCALARS = (bool, int, float, str)
 # Lazy layers fill in their sizes, and the shapes of the weights are checked anyway.
 _NOT_OF_A_LAYER = {"inplace", "training", "device", "dtype", "in_features", "in_channels", "num_features"}
-# Where the model came from, and how it is run or exported.
-_NOT_OF_A_CONFIG = {
-    *("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "name_or_path"),
-    *("peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping", "runtime_config"),
-}
 
 
 def describe_experiment(settings: Settings) -> dict[str, Any]:
@@ -112,14 +109,9 @@ def _configs(model: nn.Module) -> dict[str, Any]:
     """Those of Hugging Face models and PEFT adapters, under the first module that holds each."""
     found: dict[int, tuple[str, Any]] = {}
     for name, module in model.named_modules():
-        adapters = vars(module).get("peft_config")
-        for key, config in {"": vars(module).get("config"), **(adapters if isinstance(adapters, dict) else {})}.items():
-            if hasattr(config, "save_pretrained") and id(config) not in found:
-                found[id(config)] = f"{plain_name(name)}.{key}".strip("."), _settings_of(plain(config.to_dict()))
+        for key, config in adapter_for(module).configs(module).items():
+            if id(config) not in found:
+                found[id(config)] = f"{plain_name(name)}.{key}".strip("."), defining_settings(plain(config.to_dict()))
     return dict(found.values())
 
 
-def _settings_of(config: Any) -> Any:
-    if not isinstance(config, dict):
-        return config
-    return {key: _settings_of(each) for key, each in config.items() if key[:1] != "_" and key not in _NOT_OF_A_CONFIG}

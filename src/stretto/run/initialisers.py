@@ -1,5 +1,7 @@
 """Calls the initialisers of a model that was built on the meta device, so that the layout changes no value."""
 
+from stretto.integrations import adapter_for
+from stretto.integrations.peft import adapter_children
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -109,24 +111,23 @@ class _Member(NamedTuple):
 def _children_first(root: nn.Module, prefix: str) -> Iterator[_Member]:
     seen = set()
 
-    def visit(module: nn.Module, name: str, pretrained: Any, in_adapter: bool) -> Iterator[_Member]:
+    def visit(module: nn.Module, name: str, inherited: _Initialiser | None, in_adapter: bool) -> Iterator[_Member]:
         if (module := uncompiled(module)) in seen:
             return
         seen.add(module)
-        if is_pretrained(module) and hasattr(type(module), "_init_weights"):
-            pretrained = module
+        of_library = adapter_for(module).initialiser(module) or inherited
         # PEFT fills its layers as it makes them, and not as their classes would: half of a LoRA starts at zero.
-        adapters = getattr(type(module), "adapter_layer_names", ())
+        adapters = adapter_children(module)
         for key, child in module.named_children():
-            yield from visit(child, f"{name}.{key}".lstrip("."), pretrained, in_adapter or key in adapters)
+            yield from visit(child, f"{name}.{key}".lstrip("."), of_library, in_adapter or key in adapters)
 
         def reset(module: nn.Module) -> None:
             for method in () if in_adapter else ("reset_parameters", "_reset_parameters"):
                 if hasattr(type(module), method):
                     getattr(module, method)()
                     break
-            if pretrained is not None and not in_adapter:
-                pretrained._init_weights(module)
+            if of_library is not None and not in_adapter:
+                of_library(module)
 
         yield _Member(name, module, reset)
 

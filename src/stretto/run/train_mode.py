@@ -1,5 +1,6 @@
 """Which modules `fit` puts in train mode. `from_pretrained` leaves a model in eval mode, and so may the user."""
 
+from stretto.integrations import adapter_for
 from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ def wake_loaded(model: nn.Module, trained: Collection[Tensor]) -> None:
     """
     learning = {each for each in trained if each.requires_grad}.intersection(model.parameters())
     for _, loaded in _sleeping(model):
-        if not (learning and getattr(loaded, "name_or_path", None) and learning.issubset(loaded.parameters())):
+        if not (learning and adapter_for(loaded).was_loaded(loaded) and learning.issubset(loaded.parameters())):
             continue
         asleep = [each for each in loaded.modules() if not each.training]
         if not any(is_batch_norm(each) and learning.intersection(each.parameters()) for each in asleep):

@@ -1,5 +1,8 @@
 """`compile="blocks"`: one graph serves all the blocks of a kind, so a deep model starts as soon as a shallow one."""
 
+from stretto.integrations import adapter_for
+from stretto.integrations.blocks import find_blocks
+from stretto.integrations.transformers import is_cache
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +13,9 @@ import torch
 from torch import nn
 
 from stretto.errors import ConfigError
-from stretto.modules import is_cache
+from stretto.integrations.packing import without_cache
 from stretto.objective.function import FunctionObjective
 from stretto.objective.objective import Objective
-from stretto.objective.packing import without_cache
 from stretto.objective.weighting import Microbatch
 from stretto.parallel import Strategy
 from stretto.plugins.dispatch import Dispatcher
@@ -23,8 +25,6 @@ from stretto.step import dynamo
 from stretto.step.compiled import CompiledModules
 from stretto.torch_private.modules import call_uncompiled
 
-_STACKS = (nn.Sequential, nn.ModuleList)
-_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 
 
 class CompiledBlocks(CompiledModules):
@@ -49,12 +49,13 @@ class CompiledBlocks(CompiledModules):
         self._own_graphs = False
         numbers: dict[Hashable, int] = {}
         self._kinds = {block: numbers.setdefault(_kind(block), len(numbers)) for block in self._modules}
-        self._is_objective = isinstance(objective, FunctionObjective)
-        self._with_own_loss = [
-            each
-            for each in saved.models.main.modules()
-            if objective.in_forward and not self._is_objective and _has_loss_function(each)
-        ]
+        calls_model = not isinstance(objective, FunctionObjective)
+        self._drops_cache = calls_model and adapter_for(objective.model).makes_cache(objective.model)
+        self._with_own_loss = {
+            module: adapter
+            for module in (saved.models.main.modules() if calls_model and objective.in_forward else ())
+            if (adapter := adapter_for(module)).has_loss_function(module)
+        }
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -64,10 +65,11 @@ class CompiledBlocks(CompiledModules):
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         with ExitStack() as held:
-            if not self._is_objective:  # A block finds its place in a cache by its number, so none could share a graph.
+            if self._drops_cache:  # A block finds its place in a cache by its number, so none could share a graph.
                 held.enter_context(without_cache(self._objective.model))
-            for model in self._with_own_loss if self._can_compile_loss(microbatch, batch) else ():
-                held.enter_context(_loss_through(self._graph(_call), model))
+            if self._can_compile_loss(microbatch, batch):
+                for model, adapter in self._with_own_loss.items():
+                    held.enter_context(adapter.wrapping_loss(model, self._graph(_call)))
             return self._objective.forward(batch)
 
     def loss(self, microbatch: Microbatch, outputs: Any, batch: Any) -> Any:
@@ -88,25 +90,8 @@ class CompiledBlocks(CompiledModules):
         return partial(_call_block, self._graph(call_uncompiled, self._kinds[module]), module)
 
 
-def _has_loss_function(module: Any) -> bool:
-    """Whether it is a Hugging Face model with a head, and a loss that is a plain function."""
-    if not hasattr(type(module), "loss_function") or not hasattr(type(module), "get_output_embeddings"):
-        return False
-    return module.get_output_embeddings() is not None and not isinstance(module.loss_function, nn.Module)
 
 
-@contextmanager
-def _loss_through(graph: Callable[..., Any], model: Any) -> Iterator[None]:
-    """Inside it, a Hugging Face model's loss is called through `graph`."""
-    own = vars(model).get("_loss_function")
-    model.loss_function = partial(graph, model.loss_function)
-    try:
-        yield
-    finally:
-        if own is None:
-            del model._loss_function
-        else:
-            model.loss_function = own
 
 
 def _call_block(graph: Callable[..., Any], block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,16 +103,13 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def repeated_blocks(module: nn.Module) -> list[nn.Module]:
-    """The siblings of one class that hold layers. Stages and stacks are looked into for smaller ones."""
-    parts = [each for each in module.children() if next(each.children(), None) is not None]
-    counts, found = Counter(map(type, parts)), []
-    for part in parts:
-        inner = repeated_blocks(part)
-        is_member = isinstance(module, _STACKS) and not isinstance(part, nn.Sequential)
-        repeats = counts[type(part)] > 1 and not isinstance(part, _NEVER_CALLED)
-        found += [part] if repeats and (is_member or not inner) else inner
-    return found
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The model's blocks, less any that is the only one of its class and so could share its graph with none."""
+    blocks = list(find_blocks(model))
+    counts = Counter(map(type, blocks))
+    return [block for block in blocks if counts[type(block)] > 1]
 
 
 def _kind(block: nn.Module) -> Hashable:

@@ -15,8 +15,8 @@ from stretto.data import WeightedTargets
 from stretto.data.batch import find, own_copy
 from stretto.data.spec import Count
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
+from stretto.integrations.packing import skipping_ahead
 from stretto.objective.objective import ForwardAndLoss, Halves, Objective
-from stretto.objective.packing import skipping_ahead
 from stretto.objective.watching import Watch
 from stretto.objective.weighting import Microbatch, is_known_empty
 from stretto.parallel import Strategy

@@ -10,10 +10,10 @@ from torch.nn.parameter import is_lazy
 
 from stretto.data.batch import own_copy
 from stretto.data.spec import Count
+from stretto.integrations.packing import skips_ahead
 from stretto.modules import training_batch_norms
 from stretto.objective.counting import Terms
 from stretto.objective.objective import Objective
-from stretto.objective.packing import skips_ahead
 from stretto.objective.parts import TOTAL, parts_of
 from stretto.objective.splitting import Portion, Splitter
 from stretto.objective.weighting import Microbatch, Totals, is_known_empty

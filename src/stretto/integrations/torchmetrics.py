@@ -1,9 +1,10 @@
-"""Computes a torchmetrics object over all processes. This is the one module that knows its private attributes.
+"""Feeds a torchmetrics object and computes it over all processes. Only this module knows its private attributes.
 
 Its own synchronisation sends each state as a tensor. That hangs or crashes when a process has had no batch, or holds a
 list of another length, and it is skipped under `sync_on_compute=False`.
 """
 
+from collections.abc import Mapping
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -20,12 +21,15 @@ def is_torchmetric(metric: Any) -> bool:
     return any(kind.__module__.startswith("torchmetrics.") for kind in type(metric).__mro__)
 
 
-def compute_together(metric: Any, parallel: Strategy, has_data: bool) -> Any:
-    """`metric.compute()` on the merged states of the processes that had data. Each then gets its own state back."""
+def compute_together(metric: Any, gather: Callable[[Any], list[Any]], has_data: bool) -> Any:
+    """`metric.compute()` on the merged states of the processes that had data. Each then gets its own state back.
+
+    `gather` takes a value from this process, and returns the values of all the processes that read different data.
+    """
     members: list[Any] = [each for each in nn.Module.modules(metric) if hasattr(each, "_reductions")]
     own = [{name: getattr(each, name) for name in (*each._reductions, "_update_count")} for each in members]
     sent = host_copy(own) if has_data else None
-    shares = [share for share in parallel.gather_shares(sent) if share is not None]
+    shares = [share for share in gather(sent) if share is not None]
     with ExitStack() as held:
         for member, states in zip(members, zip(*shares, strict=True), strict=True):
             merged = {name: _merged([each[name] for each in states], how) for name, how in member._reductions.items()}
@@ -49,3 +53,13 @@ def _merged(states: list[Any], reduction: Callable[[Any], Any] | None) -> Any:
 
 def _on(device: torch.device, states: dict[str, Any]) -> Any:
     return map_tensors(lambda tensor: tensor.to(device), states)
+
+
+def update_arguments(metric: Any, outputs: Any, targets: Any, is_shifted: bool) -> tuple[Any, Any]:
+    """torchmetrics' own classes take the logits, lined up with the labels that the loss scores them against."""
+    if not type(metric).__module__.startswith("torchmetrics."):
+        return outputs, targets
+    scores = outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
+    if is_shifted and isinstance(scores, Tensor) and scores.shape[:-1] == getattr(targets, "shape", None):
+        return scores[..., :-1, :].contiguous(), targets[..., 1:].contiguous()
+    return scores, targets

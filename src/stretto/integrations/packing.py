@@ -56,17 +56,17 @@ def documents_apart(models: Iterable[nn.Module]) -> Iterator[None]:
     warned: list[bool] = []
     with ExitStack() as hooks:
         for module in (module for model in models for module in model.modules()):
-            names = _arguments(module)
+            names = forward_arguments(module)
             if "use_cache" in names and not any(type(each) is _NoCache for each in module._forward_pre_hooks.values()):
                 hooks.enter_context(module.register_forward_pre_hook(_NoCache(names, warned), with_kwargs=True))
         yield
 
 
-def without_cache(model: Any) -> AbstractContextManager[Any]:
-    """Inside it, a call of a Hugging Face model, or of its PEFT wrapper, makes no cache that it did not ask for."""
-    if "use_cache" not in _arguments(model.get_base_model() if hasattr(model, "get_base_model") else model):
-        return nullcontext()
-    return model.register_forward_pre_hook(_drop_cache, with_kwargs=True)  # type: ignore[no-any-return]
+
+
+def without_cache(model: nn.Module) -> AbstractContextManager[Any]:
+    """Inside it, a model whose adapter says that it `makes_cache` makes one only when a call asks for it."""
+    return model.register_forward_pre_hook(_drop_cache, with_kwargs=True)
 
 
 def _drop_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -77,8 +77,8 @@ def _drop_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return args, {**kwargs, "use_cache": False}
 
 
-def _arguments(module: nn.Module) -> tuple[str, ...]:
-    """Those of a whole model whose config decides on a cache. Its layers share the config, but make none."""
+def forward_arguments(module: nn.Module) -> tuple[str, ...]:
+    """The argument names of a whole model whose config decides on a cache. Its layers make none, so they give ()."""
     if not hasattr(vars(module).get("config"), "use_cache") or not hasattr(module, "save_pretrained"):
         return ()
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
@@ -125,7 +125,7 @@ def _why_not_apart(model: Any, positions: Tensor, given: Mapping[str, Any], has_
     if given.get("seq_idx") is None and given.get("cu_seq_lens_q") is None:
         if _CARRYING_LAYERS.intersection(getattr(model.config.get_text_config(), "layer_types", None) or ()):
             return "has recurrent or convolutional layers, which run on across the joins. Pad the documents instead."
-        if not any("position_ids" in _arguments(each) for each in model.modules()):
+        if not any("position_ids" in forward_arguments(each) for each in model.modules()):
             return "doesn't read position_ids. Pad the documents instead."
     is_flash = "flash" in str(getattr(model.config, "_attn_implementation", None))
     if is_flash and positions.ndim > 1 and positions.shape[-2] > 1 and given.get("cu_seq_lens_q") is None:
