@@ -1,15 +1,13 @@
 """The modules of a run, and their weights under names without the wrappers that `torch.compile` puts into them."""
 
-from stretto.modules import plain_weights
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
 
-from stretto.errors import ConfigError
+from stretto.modules import plain_weights
 from stretto.parallel import shards
-from stretto.torch_private.modules import plain_name
 
 
 class Models(Mapping[str, nn.Module]):
@@ -46,10 +44,6 @@ class Models(Mapping[str, nn.Module]):
             for name, parameter in module.named_parameters(prefix):
                 names.setdefault(parameter, name)
         return names
-
-
-
-
 
 
 def all_weights(models: Mapping[str, nn.Module]) -> dict[str, Any]:

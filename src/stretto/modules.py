@@ -1,7 +1,5 @@
 """Finds the parts of a model: a submodule by name, its batch norms, its dropouts and what can be called."""
 
-from typing import Any
-from stretto.torch_private.modules import plain_name
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from stretto.errors import ConfigError
-from stretto.torch_private.modules import BatchNormBase, DropoutBase, uncompiled
+from stretto.torch_private.modules import BatchNormBase, DropoutBase, plain_name, uncompiled
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -73,8 +71,6 @@ def attributes_restored(roots: Iterable[nn.Module]) -> Iterator[None]:
             elif holder or before:
                 holder.clear()
                 holder.update(before)
-
-
 
 
 def is_batch_norm(module: nn.Module) -> bool:

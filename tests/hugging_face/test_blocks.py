@@ -26,7 +26,9 @@ MODELS = {
 
 def choices(model):
     names = {module: name for name, module in model.named_modules()}
-    sharded, compiled = ([names[block] for block in found] for found in (choose_blocks(model, None), repeated_blocks(model)))
+    sharded, compiled = (
+        [names[block] for block in found] for found in (choose_blocks(model, None), repeated_blocks(model))
+    )
     return sharded, compiled, apply_activation_checkpointing(model)
 
 

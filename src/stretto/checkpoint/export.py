@@ -1,6 +1,5 @@
 """Weights for use outside the run: writing an export, checking it, and reading one."""
 
-from stretto.modules import plain_weights
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -25,6 +24,7 @@ from stretto.integrations.merging import merged
 from stretto.integrations.peft import ADAPTER_FILE
 from stretto.integrations.tokenizers import write_files
 from stretto.integrations.transformers import Transformers, load_pretrained
+from stretto.modules import plain_weights
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 from stretto.torch_private.modules import plain_name

@@ -1,6 +1,5 @@
 """A model's weights under plain names, whatever it was compiled with, and back."""
 
-from stretto.modules import plain_weights
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -14,6 +13,7 @@ from stretto.checkpoint.codec import encode
 from stretto.checkpoint.extra_entries import fixed_entries, load_entries
 from stretto.checksums import checksum
 from stretto.errors import CheckpointError
+from stretto.modules import plain_weights
 from stretto.parallel import shards
 from stretto.torch_private.modules import plain_name
 

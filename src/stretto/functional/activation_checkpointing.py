@@ -1,10 +1,6 @@
 """Recomputing activations rather than keeping them (Chen et al., "Training Deep Nets with Sublinear Memory Cost")."""
 
-from stretto.integrations.blocks import NEVER_CALLED, find_blocks, holds_layers
-from stretto.integrations.transformers import has_history
-from stretto.integrations.transformers import is_cache
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from stretto.functional.submodules import Selection, inside, report, select
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
-from stretto.modules import CONVOLUTIONS
-
+from stretto.integrations.blocks import NEVER_CALLED, find_blocks, holds_layers
+from stretto.integrations.transformers import has_history, is_cache
 
 
 def apply_activation_checkpointing(model: nn.Module, modules: Selection | None = None) -> list[str]:
@@ -55,12 +51,6 @@ def _callable_parts(module: nn.Module) -> list[nn.Module]:
     return [module]
 
 
-
-
-
-
-
-
 def _default_wrappers(model: nn.Module) -> dict[nn.Module, Wrapper]:
     """Each block is checkpointed whole. A Sequential of single layers that is in no block is cut into segments."""
     blocks = list(find_blocks(model))
@@ -70,9 +60,9 @@ def _default_wrappers(model: nn.Module) -> dict[nn.Module, Wrapper]:
     covered = set(inside([*blocks, *(module for module in model.modules() if not holds_layers(module))]))
     for module in model.modules():
         layers = list(module.children())
-        if module not in covered and runs(module, nn.Sequential) and len(layers) > 1:
-            if not any(map(holds_layers, layers)):
-                chosen[module] = _Segmented()
+        is_flat = len(layers) > 1 and not any(map(holds_layers, layers))
+        if is_flat and runs(module, nn.Sequential) and module not in covered:
+            chosen[module] = _Segmented()
     return {module: how for module, how in chosen.items() if isinstance(how, _Checkpointed) or _has_parameters(module)}
 
 

@@ -1,9 +1,8 @@
 """Storing images with the channels of each pixel side by side."""
 
-import threading
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -59,10 +58,6 @@ def _lay_out(weight: Tensor, optimizers: Iterable[Optimizer]) -> None:
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == weight.shape:
                 state[key] = converted(value)
-
-
-
-
 
 
 def _runs_own_code(module: nn.Module) -> bool:

@@ -5,8 +5,6 @@ such as shifting, scaling or capping, and `cross_entropy` does the same to one c
 the user's own, and nothing is assumed about it.
 """
 
-from stretto.integrations import adapter_for
-from stretto.integrations.peft import base_layer
 import math
 import operator
 import warnings
@@ -24,6 +22,8 @@ from torch.utils.checkpoint import checkpoint
 from stretto import arguments
 from stretto.errors import ConfigError
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
+from stretto.integrations import adapter_for
+from stretto.integrations.peft import base_layer
 from stretto.parallel.shards import is_sharded
 from stretto.torch_private.modules import uncompiled
 

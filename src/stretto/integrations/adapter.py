@@ -1,9 +1,7 @@
 """`ModelAdapter`: what Stretto needs to know of one library's models."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 

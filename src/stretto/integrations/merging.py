@@ -1,6 +1,5 @@
 """Folds PEFT adapters into their base, in a copy of the model."""
 
-from stretto.modules import plain_weights
 from collections import Counter
 from typing import Any
 
@@ -11,6 +10,7 @@ from stretto.integrations.adapter import UnknownModelError, Weights
 from stretto.integrations.peft import Peft, base_of
 from stretto.integrations.quantized import dequantized, quantized_names
 from stretto.integrations.twin import own_class, twin_of
+from stretto.modules import plain_weights
 from stretto.torch_private.modules import plain_name
 
 _PEFT = Peft()

@@ -8,7 +8,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -60,8 +60,6 @@ def documents_apart(models: Iterable[nn.Module]) -> Iterator[None]:
             if "use_cache" in names and not any(type(each) is _NoCache for each in module._forward_pre_hooks.values()):
                 hooks.enter_context(module.register_forward_pre_hook(_NoCache(names, warned), with_kwargs=True))
         yield
-
-
 
 
 def without_cache(model: nn.Module) -> AbstractContextManager[Any]:

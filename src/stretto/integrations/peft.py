@@ -1,8 +1,7 @@
 """Models with PEFT adapters: a `PeftModel`, or a model of transformers or diffusers that holds adapters itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 

@@ -1,10 +1,11 @@
 """The 4-bit and 8-bit layers of bitsandbytes: how a `state_dict` holds their weights, and keeping them trainable."""
 
-from stretto.errors import ConfigError
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+
+from stretto.errors import ConfigError
 
 _FOUR_BITS = ".weight.quant_state.bitsandbytes__"
 _EIGHT_BITS = ".SCB"

@@ -1,6 +1,5 @@
 """Models of sentence-transformers: a transformers backbone with its tokenizer, and small modules after it."""
 
-from stretto.modules import plain_weights
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +22,7 @@ from stretto.integrations.adapter import (
 from stretto.integrations.tokenizers import saved_files, without_call_state, write_files
 from stretto.integrations.transformers import Transformers
 from stretto.integrations.twin import own_class, twin_of
+from stretto.modules import plain_weights
 from stretto.torch_private.modules import plain_name, uncompiled
 
 _BACKBONES = Transformers()

@@ -4,7 +4,6 @@ timm builds a model from its name, so it can't build one whose layers were chang
 model gets no config: its folder holds only the weights, as any PyTorch module's does.
 """
 
-from stretto.modules import plain_weights
 import hashlib
 import json
 from collections.abc import Collection, Mapping
@@ -19,6 +18,7 @@ from torch import nn
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, Weights, compare, rebuilding
 from stretto.integrations.tokenizers import saved_files, write_files
 from stretto.integrations.twin import own_class, twin_of
+from stretto.modules import plain_weights
 from stretto.torch_private.modules import plain_name
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"

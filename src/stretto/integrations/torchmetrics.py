@@ -4,8 +4,7 @@ Its own synchronisation sends each state as a tensor. That hangs or crashes when
 list of another length, and it is skipped under `sync_on_compute=False`.
 """
 
-from collections.abc import Mapping
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,8 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from stretto.core.trees import map_tensors
-from stretto.data.batch import host_copy
-from stretto.parallel import Strategy
 
 
 def is_torchmetric(metric: Any) -> bool:
@@ -28,13 +25,13 @@ def compute_together(metric: Any, gather: Callable[[Any], list[Any]], has_data: 
     """
     members: list[Any] = [each for each in nn.Module.modules(metric) if hasattr(each, "_reductions")]
     own = [{name: getattr(each, name) for name in (*each._reductions, "_update_count")} for each in members]
-    sent = host_copy(own) if has_data else None
+    sent = _copied_to(torch.device("cpu"), own) if has_data else None
     shares = [share for share in gather(sent) if share is not None]
     with ExitStack() as held:
         for member, states in zip(members, zip(*shares, strict=True), strict=True):
             merged = {name: _merged([each[name] for each in states], how) for name, how in member._reductions.items()}
             merged |= {"_update_count": sum(each["_update_count"] for each in states), "_to_sync": False}
-            for name, value in _on(member.device, merged).items():
+            for name, value in _copied_to(member.device, merged).items():
                 held.callback(setattr, member, name, getattr(member, name))
                 setattr(member, name, value)
         return metric.compute()
@@ -51,10 +48,6 @@ def _merged(states: list[Any], reduction: Callable[[Any], Any] | None) -> Any:
     return torch.stack(states) if reduction is None else reduction(torch.stack(states))
 
 
-def _on(device: torch.device, states: dict[str, Any]) -> Any:
-    return map_tensors(lambda tensor: tensor.to(device), states)
-
-
 def update_arguments(metric: Any, outputs: Any, targets: Any, is_shifted: bool) -> tuple[Any, Any]:
     """torchmetrics' own classes take the logits, lined up with the labels that the loss scores them against."""
     if not type(metric).__module__.startswith("torchmetrics."):
@@ -63,3 +56,7 @@ def update_arguments(metric: Any, outputs: Any, targets: Any, is_shifted: bool) 
     if is_shifted and isinstance(scores, Tensor) and scores.shape[:-1] == getattr(targets, "shape", None):
         return scores[..., :-1, :].contiguous(), targets[..., 1:].contiguous()
     return scores, targets
+
+
+def _copied_to(device: torch.device, states: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().to(device, copy=True), states)

@@ -1,13 +1,10 @@
 """Models of Hugging Face transformers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from stretto.integrations.packing import forward_arguments
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +21,7 @@ from stretto.integrations.adapter import (
     derives_from,
     rebuilding,
 )
+from stretto.integrations.packing import forward_arguments
 from stretto.integrations.twin import own_class
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"

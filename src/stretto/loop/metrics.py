@@ -1,6 +1,5 @@
 """The running totals of one evaluation loader: exact means, however the data is batched."""
 
-from stretto.integrations.torchmetrics import update_arguments
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -12,7 +11,7 @@ from stretto.data.rows import even_slices, split_batch
 from stretto.data.spec import Count
 from stretto.device_queue import DeviceQueue
 from stretto.errors import ConfigError, noting
-from stretto.integrations.torchmetrics import compute_together, is_torchmetric
+from stretto.integrations.torchmetrics import compute_together, is_torchmetric, update_arguments
 from stretto.mean import Mean
 from stretto.objective.watching import Watch, watching
 from stretto.parallel import Strategy
@@ -177,8 +176,6 @@ def _dependence_on_batches(function: Any, outputs: Any, targets: Any, samples: i
                 "object with update, compute and reset, such as one of torchmetrics'."
             )
     return None
-
-
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:

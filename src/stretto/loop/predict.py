@@ -1,6 +1,5 @@
 """`Trainer.predict`."""
 
-from stretto.integrations.transformers import is_cache
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 from stretto.data import BatchSpec
 from stretto.data.batch import host_copy
 from stretto.data.rows import RowsError, join_rows
+from stretto.integrations.transformers import is_cache
 from stretto.loop.inference import own_batches
 from stretto.run.eval_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feed

@@ -1,14 +1,12 @@
 """Which modules of a model are gathered as a unit."""
 
-from itertools import pairwise
-from stretto.integrations.blocks import STACKS, find_blocks, is_in_stack
 from collections import Counter
-from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import pairwise
 
 from torch import nn
 
 from stretto.errors import ConfigError
+from stretto.integrations.blocks import STACKS, find_blocks, is_in_stack
 from stretto.parallel.options import Blocks
 
 
@@ -33,8 +31,6 @@ def choose_blocks(model: nn.Module, blocks: Blocks | None, must_match: bool = Tr
         for module in dict.fromkeys(chosen)
         if module is not model and (uses := _uses(module)) and all(everywhere[key] == n for key, n in uses.items())
     ]
-
-
 
 
 def _default_blocks(model: nn.Module) -> list[nn.Module]:

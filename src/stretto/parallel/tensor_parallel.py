@@ -1,6 +1,5 @@
 """Splits layers over the processes that take the same data, by a plan of torch's parallel styles."""
 
-from stretto.integrations import adapter_for
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -23,6 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from stretto import cuda
 from stretto.errors import ConfigError
+from stretto.integrations import adapter_for
 from stretto.parallel.gathering import splitting
 from stretto.torch_private.modules import plain_name
 

@@ -1,6 +1,5 @@
 """The best checkpoint's weights, for evaluation, prediction and export, which leave the training weights alone."""
 
-from stretto.modules import plain_weights
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -9,6 +8,7 @@ from stretto.checkpoint.reader import Checkpoint, open_checkpoint
 from stretto.checkpoint.weights import check_weights, weights_replaced
 from stretto.errors import CheckpointError
 from stretto.models import Models
+from stretto.modules import plain_weights
 from stretto.parallel import Channel
 from stretto.storage import Place
 

@@ -1,6 +1,5 @@
 """From the settings to a run that is ready for its first step, in one pass: each part is made from those above it."""
 
-from stretto.integrations.quantized import keep_quantized_layout
 from dataclasses import replace
 
 from torch.optim import Optimizer
@@ -9,6 +8,7 @@ from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.owner import Owner
 from stretto.device_queue import DeviceQueue
 from stretto.events import Event
+from stretto.integrations.quantized import keep_quantized_layout
 from stretto.models import Models
 from stretto.objective.objective import Objective
 from stretto.optim.device_scale import DeviceScaler

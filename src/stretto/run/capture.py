@@ -1,6 +1,5 @@
 """Everything that affects a run's future, as the parts of a checkpoint. `restore.py` is its mirror."""
 
-from stretto.modules import plain_weights
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +14,7 @@ from stretto.checkpoint.round_trip import check_returns, round_trip
 from stretto.checkpoint.staging import OWN_PART, Staged
 from stretto.events import AFTER_INIT
 from stretto.models import all_weights
+from stretto.modules import plain_weights
 from stretto.run.as_built import plain_names, plugin_state
 from stretto.run.description import writable_settings
 from stretto.run.eval_mode import evaluation_mode, has_eval_weights

@@ -1,7 +1,5 @@
 """The loss, the order of the data and the model's make-up. A resume carries on when these change, but says so."""
 
-from stretto.integrations import adapter_for
-from stretto.integrations.adapter import defining_settings
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +11,8 @@ from torch.utils.data import RandomSampler, SequentialSampler
 
 from stretto.data import Mixture
 from stretto.errors import warn
+from stretto.integrations import adapter_for
+from stretto.integrations.adapter import defining_settings
 from stretto.redaction import redact
 from stretto.reporting.describe import plain
 from stretto.run.description import ABSENT, differences, spelt
@@ -113,5 +113,3 @@ def _configs(model: nn.Module) -> dict[str, Any]:
             if id(config) not in found:
                 found[id(config)] = f"{plain_name(name)}.{key}".strip("."), defining_settings(plain(config.to_dict()))
     return dict(found.values())
-
-

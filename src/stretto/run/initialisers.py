@@ -1,7 +1,5 @@
 """Calls the initialisers of a model that was built on the meta device, so that the layout changes no value."""
 
-from stretto.integrations import adapter_for
-from stretto.integrations.peft import adapter_children
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -11,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from stretto.errors import ConfigError, noting
-from stretto.integrations.adapter import is_pretrained
+from stretto.integrations import adapter_for
+from stretto.integrations.peft import adapter_children
 from stretto.integrations.twin import own_class
 from stretto.models import Models
 from stretto.parallel import Strategy

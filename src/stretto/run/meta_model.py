@@ -1,6 +1,5 @@
 """Models that were built on the meta device: which of their tensors need values, and that none is left out."""
 
-from stretto.modules import plain_weights
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -16,6 +15,7 @@ from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import ConfigError, listed
 from stretto.events import Event
 from stretto.models import Models
+from stretto.modules import plain_weights
 from stretto.parallel import Strategy, shards
 from stretto.parallel.allocating import move_empty
 from stretto.plugins.plan import Plan

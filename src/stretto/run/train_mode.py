@@ -1,11 +1,11 @@
 """Which modules `fit` puts in train mode. `from_pretrained` leaves a model in eval mode, and so may the user."""
 
-from stretto.integrations import adapter_for
 from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
 from stretto.errors import warn
+from stretto.integrations import adapter_for
 from stretto.integrations.adapter import is_pretrained
 from stretto.modules import dropouts, is_batch_norm
 from stretto.torch_private.modules import plain_name

@@ -1,6 +1,5 @@
 """Begins a run from a checkpoint or an export that is not its own."""
 
-from stretto.modules import plain_weights
 from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.export import read_export, tokenizer_folder
 from stretto.checkpoint.manifest import DamagedError
@@ -9,6 +8,7 @@ from stretto.checkpoint.saved_folder import stored_files
 from stretto.checkpoint.store import CheckpointStore
 from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import CheckpointError
+from stretto.modules import plain_weights
 from stretto.run.restore import restore
 from stretto.run.run import Run
 from stretto.storage import Place

@@ -1,8 +1,5 @@
 """`compile="blocks"`: one graph serves all the blocks of a kind, so a deep model starts as soon as a shallow one."""
 
-from stretto.integrations import adapter_for
-from stretto.integrations.blocks import find_blocks
-from stretto.integrations.transformers import is_cache
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +10,10 @@ import torch
 from torch import nn
 
 from stretto.errors import ConfigError
+from stretto.integrations import adapter_for
+from stretto.integrations.blocks import find_blocks
 from stretto.integrations.packing import without_cache
+from stretto.integrations.transformers import is_cache
 from stretto.objective.function import FunctionObjective
 from stretto.objective.objective import Objective
 from stretto.objective.weighting import Microbatch
@@ -24,7 +24,6 @@ from stretto.state.run_state import Passes
 from stretto.step import dynamo
 from stretto.step.compiled import CompiledModules
 from stretto.torch_private.modules import call_uncompiled
-
 
 
 class CompiledBlocks(CompiledModules):
@@ -90,10 +89,6 @@ class CompiledBlocks(CompiledModules):
         return partial(_call_block, self._graph(call_uncompiled, self._kinds[module]), module)
 
 
-
-
-
-
 def _call_block(graph: Callable[..., Any], block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     is_generating = not torch.is_grad_enabled() and any(map(is_cache, (*args, *kwargs.values())))
     return (call_uncompiled if is_generating else graph)(block, *args, **kwargs)  # Every token has new shapes.
@@ -101,8 +96,6 @@ def _call_block(graph: Callable[..., Any], block: nn.Module, /, *args: Any, **kw
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
-
-
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:

@@ -1,11 +1,11 @@
 """Whether a run with the algorithm ends on the same bits after a stop and a resume."""
 
-from stretto.modules import plain_weights
 import tempfile
 from collections.abc import Iterator
 
 from stretto.checksums import checksum
 from stretto.errors import CheckpointError, StateAccessError
+from stretto.modules import plain_weights
 from stretto.state import Callback, Logger, State
 from stretto.testing.workload import Workload
 from stretto.trainer import Trainer
