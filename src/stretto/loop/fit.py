@@ -63,7 +63,8 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
         while not over:
             run.pending = None
             run.snapshots.serve()
-            _begin_periods(run)
+            if not (saved.in_epoch and saved.in_iteration):
+                _begin_periods(run)
             if (until := run.step.source.skips.get(saved.clock.timer.counts.batch)) is not None:
                 run.step.source.pass_over(until)
                 run.trouble.clear()
@@ -216,8 +217,10 @@ def _do_what_is_due(run: Run, checkpointer: Checkpointer | None) -> bool:
 
     if checkpointer is not None and intervals.saving is not None:
         checkpointer.check()
-        checkpointer.check_best_metric(pending.results, pending.is_milestone)
-        pending.save_due |= intervals.saving.due() or checkpointer.is_new_best(pending.results)
+        if pending.results is not None:
+            checkpointer.check_best_metric(pending.results, pending.is_milestone)
+            pending.save_due |= checkpointer.is_new_best(pending.results)
+        pending.save_due |= intervals.saving.due()
         pending.save_due |= (finished or stop) and not pending.saved
         if (run.trouble.needs_checkpoint and not pending.saved) or (pending.save_due and run.trouble.found is None):
             checkpointer.save(pending.results, pending.is_milestone)
@@ -229,7 +232,7 @@ def _end_periods(run: Run, pending: PendingWork) -> None:
     saved = run.saved
     if not pending.announced:
         pending.announced = True
-        run.plugins.fire(Event.BATCH_END)
+        run.plugins.on.batch_end()
     pending.ends_epoch = pending.ends_epoch or run.step.source.read_on() or bool(run.step.source.lead.carried)
     if pending.ends_epoch and saved.in_epoch:
         _end_epoch(run)
@@ -244,7 +247,8 @@ def _evaluate_if_due(run: Run, pending: PendingWork, interval: Interval, can_pos
     requests, channel = run.around.requests, run.parallel.channel
     asked = requests.take(channel)
     pending.save_due |= asked.checkpoint
-    pending.evaluation_due |= interval.due() or run.saved.clock.finished or asked.evaluation
+    if run.settings.evaluates:
+        pending.evaluation_due |= interval.due() or run.saved.clock.finished or asked.evaluation
     if pending.evaluation_due and pending.results is None and run.settings.evaluates:
         if not (can_postpone and asked.signalled):
             pending.results = _evaluate(run, can_postpone)

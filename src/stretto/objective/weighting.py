@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import _engine_run_backward
-from torch.overrides import has_torch_function_unary
 
 from stretto.core.trees import tensors_in
 from stretto.data.spec import Count
@@ -90,6 +88,11 @@ class LossSums:
 
     def add(self, loss: Any, microbatch: Microbatch, as_returned: Any = None) -> list[Weighted]:
         """Take a microbatch's loss. Parts that algorithms have changed keep the counts that they were returned with."""
+        if self._totals is None and type(loss) is Tensor and as_returned is loss and not loss.ndim and microbatch.terms:
+            count = microbatch.terms[WHOLE].count
+            if type(count) is int and count and self.loss is None:  # The usual step: one mean, of the whole batch.
+                self.loss, self.terms, self.samples = loss.detach(), count, microbatch.samples
+                return [Weighted(loss, 1, False)]
         parts = parts_of(loss)
         if as_returned is not None and as_returned is not loss:
             for key, was in parts_of(as_returned).items():
@@ -203,11 +206,8 @@ def backward(parts: Sequence[Weighted], outputs: Any, factor: float, scaler: Dev
         # Every parameter still gets its zeros, and FSDP its collectives.
         if entries := [each for each in tensors_in(outputs) if each.requires_grad and each.ndim]:
             torch.autograd.backward(entries, [torch.zeros_like(entry) for entry in entries])
-    elif has_torch_function_unary(loss) or loss.is_complex():
+    else:
         loss.backward()
-    else:  # The same, less the checks of its arguments, which a small model's step would feel.
-        seed = torch.ones_like(loss)
-        _engine_run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def scaled_sum(parts: Sequence[Weighted], factor: float, scaler: DeviceScaler) -> Tensor | None:

@@ -156,7 +156,7 @@ class Gate:
         if self._has_buffers:
             self.buffers.keep_if(self.finite, share=self._parallel.follow_leader)
         self.is_open = False
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             self._unfused = [
                 step
                 for step in map(self._steps.__getitem__, optimizers)
@@ -175,7 +175,7 @@ class Gate:
 
     def sample_half_weights(self, optimizers: Sequence[Optimizer]) -> None:
         """Before `update`, which may be a replay: note a few weights now and then, for `finish_update` to compare."""
-        for optimizer in optimizers:
+        for optimizer in optimizers if self.gradients.has_half else ():
             self._half_weights[optimizer].sample_if_due()
 
     def finish_update(self, own_step: Callable[[FusedStep], None]) -> None:
@@ -184,7 +184,7 @@ class Gate:
             with torch.no_grad():
                 for step in self._unfused:
                     self._half_weights[step.optimizer].update(self.parameters, own_step)
-        for each in self._half_weights.values():
+        for each in self._half_weights.values() if self.gradients.has_half else ():
             each.check_samples(self.parameters, self.finite)
 
     def verdict(self) -> Verdict:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from types import MappingProxyType
+from types import MappingProxyType, NoneType
 from typing import Any
 
 from stretto.access import Access, covered
@@ -55,10 +55,26 @@ class _Handler:
         return result
 
 
+class StepEvents:
+    """A function that fires each event of a step. For an event that no plug-in handles, no Python runs."""
+
+    def __init__(self, fire: Callable[[Event], None], handled: Container[Event]) -> None:
+        def trigger(event: Event) -> Callable[[], object]:
+            return partial(fire, event) if event in handled else NoneType
+
+        self.batch_start, self.batch_end = trigger(Event.BATCH_START), trigger(Event.BATCH_END)
+        self.after_dataloader = trigger(Event.AFTER_DATALOADER)
+        self.before_forward, self.after_forward = trigger(Event.BEFORE_FORWARD), trigger(Event.AFTER_FORWARD)
+        self.before_loss, self.after_loss = trigger(Event.BEFORE_LOSS), trigger(Event.AFTER_LOSS)
+        self.before_backward, self.after_backward = trigger(Event.BEFORE_BACKWARD), trigger(Event.AFTER_BACKWARD)
+        self.before_step, self.after_step = trigger(Event.BEFORE_STEP), trigger(Event.AFTER_STEP)
+
+
 class Dispatcher:
     """Runs each event's algorithms in the planned order, and then its callbacks.
 
     Attributes:
+        on: Fires the events of a step, as `fire` does.
         failed: The plug-in that last raised an exception.
         watching: A new object for each stay in an event's callbacks, during which the weights don't change; else None.
     """
@@ -85,6 +101,7 @@ class Dispatcher:
             for event in Event
             if plan.order(event) or self._watchers[event]
         }
+        self.on = StepEvents(self.fire, self._table)
         swappers = sorted(each.name for each in listed.declarations if each.has_eval_weights)
         self._eval_weights = [EvalWeights(listed.algorithms[name], state, parallel, self._audits) for name in swappers]
         callbacks = sorted(listed.callbacks.items())

@@ -30,7 +30,7 @@ from stretto.step.compiled import Calls, CompiledCalls, CompiledModules
 from stretto.step.extra_passes import ExtraPasses
 from stretto.step.gradient_cache import GradientCache
 from stretto.step.host_bound import HostBound
-from stretto.step.inputs import Backpropagate, StepPhase, StepResult
+from stretto.step.inputs import Backpropagate, StepPhase
 from stretto.step.preparing import Preparer
 from stretto.step.repeats import Closure, FinerSplits, Recomputable, Rewinder, keeping_buffers, on_copies_of_batch
 from stretto.step.replay import graphs
@@ -38,7 +38,7 @@ from stretto.step.replay.replayer import Replayer
 from stretto.step.split_check import SplitCheck
 from stretto.step.step import Passes, Runner, Step, Update
 from stretto.step.trials import Trials
-from stretto.step.turns import Turns
+from stretto.step.turns import OnePhase, Turns
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,9 @@ def build_step(
     note: Callable[[str], None],
 ) -> Step:
     settings, saved, current, gate = parts.settings, parts.saved, parts.current, parts.gate
-    plugins, logger, parallel = parts.plugins, parts.logger, parts.parallel
+    plugins, logger, parallel, mark = parts.plugins, parts.logger, parts.parallel, _mark_on(parts.parallel.device)
     phases = make_phases(settings.phases, objectives, groups, partial(_calls, parts))
-    turns = Turns(phases, gate, saved, current, source, parallel)
-    if saved.feed is not None:
-        turns.check()
+    turns = Turns(phases, source, gate, saved, current, parallel) if settings.phases else OnePhase(phases, source)
     trials = Trials(saved, current, plugins, logger, source.filler, parallel)
     check = SplitCheck(saved, trials, logger, enabled=settings.audit != "off")
     prepare = Preparer(saved, source, trials, check, parallel)
@@ -76,7 +74,7 @@ def build_step(
     has_closure = any(map(needs_closure, saved.optimizers))
     repeats = has_closure or any(map(can_recompute_gradients, plugins.plan.handlers[Event.BEFORE_STEP].values()))
     batch_loss = _batch_loss(anyone_reads_step_loss(settings, plugins.plan, parallel.channel) or has_closure, parallel)
-    runner = _runner(parts, phases, Update(gate, plugins.fire, Closure(rewinder, batch_loss)), repeats)
+    runner = _runner(parts, phases, Update(gate, plugins.on, Closure(rewinder, batch_loss)), repeats)
     passes: Backpropagate = runner.passes
     if settings.loss_over == "batch":
         passes = GradientCache(passes, saved, gate, trials, unchecked=settings.audit != "off")
@@ -91,9 +89,9 @@ def build_step(
         runner=runner,
         backpropagate=_with_repeats(passes, rewinder, settings, repeats, note),
         batch_loss=batch_loss,
-        fire=plugins.fire,
-        report=partial(_report, log, check),
-        host_bound=HostBound(_mark_on(parallel.device), current, note, settings.replay),
+        on=plugins.on,
+        log=log,
+        host_bound=None if mark is None else HostBound(mark, current, note, settings.replay),
     )
 
 
@@ -102,7 +100,7 @@ def _mark_on(device: torch.device) -> torch.Event | None:
 
 
 def _runner(parts: StepParts, phases: Sequence[StepPhase], update: Update, repeats: bool) -> Runner:
-    passes = Passes(parts.saved, parts.current, parts.gate, parts.parallel, parts.plugins.fire)
+    passes = Passes(parts.saved, parts.current, parts.gate, parts.parallel, parts.plugins.on)
     if not parts.settings.replay:
         return Runner(passes, update)
     if (made := graphs.graphs_on(parts.parallel.device)) is None:
@@ -135,12 +133,6 @@ def _with_repeats(
     if len(settings.phases) > 1 and plan.writers(IN_MICROBATCH, *BATCH_KEYS):
         first = on_copies_of_batch(first, rewinder)
     return first
-
-
-def _report(log: TrainingLog, check: SplitCheck, phase: StepPhase, result: StepResult) -> None:
-    losses = result.losses
-    log.add_step(phase.name, losses.loss, losses.terms, losses.samples, losses.parts, result.found_inf, result.reasons)
-    check.after_step()
 
 
 def _batch_loss(is_read: bool, parallel: Strategy) -> Callable[[Tensor | None], Tensor | None]:

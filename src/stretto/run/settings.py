@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -75,7 +76,7 @@ class Settings:
         """The functions that call the model themselves, one for each phase. There are none beside a `loss`."""
         return [phase.objective for phase in self.phases] or ([] if self.objective is None else [self.objective])
 
-    @property
+    @cached_property
     def evaluates(self) -> bool:
         return bool(self.evaluators) or (self.eval_dataloader is not None and self.eval_dataloader != {})
 

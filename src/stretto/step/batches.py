@@ -67,10 +67,6 @@ class Filler:
         self._parallel = parallel
         self.batch: Any = None
 
-    def remember(self, batch: Any) -> None:
-        if self._parallel.lockstep:
-            self.batch = batch
-
     def borrow(self, loaded: Any, has_data: Sequence[float], lacks_filler: Sequence[float]) -> None:
         """Lend a batch to the processes that have never had one. All must call it, with the same two lists."""
         channel = self._parallel.channel
@@ -191,7 +187,8 @@ class BatchSource:
         batch, self._current.last_batch_size = self._unfinished.batch, self._unfinished.samples
         if self._channel.size == 1:
             self.is_dropped = batch is None
-        check_peers_drew_alike(batch, self._parallel)
+        else:
+            check_peers_drew_alike(batch, self._parallel)
         self.vocabulary.see(batch, self.feed)
         if self._unchecked is not None and batch is not None:
             check_loaded_facts(self._unchecked, batch)

@@ -17,7 +17,7 @@ from stretto.integrations.transformers import is_cache
 from stretto.objective.function import FunctionObjective
 from stretto.objective.objective import Objective
 from stretto.objective.weighting import Microbatch
-from stretto.parallel import Strategy
+from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
 from stretto.state.run_state import Passes
@@ -57,9 +57,9 @@ class CompiledBlocks(CompiledModules):
         }
 
     @contextmanager
-    def in_force(self) -> Iterator[None]:
+    def in_force(self, precision: Precision) -> Iterator[None]:
         # Blocks of a kind may yet differ in a setting, such as a rate of dropping, and each then needs a graph.
-        with super().in_force(), dynamo.with_room_for(len(self._modules)):
+        with super().in_force(precision), dynamo.with_room_for(len(self._modules)):
             yield
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:

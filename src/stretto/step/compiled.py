@@ -1,7 +1,7 @@
 """How a step calls the model and the loss: as they are or, with `compile=True`, as graphs for each shape of batch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,14 +19,12 @@ from stretto.integrations.packing import skipping_ahead
 from stretto.objective.objective import ForwardAndLoss, Halves, Objective
 from stretto.objective.watching import Watch
 from stretto.objective.weighting import Microbatch, is_known_empty
-from stretto.parallel import Strategy
+from stretto.parallel import Precision, Strategy, matrix_products
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
 from stretto.state.run_state import Passes
 from stretto.step import dynamo
 from stretto.torch_private.modules import call_uncompiled, called_through, is_compiled
-
-_NOTHING = nullcontext()
 
 
 class Calls:
@@ -63,9 +61,9 @@ class Calls:
         """What, apart from the batch, decides which kernels this step's calls run."""
         return None
 
-    def in_force(self) -> AbstractContextManager[None]:
+    def in_force(self, precision: Precision) -> AbstractContextManager[None]:
         """To be entered round the forward and backward passes."""
-        return _NOTHING
+        return matrix_products(precision)
 
     @property
     def is_watching(self) -> bool:
@@ -244,10 +242,12 @@ class CompiledModules(CompiledCalls):
         super().__init__(objective, saved, plugins, parallel, eager, replay)
         self._modules = [module for module in modules if not is_compiled(module)]
 
-    def in_force(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def in_force(self, precision: Precision) -> Iterator[None]:
         # Through the backward pass too, in which activation checkpointing calls them again.
         calls = {module: self._call_of(module) for module in self._modules if self._shapes is not None}
-        return called_through(calls)
+        with called_through(calls), matrix_products(precision):
+            yield
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         return self._objective.forward(batch)

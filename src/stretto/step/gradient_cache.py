@@ -21,7 +21,7 @@ from stretto.objective.parts import WHOLE
 from stretto.objective.weighting import LossSums, Microbatch, scaled_sum
 from stretto.objective.whole_batch import Piece, detached, everyones, joined
 from stretto.optim import Gate
-from stretto.parallel import matrix_products
+from stretto.parallel import Precision, matrix_products
 from stretto.parallel.shards import is_sharded
 from stretto.state import RunState
 from stretto.step.compiled import Calls
@@ -85,7 +85,7 @@ class GradientCache:
 
         with (
             trials.traceless(),
-            phase.calls.in_force(),
+            phase.calls.in_force(self.saved.precision),
             torch.set_grad_enabled(not phase.calls.draws_alike_without_gradients),
         ):
             idle = partial(phase.objective.outputs, precision=self.saved.precision)
@@ -104,8 +104,8 @@ class _SecondPass(Calls):
         self._pieces, self._gradients = iter(pieces), gradients
         self.of_weights: list[tuple[Tensor, Tensor | None]] = []
 
-    def in_force(self) -> AbstractContextManager[None]:
-        return self._calls.in_force()
+    def in_force(self, precision: Precision) -> AbstractContextManager[None]:
+        return self._calls.in_force(precision)
 
     def of(self, microbatch: Microbatch) -> ForwardAndLoss:
         return Halves(self._calls.of(microbatch).forward, partial(self.loss, microbatch))

@@ -14,7 +14,7 @@ class HostBound:
     """Marks the end of each of a stretch of steps, and asks whether the GPU is past the mark when the next batch comes.
 
     Args:
-        mark: A `torch.Event` on the GPU, or None where there is nothing to watch.
+        mark: A `torch.Event` on the GPU.
         replays: Whether the run has `replay=True` already.
     """
 

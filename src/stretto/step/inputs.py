@@ -1,15 +1,14 @@
 """What a step takes and gives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from stretto.events import Event
 from stretto.objective.objective import Objective
 from stretto.objective.weighting import LossSums, Microbatch, Totals
+from stretto.plugins.dispatch import StepEvents
 from stretto.state import Current
 from stretto.step.batches import Filler
 from stretto.step.compiled import Calls
@@ -51,20 +50,12 @@ class StepInputs(NamedTuple):
     filler: Filler
 
 
-class StepResult(NamedTuple):
-    """A step's losses, 1 if it was not finite, and the `Gate.reasons` for which algorithms discarded it."""
-
-    losses: LossSums
-    found_inf: Tensor
-    reasons: Mapping[str, Tensor]
-
-
 Backpropagate = Callable[[StepPhase, StepInputs], LossSums]
 
 
-def show_outputs(current: Current, fire: Callable[[Event], None], outputs: Any) -> tuple[Any, Any]:
+def show_outputs(current: Current, on: StepEvents, outputs: Any) -> tuple[Any, Any]:
     """Fire the events between the forward pass and the loss. Returns the outputs and the batch that they leave."""
     current.outputs = outputs
-    fire(Event.AFTER_FORWARD)
-    fire(Event.BEFORE_LOSS)
+    on.after_forward()
+    on.before_loss()
     return current.outputs, current.batch

@@ -37,6 +37,8 @@ class Preparer:
         """To split a batch again, pass the `earlier` inputs, and the processes need not trade their counts anew."""
         objective, counting = phase.objective, phase.objective.counting
         source, parts = self.source, self.saved.grad_accum
+        if earlier is None:
+            phase.calls.begin(batch)
         whole = None if batch is None else source.portion(batch, objective)
         if whole is not None and parts == 1 and self.parallel.channel.size == 1:
             if not counting.settled and not phase.calls.watch_next(batch):

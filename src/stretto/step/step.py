@@ -7,91 +7,91 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stretto.events import Event
 from stretto.objective.objective import Halves
 from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, weightless
 from stretto.optim import Gate
 from stretto.optim.buffers import buffers_untouched
 from stretto.optim.fused import FusedStep
-from stretto.parallel import Strategy, matrix_products
+from stretto.parallel import Strategy
+from stretto.plugins.dispatch import StepEvents
+from stretto.reporting.log import TrainingLog
 from stretto.schedules import LearningRates
 from stretto.seeding import GlobalGenerators
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.host_bound import HostBound
-from stretto.step.inputs import Backpropagate, StepInputs, StepPhase, StepResult, show_outputs
+from stretto.step.inputs import Backpropagate, StepInputs, StepPhase, show_outputs
 from stretto.step.preparing import Preparer
-from stretto.step.turns import Turns
+from stretto.step.turns import OnePhase
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
-    """Trains each phase on one batch.
+    """Trains each phase on one batch. Most runs have only one phase.
 
     Attributes:
-        runner: Runs `Passes`, `Update` and the optimizers' own steps, or replays them.
-        backpropagate: Its passes, inside whatever from `repeats.py` and `gradient_cache.py` runs them again.
-        batch_loss: Makes what plug-ins see as `state.loss` out of this process's part of it.
-        report: Copies a result into the queue that the log and the loss scaler read.
+        turns: Says which phases are due, and switches between them.
+        prepare: Splits the batch into microbatches, and counts the terms that weight their losses.
+        backpropagate: Runs the forward and backward passes, and repeats them where the run needs that.
+        runner: Runs `Passes`, `Update` and the optimizers' own steps, or replays them as CUDA graphs.
+        batch_loss: Adds up this process's loss with the others', if a plug-in can read the sum as `state.loss`.
+        on: Fires the events at which plug-ins run.
+        host_bound: On a GPU, notices when the GPU is waiting for the host.
     """
 
     phases: Sequence[StepPhase]
-    turns: Turns
+    turns: OnePhase
     gate: Gate
     current: Current
     rates: LearningRates
     source: BatchSource
     prepare: Preparer
-    runner: "Runner"
     backpropagate: Backpropagate
+    runner: "Runner"
     batch_loss: Callable[[Tensor | None], Tensor | None]
-    fire: Callable[[Event], None]
-    report: Callable[[StepPhase, StepResult], None]
-    host_bound: HostBound
+    on: StepEvents
+    log: TrainingLog
+    host_bound: HostBound | None
 
     def run(self) -> None:
-        """The host's half: it works out all that `learn` needs, and queues what that gives."""
-        current, fire, turns, gate = self.current, self.fire, self.turns, self.gate
-        fire(Event.BATCH_START)
+        """Draw a batch, and train every phase that is due on it."""
+        current, on = self.current, self.on
+        on.batch_start()
         self.rates.apply()
         current.batch = self.source.draw()
-        self.host_bound.batch_arrived()
-        if due := turns.due():
-            gate.open()
+        if self.host_bound is not None:
+            self.host_bound.batch_arrived()
+
+        if due := self.turns.due():
+            self.gate.open()  # From here on, changes to the model's buffers can be undone.
             if current.batch is not None:  # With several processes, this one's share may be empty.
-                fire(Event.AFTER_DATALOADER)
-        else:
-            turns.skip()
-
+                on.after_dataloader()
         for phase in due:
-            with turns.taking(phase):
-                result = self._train(phase)
-                turns.finish(phase)
-                if result is not None:
-                    self.report(phase, result)
-                fire(Event.AFTER_STEP)
-        self.host_bound.step_queued()
+            self.turns.take(phase, self._train, on.after_step)
 
-    def _train(self, phase: StepPhase) -> StepResult | None:
+        if self.host_bound is not None:
+            self.host_bound.step_queued()
+
+    def _train(self, phase: StepPhase) -> None:
+        """The host's half of a phase: it works out all that `learn` needs, and queues the result for the log."""
         current, gate = self.current, self.gate
-        gate.open()
-        with self.turns.others_frozen(phase):
-            phase.calls.begin(current.batch)
-            inputs = self.prepare(phase, current.batch)
-            if not self.source.is_dropped:
-                return self.learn(phase, inputs)
-        gate.skip()  # A dropped batch keeps its place in time, so that the epoch has the length that schedules know.
-        current.outputs, current.loss = None, torch.full((), torch.nan, device=gate.finite.device)
-        return None
+        inputs = self.prepare(phase, current.batch)
+        if self.source.is_dropped:  # It keeps its place in time, so that the epoch has the length that schedules know.
+            gate.skip()
+            current.outputs, current.loss = None, torch.full((), torch.nan, device=gate.finite.device)
+            return
+        losses, found_inf = self.learn(phase, inputs)
+        self.log.add_step(phase.name, losses.loss, losses.terms, losses.samples, losses.parts, found_inf, gate.reasons)
+        self.prepare.check.after_step()
 
-    def learn(self, phase: StepPhase, inputs: StepInputs) -> StepResult:
-        """The device's half, from tensors to tensors: the passes, the screen and the gated update."""
+    def learn(self, phase: StepPhase, inputs: StepInputs) -> tuple[LossSums, Tensor]:
+        """The device's half of a phase. Returns the losses, and 1 if the step was not finite or else 0."""
         losses = self.backpropagate(phase, inputs)
         self.current.loss = self.batch_loss(losses.loss)
         self.gate.sample_half_weights(phase.optimizers)
         found_inf = self.runner.update(phase)
         self.gate.finish_update(partial(self.runner.own_step, phase))
-        return StepResult(losses, found_inf, self.gate.reasons)
+        return losses, found_inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,17 +102,18 @@ class Passes:
     current: Current
     gate: Gate
     parallel: Strategy
-    fire: Callable[[Event], None]
+    on: StepEvents
 
     def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
         losses = LossSums(phase.objective.counting, inputs.totals, self.saved.clock)
         self.gate.gradients.clear()
-        with phase.calls.in_force(), matrix_products(self.saved.precision):
+        with phase.calls.in_force(self.saved.precision):
             for index in range(passes := len(inputs.microbatches) + inputs.fillers):
                 self.parallel.before_microbatch(last=index == passes - 1)
                 if index < len(inputs.microbatches):
                     self._accumulate(phase, inputs.microbatches[index], losses)
-                    inputs.filler.remember(self.current.batch)
+                    if self.parallel.lockstep:
+                        inputs.filler.batch = self.current.batch
                 else:
                     self._run_filler(phase, inputs.filler.batch)
         self.finish(losses)
@@ -122,7 +123,7 @@ class Passes:
     def of_this_process(self, phase: StepPhase, microbatches: Sequence[Microbatch], totals: Totals | None) -> LossSums:
         """The same passes with no collective among them, which leaves all of those to `finish`."""
         losses = LossSums(phase.objective.counting, totals, self.saved.clock)
-        with phase.calls.in_force(), matrix_products(self.saved.precision):
+        with phase.calls.in_force(self.saved.precision):
             for microbatch in microbatches:
                 self._accumulate(phase, microbatch, losses)
         return losses
@@ -133,19 +134,19 @@ class Passes:
 
     def _accumulate(self, phase: StepPhase, microbatch: Microbatch, losses: LossSums) -> None:
         """Add one microbatch's share to the gradients and to `losses`."""
-        current, fire = self.current, self.fire
+        current, on = self.current, self.on
         current.batch, current.samples = microbatch.batch, microbatch.samples
         current.outputs = current.loss = None  # Frees the last ones before the next are made.
 
-        fire(Event.BEFORE_FORWARD)
-        halves, between = phase.calls.of(microbatch), partial(show_outputs, current, fire)
+        on.before_forward()
+        halves, between = phase.calls.of(microbatch), partial(show_outputs, current, on)
         current.loss = as_returned = phase.objective(current.batch, self.saved.precision, halves, between)[1]
-        fire(Event.AFTER_LOSS)
+        on.after_loss()
 
-        fire(Event.BEFORE_BACKWARD)
+        on.before_backward()
         parts = losses.add(current.loss, microbatch, as_returned)
         backward(parts, current.outputs, self.parallel.gradient_factor, self.gate.scaler)
-        fire(Event.AFTER_BACKWARD)
+        on.after_backward()
 
     def _run_filler(self, phase: StepPhase, batch: object) -> None:
         """Go through the collectives of a microbatch that only other processes have, and leave no trace."""
@@ -165,12 +166,12 @@ class Update:
     """
 
     gate: Gate
-    fire: Callable[[Event], None]
+    on: StepEvents
     closure: Callable[[bool], object]
 
     def __call__(self, phase: StepPhase) -> Tensor:
         self.gate.screen()  # Before the algorithms, since clipping can hide an overflow.
-        self.fire(Event.BEFORE_STEP)
+        self.on.before_step()
         return self.gate.update(phase.optimizers, self.closure)
 
 

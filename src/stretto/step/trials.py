@@ -112,10 +112,10 @@ class Trials:
         self, objective: Objective, batch: Any, halves: ForwardAndLoss, precision: Precision | None = None
     ) -> tuple[Any, Any, Any]:
         """The outputs, the loss, and the batch as the algorithms have left it."""
-        current, fire = self._current, self._plugins.fire
+        current, on = self._current, self._plugins.on
         current.batch, current.outputs, current.loss = batch, None, None
-        fire(Event.BEFORE_FORWARD)
-        between = partial(show_outputs, current, fire)
+        on.before_forward()
+        between = partial(show_outputs, current, on)
         return *objective(current.batch, precision or self._saved.precision, halves, between), current.batch
 
     def loss(self, objective: Objective, batch: Any, precision: Precision | None = None) -> tuple[Any, Watch]:

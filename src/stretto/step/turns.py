@@ -12,68 +12,106 @@ from stretto.step.batches import BatchSource
 from stretto.step.inputs import StepPhase
 from stretto.time import TimeUnit
 
-_NOTHING = nullcontext()
+
+class OnePhase:
+    """The turns of a run that was given no phases. Its one phase trains every parameter on every batch."""
+
+    def __init__(self, phases: Sequence[StepPhase], source: BatchSource) -> None:
+        self._phases, self._source = phases, source
+
+    def due(self) -> Sequence[StepPhase]:
+        """The phases that train on this batch, in order."""
+        return self._phases
+
+    def take(self, phase: StepPhase, train: Callable[[StepPhase], None], after_step: Callable[[], object]) -> None:
+        """Train a phase. The update is counted before `after_step`, so it stands even if a plug-in fails there."""
+        train(phase)
+        self._source.finish()
+        after_step()
+
+    def taking(self, phase: StepPhase) -> AbstractContextManager[None]:
+        """Inside it, the State names the phase."""
+        return nullcontext()
 
 
-class Turns:
+class Turns(OnePhase):
+    """The turns of named phases, each of which trains its own parameters at its own interval."""
+
     def __init__(
         self,
         phases: Sequence[StepPhase],
+        source: BatchSource,
         gate: Gate,
         saved: RunState,
         current: Current,
-        source: BatchSource,
         parallel: Strategy,
     ) -> None:
-        self._phases, self._gate, self._saved, self._current = phases, gate, saved, current
-        self._source, self._parallel = source, parallel
+        super().__init__(phases, source)
+        self._gate, self._saved, self._current, self._parallel = gate, saved, current, parallel
         self._waiting: list[StepPhase] = []
         self._applied: list[Tensor] = []
-
-    def check(self) -> None:
-        for phase in self._phases:
-            for argument, time in (("every", phase.every), ("start", phase.start)):
-                if time is not None:
-                    self._saved.clock.check(time, f"The phase {phase.name!r}'s {argument}", continuous=False)
+        if saved.feed is not None:
+            self._check_times()
 
     def due(self) -> list[StepPhase]:
-        """The phases of this batch, in order, less those that had made their update when a later one failed."""
+        """After a failure in a later phase, those that had already made their update are left out."""
         if not self._source.partly_trained:
-            self._waiting = [phase for phase in self._phases if phase.every is None or self._is_due(phase)]
-            self._applied = []
+            self._waiting, self._applied = list(filter(self._is_due, self._phases)), []
+        if not self._waiting:
+            self._source.finish()
+            self._gate.sum_up([])
         return self._waiting.copy()
 
-    def skip(self) -> None:
-        """Count a batch on which no phase is due."""
-        self._source.finish()
-        self._gate.sum_up([])
+    def take(self, phase: StepPhase, train: Callable[[StepPhase], None], after_step: Callable[[], object]) -> None:
+        with self.taking(phase):
+            self._gate.open()
+            with self._others_frozen(phase):
+                train(phase)
+            self._count_update(phase)
+            after_step()
 
-    def finish(self, phase: StepPhase) -> None:
+    @contextmanager
+    def taking(self, phase: StepPhase) -> Iterator[None]:
+        current = self._current
+        self._parallel.begin_phase(phase.name)
+        before = current.phase, current.objective
+        current.phase, current.objective = phase.name, phase.objective
+        try:
+            yield
+        finally:
+            current.phase, current.objective = before
+            if not self._waiting:  # After the last phase, `state.step_applied` speaks for them all.
+                self._gate.sum_up(self._applied)
+
+    @contextmanager
+    def _others_frozen(self, phase: StepPhase) -> Iterator[None]:
+        """Only the phase's own parameters ask for gradients, which also saves the others' activations."""
+        own = set(held_by(*phase.optimizers))
+        others = [tensor for tensor in self._gate.parameters.values() if tensor.requires_grad and tensor not in own]
+        for parameter in others:
+            parameter.requires_grad = False
+        try:
+            yield
+        finally:
+            for parameter in others:
+                parameter.requires_grad = True
+
+    def _count_update(self, phase: StepPhase) -> None:
         """Count a phase's update, and with the last one the batch."""
+        assert phase.every is not None and phase.name is not None
         del self._waiting[0]
         self._applied.append(self._gate.finite)
-        if phase.every is not None and phase.name is not None:
-            self._saved.phase_periods[phase.name] = int(self._saved.clock.periods(phase.every))
+        self._saved.phase_periods[phase.name] = int(self._saved.clock.periods(phase.every))
         if self._waiting:
             self._source.partly_trained = True
         else:
             self._source.finish()
 
-    def taking(self, phase: StepPhase) -> AbstractContextManager[None]:
-        """Inside it, the State names the phase. After the last, `state.step_applied` speaks for them all."""
-        self._parallel.begin_phase(phase.name)
-        return _Turn(self._current, phase, self._sum_up)
-
-    def others_frozen(self, phase: StepPhase) -> AbstractContextManager[None]:
-        """Only the phase's own parameters ask for gradients, which also saves the others' activations."""
-        if phase.name is None:
-            return _NOTHING
-        own = set(held_by(*phase.optimizers))
-        return _frozen([each for each in self._gate.parameters.values() if each.requires_grad and each not in own])
-
-    def _sum_up(self) -> None:
-        if not self._waiting:
-            self._gate.sum_up(self._applied)
+    def _check_times(self) -> None:
+        for phase in self._phases:
+            for argument, time in (("every", phase.every), ("start", phase.start)):
+                if time is not None:
+                    self._saved.clock.check(time, f"The phase {phase.name!r}'s {argument}", continuous=False)
 
     def _is_due(self, phase: StepPhase) -> bool:
         clock, every = self._saved.clock, phase.every
@@ -83,30 +121,3 @@ class Turns:
         if every.unit is TimeUnit.BATCH:
             return not (clock.timer.counts.batch + 1) % every.value
         return int(clock.periods(every)) > self._saved.phase_periods.get(phase.name, 0)
-
-
-class _Turn:
-    """A class, because a small model's step would feel a generator."""
-
-    def __init__(self, current: Current, phase: StepPhase, end: Callable[[], None]) -> None:
-        self._current, self._phase, self._end = current, phase, end
-
-    def __enter__(self) -> None:
-        current = self._current
-        self._before = current.phase, current.objective
-        current.phase, current.objective = self._phase.name, self._phase.objective
-
-    def __exit__(self, *_: object) -> None:
-        self._current.phase, self._current.objective = self._before
-        self._end()
-
-
-@contextmanager
-def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
-    for each in parameters:
-        each.requires_grad = False
-    try:
-        yield
-    finally:
-        for each in parameters:
-            each.requires_grad = True

@@ -72,7 +72,10 @@ class Clock:
     @property
     def finished(self) -> bool:
         """Whether the run has reached `max_duration`."""
-        return self.max_duration is not None and self.reached(self.max_duration)
+        if (budget := self.max_duration) is None:
+            return False
+        done, scale = self._done(budget.unit)
+        return bool(done / scale >= budget.value)
 
     @property
     def elapsed(self) -> float:
