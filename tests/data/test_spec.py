@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from stretto import BatchSpec, ConfigError, DataError
-from stretto.data.rows import count_samples, split_batch
+from stretto.data.rows import RowsError, count_samples, join_rows, split_batch, split_rows
 from stretto.data.spec import count_targets, count_tokens
 
 IDS = torch.arange(12).reshape(3, 4)
@@ -114,6 +114,31 @@ def test_a_list_of_texts_is_split_and_not_repeated():
 def test_what_cannot_be_split_names_the_fix(batch):
     with pytest.raises(DataError, match="split=lambda batch, parts"):
         split_batch(batch, 2, 3)
+
+
+@pytest.mark.parametrize("sizes", [(3, 2), (2, 2, 1)])
+def test_joining_undoes_a_split(sizes):
+    rows = torch.arange(10.0).view(5, 2)
+    batch = {"pair": (rows, -rows), "files": list("abcde"), "scale": torch.tensor(0.1), "task": "qa", "none": None}
+    whole = join_rows(split_batch(batch, len(sizes), 5), sizes)
+    assert torch.equal(torch.stack(whole.pop("pair")), torch.stack(batch.pop("pair"))) and whole == batch
+
+
+def test_joining_averages_a_scalar_over_the_samples_and_refuses_it_without_their_numbers():
+    outputs = [{"loss": torch.tensor(1.0)}, {"loss": torch.tensor(5.0)}]
+    assert join_rows(outputs, [3, 1])["loss"] == 2
+    with pytest.raises(RowsError) as caught:
+        join_rows(outputs)
+    assert caught.value.path == "['loss']"
+
+
+def test_rows_are_chosen_by_index_from_every_kind_of_leaf():
+    batch = {"x": IDS, "sparse": IDS.to_sparse(), "array": IDS.numpy(), "files": ("a", "b", "c"), "packed": PACKED}
+    (chosen,) = split_rows(batch, [torch.tensor([2, 0])], 3)
+    assert (
+        chosen["x"].tolist() == chosen["sparse"].to_dense().tolist() == chosen["array"].tolist() == IDS[[2, 0]].tolist()
+    )
+    assert chosen["files"] == ("c", "a") and [len(row) for row in unpack_sequence(chosen["packed"])] == [3, 2]
 
 
 def test_a_spec_takes_only_functions():

@@ -132,6 +132,27 @@ def test_a_generator_survives_close_and_says_why_it_has_no_second_epoch():
     assert "can be read only once" in feed.why_empty()
 
 
+def test_only_an_iterator_whose_iter_starts_again_can_rewind_and_asking_does_not_start_it():
+    class Endless:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return torch.tensor(1)
+
+    class Restarting(Endless):
+        starts = 0
+
+        def __iter__(self):
+            self.starts += 1
+            return self
+
+    restarting = Restarting()
+    sources = [Endless(), iter([1]), restarting, [1]]
+    assert [feed_of(source).can_rewind for source in sources] == [False, False, True, True]
+    assert restarting.starts == 0
+
+
 def test_an_iterator_that_rewinds_itself_is_not_one_shot():
     class Cursor:
         def __iter__(self):

@@ -114,7 +114,7 @@ def install(patch, counts):
     from stretto.step.replay.replayer import Replayer
     from stretto.step.step import Step
 
-    inside, on_host, surely_lacks = [], spec.on_host, spec._surely_lacks
+    inside, on_host = [], spec.on_host
 
     def on_device(method):
         def called(*arguments):
@@ -130,4 +130,3 @@ def install(patch, counts):
     patch.setattr(Step, "learn", on_device(Step.learn))
     patch.setattr(Replayer, "verify", on_device(Replayer.verify))
     patch.setattr(spec, "on_host", lambda tensor: None if inside else on_host(tensor))
-    patch.setattr(spec, "_surely_lacks", lambda *arguments: not inside and surely_lacks(*arguments))

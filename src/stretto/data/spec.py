@@ -1,7 +1,5 @@
 """Counts a batch's tokens and targets, and defines `BatchSpec`, which replaces the default counting and splitting."""
 
-import ctypes
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeGuard
@@ -98,8 +96,6 @@ def _tokens_under(mask: Tensor, ids: Tensor) -> int:
 
 def count_targets(targets: Tensor, ignore_index: int, class_weights: Tensor | None = None) -> Count:
     """How many integer `targets` are not ignored; with `class_weights`, the sum of their weights."""
-    if class_weights is None and _surely_lacks(targets, ignore_index):
-        return targets.numel()
     if class_weights is not None:
         class_weights = class_weights.detach().float()
         if not class_weights.is_cpu:  # They may change, and reading them would make the host wait.
@@ -116,19 +112,3 @@ def count_targets(targets: Tensor, ignore_index: int, class_weights: Tensor | No
     if class_weights is None:
         return mask.sum()
     return (class_weights.to(targets.device, non_blocking=cuda.is_gpu(targets.device))[targets * mask] * mask).sum()
-
-
-def _surely_lacks(targets: Tensor, value: int) -> bool:
-    """A search of a few targets' bytes on the host, which takes a tenth of the time that setting NumPy to work does."""
-    if type(targets) is not Tensor or not targets.is_cpu or targets.dtype is not torch.int64:
-        return False
-    if (
-        targets.layout is not torch.strided
-        or targets.is_nested
-        or not targets.is_contiguous()
-        or targets.nbytes > 2**13
-    ):
-        return False
-    return int(value).to_bytes(8, sys.byteorder, signed=True) not in ctypes.string_at(
-        targets.data_ptr(), targets.nbytes
-    )

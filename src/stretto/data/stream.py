@@ -53,10 +53,10 @@ class StreamFeed(Feed):
         self._source, self._room = stream.iterable, stream.read_ahead + 1
         self.one_shot = is_one_shot(self._source)
         self._stateful = state_holder(self._source)
-        self.can_rewind = self._stateful is not None or not is_cursor(self._source)
         self._seed, self._rank, self._generators = seed, rank, GlobalGenerators(device)
         with self._generators.seeded(seed):
             self._length = length_of(self._source)
+            self.can_rewind = self._stateful is not None or not is_cursor(self._source)
         self._epoch = self._drawn = 0
         self._waiting: deque[Any] = deque()
         self._ended = True

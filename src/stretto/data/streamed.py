@@ -1,5 +1,6 @@
 """The feed for any other iterable of batches, which is this process's own share of the data."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
@@ -40,15 +41,14 @@ class StreamedFeed(Feed):
         device: torch.device,
     ) -> None:
         super().__init__(name)
-        self._is_cursor = is_cursor(source)
         self.one_shot = is_one_shot(source)
         self._source, self._loader = source, source if isinstance(source, DataLoader) else None
         self._stateful = state_holder(source)
-        self.can_rewind = self._stateful is not None or not self._is_cursor
         self._seed, self._rank, self._world_size, self._pin = seed, rank, world_size, pin_memory
         self._generators = GlobalGenerators(device)
         with self._generators.seeded(seed):
-            self._length = length_of(source)
+            self._length, self._is_cursor = length_of(source), is_cursor(source)
+        self.can_rewind = self._stateful is not None or not self._is_cursor
         self._warned = False
         self._epoch: int | None = None
         self._drawn = 0
@@ -273,15 +273,23 @@ def _addresses(batch: Any) -> set[int]:
 
 
 def is_cursor(source: object) -> bool:
-    """Whether `iter(source)` is `source` as it stands, found without the call, which might open files or fork."""
-    code = getattr(getattr(type(source), "__iter__", None), "__code__", None)
-    # An __iter__ that names nothing can only be `return self`; one that does more may rewind.
-    return isinstance(source, Iterator) and (code is None or not code.co_names)
+    """Whether `source` is an iterator that carries on where it is when it is iterated again, and does not rewind."""
+    if not isinstance(source, Iterator):
+        return False
+    if is_one_shot(source):
+        return True
+    # Calling iter(source) might open files or start workers. But an __iter__ that rewinds has to use `self`, so one
+    # that hands back an object with no attributes at all only returns itself.
+    blank: Any = object()
+    try:
+        return type(source).__iter__(blank) is blank
+    except Exception:  # It needed the real object, and the user's code can say so with any type of error.
+        return False
 
 
-def is_one_shot(source: Iterable[Any]) -> bool:
-    """An iterator written in Python may rewind itself as it ends, so only others are sure to have no second epoch."""
-    return is_cursor(source) and not hasattr(type(source).__iter__, "__code__")
+def is_one_shot(source: object) -> bool:
+    """Whether `source` is sure to have no second epoch. An iterator written in Python may rewind itself as it ends."""
+    return isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__)
 
 
 def state_holder(source: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`WeightedTargets`: soft targets that need no class count."""
+"""`WeightedTargets`: soft targets that need no class count, and how to find them in a batch."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from stretto.data import batch as batches
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,18 @@ class WeightedTargets:
         if self.smoothing:
             dense = dense * (1 - self.smoothing) + weights.sum(1, keepdim=True) * (self.smoothing / classes)
         return dense
+
+
+def weighted_targets(batch: Any) -> WeightedTargets | None:
+    """The batch's targets if an algorithm has made them weighted, and otherwise None."""
+    targets = batches.find(batch, "targets")
+    return targets if type(targets) is WeightedTargets else None
+
+
+def with_plain_targets(batch: Any) -> Any:
+    """`batch` with class indices for targets. Of weighted targets it keeps the first share, each sample's own."""
+    targets = weighted_targets(batch)
+    return batch if targets is None else batches.replace(batch, "targets", targets.shares[0].indices)
 
 
 def are_mixed_alike(all_targets: Iterable[Any]) -> bool:

@@ -9,12 +9,12 @@ from torch import nn
 
 from stretto.data.batch import move
 from stretto.data.samples import Collated
+from stretto.data.targets import with_plain_targets
 from stretto.diagnosis.layers import LayerWatch
 from stretto.modules import batch_norms
 from stretto.objective.objective import Objective
 from stretto.objective.splitting import Splitter
 from stretto.run.run import Run
-from stretto.step.trials import with_plain_targets
 
 
 class Scores(NamedTuple):

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from stretto.core.trees import children
 from stretto.data import batch as batches
 from stretto.data.spec import BatchSpec, Count, count_targets, is_integer, targets_of
-from stretto.data.targets import WeightedTargets
+from stretto.data.targets import weighted_targets, with_plain_targets
 from stretto.mean import Mean, checked_count
 from stretto.models import Models
 from stretto.objective.parts import TOTAL, WHOLE, parts_of, stands_apart, trained_parts
@@ -143,8 +143,8 @@ class Counting:
 
     def count(self, batch: Any, samples: int) -> dict[str, Terms]:
         """The terms of each of `keys`, as far as the batch tells them. Mixed targets count each share at its weight."""
-        targets = batches.find(batch, "targets")
-        if type(targets) is WeightedTargets:
+        targets = weighted_targets(batch)
+        if targets is not None:
             shares = [
                 (self.count(batches.replace(batch, "targets", each.indices), samples), each.weight)
                 for each in targets.shares
@@ -186,9 +186,7 @@ class Counting:
     def _stated(self, batch: Any) -> Mapping[str, Count]:
         if self._spec.count_terms is None:
             return {}
-        if type(targets := batches.find(batch, "targets")) is WeightedTargets:
-            batch = batches.replace(batch, "targets", targets.shares[0].indices)
-        given = self._spec.count_terms(batch)
+        given = self._spec.count_terms(with_plain_targets(batch))
         named = given.items() if isinstance(given, Mapping) else [(WHOLE, given)]
         return {str(key): checked_count(count, "BatchSpec.count_terms returned") for key, count in named}
 

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from stretto.data import batch as batches
 from stretto.data.spec import count_targets
-from stretto.data.targets import WeightedTargets
+from stretto.data.targets import WeightedTargets, weighted_targets, with_plain_targets
 from stretto.errors import ConfigError
 from stretto.objective.objective import Objective
 from stretto.objective.smoothing import smoothed
@@ -30,12 +30,12 @@ class FunctionObjective(Objective):
         return self._call
 
     def forward(self, batch: Any) -> Any:
-        targets = batches.find(batch, "targets")
-        if type(targets) is not WeightedTargets:
+        targets = weighted_targets(batch)
+        if targets is None:
             return self._call(self.model, batch, self._view)
         if len(targets.shares) == 1:
             with smoothed(targets.smoothing):
-                return self.forward(batches.replace(batch, "targets", targets.shares[0].indices))
+                return self.forward(with_plain_targets(batch))
         with _MixedCrossEntropy():
             return self._call(self.model, batch, self._view)
 
@@ -45,7 +45,7 @@ class FunctionObjective(Objective):
         return outputs
 
     def explain_call(self, batch: Any) -> str:
-        if type(batches.find(batch, "targets")) is not WeightedTargets:
+        if weighted_targets(batch) is None:
             return f"The objective is given the whole batch: {batches.describe(batch)}."
         return (
             "The objective is given mixed targets, as WeightedTargets. Hand them straight to cross_entropy or "

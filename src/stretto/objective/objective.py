@@ -13,7 +13,7 @@ from stretto.core.trees import children
 from stretto.data import batch as batches
 from stretto.data.rows import count_samples, split_batch
 from stretto.data.spec import BatchSpec, Count, count_targets, count_tokens, is_integer, targets_of
-from stretto.data.targets import WeightedTargets
+from stretto.data.targets import WeightedTargets, weighted_targets, with_plain_targets
 from stretto.errors import ConfigError, DataError
 from stretto.mean import checked_count
 from stretto.models import Models
@@ -155,8 +155,8 @@ class Objective:
 
     def loss(self, outputs: Any, batch: Any) -> Any:
         """A mean, or a tuple or dict of means."""
-        targets = batches.find(batch, "targets")
-        if type(targets) is WeightedTargets and not self.in_forward:
+        targets = weighted_targets(batch)
+        if targets is not None and not self.in_forward:
             return self._soft_loss(
                 lambda plain: self.loss(outputs, batches.replace(batch, "targets", plain)),
                 outputs,
@@ -257,8 +257,8 @@ class Objective:
         return False
 
     def _forward_with_loss(self, batch: Any) -> Any:
-        targets = batches.find(batch, "targets")
-        if type(targets) is not WeightedTargets:
+        targets = weighted_targets(batch)
+        if targets is None:
             return self.model(**batch)
         if len(targets.shares) > 1:
             raise ConfigError(
@@ -267,7 +267,7 @@ class Objective:
                 "loss=lambda outputs, labels: F.cross_entropy(outputs.logits, labels)"
             )
         with smoothed(targets.smoothing):
-            return self.model(**batches.replace(batch, "targets", targets.shares[0].indices))
+            return self.model(**with_plain_targets(batch))
 
     def _terms_by_share(self, batch: Any, targets: WeightedTargets) -> list[Count]:
         samples = len(targets.shares[0].indices)

@@ -11,9 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from stretto import cuda
 from stretto.core.trees import tensors_in
-from stretto.data import WeightedTargets
-from stretto.data.batch import find, own_copy
+from stretto.data.batch import own_copy
 from stretto.data.spec import Count
+from stretto.data.targets import weighted_targets
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
 from stretto.integrations.packing import skipping_ahead
 from stretto.objective.objective import ForwardAndLoss, Halves, Objective
@@ -49,9 +49,7 @@ class Calls:
         modules = (
             [each for root in objective.models.values() for each in root.modules()] if objective.in_forward else []
         )
-        if type(find(batch, "targets")) is WeightedTargets or any(
-            not each.training or is_compiled(each) for each in modules
-        ):
+        if weighted_targets(batch) is not None or any(not each.training or is_compiled(each) for each in modules):
             return False
         self._watch = Watch(batch)
         return True
@@ -192,7 +190,7 @@ class CompiledCalls(Calls):
     def _can_compile_loss(self, microbatch: Microbatch, batch: Any) -> bool:
         counting, counts = self._objective.counting, _counts(microbatch)
         # The weights of mixed targets are numbers that change with every batch, and would be compiled every time.
-        self._weighted = type(find(batch, "targets")) is WeightedTargets
+        self._weighted = weighted_targets(batch) is not None
         is_unknown = any(isinstance(each, Tensor) for each in counts)
         may_be_empty = any(map(is_known_empty, counts)) or (is_unknown and not counting.safe_when_empty)
         return self._shapes is not None and not (self._weighted or counting.uses_means or may_be_empty)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from stretto.data.batch import find, own_copy
+from stretto.data.batch import own_copy
 from stretto.data.rows import split_batch
-from stretto.data.targets import WeightedTargets
+from stretto.data.targets import weighted_targets, with_plain_targets
 from stretto.errors import ConflictError
 from stretto.objective.objective import Halves, Objective
 from stretto.objective.watching import Watch, watching
@@ -17,7 +17,7 @@ from stretto.optim.buffers import buffers_untouched
 from stretto.parallel import Strategy
 from stretto.state import Current, RunState
 from stretto.step.preparing import parts_for
-from stretto.step.trials import leaving_no_trace, with_plain_targets
+from stretto.step.trials import leaving_no_trace
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ExtraPasses:
         return self.current.objective  # type: ignore[no-any-return]
 
     def loss(self, batch: Any) -> Tensor:
-        if type(find(batch, "targets")) is WeightedTargets:
+        if weighted_targets(batch) is not None:
             self._learn_terms(batch)
         with buffers_untouched(self.saved.models):
             return self._loss(batch)

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from stretto.data.batch import own_copy
 from stretto.data.spec import Count
+from stretto.data.targets import with_plain_targets
 from stretto.integrations.packing import skips_ahead
 from stretto.modules import training_batch_norms
 from stretto.objective.counting import Terms
@@ -22,7 +23,7 @@ from stretto.state import RunState
 from stretto.step.batches import BatchSource
 from stretto.step.inputs import StepInputs, StepPhase
 from stretto.step.split_check import SplitCheck
-from stretto.step.trials import Needs, Trials, with_plain_targets
+from stretto.step.trials import Needs, Trials
 
 
 @dataclass(frozen=True)

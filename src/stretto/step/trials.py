@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stretto.access import BATCH_KEYS
-from stretto.data.batch import find, own_copy, replace
-from stretto.data.targets import WeightedTargets
+from stretto.data.batch import own_copy
 from stretto.events import Event, between
 from stretto.models import Models
 from stretto.modules import attributes_restored
@@ -135,11 +134,6 @@ class Trials:
         for _ in range(fillers):
             idle(batches[-1] if batches else self._filler.batch)
         return results
-
-
-def with_plain_targets(batch: Any) -> Any:
-    targets = find(batch, "targets")
-    return replace(batch, "targets", targets.shares[0].indices) if type(targets) is WeightedTargets else batch
 
 
 class _OwnGenerators(TorchFunctionMode):
