@@ -41,7 +41,7 @@ class _Reading:
             return self._of_leaf(value)
         # An optimizer's state has tensors for keys, and those can't be compared with ==.
         paths = [[id(key) if isinstance(key, Tensor) else key for key in path] for path in layout.paths()]
-        return paths, [self._of_leaf(leaf) for leaf in leaves]
+        return [(path, self._of_leaf(leaf)) for path, leaf in zip(paths, leaves, strict=True)]
 
     def _of_leaf(self, leaf: Any) -> object:
         if isinstance(leaf, Tensor):
