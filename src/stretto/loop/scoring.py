@@ -19,7 +19,7 @@ from stretto.objective.counting import Terms
 from stretto.objective.objective import Halves, loss_in
 from stretto.objective.parts import name_of, parts_of, trained_parts, value_of, weight_of
 from stretto.objective.splitting import Portion, Splitter
-from stretto.objective.watching import Watch, watching
+from stretto.objective.watching import AutogradCalls, Watch, watching
 from stretto.objective.whole_batch import Piece, detached, everyones, joined
 from stretto.run.run import Run
 from stretto.step.inputs import StepPhase
@@ -134,11 +134,14 @@ class _Loss:
         with self._run.step.turns.taking(self.phase):
             try:
                 watch = self._take(portion.batch)
-            except RuntimeError as error:  # A gradient penalty or a PDE's residual needs autograd in eval mode too.
-                if self._takes_gradients or "does not require grad" not in str(error):
+            except RuntimeError:  # A gradient penalty or a PDE's residual needs autograd in eval mode too.
+                if self._takes_gradients:
                     raise
                 self._takes_gradients = True
-                watch = self._take(portion.batch)
+                with AutogradCalls() as autograd:
+                    watch = self._take(portion.batch)
+                if not autograd.happened:
+                    raise
         loss, counting = self._run.current.loss, self.counting
         if watch is not None and not counting.settled:
             counting.learn(watch, loss, portion.host, portion.samples)

@@ -183,6 +183,18 @@ class Watch(TorchFunctionMode):
             self._origins[id(result)] = result, origin._replace(operations=(*origin.operations, operation))
 
 
+class AutogradCalls(TorchFunctionMode):
+    """Notices whether the code inside it takes gradients itself."""
+
+    happened = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        self.happened |= func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+        return func(*args, **kwargs or {})
+
+
 @contextmanager
 def watching(watch: Watch | None) -> Iterator[None]:
     """Watch a pass that is no part of training. What the user has compiled runs eagerly, to be seen into."""
