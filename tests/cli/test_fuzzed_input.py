@@ -14,8 +14,7 @@ import pytest
 
 from stretto import StrettoError, Time
 from stretto.checkpoint.manifest import Manifest
-from stretto.cli.run_file.document import to_yaml
-from stretto.cli.run_file.overrides import apply_override
+from stretto.cli.run_file.document import apply_override, to_yaml
 from stretto.cli.run_file.parsing import parse
 from stretto.cli.run_file.problems import Problems, Where
 from stretto.time import parse_time

@@ -6,7 +6,7 @@ import pytest
 
 from stretto import StrettoError
 from stretto.cli.run_file.document import read_document
-from stretto.cli.run_file.nodes import Fields, Items
+from stretto.cli.run_file.parsing import Fields, Items
 from stretto.cli.run_file.problems import Problems
 from tests.cli.commands import RUN
 

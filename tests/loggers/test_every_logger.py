@@ -11,8 +11,8 @@ import torch
 
 from stretto import Callback, Checkpoints, ConfigError, Event, Rollback
 from stretto.loggers import CSVLogger, MLflowLogger, TensorBoardLogger, WandBLogger
-from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination
+from stretto.loggers.sender import TrackerLogger
 from tests.loggers.trackers import make_logger, read
 from tests.processes import Died, outcomes_on, rank, run_on
 from tests.resume.workload import AskOnce

@@ -1,4 +1,4 @@
-"""Lists the subcommands, and reports their errors."""
+"""The `stretto` command: lists the subcommands, and turns Stretto's errors into messages."""
 
 import functools
 import sys
@@ -9,9 +9,9 @@ import typer
 from stretto.cli.demo import demo
 from stretto.cli.export import export
 from stretto.cli.inspect import inspect
-from stretto.cli.report import report
+from stretto.cli.report.command import report
 from stretto.cli.run_file.commands import check, diagnose, train, tune
-from stretto.cli.tracebacks import arose_in_users_code
+from stretto.cli.run_file.problems import arose_in_users_code
 from stretto.errors import StrettoError
 from stretto.redaction import redact_cause
 
@@ -28,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(args=arguments, prog_name="stretto")
     except Exception as error:
         if not isinstance(error, StrettoError) or arose_in_users_code(error):
-            if (stand_in := redact_cause(error)) is not error:
-                raise stand_in from None
+            if (redacted := redact_cause(error)) is not error:
+                raise redacted from None
             raise
         typer.echo(f"Error: {error}", err=True)
         sys.last_value = error  # As after any uncaught error. With it, the exit doesn't wait for other processes.
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _with_end_of_file_errors(command: Callable[..., None]) -> Callable[..., None]:
-    """typer takes an EOFError, such as a truncated data file's, for Ctrl-D at a prompt, and hides it."""
+    """Keeps an EOFError visible, such as one from a truncated data file. typer would take it for Ctrl-D."""
 
     @functools.wraps(command)
     def run(**arguments: object) -> None:

@@ -1,23 +1,17 @@
-"""`stretto export`: a checkpoint's evaluation weights, with none of the user's code."""
+"""`stretto export`: writes a checkpoint's evaluation weights, without running any of the user's code."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, NamedTuple
+from functools import partial
+from typing import Annotated
 
 import typer
 
 from stretto.checkpoint.manifest import DamagedError, Manifest
 from stretto.checkpoint.store import best_of
-from stretto.cli.inspect import RunDir
-from stretto.cli.run_folder import RunFolder
+from stretto.cli.run_folder import RunDir, RunFolder
 from stretto.errors import CheckpointError, safe_message
 from stretto.storage import Place
-
-
-class _Order(NamedTuple):
-    run_dir: Place
-    target: Place
-    module: str
-    merge: bool
 
 
 def export(
@@ -28,17 +22,20 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Fold a PEFT model's adapters into their base.")] = False,
 ) -> None:
     """Write the evaluation weights of a run's newest checkpoint that verifies."""
-    folder = RunFolder(run_dir)
-    order = _Order(folder.place, Place.of(path, "PATH"), module or "", merge)
+    folder, target = RunFolder(run_dir), Place.of(path, "PATH")
+    write = partial(_export, run_dir=folder.place, target=target, module=module or "", merge=merge)
     from stretto.checkpoint.reader import ATTEMPTS, PrunedError
 
     for _ in range(ATTEMPTS):
         with suppress(PrunedError):
-            return _export_first_whole(folder, order, best)
+            name = _export_first_intact(folder, write, best)
+            typer.echo(safe_message(f"Exported {name} to '{target}'."))
+            return
     raise CheckpointError("The run deletes its checkpoints faster than they can be read. Raise Checkpoints(keep=...).")
 
 
-def _export_first_whole(folder: RunFolder, order: _Order, best: bool) -> None:
+def _export_first_intact(folder: RunFolder, write: Callable[[Place], None], best: bool) -> str:
+    """Tries the checkpoints from the newest to the oldest, or only the best. Returns the name of the one exported."""
     from stretto.checkpoint.reader import PrunedError
 
     with folder.reading():
@@ -47,23 +44,22 @@ def _export_first_whole(folder: RunFolder, order: _Order, best: bool) -> None:
         raise CheckpointError(f"'{folder.place}' has no checkpoint yet. Wait for one, or stop the run: it then saves.")
     for name in names:
         try:
-            _export(folder.store.folder / name, order)
+            write(folder.store.folder / name)
         except PrunedError:
             raise
         except DamagedError as error:
             _warn(name, error)
         else:
-            typer.echo(safe_message(f"Exported {name} to '{order.target}'."))
-            return
+            return name
     which = "The best checkpoint does not verify" if best else "No checkpoint verifies"
     raise CheckpointError(f"{which}, so nothing was exported. `stretto inspect` lists them all.")
 
 
 def _best_name(folder: RunFolder) -> str:
-    if (policy := folder.best_policy()) is None:
+    if (goal := folder.goal()) is None:
         raise CheckpointError('This run keeps no best checkpoint. Leave out --best, or train with best="eval/loss".')
-    metric, mode = policy
-    for name in folder.store.names():  # One with no readable score may have been the best.
+    metric, mode = goal
+    for name in folder.store.names():  # Warn of unreadable checkpoints, since one of them may have been the best.
         try:
             Manifest.read(folder.store.folder / name)
         except (DamagedError, FileNotFoundError) as error:
@@ -74,7 +70,7 @@ def _best_name(folder: RunFolder) -> str:
     return best
 
 
-def _export(source: Place, order: _Order) -> None:
+def _export(source: Place, run_dir: Place, target: Place, module: str, merge: bool) -> None:
     from stretto.checkpoint.descriptions import description_in
     from stretto.checkpoint.export import export_described, exportable_weights
     from stretto.checkpoint.reader import open_checkpoint
@@ -82,12 +78,12 @@ def _export(source: Place, order: _Order) -> None:
     from stretto.parallel import Channel
 
     with open_checkpoint(source, Channel()) as checkpoint:
-        weights = exportable_weights(checkpoint, order.module)
+        weights = exportable_weights(checkpoint, module)
     adapted = [name for name, described in checkpoint.pretrained.items() if "adapters" in described]
-    if order.merge and order.module not in adapted:
+    if merge and module not in adapted:
         raise no_adapter(adapted[0] if adapted else None)
-    description = description_in(checkpoint, order.module, weights)
-    export_described(order.target, weights, description, order.run_dir, order.module, order.merge)
+    description = description_in(checkpoint, module, weights)
+    export_described(target, weights, description, run_dir, module, merge)
 
 
 def _warn(name: str, error: Exception) -> None:

@@ -35,7 +35,7 @@ class Corpus:
 
 
 class RandomWindows(Dataset[tuple[Tensor, Tensor]]):
-    """`(inputs, next tokens)` at random offsets. Window i starts in the i-th stretch, so an epoch is one pass."""
+    """`(inputs, next tokens)` at random offsets. Window i starts in block i, so an epoch is one pass."""
 
     def __init__(self, tokens: Tensor, context: int = CONTEXT) -> None:
         self.tokens = tokens
@@ -82,7 +82,7 @@ class Block(nn.Module):
 class GPT(nn.Module):
     """A decoder with learned positions and tied embeddings, and with no biases or dropout."""
 
-    # For `Mesh(tensor=...)`. Queries, keys and values are one matrix, so a run of its rows is no set of whole heads.
+    # For `Mesh(tensor=...)`. Queries, keys and values share one matrix, so its shards are not whole heads.
     tp_plan = MappingProxyType(
         {
             "blocks.*.attention_in": "colwise_gather_output",

@@ -1,26 +1,87 @@
-"""`stretto inspect`: where a run stands."""
+"""`stretto inspect`: shows how far a run has come, in memory that doesn't grow with its log."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from typing import Annotated, Any
+from tempfile import SpooledTemporaryFile
+from typing import Annotated, Any, TypeGuard
 
 import typer
 from rich.filesize import decimal
 
 from stretto.checkpoint.manifest import MILESTONE, is_frozen
 from stretto.checkpoint.store import best_of
-from stretto.cli.log_summary import LogSummary, is_number
-from stretto.cli.run_folder import RunFolder, Saved, dig
+from stretto.cli.run_folder import DEFAULT_GOAL, CheckedCheckpoint, Goal, RunDir, RunFolder, dig
 from stretto.errors import safe_message
 from stretto.redaction import redact
-from stretto.reporting.history import rollbacks_of
+from stretto.reporting.history import discards_of, rollbacks_of
 from stretto.terminal import printable
 from stretto.time.units import COUNTERS
 
-_DEFAULT_GOAL = ("eval/loss", "min")
+_MOST_IN_MEMORY = 2**16
 
-RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder: a path or an fsspec URL.")]
+
+class _DiscardedSteps:
+    """The steps that were discarded for one reason. A long list of them waits in a temporary file."""
+
+    def __init__(self) -> None:
+        self.count, self.last = 0, -1
+        self._text = SpooledTemporaryFile(_MOST_IN_MEMORY, "w+")  # noqa: SIM115 (closed by `close`)
+
+    def add(self, step: int) -> None:
+        """Steps come in order, so one that is no later than the last is from a line that was read twice."""
+        if step > self.last:
+            self._text.write(f", {step}" if self.count else str(step))
+            self.count, self.last = self.count + 1, step
+
+    def json_pieces(self) -> Iterator[str]:
+        self._text.seek(0)
+        yield "["
+        yield from iter(lambda: self._text.read(_MOST_IN_MEMORY), "")
+        yield "]"
+
+    def close(self) -> None:
+        self._text.close()
+
+
+class _LogSummary:
+    """What `inspect` shows of a metrics log, gathered in one pass.
+
+    Attributes:
+        last: The last line.
+        training: The latest of each training value. A phase that is seldom due is missing from most lines.
+        evaluation: The numbers of the latest evaluation.
+        best: The batch and the value of the first line with the best value of the goal's metric.
+        discarded: The steps, by reason.
+    """
+
+    def __init__(self, goal: Goal) -> None:
+        self._metric, self._sign = goal.metric, 1 if goal.mode == "min" else -1
+        self.last: Mapping[str, Any] = {}
+        self.training: dict[str, Any] = {}
+        self.evaluation: dict[str, float] = {}
+        self.best: tuple[float, float] | None = None
+        self.discarded: defaultdict[str, _DiscardedSteps] = defaultdict(_DiscardedSteps)
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        self.last, evaluation = line, {}
+        for name, value in line.items():
+            if name.startswith("train/"):
+                self.training[name] = value
+            elif name.startswith("eval/") and _is_finite(value):
+                evaluation[name] = value
+        self.evaluation = evaluation or self.evaluation
+        batch, score = line.get("batch"), line.get(self._metric)
+        if _is_finite(batch) and _is_finite(score) and (self.best is None or self._sign * (score - self.best[1]) < 0):
+            self.best = batch, score
+        for reason, steps in discards_of(line).items() if "discarded" in line else ():
+            for step in sorted(steps):
+                self.discarded[reason].add(step)
+
+    def close(self) -> None:
+        for steps in self.discarded.values():
+            steps.close()
 
 
 def inspect(
@@ -29,10 +90,10 @@ def inspect(
     """Show a run's progress, its best score, why it stopped, and whether each checkpoint verifies."""
     folder = RunFolder(run_dir)
     with folder.reading():
-        policy = folder.best_policy()
-    with closing(LogSummary(*policy or _DEFAULT_GOAL)) as log:
+        goal = folder.goal()
+    with closing(_LogSummary(goal or DEFAULT_GOAL)) as log:
         with folder.reading():
-            summary = redact(_summary(folder, policy, log))
+            summary = redact(_summary(folder, goal, log))
         if as_json:
             for piece in _json_pieces(summary):
                 typer.echo(piece, nl=False)
@@ -51,7 +112,7 @@ def _json_pieces(summary: dict[str, Any]) -> Iterator[str]:
     yield "}\n}\n"
 
 
-def _summary(folder: RunFolder, policy: tuple[str, str] | None, log: LogSummary) -> dict[str, Any]:
+def _summary(folder: RunFolder, goal: Goal | None, log: _LogSummary) -> dict[str, Any]:
     facts = folder.facts()
     for line in folder.lines():
         log.add(line)
@@ -70,46 +131,46 @@ def _summary(folder: RunFolder, policy: tuple[str, str] | None, log: LogSummary)
         "discarded": log.discarded,
         "rollbacks": rollbacks_of(facts),
         "metrics": _numbers(log.training) | log.evaluation,
-        "best": _best(policy, checkpoints, log),
-        "checkpoints": [_described(each) for each in checkpoints],
+        "best": _best(goal, checkpoints, log),
+        "checkpoints": [_described(saved) for saved in checkpoints],
         "set_aside": folder.set_aside(),
     }
 
 
 def _numbers(line: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in line.items() if is_number(value)}
+    return {name: value for name, value in line.items() if _is_finite(value)}
 
 
-def _progress(line: Mapping[str, Any], checkpoints: list[Saved]) -> dict[str, float | None]:
+def _progress(line: Mapping[str, Any], checkpoints: list[CheckedCheckpoint]) -> dict[str, float | None]:
     """The last metrics line's counters. If a checkpoint is further on than the log, only its step is known."""
-    counters, saved = _numbers(line), max((each.manifest.batch for each in checkpoints if each.manifest), default=0)
+    counters, saved = _numbers(line), max((saved.manifest.batch for saved in checkpoints if saved.manifest), default=0)
     if saved > counters.get("batch", -1):
         counters = {"batch": saved}
     return {name: counters.get(name) for name in COUNTERS}
 
 
-def _best(policy: tuple[str, str] | None, checkpoints: list[Saved], log: LogSummary) -> Any:
+def _best(goal: Goal | None, checkpoints: list[CheckedCheckpoint], log: _LogSummary) -> Any:
     """The best checkpoint by the run's own metric. A run that keeps none has its lowest logged `eval/loss`."""
-    metric, mode = policy or _DEFAULT_GOAL
-    kept = {each.manifest.batch: each for each in checkpoints if each.manifest and metric in each.manifest.metrics}
-    scored = [{"batch": batch, **each.manifest.metrics} for batch, each in kept.items() if each.manifest]
+    metric, mode = goal or DEFAULT_GOAL
+    manifests = {saved.name: saved.manifest for saved in checkpoints if saved.manifest}
+    names = {manifest.batch: name for name, manifest in manifests.items() if metric in manifest.metrics}
+    scored = [{"batch": batch, **manifests[name].metrics} for batch, name in names.items()]
     logged = [{"batch": log.best[0], metric: log.best[1]}] if log.best else []
-    candidates = map(_numbers, scored if policy and scored else [*logged, *scored])
-    scores = {str(each["batch"]): each[metric] for each in candidates if {"batch", metric} <= each.keys()}
+    candidates = map(_numbers, scored if goal and scored else [*logged, *scored])
+    scores = {str(values["batch"]): values[metric] for values in candidates if {"batch", metric} <= values.keys()}
     if (best := best_of(scores, mode)) is None:
         return None
     batch = int(float(best))
-    name = kept[batch].name if batch in kept else None
-    return {"metric": metric, "mode": mode, "value": scores[best], "batch": batch, "checkpoint": name}
+    return {"metric": metric, "mode": mode, "value": scores[best], "batch": batch, "checkpoint": names.get(batch)}
 
 
-def _described(saved: Saved) -> dict[str, Any]:
+def _described(saved: CheckedCheckpoint) -> dict[str, Any]:
     manifest = saved.manifest
     return {
         "name": saved.name,
         "batch": manifest and manifest.batch,
-        "bytes": manifest and sum(each["bytes"] for each in manifest.files.values()),
-        "shared_bytes": manifest and sum(each["bytes"] for name, each in manifest.files.items() if is_frozen(name)),
+        "bytes": manifest and sum(file["bytes"] for file in manifest.files.values()),
+        "shared_bytes": manifest and sum(file["bytes"] for name, file in manifest.files.items() if is_frozen(name)),
         "metrics": _numbers(dict(manifest.metrics)) if manifest else {},
         "milestone": manifest is not None and MILESTONE in manifest.files,
         "verifies": saved.problem is None,
@@ -130,14 +191,14 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Resumes", str(summary["resumes"])
     for index, (reason, steps) in enumerate(summary["discarded"].items()):
         yield "" if index else "Discarded", f"{steps.count:,} step(s): {reason}, last at batch {steps.last:,}"
-    for index, each in enumerate(summary["rollbacks"]):
-        went = f"back to batch {each['to']:,}, and on to batch {each['skip_until']:,} of the data"
-        yield "" if index else "Rollbacks", f"{each['reason']} at batch {each['began']:,}: {went}"
+    for index, rollback in enumerate(summary["rollbacks"]):
+        went = f"back to batch {rollback['to']:,}, and on to batch {rollback['skip_until']:,} of the data"
+        yield "" if index else "Rollbacks", f"{rollback['reason']} at batch {rollback['began']:,}: {went}"
     if summary["metrics"]:
         yield "Latest", ", ".join(f"{name} {value:.6g}" for name, value in summary["metrics"].items())
     if best:
         yield "Best", f"{best['metric']} {best['value']:.6g} ({best['mode']}), at batch {best['batch']:,}"
-    rows = [_checkpoint_row(each, best and best["checkpoint"]) for each in summary["checkpoints"]]
+    rows = [_checkpoint_row(saved, best and best["checkpoint"]) for saved in summary["checkpoints"]]
     rows += [f"{name}  damaged, and set aside by a resume" for name in summary["set_aside"]]
     for index, row in enumerate(rows or ["none"]):
         yield "" if index else "Checkpoints", row
@@ -151,3 +212,7 @@ def _checkpoint_row(checkpoint: dict[str, Any], best: str | None) -> str:
     shared = checkpoint["shared_bytes"]
     size = decimal(checkpoint["bytes"] - shared) + (f" + {decimal(shared)} shared" if shared else "")
     return f"{checkpoint['name']}  verifies  {size}" + mark
+
+
+def _is_finite(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float) and abs(value) < 1e308

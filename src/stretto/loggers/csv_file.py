@@ -1,4 +1,4 @@
-"""`CSVLogger`."""
+"""`CSVLogger`: copies the metrics to a CSV file."""
 
 import csv
 import io
@@ -10,8 +10,8 @@ from itertools import chain, islice, takewhile
 from typing import Any
 
 from stretto import State
-from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination, Row, Start
+from stretto.loggers.sender import TrackerLogger
 from stretto.reporting.history import open_to_read
 from stretto.state import Logger
 from stretto.storage import Place

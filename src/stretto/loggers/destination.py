@@ -1,4 +1,4 @@
-"""What a logger writes, and what it writes to."""
+"""The interface that each tracker implements, `Destination`, and the rows that are sent to it."""
 
 import math
 import time
@@ -40,20 +40,20 @@ class Row(NamedTuple):
         media = tuple(
             Attachment(
                 # A tracker has one set of names for both.
-                ("media/" * (each["name"] in line) + each["name"]).encode(errors="replace").decode(),
-                each["kind"],
-                each["step"],
-                each["data"] if run_dir is None else run_dir / each["file"],
+                ("media/" * (entry["name"] in line) + entry["name"]).encode(errors="replace").decode(),
+                entry["kind"],
+                entry["step"],
+                entry["data"] if run_dir is None else run_dir / entry["file"],
             )
-            for each in (line.get(MEDIA_KEY, ()) if run_dir is None else media_of(line))
+            for entry in (line.get(MEDIA_KEY, ()) if run_dir is None else media_of(line))
         )
         return cls(line["batch"], values, time.time(), media)
 
     def attachments(self) -> Iterator[tuple[Attachment, bytes]]:
-        """Each with its bytes. A file that has been deleted is passed over."""
-        for each in self.media:
+        """Yields each image or table with its bytes. A file that has been deleted is skipped."""
+        for media in self.media:
             with suppress(FileNotFoundError):
-                yield each, each.source if isinstance(each.source, bytes) else each.source.read()
+                yield media, media.source if isinstance(media.source, bytes) else media.source.read()
 
     def without(self, earlier: Self | None) -> Self:
         """What is logged at `FIT_END` makes a second line for the last batch. A tracker needs only the new names."""
@@ -68,7 +68,7 @@ class Start:
 
     Attributes:
         identity: Made up when the run first starts, and the same after every resume.
-        name: That of the run's folder, if it has one.
+        name: The name of the run's folder, if it has one.
         settings: As `run.json` has them.
         logged: The batch of the last line that still counts. Later ones are about to be trained again.
         delivered: The batch of the last line known to have been sent, if any fit has saved it.
@@ -99,11 +99,11 @@ class Destination:
         raise NotImplementedError
 
     def send(self, rows: Sequence[Row]) -> Exception | None:
-        """Media that the tracker refuses must not hold up the numbers, so that error is returned, not raised."""
+        """Send the rows. If the tracker refuses an image or a table, send the numbers and return that error."""
         raise NotImplementedError
 
     def close(self, outcome: Outcome) -> None:
         """Tell the tracker how the fit ended."""
 
     def abandon(self) -> None:
-        """Let go of everything at once. Unlike the others, it is called from the training thread."""
+        """Release all resources at once. Unlike the other methods, this one is called from the training thread."""

@@ -1,4 +1,4 @@
-"""`MLflowLogger`."""
+"""`MLflowLogger`: copies the metrics to an MLflow run, through the client process in `mlflow_client.py`."""
 
 import base64
 import json
@@ -8,13 +8,14 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from stretto.errors import ConfigError
 from stretto.extras import require
-from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Attachment, Destination, Outcome, Row, Start
+from stretto.loggers.sender import TrackerLogger
 from stretto.redaction import redact, redact_text
 from stretto.reporting.history import as_table, flattened
 
@@ -76,7 +77,7 @@ class _ClientProcess(Destination):
 
     def send(self, rows: Sequence[Row]) -> Exception | None:
         refusal = None
-        for media, data in (each for row in rows for each in row.attachments()):
+        for media, data in chain.from_iterable(row.attachments() for row in rows):
             try:
                 self._send_media(media, data)
             except (OSError, ValueError) as error:

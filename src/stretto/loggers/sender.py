@@ -1,6 +1,11 @@
-"""Sends rows to a tracker on a thread of its own, so that training never waits for one, and saves how far it got."""
+"""Sends metrics lines to a tracker from a background thread, so that a slow or broken tracker never stops training.
+
+`TrackerLogger`, the base of every logger, runs on the training thread and hands each line to a `BackgroundSender`.
+"""
 
 import json
+import os
+import re
 import threading
 import time
 import uuid
@@ -9,11 +14,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from stretto import Callback, ConfigError, State
+from stretto.arguments import positive
 from stretto.checkpoint.rollbacks import RollbackRecords
-from stretto.errors import safe_message
+from stretto.errors import safe_message, warn
 from stretto.loggers.destination import Destination, Outcome, Row, Start
 from stretto.redaction import redact
 from stretto.reporting.history import recorded_lines
+from stretto.state import Logger
 from stretto.storage import Place
 
 # A run that starts over with nothing but these changed would log the same values again.
@@ -24,7 +32,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
 class SyncState:
-    """Which tracker run is this run's, and how far it has been sent.
+    """Records which run in the tracker belongs to this run, and how far the metrics have been sent.
 
     It is kept outside the checkpoints, since a run can be killed before its first one. Without a `file` it lasts as
     long as the Trainer.
@@ -32,7 +40,7 @@ class SyncState:
     Attributes:
         identity: Names the run to the tracker.
         delivered: The last batch that was sent, or None before the tracker is first reached.
-        rollbacks: How many the run had made by then.
+        rollbacks: The number of rollbacks that the run had made by then.
         mark: The destination's mark at that time.
     """
 
@@ -45,7 +53,7 @@ class SyncState:
         self.mark: str | None = None
 
     def load(self, settings: Mapping[str, Any], from_scratch: bool) -> None:
-        """Take up the earlier tracker run, unless the folder is starting over as another experiment."""
+        """Continue the earlier tracker run, unless the folder is starting over as another experiment."""
         self._settings = {key: value for key, value in settings.items() if key not in _IGNORED_SETTINGS}
         if self._file is not None:
             with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
@@ -65,7 +73,7 @@ class SyncState:
 
 
 class BackgroundSender:
-    """Delivers one fit's rows in order. What it missed or had no room for, it fetches from `metrics.jsonl`.
+    """Delivers one fit's rows in order. Rows that it missed, or had no room to queue, are read from `metrics.jsonl`.
 
     Attributes:
         problem: The first thing that went wrong, as the end of a sentence.
@@ -125,7 +133,7 @@ class BackgroundSender:
             self._thread.join(_SHORTEST_PAUSE)
 
     def _start(self) -> None:
-        """Not before the first row: a loader's workers, forked meanwhile, would keep the pipes of new subprocesses."""
+        """Starts the thread only at the first row. Loader workers that fork later would inherit a tracker's pipes."""
         if self._thread.ident is None:
             self._thread.start()
 
@@ -139,7 +147,7 @@ class BackgroundSender:
                 # A slow tracker gets fewer and larger chunks, and takes little of the interpreter's time.
                 pause = 10 * (time.monotonic() - began)
             except Exception as error:
-                self._note_failure(error)
+                self._note(f"failed ({_brief(error)})")
                 pause *= 2
             pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             self._closing.wait(pause)
@@ -148,7 +156,7 @@ class BackgroundSender:
                 rolls_back = len(_rollback_targets(self._run_dir)) > len(self._rolled_back_to)
                 self._destination.close("stopped" if rolls_back else self._outcome)
         except Exception as error:
-            self._note_failure(error)
+            self._note(f"failed ({_brief(error)})")
 
     def _deliver(self) -> None:
         if self._held is None:
@@ -195,9 +203,6 @@ class BackgroundSender:
             if line["batch"] > after:
                 yield Row.of(line, self._run_dir)
 
-    def _note_failure(self, error: Exception) -> None:
-        self._note(f"failed ({_brief(error)})")
-
     def _note(self, problem: str) -> None:
         self.problem = self.problem or problem
 
@@ -210,7 +215,7 @@ def _rollback_targets(run_dir: Place | None) -> list[int]:
 
 
 def _chunk(rows: Iterable[Row]) -> list[Row]:
-    """As many of the first rows as are sent at once."""
+    """Takes as many rows from the start of `rows` as one request may carry."""
     chunk, media = [], 0
     for row in rows:
         chunk.append(row)
@@ -222,3 +227,80 @@ def _chunk(rows: Iterable[Row]) -> list[Row]:
 
 def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {safe_message(' '.join(str(error).split()))[:300]}"
+
+
+class TrackerLogger(Callback):
+    """Hands each metrics line of process 0 to a background sender. A subclass says where it goes."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = positive(timeout, f"{type(self).__name__}'s timeout")
+        self._sender: BackgroundSender | None = None
+        self._logged = 0
+
+    def _destination(self) -> Destination:
+        raise NotImplementedError
+
+    def init(self, state: State, logger: Logger) -> None:
+        self._logged = 0
+        self._run_dir = state._around.run_dir  # It refuses writes once another run has taken the folder over.
+        same_name = [callback for callback in state.callbacks if callback.name == self.name]
+        number = f"-{same_name.index(self) + 1}" if same_name[0] is not self else ""
+        file_name = re.sub(r"[^\w-]", "_", self.name) + f"{number}.json"
+        self._sync_state = SyncState(None if self._run_dir is None else self._run_dir / "loggers" / file_name)
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self._outcome: Outcome = "failed"
+        self._previous: Row | None = None
+        self._warned = False
+        if state.rank == 0:
+            destination = self._destination()
+            self._sender = BackgroundSender(
+                destination, self._sync_state, self._run_dir, state.settings, state.step, self._logged
+            )
+
+    def metrics_line(self, state: State, line: Mapping[str, Any]) -> None:
+        if self._outcome != "stopped":  # The line after a stop is one that the next fit takes back.
+            self._logged = line["batch"]
+        if self._sender is not None:
+            row = Row.of(line, self._run_dir)
+            self._sender.put(row.without(self._previous))
+            self._previous = row
+            self._warn(self._sender)
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        # A signal may have left the last evaluation, and its line, to the next fit.
+        self._outcome = "finished" if state.clock.finished and self._logged == state.step else "stopped"
+
+    def close(self) -> None:
+        sender, self._sender = self._sender, None
+        if sender is not None:
+            sender.close(self._outcome, self.timeout)
+            self._warn(sender)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"logged": self._logged}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._logged = state["logged"]
+
+    def _place(self, given: str | os.PathLike[str] | None, argument: str, default: str) -> Place:
+        """The path that the user gave, or else `default` in the run's folder."""
+        kind = type(self).__name__
+        if given is not None:
+            return Place.of(given, f"{kind}'s {argument}")
+        if self._run_dir is None:
+            raise ConfigError(f'{kind} has nowhere to write. Give the Trainer a run_dir, or use {kind}("{default}").')
+        return self._run_dir / default
+
+    def _warn(self, sender: BackgroundSender) -> None:
+        if (notice := sender.take_notice()) is not None:
+            warn(f"{self.name} {notice}.", stacklevel=2)
+        if (problem := sender.problem) is None or self._warned:
+            return
+        self._warned = True
+        consequence = (
+            "lines that never reach the tracker are lost, as there is no run_dir to keep them"
+            if self._run_dir is None
+            else "metrics.jsonl has every line, and what the tracker lacks is sent once it answers, after a resume too"
+        )
+        warn(f"{self.name} {problem}. Training is not affected; {consequence}.", RuntimeWarning, stacklevel=2)

@@ -1,4 +1,4 @@
-"""`TensorBoardLogger`."""
+"""`TensorBoardLogger`: copies the metrics to TensorBoard's event files."""
 
 import html
 import io
@@ -10,8 +10,8 @@ from typing import Any
 
 from stretto import State
 from stretto.extras import require
-from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Destination, Row, Start
+from stretto.loggers.sender import TrackerLogger
 from stretto.reporting.history import as_table, flattened
 from stretto.state import Logger
 from stretto.storage import Place
@@ -44,7 +44,7 @@ class TensorBoardLogger(TrackerLogger):
 
 
 class _EventFiles(Destination):
-    """TensorBoard's own file writer is passed over: it adds a thread, and can't recover from a failed write."""
+    """Writes event files itself, because TensorBoard's writer adds a thread and can't recover from a failed write."""
 
     def __init__(self, folder: Place) -> None:
         # Here, on the training thread: a loader's worker that is forked during an import would inherit its lock.
@@ -90,7 +90,7 @@ class _EventFiles(Destination):
     def _begin_file(self) -> None:
         """TensorBoard reads files in the order of their names, which must hold on a machine with a slow clock too."""
         stamps = [name.removeprefix(_PREFIX).partition(".")[0] for name in self._folder.names()]
-        stamp = max([int(time.time()), *(int(each) + 1 for each in stamps if each.isdecimal())])
+        stamp = max([int(time.time()), *(int(text) + 1 for text in stamps if text.isdecimal())])
         self._file, self._size, self._uploaded = self._folder / f"{_PREFIX}{stamp:010}.stretto", 0, b""
 
     def _write(self, events: Iterable[Any]) -> None:
@@ -121,7 +121,7 @@ def _table(data: bytes) -> dict[str, Any]:
     """TensorBoard reads text as Markdown, but leaves alone what is inside HTML that stands on one line."""
 
     def cells(tag: str, values: Iterable[Any]) -> str:
-        texts = ("<br>".join(html.escape("" if each is None else str(each)).splitlines()) for each in values)
+        texts = ("<br>".join(html.escape("" if cell is None else str(cell)).splitlines()) for cell in values)
         return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
 
     columns, rows = as_table(data)

@@ -1,4 +1,4 @@
-"""`WandBLogger`, and how far an offline run of it got."""
+"""`WandBLogger`: copies the metrics to a Weights & Biases run, online or offline."""
 
 import inspect
 import io
@@ -11,8 +11,8 @@ from typing import Any
 
 from stretto.errors import ConfigError
 from stretto.extras import require
-from stretto.loggers.base import TrackerLogger
 from stretto.loggers.destination import Attachment, Destination, Outcome, Row, Start
+from stretto.loggers.sender import TrackerLogger
 from stretto.redaction import redact
 from stretto.reporting.history import as_table
 
@@ -83,7 +83,7 @@ class _Run(Destination):
         return held
 
     def _held_offline(self, start: Start) -> int:
-        """The earlier fits' files know best, but they may have been synced and removed."""
+        """The last batch in the earlier fits' files. If those were synced and removed, the last batch that was sent."""
         settings = self._run.settings
         saved = _last_saved_batch(Path(settings.wandb_dir), self._run.id, Path(settings.sync_file))
         return (start.delivered or 0) if saved is None else saved
@@ -105,9 +105,9 @@ class _Run(Destination):
 
     def _log(self, batch: int, values: Mapping[str, float], media: Mapping[str, tuple[Attachment, bytes]]) -> None:
         step = max(batch, self._next_step)  # W&B takes one row for each step, and a batch may have two.
-        for key, (each, data) in media.items():
+        for key, (attachment, data) in media.items():
             try:
-                self._run.log({key: _as_wandb(each, data)}, step=step, commit=False)
+                self._run.log({key: _as_wandb(attachment, data)}, step=step, commit=False)
             except Exception as error:
                 self._refusal = error
         self._run.log({"batch": batch, **values}, step=step, commit=True)

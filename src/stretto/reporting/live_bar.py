@@ -1,10 +1,11 @@
-"""The progress display for a terminal."""
+"""The progress bar for a terminal. Whatever is printed or logged during a fit appears above it."""
 
+import logging
 import os
 import sys
-import threading
-from contextlib import ExitStack
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self, TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -13,8 +14,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from stretto.reporting.readout import Line, Readout, discarded_text, evaluation_text, training_text
-from stretto.reporting.redirect import terminal_lines_to
+from stretto.reporting.readout import Line, Progress, Readout, discarded_text, evaluation_text, redrawing, training_text
 from stretto.time import Clock
 
 _SECONDS_BETWEEN_FRAMES = 0.25
@@ -22,7 +22,7 @@ _NARROWEST_BAR, _WIDEST_BAR = 6, 60
 _ROWS = 3
 
 
-class LiveBar:
+class LiveBar(Progress):
     """Three rows (position, training, last evaluation), drawn by a thread that reads the clock.
 
     The height never changes during a fit, so that even a forked worker knows how much to erase before it prints.
@@ -41,15 +41,11 @@ class LiveBar:
         live = Live(
             self._frame(), console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
         )
-        finished = threading.Event()
-        thread = threading.Thread(target=self._draw, args=(live, finished), name="stretto-progress", daemon=True)
         with ExitStack() as stack:
             stack.enter_context(live)
             stack.callback(lambda: live.update(self._frame(final=True)))
-            stack.enter_context(terminal_lines_to(self.note))
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(finished.set)
+            stack.enter_context(_terminal_lines_to(self.note))
+            stack.enter_context(redrawing(lambda: live.update(self._frame(), refresh=True), _SECONDS_BETWEEN_FRAMES))
             self._stack = stack.pop_all()
         self._drawing = True
         return self
@@ -69,10 +65,6 @@ class LiveBar:
 
     def update(self, line: Line) -> None:
         self._latest.update(line)
-
-    def _draw(self, live: Live, finished: threading.Event) -> None:
-        while not finished.wait(_SECONDS_BETWEEN_FRAMES):
-            live.update(self._frame(), refresh=True)
 
     def _frame(self, final: bool = False) -> Group:
         readout, latest = self._readout, self._latest.copy()  # The copy is atomic; iterating would race with update.
@@ -120,3 +112,61 @@ def _rows(items: list[Text], width: int) -> list[Text]:
 def _one_row(items: list[Text], width: int) -> Text:
     rows = _rows(items, width) or [Text()]
     return rows[0] if len(rows) == 1 else _rows(items, width - 2)[0].append(" …", "dim")
+
+
+@contextmanager
+def _terminal_lines_to(show: Callable[[str], None]) -> Iterator[None]:
+    """Pass whole lines bound for the terminal to `show`. A stream that goes to a file or a pipe is left alone."""
+    with ExitStack() as stack:
+        for name in ("stdout", "stderr"):
+            stream = getattr(sys, name)
+            if stream is not None and stream.isatty():
+                proxy = _LineProxy(stream, show)
+                _swap(name, stream, proxy)
+                stack.callback(proxy.release)
+                stack.callback(_swap, name, proxy, stream)
+        yield
+
+
+def _swap(name: str, old: object, new: object) -> None:
+    if getattr(sys, name) is old:
+        setattr(sys, name, new)
+    # A logging handler keeps the stream that it was built with, so it would write underneath the display.
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
+                handler.setStream(new)
+
+
+class _LineProxy:
+    """Stands in for a stream. An unfinished line waits for its end, since the next frame would erase it."""
+
+    def __init__(self, stream: TextIO, show: Callable[[str], None]) -> None:
+        self._stream = stream
+        self._show: Callable[[str], None] | None = show
+        self._unfinished = ""
+
+    def write(self, text: str) -> int:
+        show = self._show
+        if show is None:
+            return self._stream.write(text)
+        lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
+        if newline:
+            show(lines)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def isatty(self) -> bool:
+        # Only one display can own the cursor; this makes others, a nested fit's included, print plain lines.
+        return self._show is None
+
+    def release(self) -> None:
+        """Show what is waiting. From now on, whoever kept this proxy writes straight to the stream."""
+        if self._unfinished:
+            self.write("\n")
+        self._show = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -5,12 +5,12 @@ import io
 import json
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from stretto.errors import warn
 from stretto.reporting.history import MEDIA, MEDIA_FILE, media_of, recorded_lines
 from stretto.state.media import MOST_IMAGES, Media
 from stretto.storage import Place
@@ -62,7 +62,7 @@ class MediaFiles:
             items = items[:MOST_IMAGES]
             if self._writes:
                 message = f"Only the first {MOST_IMAGES} images of a step are kept as {name!r}. Log fewer."
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                warn(message, RuntimeWarning)
         entry = {"name": name, "kind": kind, "step": step, "count": len(items)}
         data = (_png(_grid(items)) if kind == "images" else _json(items)) if self._writes else None
         if self._run_dir is None:
@@ -83,7 +83,7 @@ def media_files(run_dir: Place) -> Iterator[tuple[str, int]]:
 
 
 def _joined(shares: Sequence[Sequence[Media]]) -> list[Media]:
-    """One for each name and step. A process that logged just what an earlier one did adds nothing."""
+    """Joins what the processes logged under each name and step. Exact duplicates from other processes are dropped."""
     joined: dict[tuple[int, str], dict[str, Media]] = {}
     for share in shares:
         for media in _concatenated(share):
@@ -112,7 +112,7 @@ def _json(rows: Sequence[Mapping[str, Any]]) -> bytes:
 
 
 def _grid(images: Sequence[np.ndarray]) -> np.ndarray:
-    """Row by row, in cells of the largest one's size. Up to eight make one row."""
+    """Tiles the images row by row, in cells as large as the largest image. Up to eight images make a single row."""
     height, width, channels = (max(sizes) for sizes in zip(*(image.shape for image in images), strict=True))
     columns = max(min(len(images), 8), math.ceil(math.sqrt(len(images))))
     rows = math.ceil(len(images) / columns)

@@ -1,32 +1,30 @@
-"""What the user sees during a fit: a live bar on a terminal or in a notebook, else plain lines. It reads no tensor."""
+"""Shows a fit's progress: as a live bar on a terminal or in a notebook, or else as plain lines. It reads no tensor."""
 
 import math
 import os
 import sys
 import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Protocol, Self
+from contextlib import ExitStack, contextmanager
+from html import escape
+from typing import Self
 
 from stretto.errors import safe_message
-from stretto.reporting.readout import Line, Readout, discarded_text, evaluation_text, joined, training_text
+from stretto.reporting.readout import (
+    Line,
+    Progress,
+    Readout,
+    discarded_text,
+    evaluation_text,
+    joined,
+    redrawing,
+    training_text,
+)
 from stretto.time import Clock
 
 _SECONDS_BETWEEN_LINES = 5.0
-
-
-class Progress(Protocol):
-    """A display, entered for the length of one fit."""
-
-    def __enter__(self) -> Self: ...
-
-    def __exit__(self, *exception: object) -> None: ...
-
-    def note(self, text: str) -> None:
-        """Show a line to the user, above the bar if there is one."""
-
-    def update(self, line: Line) -> None:
-        """Take a log flush's metrics line."""
+_SECONDS_BETWEEN_FRAMES = 0.5
 
 
 class Display:
@@ -34,7 +32,7 @@ class Display:
 
     def __init__(self, enabled: bool, clock: Clock) -> None:
         self._enabled, self._clock = enabled, clock
-        self._progress: Progress = _Silence()
+        self._progress = Progress()
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -51,11 +49,9 @@ class Display:
 def open_progress(enabled: bool, clock: Clock) -> Progress:
     """The display that suits stderr as it is now."""
     if not enabled or sys.stderr is None:
-        return _Silence()
+        return Progress()
     if _in_notebook():
-        from stretto.reporting.notebook_bar import NotebookBar
-
-        return NotebookBar(clock)
+        return _NotebookBar(clock)
     if not sys.stderr.isatty() or os.environ.get("TERM", "").lower() in ("dumb", "unknown"):
         return _PlainLines(clock)
     from stretto.reporting.live_bar import LiveBar  # Only a terminal pays for importing rich.
@@ -69,22 +65,8 @@ def _in_notebook() -> bool:
     return streams is not None and isinstance(sys.stderr, streams.OutStream)
 
 
-class _Silence:
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-    def note(self, text: str) -> None:
-        pass
-
-    def update(self, line: Line) -> None:
-        pass
-
-
-class _PlainLines:
-    """For logs: the first flush, each evaluation and the final state, and otherwise a line every few seconds."""
+class _PlainLines(Progress):
+    """For log files. Prints the first metrics line, each evaluation, the final state and a line every few seconds."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -115,3 +97,45 @@ class _PlainLines:
         self.note(joined(where, training_text(latest), discarded_text(latest), readout.throughput(final), evaluation))
         self._next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
         self._shown_batch = self._clock.timer.counts.batch
+
+
+class _NotebookBar(Progress):
+    """One output of the cell, replaced in place. As plain HTML it needs no widgets, and is saved with the page."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def __enter__(self) -> Self:
+        self._readout = Readout(self._clock)
+        self._latest: dict[str, float | None] = {}
+        self._id, self._shown = uuid.uuid4().hex, ""
+        self._show(final=False)
+        self._stack = ExitStack()
+        self._stack.enter_context(redrawing(lambda: self._show(final=False), _SECONDS_BETWEEN_FRAMES))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+        self._show(final=True)
+
+    def note(self, text: str) -> None:
+        print(text, flush=True)  # Not on stderr, which a notebook paints red.
+
+    def update(self, line: Line) -> None:
+        self._latest.update(line)
+
+    def _show(self, final: bool) -> None:
+        from IPython.display import display
+
+        readout, latest = self._readout, self._latest.copy()  # The copy is atomic; iterating would race with update.
+        where = joined(readout.percent(), readout.position(), readout.timing(final))
+        training = joined(training_text(latest), discarded_text(latest), readout.throughput(final))
+        text = "\n".join(filter(None, (where, training, evaluation_text(latest))))
+        if text == self._shown:
+            return
+        bar = (
+            f'<progress value="{readout.fraction():.4f}" style="width:min(24em,40%);vertical-align:middle"></progress>'
+        )
+        html = f'<pre style="margin:0;background:none;white-space:pre-wrap">{bar} {escape(text)}</pre>'
+        display({"text/html": html, "text/plain": text}, raw=True, display_id=self._id, update=bool(self._shown))
+        self._shown = text

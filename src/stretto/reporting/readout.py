@@ -1,20 +1,60 @@
-"""A run's position, pace and metrics as short pieces of text, for both progress displays."""
+"""What the progress displays share: their base class, and a run's position, pace and metrics as short texts."""
 
+import contextvars
 import re
+import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, Self
 
 from stretto.terminal import printable
 from stretto.time import Clock, TimeUnit
 
 Line = Mapping[str, float | None]
 TRAINING_LOSS = re.compile(r"train/(?:(?!loss/)([^/]+)/)?loss")
-"""The run's, or with its name, one of its phases'."""
+"""Matches the name of the run's training loss, or of a phase's. The group is the phase's name."""
 
 # Throughput looks back this far, so that a slow start (compiling, filling caches) is soon forgotten.
 _WINDOW_SECONDS = 20.0
+
+
+class Progress:
+    """A progress display, which is entered for the length of one fit. This base class shows nothing."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def note(self, text: str) -> None:
+        """Show a line to the user, above the bar if there is one."""
+
+    def update(self, line: Line) -> None:
+        """Take a new metrics line."""
+
+
+@contextmanager
+def redrawing(draw: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Calls `draw` on a background thread at this interval, until the block ends."""
+    finished = threading.Event()
+
+    def repeat() -> None:
+        while not finished.wait(seconds):
+            draw()
+
+    # A Jupyter kernel knows from a context variable which cell an output belongs to.
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=(repeat,), name="stretto-progress", daemon=True
+    )
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
 
 
 class _Mark(NamedTuple):
@@ -24,7 +64,7 @@ class _Mark(NamedTuple):
 
 
 class Readout:
-    """Reads the clock, which may start above zero. Its methods are for one thread at a time."""
+    """Describes a fit's progress from its clock, which may start above zero. Use it from one thread at a time."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -65,7 +105,7 @@ class Readout:
         return f"{_clock_face(pace * (1 - fraction))} left"
 
     def throughput(self, final: bool) -> str:
-        """Tokens a second, or samples if there are no tokens: of late, or at the end, over the whole fit."""
+        """Recent tokens per second, or samples if there are no tokens. The final figure is over the whole fit."""
         marks, now = self._marks, self._mark()
         if now.sample != marks[-1].sample:
             marks.append(now)
@@ -84,7 +124,7 @@ class Readout:
 
 
 def training_text(line: Line) -> str:
-    """The loss, or each phase's, and the applied rate, as far as `line` has them."""
+    """The loss of the run or of each phase, and the learning rate, as far as `line` has them."""
     found = {name: TRAINING_LOSS.fullmatch(name) for name in line}
     losses = [f"{printable(match[1] or 'loss')} {number_text(line[name])}" for name, match in found.items() if match]
     rate = line.get("lr")

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from stretto.cli.report.thinning import Curve, Marks
+from stretto.cli.report.runs import Curve, Marks
 
 
 def curve_of(values):

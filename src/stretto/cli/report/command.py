@@ -1,7 +1,9 @@
-"""The command: it puts the tables, the data, the style and the scripts into one file."""
+"""`stretto report`: ranks the runs, and puts the tables, the data, the style and the scripts into one file."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
+from difflib import get_close_matches
 from html import escape
 from importlib import resources
 from string import Template
@@ -10,11 +12,9 @@ from typing import Annotated
 import typer
 
 from stretto.cli.report import tables
-from stretto.cli.report.charts import chart_data
-from stretto.cli.report.media import media_data
-from stretto.cli.report.ranking import choose_goal, ranked
-from stretto.cli.report.runs import Goal, Run, read_runs
-from stretto.cli.report.thinning import AXES
+from stretto.cli.report.charts import chart_data, media_data
+from stretto.cli.report.runs import AXES, Run, read_runs
+from stretto.cli.run_folder import DEFAULT_GOAL, Goal
 from stretto.errors import ConfigError, safe_message
 from stretto.extras import require
 from stretto.reporting.history import open_to_read
@@ -38,8 +38,8 @@ def report(
     if page.exists() and not _may_replace(page):
         raise ConfigError(f"'{output}' exists and is not a Stretto report. Choose another --output, or delete it.")
     runs = read_runs(run_dirs)
-    goal = choose_goal(runs, best, mode)
-    html = _render(ranked(runs, goal), goal)
+    goal = _choose_goal(runs, best, mode)
+    html = _render(_ranked(runs, goal), goal)
     with page.explaining(f"'{output}' can't be written", "Choose another --output."):
         page.parent.make_folder()
         page.replace(html.encode(errors="replace"))
@@ -83,3 +83,32 @@ def _axis_choices(runs: Sequence[Run]) -> str:
 
 def _asset(name: str) -> str:
     return resources.files("stretto.cli.report").joinpath(name).read_text("utf-8")
+
+
+def _choose_goal(runs: Sequence[Run], metric: str | None, mode: str | None) -> Goal | None:
+    """The metric that was asked for, or else the `best=` that most runs have, or else the lowest `eval/loss`."""
+    if mode not in (None, "min", "max"):
+        raise ConfigError(f"--mode {mode} is unknown. Use min or max.")
+    names = sorted({name for run in runs for name in run.curves})
+    if metric is not None and metric not in names:
+        near = get_close_matches(metric, names, n=5, cutoff=0)
+        raise ConfigError(f"No run has logged {metric!r}. Give --best one that they have: {', '.join(near) or 'none'}.")
+    own = Counter(run.goal for run in runs if run.goal is not None and metric in (None, run.goal.metric))
+    if own:
+        goal = own.most_common(1)[0][0]
+        return goal._replace(mode=mode or goal.mode)
+    if metric is None:
+        return Goal(DEFAULT_GOAL.metric, mode or DEFAULT_GOAL.mode) if DEFAULT_GOAL.metric in names else None
+    if mode is None and "loss" not in metric.split("/"):
+        raise ConfigError(f"No run says whether {metric!r} should be low or high. Add --mode min or --mode max.")
+    return Goal(metric, mode or "min")
+
+
+def _ranked(runs: Sequence[Run], goal: Goal | None) -> list[Run]:
+    """Sorts the best run first. Runs that never logged the metric come last."""
+
+    def place(run: Run) -> tuple[bool, float]:
+        best = run.best(goal)
+        return (True, 0) if best is None or goal is None else (False, best[1] if goal.mode == "min" else -best[1])
+
+    return sorted(runs, key=place)

@@ -1,4 +1,4 @@
-"""Reads each run, in one pass over its log, into what the page shows."""
+"""Reads each run's log in one pass, into curves that stay small however long the log is and still show its spikes."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore
-from stretto.cli.report.thinning import AXES, Curve, Marks, Point, Position
-from stretto.cli.run_folder import run_facts
+from stretto.cli.run_folder import Goal, dig, goal_of, run_facts
 from stretto.errors import ConfigError
 from stretto.reporting.history import (
     FACTS,
@@ -24,45 +23,160 @@ from stretto.reporting.history import (
 from stretto.storage import Place
 from stretto.time.units import COUNTERS
 
+Position = tuple[float, ...]
+"""A moment of the run on each of `AXES`."""
+Point = tuple[Position, float]
+
+AXES = ("batch", "sample", "token", "seconds")
 THROUGHPUT = ("tokens per second", "samples per second")
 
 _NOT_CURVES = frozenset({*COUNTERS, "discarded_steps"})
 _LARGEST = 1e300  # Sums of values below it stay finite.
-_position = itemgetter(*AXES)
+_MOST_BUCKETS = 1000
+_MOST_MARKS = 200
+_TREND_POINTS = 100
+
+_position, _value = itemgetter(*AXES), itemgetter(1)
 
 
-class Goal(NamedTuple):
-    """A metric, and whether the best of it is the `"min"` or the `"max"`."""
+class _Bucket(NamedTuple):
+    low: Point
+    high: Point
+    middle: Position
+    total: float
+    size: int
 
-    metric: str
-    mode: str
+
+class Curve:
+    """One metric's points. They go into buckets of equal size, and each bucket keeps its lowest, highest and mean.
+
+    Attributes:
+        gaps: Where the value was not finite.
+        latest: The last value, or None if that was not finite.
+        lowest, highest: The first point with that value.
+    """
+
+    def __init__(self) -> None:
+        self._buckets: list[_Bucket] = []
+        self._pending: list[Point] = []
+        self._width = 2  # The lowest and the highest of two points are both of them, so a short curve stays whole.
+        self._first: Point | None = None
+        self._last: Point | None = None
+        self.latest: float | None = None
+        self.lowest: Point | None = None
+        self.highest: Point | None = None
+        self.gaps = Marks()
+
+    def add(self, position: Position, value: float) -> None:
+        self._last, self.latest = (position, value), value
+        if self.lowest is None or value < self.lowest[1]:
+            self.lowest = self._last
+        if self.highest is None or value > self.highest[1]:
+            self.highest = self._last
+        self._pending.append(self._last)
+        if len(self._pending) == self._width:
+            self._first = self._first or self._pending[0]
+            self._buckets.append(_bucket_of(self._pending))
+            self._pending = []
+            if len(self._buckets) == _MOST_BUCKETS:
+                self._buckets = _merged(self._buckets, 2)
+                self._width *= 2
+
+    def add_gap(self, position: Position) -> None:
+        self.gaps.add(position)
+        self.latest = None
+
+    @property
+    def thinned(self) -> bool:
+        return self._width > 2
+
+    def points(self) -> list[Point]:
+        """Points of the curve itself, in order: its ends, and each bucket's extremes."""
+        extremes = [point for bucket in self._all_buckets() for point in (bucket.low, bucket.high)]
+        return sorted({*extremes, *filter(None, (self._first, self._last))})
+
+    def trend(self) -> list[Point]:
+        """Means over all the points, not just the kept ones. Empty for a curve that is short enough to read."""
+        buckets = self._all_buckets()
+        if len(buckets) <= _TREND_POINTS:
+            return []
+        merged = _merged(buckets, round(len(buckets) / _TREND_POINTS + 0.5))
+        return [(bucket.middle, bucket.total / bucket.size) for bucket in merged]
+
+    def _all_buckets(self) -> list[_Bucket]:
+        return [*self._buckets, _bucket_of(self._pending)] if self._pending else self._buckets
+
+
+class Marks:
+    """Where events of one kind happened, such as resumes. When there are many, neighbouring events share a mark."""
+
+    def __init__(self) -> None:
+        self._cells: dict[float, tuple[Position, int]] = {}
+        self._width = 1
+
+    def add(self, position: Position, count: int = 1) -> None:
+        self._put(position, count)
+        while len(self._cells) > _MOST_MARKS:
+            marks, self._cells = self.counted(), {}
+            self._width *= 2
+            for mark in marks:
+                self._put(*mark)
+
+    def counted(self) -> list[tuple[Position, int]]:
+        """The first moment of each mark, and how many it stands for."""
+        return list(self._cells.values())
+
+    def _put(self, position: Position, count: int) -> None:
+        cell = position[0] // self._width
+        first, earlier = self._cells.get(cell, (position, 0))
+        self._cells[cell] = first, earlier + count
+
+
+def _bucket_of(points: Sequence[Point]) -> _Bucket:
+    # Searched from opposite ends, so that a flat bucket keeps two points.
+    low, high = min(points, key=_value), max(reversed(points), key=_value)
+    return _Bucket(low, high, _halfway(points[0][0], points[-1][0]), sum(map(_value, points)), len(points))
+
+
+def _merged(buckets: Sequence[_Bucket], at_a_time: int) -> list[_Bucket]:
+    merged = []
+    for start in range(0, len(buckets), at_a_time):
+        lows, highs, middles, totals, sizes = zip(*buckets[start : start + at_a_time], strict=True)
+        low, high = min(lows, key=_value), max(reversed(highs), key=_value)
+        merged.append(_Bucket(low, high, _halfway(middles[0], middles[-1]), sum(totals), sum(sizes)))
+    return merged
+
+
+def _halfway(first: Position, second: Position) -> Position:
+    return tuple((one + other) / 2 for one, other in zip(first, second, strict=True))
 
 
 class Run:
-    """
+    """What the report shows of one run.
+
     Attributes:
-        goal: What it keeps its best checkpoint by.
+        goal: What it chooses its best checkpoint by.
         media: By name and kind, the log's entry for each step.
         discards, skips: The steps that were discarded as not finite, and by an algorithm.
         end: The position of the last line.
         damaged: How many lines could not be read.
     """
 
-    def __init__(self, name: str, place: Place, facts: Mapping[str, Any], milestones: Sequence[int] = ()) -> None:
+    def __init__(self, name: str, place: Place, facts: dict[str, Any], milestones: Sequence[int] = ()) -> None:
         self.name, self.place = name, place
         self.status, self.reason = str(facts.get("status") or "unknown"), str(facts.get("reason") or "")
         self.settings = flattened({**_part(facts, "settings", dict), "versions": _part(facts, "versions", dict)})
-        metric, mode = self.settings.get("checkpoints.best"), self.settings.get("checkpoints.mode")
-        self.goal = Goal(metric, "max" if mode == "max" else "min") if isinstance(metric, str) else None
+        self.goal = goal_of(dig(facts, "settings", "checkpoints"))
         self.media: dict[tuple[str, str], dict[int, dict[str, Any]]] = {}
         self.curves: defaultdict[str, Curve] = defaultdict(Curve)
         self.resumes, self.discards, self.skips, self.rollbacks, self.milestones = (Marks() for _ in range(5))
         self.end: Position = (0,) * len(AXES)
         self.damaged = 0
         batches = (resume.get("batch") for resume in _part(facts, "resumes", list) if isinstance(resume, dict))
-        ahead = [(batch, self.resumes) for batch in batches if type(batch) is int]
-        ahead += [(each["to"], self.rollbacks) for each in rollbacks_of(facts)]
-        self._ahead = sorted([*ahead, *((batch, self.milestones) for batch in milestones)], key=lambda each: -each[0])
+        unplaced = [(batch, self.resumes) for batch in batches if type(batch) is int]
+        unplaced += [(rollback["to"], self.rollbacks) for rollback in rollbacks_of(facts)]
+        unplaced += [(batch, self.milestones) for batch in milestones]
+        self._unplaced = sorted(unplaced, key=itemgetter(0), reverse=True)
 
     def add(self, line: Mapping[str, Any]) -> None:
         position, curves = _position(line), self.curves
@@ -74,8 +188,8 @@ class Run:
             elif value is None or type(value) is float:
                 curves[name].add_gap(position)
         self._add_throughput(position)
-        while self._ahead and self._ahead[-1][0] <= position[0]:
-            batch, marks = self._ahead.pop()
+        while self._unplaced and self._unplaced[-1][0] <= position[0]:
+            batch, marks = self._unplaced.pop()
             marks.add(self._at_batch(batch, position))
         if "discarded" in line:
             reasons = discards_of(line)
@@ -93,9 +207,9 @@ class Run:
         return self.curves[goal.metric].lowest if goal.mode == "min" else self.curves[goal.metric].highest
 
     def finish(self) -> None:
-        """A live run may have resumed and logged nothing since."""
-        while self._ahead:
-            batch, marks = self._ahead.pop()
+        """Places the marks that lie after the last line. A live run may have resumed and logged nothing since."""
+        while self._unplaced:
+            batch, marks = self._unplaced.pop()
             marks.add((batch, *self.end[1:]))
 
     def _add_throughput(self, position: Position) -> None:
@@ -113,7 +227,7 @@ class Run:
 
 
 def read_runs(run_dirs: Sequence[str]) -> list[Run]:
-    """Each is named by as much of the end of its path as tells them all apart."""
+    """Reads the runs, and names each by the shortest end of its path that tells it from the others."""
     places = {str(place): place for place in (Place.of(run_dir, "RUN_DIR") for run_dir in run_dirs)}
     facts = [_facts(place) for place in places.values()]  # A misspelt folder is refused before a long log is read.
     paths, depth = [path.replace("\\", "/").split("/") for path in places], 1

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
-from stretto.cli.report.runs import Goal, Run
+from stretto.cli.report.runs import Run
+from stretto.cli.run_folder import Goal
 from stretto.reporting.readout import TRAINING_LOSS, number_text
 
 _MOST_RESULTS, _MOST_SETTINGS = 3, 5
@@ -106,7 +107,7 @@ def _differing(runs: Sequence[Run]) -> list[_Column]:
     for name, values in _setting_values(runs).items():
         if len(set(values)) > 1:
             names.setdefault(values, []).append(name)
-    return [_Column("\n".join(each), [*map(escape, values)], "setting") for values, each in names.items()]
+    return [_Column("\n".join(titles), [*map(escape, values)], "setting") for values, titles in names.items()]
 
 
 def _table_of_runs(name: str, labels: Sequence[str], columns: Sequence[_Column]) -> str:

@@ -1,7 +1,7 @@
 """Run files: YAML whose keys are the Trainer's arguments.
 
-`parsing` and `overrides` give a tree of nodes that know their lines. `checking` holds that tree against signatures, and
-gives the calls to make. `building` makes them, in the order that `references` asks for.
-Each stage notes its problems and goes on, so all are reported at once.
-`commands` has the subcommands that use them.
+`parsing` turns the text into a tree of nodes that know their lines, and `document` applies the overrides to it.
+`checking` compares the tree with the signatures of what it names, and lists the calls to make. `building` makes those
+calls. Each stage adds what it finds wrong to `Problems` and goes on, so that all mistakes are reported at once.
+`commands` has the subcommands that use these stages.
 """

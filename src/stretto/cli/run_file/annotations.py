@@ -1,4 +1,4 @@
-"""What a parameter's annotation lets a run file give it. What can't be understood lets anything through."""
+"""Reads a parameter's annotation to learn what a run file may give it. An unknown annotation accepts anything."""
 
 import enum
 import inspect
@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hin
 
 import torch
 
-from stretto.cli.run_file.nodes import Scalar, unquoted_value
+from stretto.cli.run_file.parsing import Scalar, unquoted_value
 from stretto.time import Time, parse_time
 
 NO_FIT: Any = object()
@@ -36,15 +36,15 @@ _WORDS: dict[Any, str] = {
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The alternatives of an annotation, and the parameter's default."""
+class Expected:
+    """What a parameter accepts: the members of its annotation's union, and its default."""
 
     members: tuple[Any, ...]
     default: Any = inspect.Parameter.empty
 
     @classmethod
     def of(cls, *annotations: Any, default: Any = inspect.Parameter.empty) -> Self:
-        return cls(tuple(member for each in annotations for member in _alternatives(each)), default)
+        return cls(tuple(member for annotation in annotations for member in _alternatives(annotation)), default)
 
     @classmethod
     def by(cls, parameter: inspect.Parameter, owner: Any) -> Self:
@@ -67,8 +67,8 @@ class Wanted:
 
     @property
     def choices(self) -> list[Any]:
-        literals = [each for member in self.members if get_origin(member) is Literal for each in get_args(member)]
-        return literals + [each.value for kind in self._enums for each in kind]
+        literals = [value for member in self.members if get_origin(member) is Literal for value in get_args(member)]
+        return literals + [option.value for kind in self._enums for option in kind]
 
     @property
     def options_class(self) -> type | None:
@@ -76,7 +76,7 @@ class Wanted:
         found = [kind for kind in self.classes if is_dataclass(kind) and isinstance(kind, type)]
         return found[0] if len(found) == 1 and self.values() is None else None
 
-    def items(self, count: int) -> tuple[type, list["Wanted"]] | None:
+    def items(self, count: int) -> tuple[type, list["Expected"]] | None:
         """The collection that a list of this length becomes, and what each item must be."""
         fitting = {}
         for member in self.members:
@@ -88,12 +88,12 @@ class Wanted:
             return None
         kinds, inners = zip(*fitting.values(), strict=True)
         collection = kinds[0] if kinds[0] in (tuple, set, frozenset) else list
-        return collection, [Wanted.of(*each) for each in zip(*inners, strict=True)]
+        return collection, [Expected.of(*types) for types in zip(*inners, strict=True)]
 
-    def values(self) -> "Wanted | None":
+    def values(self) -> "Expected | None":
         """What the values of a mapping must be."""
-        fitting = [each for each in self.members if each is Any or (get_origin(each) or each) in _MAPPINGS]
-        return Wanted.of(*((get_args(each) or (Any,))[-1] for each in fitting)) if fitting else None
+        fitting = [member for member in self.members if member is Any or (get_origin(member) or member) in _MAPPINGS]
+        return Expected.of(*((get_args(member) or (Any,))[-1] for member in fitting)) if fitting else None
 
     def scalar(self, node: Scalar, name: str) -> Any:
         """The value to pass, or NO_FIT. A time that can't be read is a ConfigError."""
@@ -105,7 +105,7 @@ class Wanted:
         for kind in self._enums:
             with suppress(ValueError):
                 return kind(node.text.lower() if self._closed else value)
-        if any(type(each) is type(value) and each == value for each in self.choices):
+        if any(type(choice) is type(value) and choice == value for choice in self.choices):
             return value
         if not (isinstance(value, str) and str in classes):
             if bool in classes and node.text.lower() in _TRUTHS:
@@ -130,7 +130,7 @@ class Wanted:
         if Time in self.classes:
             return "a time, such as 10ep"
         words = [_WORDS[kind] for kind in self.classes if kind in _WORDS and not (kind is str and self._closed)]
-        words = [f"a list of {len(get_args(each))}" for each in self.members if _is_fixed(each)] or words
+        words = [f"a list of {len(get_args(member))}" for member in self.members if _is_fixed(member)] or words
         if "a number" in words or not words + self.choices:
             return "a number" if words else "an object, given by its _target_"
         objects = ["an object, given by its _target_"] if "a list" in words or "a mapping" in words else []
@@ -159,13 +159,13 @@ class Wanted:
         return Path(text) if {os.PathLike, Path, PurePath} & {*self.classes} else NO_FIT
 
 
-ANYTHING = Wanted((Any,))
+ANYTHING = Expected((Any,))
 
 
 def _alternatives(annotation: Any) -> list[Any]:
     origin = get_origin(annotation)
     if origin in (Union, UnionType):
-        return [member for each in get_args(annotation) for member in _alternatives(each)]
+        return [member for argument in get_args(annotation) for member in _alternatives(argument)]
     kind = NoneType if annotation is None else origin or annotation
     structural = getattr(kind, "_is_protocol", False) or hasattr(kind, "__total__")  # A Protocol or a TypedDict.
     understood = origin is Literal or (isinstance(kind, type) and kind is not object and not structural)
@@ -173,15 +173,14 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 
 def _evaluated(annotation: Any, owner: Any) -> Any:
-    """One annotation at a time, because those that name a type imported only for the type checker fail."""
+    """Evaluates one annotation alone, since another may name a type that is imported only for the type checker."""
     if annotation is inspect.Parameter.empty:
         return Any
     function = inspect.unwrap(owner.__init__ if isinstance(owner, type) else owner)  # type: ignore[misc]
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     try:
-        return get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), getattr(module, "__dict__", {}))[
-            "it"
-        ]
+        holder = SimpleNamespace(__annotations__={"value": annotation})
+        return get_type_hints(holder, getattr(module, "__dict__", {}))["value"]
     except (AttributeError, NameError, SyntaxError, TypeError):
         return Any
 

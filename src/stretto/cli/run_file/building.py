@@ -11,21 +11,19 @@ import torch
 from torch import nn
 
 from stretto import ConfigError, ConflictError, DataError, StrettoError, Trainer
-from stretto.cli.run_file.annotations import NO_FIT, Wanted
+from stretto.cli.run_file.annotations import NO_FIT, Expected
 from stretto.cli.run_file.checking import FAILED, Call, Group, Optimizers, check, is_built_in
-from stretto.cli.run_file.document import Document
-from stretto.cli.run_file.nodes import Scalar
-from stretto.cli.run_file.overrides import ANCHORS_PREFIX
-from stretto.cli.run_file.problems import Problems, RunFileError, Where
-from stretto.cli.run_file.references import Reference
-from stretto.cli.tracebacks import arose_in_users_code
+from stretto.cli.run_file.document import ANCHORS_PREFIX, Document
+from stretto.cli.run_file.names import Reference
+from stretto.cli.run_file.parsing import Scalar
+from stretto.cli.run_file.problems import Problems, RunFileError, Where, arose_in_users_code
 from stretto.errors import safe_message
 from stretto.run.settings import checked_seed, instance_of
 from stretto.seeding import GlobalGenerators
 
 
 class Builder:
-    """Making one imports the user's modules and checks the file. It raises the problems, the earlier ones too."""
+    """Builds a run file's objects. The constructor imports the user's modules, checks the file and raises problems."""
 
     def __init__(self, document: Document, problems: Problems) -> None:
         self._root, self._problems = document.root, problems
@@ -40,18 +38,18 @@ class Builder:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Builder":
         """A trial run copies the means to make optimizers, which must refer to its own modules. No data is copied."""
         twin = memo[id(self)] = copy.copy(self)
-        modules = {name: each for name, each in self._built.items() if isinstance(each, nn.Module)}
+        modules = {name: value for name, value in self._built.items() if isinstance(value, nn.Module)}
         twin._built = self._built | copy.deepcopy(modules, memo)
         return twin
 
     def arguments(self) -> dict[str, Any]:
-        """The Trainer's arguments. Each starts from the seed, so none depends on which others the file has."""
+        """Builds the Trainer's arguments. Each starts from the same seed, so none depends on the file's other keys."""
         for name, given in self._arguments.items():
             if name not in self._built:
                 self._reseed()
                 self._built[name] = self._build(given)
         self._problems.raise_any()
-        return {name: each for name, each in self._built.items() if not name.startswith(ANCHORS_PREFIX)}
+        return {name: value for name, value in self._built.items() if not name.startswith(ANCHORS_PREFIX)}
 
     def trainer(self, arguments: Mapping[str, Any]) -> Trainer:
         try:
@@ -64,13 +62,13 @@ class Builder:
 
     def _build(self, given: Any, model: nn.Module | None = None) -> Any:
         if isinstance(given, Group):
-            values = self._build_each(given.values, model)
+            values = self._build_all(given.values, model)
             return values if values is FAILED or given.kind is dict else given.kind(values.values())
         if isinstance(given, Reference):
             return self._follow(given)
         if isinstance(given, Optimizers):
             # One that exists already is passed as it is, for the Trainer to point at the sharded parameters.
-            exists = any(isinstance(each, Reference) for each in given.each)
+            exists = any(isinstance(item, Reference) for item in given.items)
             return self._optimizers_now(given) if exists else partial(self._make_optimizers, given)
         if isinstance(given, Call) and given.meta:
             with torch.device("meta"):
@@ -79,7 +77,7 @@ class Builder:
 
     def _call(self, call: Call, model: nn.Module | None) -> Any:
         target = self._build(call.target)
-        args, kwargs = self._build_each(dict(enumerate(call.args))), self._build_each(call.kwargs)
+        args, kwargs = self._build_all(dict(enumerate(call.args))), self._build_all(call.kwargs)
         # Once the file is known to be wrong, no data is loaded. Built-ins are cheap, and check their own arguments.
         if args is FAILED or kwargs is FAILED or (self._problems and not is_built_in(target)):
             return FAILED
@@ -95,11 +93,11 @@ class Builder:
             found = found[0] if len(found) == 1 and not "".join(reference.steps[:1]).isdecimal() else found
         return self._attempt(reference.where, lambda: reference.follow(found))
 
-    def _build_each(self, given: Mapping[Any, Any], model: nn.Module | None = None) -> Any:
+    def _build_all(self, given: Mapping[Any, Any], model: nn.Module | None = None) -> Any:
         """In sorted order, so that moving a key in the file moves no random draw."""
         order = sorted(given, key=lambda key: (not isinstance(key, int), key if isinstance(key, int) else str(key)))
         built = {key: self._build(given[key], model) for key in order}
-        return FAILED if any(each is FAILED for each in built.values()) else {key: built[key] for key in given}
+        return FAILED if any(value is FAILED for value in built.values()) else {key: built[key] for key in given}
 
     def _attempt(self, where: Where, work: Callable[[], Any]) -> Any:
         try:
@@ -129,7 +127,7 @@ class Builder:
         return optimizers[0]
 
     def _runs_optimizers(self) -> Any:
-        """They are needed now, so the Trainer gets them and not the means to make them."""
+        """Makes the run's optimizers early, for something that refers to them. The Trainer then gets these objects."""
         if not isinstance(given := self._arguments.get("optimizers"), Optimizers):
             return []
         if not isinstance(self._built.get("optimizers"), list):
@@ -142,18 +140,18 @@ class Builder:
 
     def _make_optimizers(self, given: Optimizers, model: nn.Module) -> list[Any]:
         optimizers: list[Any] = []
-        for each in given.each:
-            made = self._build(each, model)
+        for item in given.items:
+            made = self._build(item, model)
             made = made(model) if callable(made) else made
             optimizers += made if isinstance(made, Sequence) else [made]
         self._problems.raise_any()
         return optimizers
 
     def _read_seed(self) -> int:
-        """Ahead of the check, because the user's modules may draw as they are imported."""
+        """Reads the seed before the check, because the user's modules may draw random numbers when imported."""
         if (node := self._root.fields.get("seed")) is None:
             return 0
-        seed = Wanted.of(int).scalar(node, "seed") if isinstance(node, Scalar) else NO_FIT
+        seed = Expected.of(int).scalar(node, "seed") if isinstance(node, Scalar) else NO_FIT
         checked = FAILED if seed is NO_FIT else self._attempt(node.where, lambda: checked_seed(seed))
         return 0 if checked is FAILED else checked
 

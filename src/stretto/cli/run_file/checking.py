@@ -1,4 +1,4 @@
-"""Holds a run file against the signatures of what it names, and gives the calls to make. It calls nothing."""
+"""Compares a run file with the signatures of what it names, and lists the calls to make. It calls nothing itself."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -10,13 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stretto import ConfigError, Trainer
-from stretto.cli.run_file.annotations import ANYTHING, NO_FIT, Wanted
-from stretto.cli.run_file.document import Document
-from stretto.cli.run_file.names import UnknownNameError, find, is_name
-from stretto.cli.run_file.nodes import REF, Fields, Items, Node, Scalar, Value, describe, referred_keys
-from stretto.cli.run_file.overrides import ANCHORS_PREFIX
+from stretto.cli.run_file.annotations import ANYTHING, NO_FIT, Expected
+from stretto.cli.run_file.document import ANCHORS_PREFIX, Document
+from stretto.cli.run_file.names import Reference, UnknownNameError, building_order, find, is_name
+from stretto.cli.run_file.parsing import REF, Fields, Items, Node, Scalar, Value, describe, referred_keys
 from stretto.cli.run_file.problems import Problems, Where, closest
-from stretto.cli.run_file.references import Reference, building_order
 
 FAILED: Any = object()
 """Stands for a value whose problem has been noted."""
@@ -24,14 +22,15 @@ FAILED: Any = object()
 _TARGET, _ARGS, _PARTIAL, _META = _RESERVED = ("_target_", "_args_", "_partial_", "_meta_")
 _NEEDED_TO_FIT = ("optimizers", "train_dataloader", "max_duration")
 # Where the Trainer's annotation says less than a run file needs to know.
-_NARROWER = {"metrics": Wanted.of(Mapping[str, Callable[..., Any]], None)}
+_NARROWER = {"metrics": Expected.of(Mapping[str, Callable[..., Any]], None)}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 @dataclass(frozen=True)
 class Call:
-    """
+    """A mapping with a `_target_`, checked and ready to be called.
+
     Attributes:
         partial: Whether the result is the function with these arguments bound, and not what it returns.
         first: What the run passes as the first argument: the "model", its "parameters" or the "optimizer".
@@ -57,13 +56,13 @@ class Group:
 
 @dataclass(frozen=True)
 class Optimizers:
-    """Those of the run or of a phase. They wait until algorithms have changed the model and it has been sharded."""
+    """The optimizers of the run or of a phase. They are made after algorithms and sharding have changed the model."""
 
-    each: list[Any]
+    items: list[Any]
 
 
 def check(document: Document, problems: Problems) -> dict[str, Any]:
-    """What each key is made from, in the order to build them. It is FAILED where `problems` says why."""
+    """Returns what each top-level key is made from, in building order. A key that has a problem is FAILED."""
     checker = _Checker(document, problems)
     checked = checker.trainer()
     keys = sorted(checked, key=lambda key: (key != "model", key != "optimizers", key))
@@ -85,16 +84,16 @@ class _Checker:
         return checked | self._keywords(Trainer, list(parameters.values()), fields, self._root.where, ())
 
     def _argument(self, target: Any, parameter: Parameter, node: Node) -> Any:
-        wanted = (_NARROWER.get(parameter.name) if target is Trainer else None) or Wanted.by(parameter, target)
+        expected = (_NARROWER.get(parameter.name) if target is Trainer else None) or Expected.by(parameter, target)
         is_null = isinstance(node, Scalar) and node.value is None
         if parameter.name != "optimizers" or not is_built_in(target) or is_null:
-            return self._value(node, wanted)
-        each = [self._optimizer(item, wanted) for item in (node.items if isinstance(node, Items) else [node])]
-        return FAILED if any(item is FAILED for item in each) else Optimizers(each)
+            return self._value(node, expected)
+        items = [self._optimizer(item, expected) for item in (node.items if isinstance(node, Items) else [node])]
+        return FAILED if any(item is FAILED for item in items) else Optimizers(items)
 
-    def _optimizer(self, node: Node, wanted: Wanted) -> Any:
+    def _optimizer(self, node: Node, expected: Expected) -> Any:
         if not isinstance(node, Fields) or _TARGET not in node.fields:
-            return self._value(node, wanted)
+            return self._value(node, expected)
         target = self._target(node.fields[_TARGET])
         if isinstance(target, Reference):  # A method of the model needs no model.
             return self._call(node, target)
@@ -117,46 +116,46 @@ class _Checker:
         self.references.append(reference)
         return reference
 
-    def _value(self, node: Node, wanted: Wanted) -> Any:
+    def _value(self, node: Node, expected: Expected) -> Any:
         if isinstance(node, Scalar):
-            return self._scalar(node, wanted)
+            return self._scalar(node, expected)
         if isinstance(node, Items):
-            if (fit := wanted.items(len(node.items))) is None:
-                return self._mismatch(node, wanted)
+            if (fit := expected.items(len(node.items))) is None:
+                return self._mismatch(node, expected)
             return Group(fit[0], dict(enumerate(map(self._value, node.items, fit[1]))))
         if REF in node.fields:
             return self._reference(node)
         if _TARGET in node.fields:
             return self._call(node, self._target(node.fields[_TARGET]))
-        values = wanted.values()
+        values = expected.values()
         for key, field in node.fields.items():
             if (near := closest(key, [_TARGET, REF])) and (values is None or str(key).startswith("_")):
                 return self._fail(field.where, f"Unknown key. Did you mean {near}?")
-        if wanted.options_class is not None:
-            return self._call(node, wanted.options_class)
+        if expected.options_class is not None:
+            return self._call(node, expected.options_class)
         if values is None or any(key in node.fields for key in _RESERVED):
-            return self._mismatch(node, wanted, f" with no {_TARGET}")
+            return self._mismatch(node, expected, f" with no {_TARGET}")
         return Group(dict, {key: self._value(field, values) for key, field in node.fields.items()})
 
-    def _scalar(self, node: Scalar, wanted: Wanted) -> Any:
+    def _scalar(self, node: Scalar, expected: Expected) -> Any:
         try:
-            value = wanted.scalar(node, node.where.key.rpartition(".")[2])
+            value = expected.scalar(node, node.where.key.rpartition(".")[2])
         except ConfigError as error:
             return self._fail(node.where, str(error))
         if value is not NO_FIT:
             return value
         if not isinstance(node.value, str) or not is_name(node.text):
-            return self._mismatch(node, wanted)
+            return self._mismatch(node, expected)
         try:
             found = find(node.text, self._modules)
         except UnknownNameError as error:
-            is_meant_as_name = "." in node.text or wanted.takes_function
-            return self._fail(node.where, str(error)) if is_meant_as_name else self._mismatch(node, wanted)
-        if wanted.accepts(found):
+            is_meant_as_name = "." in node.text or expected.takes_function
+            return self._fail(node.where, str(error)) if is_meant_as_name else self._mismatch(node, expected)
+        if expected.accepts(found):
             return found
         if callable(found):
             return self._fail(node.where, f"This only names {node.text}. To call it, write {{{_TARGET}: {node.text}}}.")
-        return self._mismatch(node, wanted)
+        return self._mismatch(node, expected)
 
     def _target(self, node: Node) -> Any:
         if isinstance(node, Fields) and REF in node.fields:
@@ -172,29 +171,29 @@ class _Checker:
     def _call(self, node: Fields, target: Any, first: str | None = None) -> Any:
         parameters, first = _parameters(target), "optimizer" if _is_a(target, LRScheduler) else first
         fields = {key: field for key, field in node.fields.items() if key not in _RESERVED}
-        partial = _PARTIAL in node.fields and self._value(node.fields[_PARTIAL], Wanted.of(bool))
-        meta = _META in node.fields and self._value(node.fields[_META], Wanted.of(bool))
+        partial = _PARTIAL in node.fields and self._value(node.fields[_PARTIAL], Expected.of(bool))
+        meta = _META in node.fields and self._value(node.fields[_META], Expected.of(bool))
         positional = node.fields.get(_ARGS, Items(node.where, []))
         if not isinstance(positional, Items):
-            return self._mismatch(positional, Wanted.of(list))
-        slots = [each for each in parameters if each.kind in _POSITIONAL]
+            return self._mismatch(positional, Expected.of(list))
+        slots = [slot for slot in parameters if slot.kind in _POSITIONAL]
         if first is not None and slots:
             chosen = [fields[slots[0].name]] if slots[0].name in fields else positional.items[: first != "model"]
-            if any(key for each in chosen for key in referred_keys(each)):
+            if any(key for given in chosen for key in referred_keys(given)):
                 first, partial = None, False
             elif (given := fields.pop(slots[0].name, None)) is not None:
                 fix = f" To choose some, write {{{REF}: model.head.parameters()}}." * (first == "parameters")
                 self._fail(given.where, f"The run passes the {first} itself. Delete this key.{fix}")
         skipped = int(first is not None)
         args = self._positional(target, parameters, slots[skipped:], positional)
-        taken = [each.name for each in slots[: skipped + len(args)]]
+        taken = [slot.name for slot in slots[: skipped + len(args)]]
         kwargs = self._keywords(target, parameters, fields, node.where, taken, complete=not partial or bool(first))
         if FAILED in (target, partial, meta):
             return FAILED
         return Call(node.where, target, args, kwargs, partial and first is None, first, meta)
 
     def _positional(self, target: Any, parameters: list[Parameter], slots: list[Parameter], node: Items) -> list[Any]:
-        slots = slots + [each for each in parameters if each.kind is Parameter.VAR_POSITIONAL] * len(node.items)
+        slots = slots + [slot for slot in parameters if slot.kind is Parameter.VAR_POSITIONAL] * len(node.items)
         if len(node.items) > len(slots):
             return [self._fail(node.where, f"{_name(target)} takes at most {len(slots)} by position.")]
         return [self._argument(target, slot, item) for item, slot in zip(node.items, slots, strict=False)]
@@ -209,8 +208,8 @@ class _Checker:
         complete: bool = True,
     ) -> dict[str, Any]:
         """`taken` names the parameters that were given by position. Unless `complete`, any may be left out."""
-        named = {each.name: each for each in parameters if each.kind in _NAMED}
-        others = next((each for each in parameters if each.kind is Parameter.VAR_KEYWORD), None)
+        named = {slot.name: slot for slot in parameters if slot.kind in _NAMED}
+        others = next((slot for slot in parameters if slot.kind is Parameter.VAR_KEYWORD), None)
         kwargs = {}
         for key, field in fields.items():
             name = str(key)
@@ -219,9 +218,9 @@ class _Checker:
             elif (parameter := named.get(name, None if name.startswith("_") else others)) is not None:
                 kwargs[name] = self._argument(target, parameter, field)
             else:
-                kwargs[self._unknown(target, name, field, [each for each in named if each not in taken])] = FAILED
-        needed = (each for each in parameters if each.default is Parameter.empty and each.kind in _POSITIONAL + _NAMED)
-        if complete and (absent := [each.name for each in needed if each.name not in (*kwargs, *taken)]):
+                kwargs[self._unknown(target, name, field, [known for known in named if known not in taken])] = FAILED
+        needed = [slot.name for slot in parameters if slot.default is slot.empty and slot.kind in _POSITIONAL + _NAMED]
+        if complete and (absent := [name for name in needed if name not in (*kwargs, *taken)]):
             fix = "" if isinstance(target, type) else f" To pass the function itself, add {_PARTIAL}: true."
             kwargs[absent[0]] = self._fail(where, f"{_name(target)} needs {' and '.join(absent)}.{fix}")
         return kwargs
@@ -234,10 +233,10 @@ class _Checker:
         self._value(field, ANYTHING)
         return near or key
 
-    def _mismatch(self, node: Node, wanted: Wanted, detail: str = "") -> Any:
-        near = isinstance(node, Scalar) and closest(node.text, map(str, wanted.choices))
+    def _mismatch(self, node: Node, expected: Expected, detail: str = "") -> Any:
+        near = isinstance(node, Scalar) and closest(node.text, map(str, expected.choices))
         hint = f" Did you mean {near}?" if near else ""
-        return self._fail(node.where, f"Expected {wanted}, but got {describe(node)}{detail}.{hint}")
+        return self._fail(node.where, f"Expected {expected}, but got {describe(node)}{detail}.{hint}")
 
     def _fail(self, where: Where, message: str) -> Any:
         self._problems.add(where, message)

@@ -1,6 +1,8 @@
-"""What is wrong with a run file, and where."""
+"""Collects the mistakes in a run file with their places, and tells them from errors in the user's own code."""
 
 import difflib
+import sys
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,11 +12,12 @@ from stretto.redaction import redact_text
 from stretto.terminal import printable
 
 _MOST_SHOWN = 50
+_LIBRARIES = frozenset({"stretto", "torch", "typer", "click", *sys.stdlib_module_names})
 
 
 @dataclass(frozen=True)
 class Where:
-    """A file and a line, or an override and no line; and the dotted key."""
+    """The place of a value: its file and line, or its override, which has no line. `key` is its dotted path."""
 
     source: str
     line: int | None = None
@@ -29,7 +32,7 @@ class Where:
 
 
 class RunFileError(ConfigError):
-    """Everything that was found wrong, a line for each."""
+    """Lists every mistake that was found, one to a line."""
 
 
 class Problems:
@@ -43,7 +46,7 @@ class Problems:
         self._found.append((where, message))
 
     def error(self) -> RunFileError:
-        ordered = sorted(self._found, key=lambda each: (each[0].line is None, each[0].line))
+        ordered = sorted(self._found, key=lambda problem: (problem[0].line is None, problem[0].line))
         lines = list(dict.fromkeys(f"{where}: {message}" for where, message in ordered))
         if len(lines) == 1:
             return RunFileError(lines[0])
@@ -62,6 +65,12 @@ def closest(word: object, known: Iterable[str]) -> str | None:
 
 
 def shorten(text: str, most: int = 60) -> str:
-    """Fit for a line of a message, with no secret and with invisible characters spelt out."""
+    """Cuts `text` to fit in a message, takes out secrets, and spells out invisible characters."""
     text = redact_text(text)  # Before the cut, which could leave half a password that nothing would recognise.
     return printable(text[:most]) + "..." * (len(text) > most)
+
+
+def arose_in_users_code(error: BaseException) -> bool:
+    """Whether the error passed through code other than Stretto's, torch's or Python's. It then keeps its traceback."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.partition(".")[0] not in _LIBRARIES for module in modules)
