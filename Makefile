@@ -1,12 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cpu test-cuda lint format bench
+.PHONY: demo test test-quick test-cpu test-cuda lint format bench
 
 demo: .venv/.core
 	$(BIN)/stretto demo
 
 test: test-cpu test-cuda
+
+# The first few quick tests of every file. tests/quick.py has the rule.
+test-quick: .venv/.dev
+	$(BIN)/python -m compileall -q src tests
+	$(BIN)/python -m pytest -p tests.quick -n auto --maxprocesses 4 -q -m "not cuda and not slow"
 
 # The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
 test-cpu: .venv/.dev

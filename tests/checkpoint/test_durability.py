@@ -56,6 +56,7 @@ class Disk:
 
 
 @pytest.mark.parametrize("killed", [False, True], ids=["an error", "a kill, after which nothing reaches the disk"])
+@pytest.mark.slow
 def test_a_run_survives_the_failure_of_each_file_operation(tmp_path, monkeypatch, killed):
     unbroken(4)
     with monkeypatch.context() as patch:

@@ -127,6 +127,7 @@ def test_the_unbroken_run_saves_prunes_rolls_back_and_exports():
 
 
 @pytest.mark.parametrize("name", STAGES)
+@pytest.mark.slow
 def test_no_single_failed_request_changes_the_files(name):
     before, requests, after = unbroken()[name]
     expected, rng = lasting(after), random.Random(0)

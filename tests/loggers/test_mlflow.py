@@ -100,6 +100,7 @@ def test_a_server_that_is_down_is_one_warning_and_gets_every_line_once_it_is_up(
     assert [held.steps() for held in read_mlflow(uri)] == [[1, 2, 3, 4, 5, 6]]
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_holds_neither_training_nor_its_end(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(120)

@@ -95,6 +95,7 @@ def outcome(run_dir, trainer):
 
 @pytest.mark.parametrize("same_trainer", [True, False], ids=["the same Trainer", "a new Trainer"])
 @pytest.mark.parametrize(("build", "counts"), [(evaluated_run, (3, 4, 0)), (rolled_back_run, (3, 0, 1))])
+@pytest.mark.slow
 def test_a_second_fit_ends_as_an_unbroken_run_whichever_write_failed(
     tmp_path, monkeypatch, build, counts, same_trainer
 ):

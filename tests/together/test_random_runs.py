@@ -24,6 +24,7 @@ def test_every_built_in_algorithm_is_drawn():
 
 
 @pytest.mark.parametrize("seeds", [range(4), range(4, 8)], ids=str)
+@pytest.mark.slow
 def test_drawn_runs_keep_the_promises_and_few_are_refused(seeds):
     refused = []
     for configuration in map(draw, seeds):
