@@ -56,7 +56,7 @@ def no_generated_code(monkeypatch):
     """`compile=True` traces as usual, but skips Inductor, which is the slow part."""
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: real(f, backend="aot_eager", **rest))
-    monkeypatch.setattr("stretto.step.dynamo.check_compiler", lambda device: None)
+    monkeypatch.setattr("stretto.torch_private.compiler.check_compiler", lambda device: None)
 
 
 @pytest.fixture

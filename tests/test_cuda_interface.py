@@ -8,6 +8,7 @@ import pytest
 import stretto
 
 PACKAGE = Path(stretto.__file__).parent
+INTERFACE = {PACKAGE / "cuda.py", PACKAGE / "torch_private" / "cuda_graphs.py"}
 
 
 def names_cuda(node):
@@ -33,7 +34,7 @@ def test_each_way_to_name_cuda_is_found(line):
 
 
 def test_the_rest_of_the_package_goes_through_the_interface():
-    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path != PACKAGE / "cuda.py"}
+    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path not in INTERFACE}
     found = [
         f"{path}:{line}" for path, text in sources.items() if "cuda" in text for line in lines_that_name_cuda(text)
     ]

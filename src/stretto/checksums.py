@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stretto.core.trees import children, flatten
+from stretto.torch_private.tensors import sparse_indices, sparse_values
 
 # A tensor is read a chunk at a time, so the temporaries do not grow with it.
 _CHUNK_WORDS = 2**20
@@ -58,7 +59,7 @@ class _Reading:
 
     def _of_tensor(self, tensor: Tensor) -> object:
         if tensor.is_sparse:
-            return self._of_tensor(tensor._indices()), self._of_tensor(tensor._values())
+            return self._of_tensor(sparse_indices(tensor)), self._of_tensor(sparse_values(tensor))
         if tensor.is_nested:
             return [self._of_tensor(part) for part in tensor.unbind()]
         if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as a DTensor, whose contents are other tensors.

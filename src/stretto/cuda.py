@@ -1,10 +1,8 @@
-"""The only module that names `torch.cuda`. The rest of Stretto asks here whether a device is a GPU, and calls it here.
+"""The way to `torch.cuda`. The rest of Stretto asks here whether a device is a GPU, and calls CUDA through here.
 
 Import the module and not its names, as in `cuda.runtime.Stream(device)`. Another torch backend with CUDA's streams,
 events, graphs and generators can then take its place by setting the three values below.
 """
-
-from collections.abc import Callable
 
 import torch
 
@@ -29,11 +27,3 @@ def is_capturing() -> bool:
         return runtime.is_current_stream_capturing()
     except RuntimeError:  # There is no CUDA.
         return False
-
-
-def swap_capture_query(query: Callable[[], bool]) -> Callable[[], bool]:
-    """Make `query` answer `torch.cuda.is_current_stream_capturing()`, which libraries call. Returns the old query."""
-    names = vars(torch.cuda.graphs)
-    earlier: Callable[[], bool] = names["_cuda_isCurrentStreamCapturing"]
-    names["_cuda_isCurrentStreamCapturing"] = query
-    return earlier

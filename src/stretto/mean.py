@@ -10,6 +10,7 @@ from torch import Tensor
 from stretto.arguments import is_number
 from stretto.errors import ConfigError
 from stretto.time import Clock
+from stretto.torch_private.dispatch import no_torch_function
 from stretto.varying import Varying
 
 
@@ -30,7 +31,7 @@ class Mean(Tensor):
         (1.5, 2)
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     value: Tensor
     count: float | Tensor | None

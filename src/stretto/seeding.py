@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from stretto import cuda
+from stretto.torch_private.tensors import mps_generator
 
 CPU = torch.device("cpu")
 _MT19937_BYTES = 625 * 4
@@ -91,7 +92,7 @@ class GlobalGenerators:
             cuda.runtime.init()
             self._torch.append(cuda.runtime.default_generators[device.index])
         elif device.type == "mps":
-            self._torch.append(torch.mps._get_default_mps_generator())
+            self._torch.append(mps_generator())
         self._numpy, self._python = _watch_numpy(), _watch_python()
 
     def capture(self) -> Contents:

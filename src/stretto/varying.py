@@ -14,10 +14,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from stretto import cuda
 from stretto.callers import users_line
+from stretto.torch_private.optimizers import FUSED_ADAGRAD, FUSED_PREFIX
+from stretto.torch_private.tensors import tree_map_only
 
 _PLACES = 4096
 _in_force: ContextVar["HostNumbers | None"] = ContextVar("host numbers", default=None)
@@ -178,9 +179,9 @@ class Varying:
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name, options = func.__name__, dict(kwargs or {})
-        if name.startswith("_fused_") and type(rate := options.get("lr")) is Varying:
+        if name.startswith(FUSED_PREFIX) and type(rate := options.get("lr")) is Varying:
             on_cpu = rate.numbers.room.device.type == "cpu"  # Its kernels work with the rate as a double.
-            if name == "_fused_adagrad_" and not on_cpu:  # CUDA's keeps a number as a double, but a tensor is float32.
+            if name == FUSED_ADAGRAD and not on_cpu:  # CUDA's keeps a number as a double, but a tensor is float32.
                 return func(*args, **options | {"lr": rate.fixed()})
             return func(*args, **options | {"lr": rate.on_device(torch.float64 if on_cpu else torch.float32)})
         if name in _OPERATIONS and len(args) == 2 and not options:

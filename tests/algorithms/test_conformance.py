@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from stretto import ConflictError, Event, LossScaleOptions, algorithms
-from stretto.step import dynamo
+from stretto.torch_private import compiler as dynamo
 from tests.algorithms.catalogue import (
     BUILT_INS,
     ON_TOKENS,

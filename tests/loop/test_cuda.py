@@ -7,8 +7,8 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from stretto import Access, Callback, Event, LossScaleOptions, cuda
 from stretto.algorithms import GradientClipping
-from stretto.optim.kernels import kernel_for
 from stretto.schedules import Cosine
+from stretto.torch_private.optimizers import kernel_for
 from tests.gpu import GPU
 from tests.optim.reference import by_hand, everything, with_bad_batch
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp

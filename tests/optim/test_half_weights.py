@@ -7,9 +7,10 @@ from torch.optim import SGD, Adagrad, AdamW, Optimizer
 
 from stretto import Access, Event, NonFiniteError
 from stretto.models import whole_weights
-from stretto.optim import half_weights, kernels
+from stretto.optim import half_weights
 from stretto.optim.fused import FusedStep
 from stretto.schedules import Cosine
+from stretto.torch_private import optimizers as kernels
 from tests.gpu import DEVICES
 from tests.processes import outcomes_on
 from tests.replay.stand_in import install

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from stretto import Access, Event, Loader, LossScaleOptions
 from stretto.algorithms import GradientClipping
 from stretto.parallel import FSDP, replicated
-from stretto.parallel.usage import sees_into_dataclasses
 from stretto.schedules import Linear
+from stretto.torch_private.fsdp import sees_into_dataclasses
 from tests.parallel.workloads import (
     Tagger,
     assert_close,

@@ -7,8 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from stretto import ConfigError, Event
 from stretto.algorithms import ChunkedLoss
-from stretto.step import dynamo
 from stretto.step.blocks import repeated_blocks
+from stretto.torch_private import compiler as dynamo
 from tests.hugging_face import tiny
 from tests.jobs import jobs
 from tests.networks import Residual, seeded

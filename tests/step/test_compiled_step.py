@@ -14,7 +14,7 @@ from stretto import Access, ConfigError, Event, Loader, LossScaleOptions, Mean, 
 from stretto.algorithms import GradientClipping, HyperparameterSchedule, MixUp
 from stretto.schedules import Cosine, Linear
 from stretto.step import compiled as compiling
-from stretto.step import dynamo
+from stretto.torch_private import compiler as dynamo
 from tests.gpu import GPU, needs_real_gpu
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples, weights
 

@@ -16,7 +16,7 @@ import torch
 from stretto import Callback, Event, StrettoError
 from stretto.callbacks import GradientMonitor
 from stretto.functional import onednn_linear
-from stretto.step import dynamo
+from stretto.torch_private import compiler as dynamo
 from tests.processes import run_on
 from tests.replay import stand_in
 from tests.support import Watch, assert_same_bits, metrics_lines

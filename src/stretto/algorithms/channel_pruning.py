@@ -13,6 +13,7 @@ from stretto import Access, Algorithm, Event, State, arguments
 from stretto.functional import replace_modules
 from stretto.modules import BATCH_NORMS, CONVOLUTIONS
 from stretto.state import Logger
+from stretto.torch_private.modules import own_children
 
 # Types are matched exactly, since a subclass may mix channels in its forward pass.
 _ELEMENTWISE = (
@@ -109,7 +110,7 @@ def _links(model: nn.Module) -> Iterator[_Link]:
         for index, layer in enumerate(stack):
             if _is_dense(layer) and (link := _follow(layer, stack[index + 1 :])):
                 layers = (link.producer, *link.norms, link.consumer)
-                plain = not any(each._modules for each in layers)  # A gate, say, would mix the channels.
+                plain = not any(own_children(each) for each in layers)  # A gate, say, would mix the channels.
                 if plain and all(uses[parameter] == 1 for each in layers for parameter in each.parameters()):
                     yield link
 

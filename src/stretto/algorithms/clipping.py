@@ -13,6 +13,7 @@ from stretto.functional.gradients import clip_gradient_values, clip_gradients_ad
 from stretto.modules import submodule
 from stretto.parallel.shards import local
 from stretto.state import Logger
+from stretto.torch_private.tensors import foreach_mul_
 
 PARTLY_BOUNDED = {"parameters:partly_magnitude_bounded", "parameters:partly_away_from_zero"}
 
@@ -73,7 +74,7 @@ class GradientClipping(Algorithm):
         for gradient in (each for each in gradients if each.is_sparse):
             gradient.mul_(factor)
         if dense := [local(each) for each in gradients if not each.is_sparse]:
-            torch._foreach_mul_(dense, factor)
+            foreach_mul_(dense, factor)
 
     def _factor(self, norm: Tensor) -> Tensor:
         # The 1e-6 is clip_grad_norm_'s, so that the two agree to the bit.

@@ -21,12 +21,12 @@ from torch.utils.data import DataLoader, Dataset
 from stretto.checkpoint.codec import encode
 from stretto.checkpoint.portable import Portable
 from stretto.errors import CheckpointError, listed, warn
+from stretto.torch_private.optimizers import is_torchs_attribute
 
 Route = tuple[str | int, ...]
 """The attributes, indices and keys that lead to a value."""
 
 _DEEPEST = 6
-_TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_warned_capturable_if_run_uncaptured")
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -132,8 +132,7 @@ class Attributes:
                     waiting.extend(
                         ((*route, key), item)
                         for key, item in items
-                        if isinstance(key, (str, int))
-                        and not (optimizer and (key in _TORCHS_OWN or str(key).startswith("_optimizer_")))
+                        if isinstance(key, (str, int)) and not (optimizer and is_torchs_attribute(key))
                     )
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from stretto.errors import CheckpointError
 from stretto.parallel import shards
 from stretto.time import Time, Timestamp
+from stretto.torch_private.tensors import sparse_indices, sparse_values
 
 Path = tuple[str, ...]
 """The keys and indices that lead to a value."""
@@ -48,7 +49,7 @@ def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = (), stri
         layout = {"strides": list(value.stride())} if strides and _has_own_layout(value) else {}
         return {"$": "tensor", "key": put(path, value), **layout}
     if isinstance(value, Tensor) and value.is_sparse:
-        parts = each([value._indices(), value._values()])
+        parts = each([sparse_indices(value), sparse_values(value)])
         return {"$": "sparse", "parts": parts, "shape": list(value.shape), "coalesced": value.is_coalesced()}
     if isinstance(value, Mapping):
         items = [(key, encode(item, put, (*path, str(key)), strides)) for key, item in value.items()]

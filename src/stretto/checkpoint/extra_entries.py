@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from stretto.errors import CheckpointError, listed
 from stretto.parallel import shards
-from stretto.torch_private.modules import plain_name
+from stretto.torch_private.modules import EXTRA_STATE, copy_versions, plain_name
 
 
 def load_entries(model: nn.Module, values: Mapping[str, Any]) -> None:
@@ -63,7 +63,7 @@ def _offer(model: nn.Module, present: Mapping[str, Any], state: Mapping[str, Any
 
     def load(withheld: set[str]) -> tuple[list[str], list[str]]:
         offered = OrderedDict((name, value) for name, value in state.items() if name not in withheld)
-        offered._metadata = getattr(present, "_metadata", None)  # type: ignore[attr-defined]  # The modules' versions.
+        copy_versions(present, offered)
         missing, unexpected = model.load_state_dict(offered, strict=False) or ((), ())
         return [*unexpected, *withheld], [name for name in missing if name not in withheld]
 
@@ -95,7 +95,7 @@ def _held(model: nn.Module) -> set[str]:
 
 def _is_extra_state(model: nn.Module, name: str) -> bool:
     """Whether torch itself gives this entry back to its module."""
-    if name.rpartition(".")[2] != "_extra_state":
+    if name.rpartition(".")[2] != EXTRA_STATE:
         return False
     return type(_owner(model, name)).set_extra_state is not nn.Module.set_extra_state
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stretto.parallel import shards
+from stretto.torch_private.tensors import sparse_values
 
 _CHUNK = 2**22
 
@@ -21,7 +22,7 @@ def inexact_values(weights: Mapping[str, Any]) -> dict[str, Tensor]:
         own = shards.local(tensor)
         if type(own).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # A wrapper, such as a quantized weight.
             continue
-        own = own.detach()._values() if own.is_sparse else own.detach()
+        own = sparse_values(own.detach()) if own.is_sparse else own.detach()
         own = torch.view_as_real(own.resolve_conj()) if own.is_complex() else own
         if own.is_floating_point() and own.layout is torch.strided and not own.is_nested:
             found[name] = own

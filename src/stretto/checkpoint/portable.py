@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stretto.errors import CheckpointError
 from stretto.parallel import shards
+from stretto.torch_private.tensors import make_wrapper_subclass
 
 _PARAMETER, _WRAPPER, _ON_DEVICE = "$parameter", "$wrapper", "$on_device"
 
@@ -50,7 +51,7 @@ class Portable:
                 return tensor.to(self._device)
             case (tag, name, shape, strides, dtype, on_cpu, attributes) if tag == _WRAPPER:
                 device = torch.device("cpu") if on_cpu else self._device
-                wrapper = Tensor._make_wrapper_subclass(_loaded_class(name), shape, strides, dtype=dtype, device=device)
+                wrapper = make_wrapper_subclass(_loaded_class(name), shape, strides, dtype=dtype, device=device)
                 vars(wrapper).update(self.unpacked(attributes))
                 return wrapper
         return _mapped(self.unpacked, value)

@@ -15,7 +15,7 @@ from stretto.checksums import checksum
 from stretto.errors import CheckpointError
 from stretto.modules import plain_weights
 from stretto.parallel import shards
-from stretto.torch_private.modules import plain_name
+from stretto.torch_private.modules import own_buffers, plain_name
 
 _MOST_LISTED = 12
 
@@ -88,9 +88,9 @@ def _filled_since(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple
     """The buffers that hold a placeholder until the first batch sizes them, as a quantization observer's do."""
     found = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for attribute, buffer in module._buffers.items():
+        for attribute, buffer in own_buffers(module).items():
             stored = saved.get(name := plain_name(f"{path}.{attribute}".lstrip(".")))
-            if not isinstance(stored, Tensor) or is_lazy(buffer):
+            if not isinstance(stored, Tensor) or (buffer is not None and is_lazy(buffer)):
                 continue
             if buffer is None or (buffer.numel() <= 1 and buffer.shape != stored.shape):
                 found[name] = module, attribute

@@ -26,9 +26,10 @@ from stretto.data.order import BatchSamplerOrder, DatasetOrder, Order, SamplerOr
 from stretto.data.reading import SampleReader
 from stretto.data.stream import Stream, StreamFeed
 from stretto.data.streamed import StreamedFeed
-from stretto.data.workers import WorkerOptions, can_pin, is_stock, keep_garbage_from_forks
+from stretto.data.workers import WorkerOptions, can_pin, keep_garbage_from_forks
 from stretto.errors import ConfigError
 from stretto.seeding import CPU
+from stretto.torch_private.data_loading import is_stock
 
 
 def open_feed(

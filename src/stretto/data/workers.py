@@ -25,15 +25,18 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
-from torch.utils.data._utils.pin_memory import pin_memory
-from torch.utils.data._utils.signal_handling import _remove_worker_pids  # type: ignore[attr-defined]
 
 from stretto.core.trees import map_tensors, tensors_in
 from stretto.data.batch import compact
 from stretto.data.order import Indices
 from stretto.data.reading import SampleReader
-from stretto.data.worker_errors import send_errors_whole
 from stretto.seeding import GlobalGenerators
+from stretto.torch_private.data_loading import (
+    pin_memory,
+    send_errors_whole,
+    shut_down_workers,
+    worker_processes,
+)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PRINT_STACKS = getattr(signal, "SIGURG", None)  # It does no harm to a worker that is not yet listening.
@@ -77,7 +80,7 @@ class Workers:
 
     def print_stacks(self) -> None:
         """Have each worker print its own, in turn. Any thread may call it."""
-        for worker in self._iterator._workers:  # type: ignore[attr-defined]
+        for worker in worker_processes(self._iterator):
             if _PRINT_STACKS is not None and self._end.still_active():
                 with suppress(ProcessLookupError):
                     os.kill(worker.pid, _PRINT_STACKS)
@@ -104,13 +107,6 @@ class ReadingWorkers(Workers):
         """Throw away whatever was prefetched, and start on `tasks`."""
         self._tasks.tasks = tasks
         iter(self._loader)
-
-
-def is_stock(loader: object) -> bool:
-    """Whether `loader` is a DataLoader that iterates as torch's own does."""
-    return isinstance(loader, DataLoader) and all(
-        getattr(type(loader), method) is getattr(DataLoader, method) for method in ("__iter__", "_get_iterator")
-    )
 
 
 def iterate_afresh(loader: DataLoader[Any], pin: bool) -> Iterator[Any]:
@@ -235,18 +231,15 @@ def _exit_with_parent(parent_id: int) -> None:
 
 
 def _end_workers(iterator: Any) -> None:
-    if iterator._worker_pids_set:  # Or torch would report a killed worker as a crash.
-        _remove_worker_pids(id(iterator))
-        iterator._worker_pids_set = False
     # torch's shutdown must come first, as it takes locks that a killed worker might hold. But it waits five seconds
     # for each busy worker and then relies on SIGTERM, so its waits are cut short.
     deadline = time.monotonic() + _GRACE_SECONDS
-    for worker in iterator._workers:
+    for worker in worker_processes(iterator):
         worker.join = partial(_reap, worker, deadline)
     try:
-        iterator._shutdown_workers()
+        shut_down_workers(iterator)
     finally:
-        for worker in iterator._workers:
+        for worker in worker_processes(iterator):
             del worker.join
             _reap(worker, 0)
 

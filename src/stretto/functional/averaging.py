@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from stretto.modules import submodule
 from stretto.parallel.shards import local
 from stretto.torch_private.modules import plain_name
+from stretto.torch_private.tensors import foreach_lerp_
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -86,7 +87,7 @@ def _move(averages: list[Tensor], weights: list[Tensor], share: float | Tensor) 
     first = averages[0]
     share = share.to(first) if isinstance(share, Tensor) else first.new_full((), share)
     if weights[0].dtype is first.dtype:
-        torch._foreach_lerp_(averages, weights, [share] * len(averages) if first.is_cpu else _spread(share, averages))
+        foreach_lerp_(averages, weights, [share] * len(averages) if first.is_cpu else _spread(share, averages))
         return
     for each, weight in zip(averages, weights, strict=True):  # Widened one at a time, to spare memory.
         each.lerp_(weight.to(each.dtype), share)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stretto.core.trees import map_tensors, tensors_in
 from stretto.functional.submodules import report
 from stretto.functional.wrapping import Level, Wrapper, wrap
+from stretto.torch_private.modules import own_parameters
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -42,7 +43,7 @@ def apply_channels_last(model: nn.Module, optimizers: Optimizer | Iterable[Optim
 
 
 def _has_plain_weight(layer: nn.Module) -> bool:
-    return type(layer._parameters.get("weight")) is nn.Parameter
+    return type(own_parameters(layer).get("weight")) is nn.Parameter
 
 
 def _lay_out(weight: Tensor, optimizers: Iterable[Optimizer]) -> None:

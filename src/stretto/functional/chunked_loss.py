@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from stretto import arguments
@@ -26,6 +25,7 @@ from stretto.integrations import adapter_for
 from stretto.integrations.peft import base_layer
 from stretto.parallel.shards import is_sharded
 from stretto.torch_private.modules import uncompiled
+from stretto.torch_private.tensors import register_pytree_node, tree_map_only
 
 _Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
@@ -244,7 +244,7 @@ class DeferredLogits:
                 return getattr(args[0], name)(*args[1:], **options)
             if name.endswith("_") or options.get("inplace"):
                 raise _written_in_place()
-        args, options = pytree.tree_map_only(
+        args, options = tree_map_only(
             cls, partial(cls._whole, use=name), (args, options), is_leaf=lambda each: isinstance(each, cls)
         )
         return func(*args, **options)
@@ -324,7 +324,7 @@ class DeferredLogits:
         return logits.view(*self._row_shape, logits.shape[1]).movedim(-1, self.recipe.axis)
 
 
-pytree.register_pytree_node(
+register_pytree_node(
     DeferredLogits,
     lambda each: ([each.hidden], each.recipe),
     lambda values, recipe: DeferredLogits(next(iter(values)), recipe),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stretto import arguments
 from stretto.parallel.shards import groups_cutting, local
+from stretto.torch_private.tensors import foreach_clamp_max_, foreach_clamp_min_
 
 _LEAST_WEIGHT_NORM = 1e-3  # The paper's. Without it a parameter that starts at zero could never leave.
 
@@ -24,8 +25,8 @@ def clip_gradient_values(parameters: Iterable[Tensor], limit: float) -> None:
         elif parameter.grad is not None:
             values.append(local(parameter.grad))
     if values:
-        torch._foreach_clamp_min_(values, -limit)
-        torch._foreach_clamp_max_(values, limit)
+        foreach_clamp_min_(values, -limit)
+        foreach_clamp_max_(values, limit)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from stretto.functional.submodules import Selection, inside, report, select
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
+from stretto.torch_private.tensors import onednn_linear
 
 _SMALLEST = 2**20
 """The multiplications below which setting a kernel up costs more than it saves."""
@@ -58,21 +59,15 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(rows, weight)
-        return _product(rows, weight, bias)
+        return onednn_linear(rows, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = context.saved_tensors
         for_rows, for_weight, for_bias = context.needs_input_grad
-        product = nn.functional.linear if torch.is_grad_enabled() else _product  # oneDNN's has no derivative.
+        product = nn.functional.linear if torch.is_grad_enabled() else onednn_linear  # oneDNN's has no derivative.
         return (
             product(gradient, weight.T) if for_rows else None,
             product(gradient.T, rows.T) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
-
-
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`rows @ weight.T + bias`, by a private operator of torch's."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    return result

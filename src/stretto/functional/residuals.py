@@ -14,6 +14,7 @@ from stretto.functional.submodules import inside
 from stretto.functional.tracing import trace
 from stretto.functional.wrapping import runs
 from stretto.modules import BATCH_NORMS, CONVOLUTIONS
+from stretto.torch_private.modules import own_children, own_parameters
 
 _SUMS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _PRODUCTS = (operator.mul, operator.imul, torch.mul, "mul")
@@ -33,8 +34,8 @@ def branch_ends(model: nn.Module, scope: Iterable[nn.Module]) -> dict[nn.Module,
 
     Scaling such a layer's output scales its branch and nothing else. Where that can't be shown, there is no entry.
     """
-    places = Counter(child for parent in model.modules() for child in parent._modules.values())
-    blocks = [each for each in inside(scope) if each._modules and not runs(each, nn.Sequential)]
+    places = Counter(child for parent in model.modules() for child in own_children(parent).values())
+    blocks = [each for each in inside(scope) if own_children(each) and not runs(each, nn.Sequential)]
     ends = {end: block for block in blocks for end in _ends_in(block) if places[end] == 1}
     return {module: ends[module] for module in model.modules() if module in ends}
 
@@ -114,7 +115,7 @@ def _depth(node: Node) -> int:
 def _has_matrix(layer: nn.Module) -> bool:
     if isinstance(layer, (nn.Linear, *CONVOLUTIONS)):
         return True
-    weight = layer._parameters.get("weight")
+    weight = own_parameters(layer).get("weight")
     return weight is not None and weight.ndim > 1 and not isinstance(layer, nn.Embedding | nn.LayerNorm)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from stretto.functional.wrapping import runs
+from stretto.torch_private.modules import BUFFERS, CHILDREN, PARAMETERS, drop_hooks, own_children
 
 
 def trace(module: nn.Module) -> fx.Graph | None:
@@ -56,15 +57,15 @@ def _stand_in(module: nn.Module, tracer: _Tracer) -> nn.Module:
     fields = vars(double)
     for name, value in vars(module).items():
         fields[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
-    fields.update(training=True, _compiled_call_impl=None, _forward_hooks={}, _forward_pre_hooks={})
-    fields.update(_backward_hooks={}, _backward_pre_hooks={})
-    for table in ("_parameters", "_buffers"):
+    fields["training"] = True
+    drop_hooks(double)
+    for table in (PARAMETERS, BUFFERS):
         fields[table] = {
             name: None if tensor is None else tracer.create_proxy("placeholder", "constant", (), {})
             for name, tensor in fields[table].items()
         }
-    fields["_modules"] = {
-        name: None if child is None else _stand_in(child, tracer) for name, child in module._modules.items()
+    fields[CHILDREN] = {
+        name: None if child is None else _stand_in(child, tracer) for name, child in own_children(module).items()
     }
     opened = runs(module, nn.Sequential)
     fields["forward"] = partial(type(module).forward, double) if opened else partial(tracer.call, module)

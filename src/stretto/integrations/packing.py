@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from stretto import cuda
+from stretto.torch_private.modules import forward_pre_hooks
+from stretto.torch_private.tensors import assert_on_device
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 _CARRYING_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
@@ -57,7 +59,7 @@ def documents_apart(models: Iterable[nn.Module]) -> Iterator[None]:
     with ExitStack() as hooks:
         for module in (module for model in models for module in model.modules()):
             names = forward_arguments(module)
-            if "use_cache" in names and not any(type(each) is _NoCache for each in module._forward_pre_hooks.values()):
+            if "use_cache" in names and not any(type(each) is _NoCache for each in forward_pre_hooks(module)):
                 hooks.enter_context(module.register_forward_pre_hook(_NoCache(names, warned), with_kwargs=True))
         yield
 
@@ -150,7 +152,7 @@ def _may_be_packed(positions: Tensor) -> bool:
         return bool(_restarts(positions))
     if positions.ndim <= 2:  # The host has not seen those that were made in the step, so the device checks.
         is_right = ~_restarts(positions) if _pass.skips_ahead else ~_only_jumps(positions)
-        torch._assert_async(is_right, _CUT_AT_JUMPS)
+        assert_on_device(is_right, _CUT_AT_JUMPS)
     return not _pass.skips_ahead
 
 

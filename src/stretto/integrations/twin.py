@@ -9,7 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from stretto.errors import CheckpointError
-from stretto.torch_private.modules import uncompiled
+from stretto.torch_private.modules import (
+    own_buffers,
+    own_children,
+    own_parameters,
+    uncompiled,
+    unsaved_buffers,
+    unwrapped,
+)
 
 _CONFIGURATIONS = ("config", "generation_config", "peft_config", "_internal_dict")
 """Attributes that saving writes to."""
@@ -39,9 +46,7 @@ def own_class(module: nn.Module) -> Any:
 
 
 def _twin(module: nn.Module, weights: Mapping[str, Tensor], prefix: str, made: dict[int, Any]) -> Any:
-    # Neither torch.compile's wrapper nor that of activation checkpointing shows in the weights' names.
-    wrapped = uncompiled(module)._modules.get("_checkpoint_wrapped_module")
-    module = uncompiled(module if wrapped is None else wrapped)
+    module = unwrapped(module)
     if id(module) in made:
         return made[id(module)]
     twin = made[id(module)] = object.__new__(own_class(module))
@@ -49,17 +54,19 @@ def _twin(module: nn.Module, weights: Mapping[str, Tensor], prefix: str, made: d
     for name in vars(module).keys() - {*vars(twin), *_NOT_COPIED}:
         value = deepcopy(vars(module)[name], made) if name in _CONFIGURATIONS else vars(module)[name]
         vars(twin)[name] = value.copy() if type(value) in (list, dict, set) else value
-    vars(twin).update(training=False, _non_persistent_buffers_set=set(module._non_persistent_buffers_set))
-    for name, parameter in module._parameters.items():
+    twin.training = False
+    unsaved_buffers(twin).update(unsaved_buffers(module))
+    for name, parameter in own_parameters(module).items():
         if parameter is not None and id(parameter) not in made:
             if prefix + name not in weights:
                 raise CheckpointError(f"The model's state_dict has no {prefix + name}. Export to a .safetensors file.")
             made[id(parameter)] = nn.Parameter(weights[prefix + name], requires_grad=False)
-        twin._parameters[name] = None if parameter is None else made[id(parameter)]
-    for name, buffer in module._buffers.items():
-        twin._buffers[name] = weights.get(prefix + name, buffer if buffer is None or buffer.is_meta else buffer.cpu())
-    for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _twin(child, weights, f"{prefix}{name}.", made)
+        own_parameters(twin)[name] = None if parameter is None else made[id(parameter)]
+    for name, buffer in own_buffers(module).items():
+        on_host = buffer if buffer is None or buffer.is_meta else buffer.cpu()
+        own_buffers(twin)[name] = weights.get(prefix + name, on_host)
+    for name, child in own_children(module).items():
+        own_children(twin)[name] = None if child is None else _twin(child, weights, f"{prefix}{name}.", made)
     return twin
 
 

@@ -12,6 +12,7 @@ from stretto.data import batch as batches
 from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.time import Clock
+from stretto.torch_private.dispatch import is_scalar
 from stretto.varying import varying
 
 WHOLE = ""
@@ -72,11 +73,6 @@ def _is_made_from(node: Any, inside: set[Any]) -> bool:
     sources = [each for each, _ in node.next_functions if each is not None]
     is_plain = node.name().partition("Backward")[0] in _JOINS and is_scalar(node)
     return is_plain and bool(sources) and all(_is_made_from(each, inside) for each in sources)
-
-
-def is_scalar(node: Any) -> bool:
-    """Whether a node of the autograd graph is that of a 0-dim result."""
-    return not any(each.shape for each in node._input_metadata)
 
 
 def _nodes(root: Any) -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """Watches a loss or a metric being computed, to learn what each number in it is a mean of."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stretto.arguments import is_number
 from stretto.core.trees import flatten
 from stretto.data.spec import Count, count_targets, is_integer
+from stretto.torch_private.compiler import is_compiler_loaded
 
 Path = tuple[Any, ...]
 _Operation = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
@@ -198,7 +198,7 @@ class AutogradCalls(TorchFunctionMode):
 @contextmanager
 def watching(watch: Watch | None) -> Iterator[None]:
     """Watch a pass that is no part of training. What the user has compiled runs eagerly, to be seen into."""
-    may_be_compiled = watch is not None and "torch._dynamo" in sys.modules
+    may_be_compiled = watch is not None and is_compiler_loaded()
     with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(), watch or nullcontext():
         yield
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from stretto.torch_private.tensors import foreach_copy_
+
 
 class _NonFiniteError(Exception):
     """Leaves the optimizer's `step`."""
@@ -46,7 +48,7 @@ def step_with_closure(optimizer: Optimizer, loss: Callable[[bool], Any], is_fini
     finally:
         if not made:
             with torch.no_grad():
-                torch._foreach_copy_(held, weights)
+                foreach_copy_(held, weights)
             optimizer.state.clear()
             optimizer.state.update(state)
     return made

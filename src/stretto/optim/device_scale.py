@@ -9,6 +9,7 @@ from torch import Tensor
 from stretto.device_queue import DeviceQueue
 from stretto.errors import ConfigError
 from stretto.optim.scaler import LossScaleOptions, LossScaler, LossScaleState
+from stretto.torch_private.optimizers import update_loss_scale_
 
 _UNSCALED = LossScaleOptions(initial=1, minimum=1, maximum=1)
 _INT32_MAX = 2**31 - 1
@@ -54,7 +55,7 @@ class DeviceScaler(LossScaler):
             options, factor, moved = self._state.options, self._factor, self._factor.clone()
             interval = min(options.growth_interval, _INT32_MAX)
             clean = self._clean_steps if unless is None else self._clean_steps.clone()
-            torch._amp_update_scale_(moved, clean, found_inf, options.growth, options.backoff, interval)
+            update_loss_scale_(moved, clean, found_inf, options.growth, options.backoff, interval)
             allowed = moved == moved.clamp(options.minimum, options.maximum)
             if unless is not None:
                 allowed &= ~unless

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stretto.optim import kernels
 from stretto.optim.buffers import identical
-from stretto.optim.kernels import Arguments, Group, Kernel
 from stretto.parallel.shards import WholeNumbers, is_sharded, local
+from stretto.torch_private import optimizers as kernels
+from stretto.torch_private.optimizers import Arguments, Group, Kernel
 
 
 @dataclass(slots=True, eq=False)

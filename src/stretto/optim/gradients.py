@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stretto.optim.fused import laid_out_like
 from stretto.parallel import Strategy, shards
+from stretto.torch_private.tensors import foreach_mul_, foreach_norm, foreach_zero_
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -59,7 +60,7 @@ class Gradients:
             for gradient in self.present:
                 gradient.mul_(factor)
         elif self.present:
-            torch._foreach_mul_(self.present, factor)
+            foreach_mul_(self.present, factor)
 
     def norm(self, counts_if: Tensor | None = None) -> Tensor:
         """The total norm, computed as `clip_grad_norm_` does. The largest of each part is kept, to name it later.
@@ -75,10 +76,10 @@ class Gradients:
             parts = [torch.linalg.vector_norm(v, dtype=torch.float32 if v.dtype in _HALF else None) for v in values]
             norms = torch.stack(parts)
         else:
-            norms = torch.stack(torch._foreach_norm(values))
+            norms = torch.stack(foreach_norm(values))
         if self._parallel.sharded:
             if self._copies:
-                torch._foreach_zero_([norms[index] for index in self._copies])
+                foreach_zero_([norms[index] for index in self._copies])
             norms = self._parallel.total_over_processes(norms.square()).sqrt()
         self._keep(norms if counts_if is None else norms.where(counts_if, 0))
         return torch.linalg.vector_norm(norms)  # type: ignore[no-any-return]

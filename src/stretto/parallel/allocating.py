@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.parallel.shards import is_sharded
+from stretto.torch_private.modules import replace_tensors
 
 
 def allocate(model: nn.Module, device: torch.device, chosen: Callable[[Tensor], bool] = lambda _: True) -> None:
@@ -30,4 +31,4 @@ def move_empty(model: nn.Module, device: torch.device, chosen: Callable[[Tensor]
         return tensor
 
     if any(map(chosen, (*model.parameters(), *model.buffers()))):
-        model._apply(moved)
+        replace_tensors(model, moved)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from stretto.errors import StrettoError, safe_message
 from stretto.parallel.pulse import Pulse
 from stretto.parallel.rendezvous import STORE_SECONDS, within
+from stretto.torch_private.distributed import default_store
 
 T = TypeVar("T")
 
@@ -115,7 +116,7 @@ class Failures:
 
 
 def _ask(question: Callable[[Any], T]) -> T:
-    store = dist.distributed_c10d._get_default_store()
+    store = default_store()
     return within(STORE_SECONDS, lambda: question(store))
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from stretto.parallel.gather_precision import use_own_types
 from stretto.parallel.shards import is_sharded, whole
+from stretto.torch_private.fsdp import MANAGED_MARK, is_own_hook, use_own_types
+from stretto.torch_private.modules import FORWARD_HOOKS, own_parameters
 
 _gathered: WeakSet[nn.Module] = WeakSet()
 _splitting_hooks: WeakKeyDictionary[nn.Module, set[int]] = WeakKeyDictionary()
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def splitting(model: nn.Module) -> Iterator[None]:
 
 
 def _hook_ids(module: nn.Module) -> set[int]:
-    return {key for kind in _HOOKS for key in getattr(module, kind)}
+    return {key for kind in FORWARD_HOOKS for key in getattr(module, kind)}
 
 
 def is_gathered(module: nn.Module) -> bool:
@@ -44,16 +44,15 @@ def gathered(roots: Iterable[nn.Module]) -> Iterator[None]:
         _gathered.update(modules)
         for module in modules:
             # With this mark, transformers keeps the processes in step as it generates.
-            if getattr(module, "_is_fsdp_managed_module", False):
-                _set_for_now(held, module, "_is_fsdp_managed_module", False)
+            if getattr(module, MANAGED_MARK, False):
+                _set_for_now(held, module, MANAGED_MARK, False)
             if isinstance(module, FSDPModule):
                 held.callback(module.reshard)
                 use_own_types(module)
                 module.unshard()
-                state = module._get_fsdp_state()
-                for kind in _HOOKS:
+                for kind in FORWARD_HOOKS:
                     hooks = getattr(module, kind).items()
-                    kept = [(key, hook) for key, hook in hooks if getattr(hook, "__self__", None) is not state]
+                    kept = [(key, hook) for key, hook in hooks if not is_own_hook(module, hook)]
                     _set_for_now(held, module, kind, OrderedDict(kept))
             if module in _splitting_hooks:
                 _join(held, module)
@@ -61,13 +60,13 @@ def gathered(roots: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _join(held: ExitStack, module: nn.Module) -> None:
-    for kind in _HOOKS:
+    for kind in FORWARD_HOOKS:
         kept = [(key, hook) for key, hook in getattr(module, kind).items() if key not in _splitting_hooks[module]]
         _set_for_now(held, module, kind, OrderedDict(kept))
-    for name, parameter in module._parameters.items():
+    for name, parameter in own_parameters(module).items():
         if is_sharded(parameter):
-            held.callback(module._parameters.__setitem__, name, parameter)
-            module._parameters[name] = nn.Parameter(whole(parameter).clone(), requires_grad=False)
+            held.callback(own_parameters(module).__setitem__, name, parameter)
+            own_parameters(module)[name] = nn.Parameter(whole(parameter).clone(), requires_grad=False)
 
 
 def _set_for_now(held: ExitStack, module: nn.Module, name: str, value: Any) -> None:

@@ -16,10 +16,11 @@ from stretto import cuda
 from stretto.errors import ConfigError
 from stretto.parallel.channel import Channel
 from stretto.parallel.failures import Failures
-from stretto.parallel.leaving import close_at_exit, close_with, open_groups
+from stretto.parallel.leaving import close_at_exit, close_with
 from stretto.parallel.rendezvous import make_default_group, make_group
 from stretto.parallel.shards import is_sharded
 from stretto.parallel.strategy import Strategy, Topology
+from stretto.torch_private.distributed import open_groups
 
 
 def process_count() -> int:

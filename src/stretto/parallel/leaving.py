@@ -11,6 +11,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from stretto.torch_private.distributed import groups_of_mesh, open_groups
+
 _made: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -23,10 +25,6 @@ def close_with(owner: object, groups: Iterable[Any]) -> None:
     for group in groups:
         close_at_exit(group)
         weakref.finalize(owner, _close, weakref.ref(group)).atexit = False
-
-
-def open_groups() -> list[Any]:
-    return list(dist.distributed_c10d._world.pg_map)
 
 
 def _close(reference: weakref.ref[Any]) -> None:
@@ -56,7 +54,7 @@ def _fields_with(groups: list[Any]) -> Iterator[dict[str, Any]]:
     # The collector doesn't track a dict of nothing but groups, so a mesh's is found through the mesh's class.
     for holder in gc.get_referrers(*groups, DeviceMesh):
         if type(holder) is DeviceMesh:
-            yield getattr(holder, "_pg_registry", {})
+            yield groups_of_mesh(holder)
         yield holder if type(holder) is dict else getattr(holder, "__dict__", {})
 
 

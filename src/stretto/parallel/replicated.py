@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from stretto.errors import ConfigError
 from stretto.parallel.group import Grouped
 from stretto.parallel.shards import is_sharded
+from stretto.torch_private.tensors import foreach_copy_
 
 BUCKET_BYTES = 25 * 2**20
 
@@ -55,7 +56,7 @@ class _Bucket:
                 gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
                 parameter.grad = None  # Until it is back: another thread is about to write to the view.
         if views:
-            torch._foreach_copy_(views, gradients)
+            foreach_copy_(views, gradients)
         self._work = dist.all_reduce(self._flat, group=group, async_op=True)
 
     def receive(self) -> None:

@@ -17,8 +17,6 @@ from stretto.parallel import plan_checks
 from stretto.parallel.allocating import allocate
 from stretto.parallel.blocks import choose_blocks
 from stretto.parallel.channel import Channel
-from stretto.parallel.fsdp_state import end_forward
-from stretto.parallel.gather_precision import GatherPrecision, passes_ended
 from stretto.parallel.gathering import GatheringMethod, gathered, is_gathered
 from stretto.parallel.group import Grouped, device_group, process_count
 from stretto.parallel.options import Mesh, mesh_shape
@@ -26,6 +24,8 @@ from stretto.parallel.shards import is_sharded
 from stretto.parallel.strategy import Topology
 from stretto.parallel.tensor_parallel import choose_styles, split
 from stretto.parallel.usage import Usage
+from stretto.torch_private.fsdp import GatherPrecision, end_forward, passes_ended
+from stretto.torch_private.modules import own_buffers
 
 _CHOOSE = 'Pass parallel=FSDP(blocks=...) with only modules that {}, or use "ddp".'
 
@@ -129,7 +129,7 @@ class Sharded(Grouped):
         allocate(model, self.device)
         for module in model.modules():  # FSDP has moved only those inside a root.
             for name, buffer in module.named_buffers(recurse=False):
-                module._buffers[name] = buffer.to(self.device)
+                own_buffers(module)[name] = buffer.to(self.device)
 
     def before_microbatch(self, last: bool) -> None:
         self._wait_for_pass()

@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stretto.torch_private.distributed import REDISTRIBUTE_LOGGER
+from stretto.torch_private.distributed import local as local
+
 _READS = {"item", "tolist", "__float__", "__int__", "__bool__"}
 
 
@@ -27,11 +30,6 @@ class Box(NamedTuple):
 def is_sharded(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # It is slow to import, and without it there are no shards.
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This process's part, sharing their memory. Unlike `to_local`, it costs no autograd call."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def boxes(tensor: Any) -> list[Box]:
@@ -107,7 +105,7 @@ def whole(tensor: Any) -> Tensor:
     """All the parts. Every process must call it."""
     if not is_sharded(tensor):
         return tensor.detach()  # type: ignore[no-any-return]
-    log = logging.getLogger("torch.distributed.tensor._redistribute")
+    log = logging.getLogger(REDISTRIBUTE_LOGGER)
     log.addFilter(_is_no_advice)
     try:
         return tensor.detach().full_tensor()  # type: ignore[no-any-return]

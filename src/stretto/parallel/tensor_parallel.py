@@ -18,13 +18,13 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
-from torch.utils._pytree import tree_map_only
 
 from stretto import cuda
 from stretto.errors import ConfigError
 from stretto.integrations import adapter_for
 from stretto.parallel.gathering import splitting
-from stretto.torch_private.modules import plain_name
+from stretto.torch_private.modules import own_parameters, plain_name
+from stretto.torch_private.tensors import tree_map_only
 
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {  # Under the names that transformers gives them.
     "colwise": ColwiseParallel,
@@ -107,7 +107,8 @@ def _as_style(name: str, style: Any) -> ParallelStyle:
 
 def _check_layer(model: nn.Module, name: str, style: Any, size: int, uses: Mapping[Any, int]) -> None:
     layer = model.get_submodule(name)
-    if not isinstance(layer, (nn.Linear, nn.Embedding)) or "weight" not in layer._parameters or any(layer.children()):
+    is_plain = "weight" in own_parameters(layer) and not any(layer.children())
+    if not isinstance(layer, (nn.Linear, nn.Embedding)) or not is_plain:
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
         raise ConfigError(f"The plan splits {name}, a {kind}, but only a plain Linear or Embedding can be. {_REMEDY}")
     if any(uses[each] > 1 for each in layer.parameters()):

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, _common_utils
-from torch.utils._pytree import tree_leaves
+from torch.distributed.fsdp import FSDPModule
 
 from stretto.core.trees import tensors_in
 from stretto.errors import ConfigError
 from stretto.parallel.shards import is_sharded
+from stretto.torch_private.fsdp import sees_into_dataclasses
+from stretto.torch_private.modules import own_parameters
+from stretto.torch_private.tensors import tree_leaves
 
 
 class Usage:
@@ -88,7 +90,7 @@ class Usage:
                 f"{type(unit).__name__} returns its tensors in a dataclass, where this torch's FSDP doesn't find them, "
                 "so the gradients would be wrong. Return a tuple or a dict, or upgrade to torch 2.13."
             )
-        gathered = {number: module._parameters[name] for module, name, number in self._slots[unit]}
+        gathered = {number: own_parameters(module)[name] for module, name, number in self._slots[unit]}
         trained = {number: each for number, each in gathered.items() if each is not None and each.requires_grad}
         self._watch_gradients(trained)
         # The loss may reach them by another way than the entries: a distribution, an attribute, or a root's layer.
@@ -118,11 +120,6 @@ class Usage:
                 "rows of it, so the processes would not add up that gradient. Compute the term in the block's forward "
                 'and return it, use the optimizer\'s weight_decay, or pass parallel="ddp".'
             )
-
-
-def sees_into_dataclasses() -> bool:
-    """Whether FSDP hooks the tensors in a dataclass. That of torch 2.11 passes over them without a word."""
-    return hasattr(_common_utils, "collect_grad_tensors")
 
 
 def _start_from_zero(parameters: list[Tensor], _gradient: Tensor) -> None:

@@ -18,7 +18,7 @@ from stretto.reporting.describe import plain
 from stretto.run.description import ABSENT, differences, spelt
 from stretto.run.settings import Settings
 from stretto.terminal import printable
-from stretto.torch_private.modules import plain_name, uncompiled
+from stretto.torch_private.modules import own_buffers, plain_name, uncompiled
 
 _MOST_LISTED = 12
 _SCALARS = (bool, int, float, str)
@@ -56,7 +56,7 @@ def warn_of_changes(stored: Mapping[str, Any], present: Mapping[str, Any], sourc
 
 def _loss(loss: Any) -> Any:
     if isinstance(loss, nn.Module):
-        weights = {name: plain(each) for name, each in loss._buffers.items() if name in ("weight", "pos_weight")}
+        weights = {name: plain(each) for name, each in own_buffers(loss).items() if name in ("weight", "pos_weight")}
         return _layers(loss) | weights
     if getattr(loss, "__name__", None) == "<lambda>":  # With no name to go by, what it mentions has to do.
         numbers = [repr(redact(constant)) for constant in loss.__code__.co_consts if isinstance(constant, _SCALARS)]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from stretto.errors import ConfigError, noting
 from stretto.integrations import adapter_for
@@ -17,7 +16,8 @@ from stretto.parallel import Strategy
 from stretto.run.settings import Settings
 from stretto.run.whole_tensors import WholeTensors, make_blank
 from stretto.seeding import GlobalGenerators, derive_seed
-from stretto.torch_private.modules import plain_name, uncompiled
+from stretto.torch_private.modules import own_buffers, own_parameters, plain_name, uncompiled
+from stretto.torch_private.tensors import tree_leaves
 
 _Initialiser = Callable[[nn.Module], object]
 
@@ -31,7 +31,7 @@ class Slot(NamedTuple):
 
     @property
     def holder(self) -> dict[str, Any]:
-        return self.module._parameters if self.key in self.module._parameters else self.module._buffers
+        return own_parameters(self.module) if self.key in own_parameters(self.module) else own_buffers(self.module)
 
     @property
     def tensor(self) -> Tensor:
@@ -40,7 +40,7 @@ class Slot(NamedTuple):
 
 def slots_of(root: nn.Module, prefix: str = "") -> Iterator[Slot]:
     for path, module in root.named_modules(prefix=prefix):
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None:
                 yield Slot(plain_name(f"{path}.{key}".lstrip(".")), module, key)
 

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from stretto.access import MODEL_KEYS
 from stretto.checkpoint.store import CheckpointStore
@@ -23,7 +21,9 @@ from stretto.run.initialisers import Slot, initialise, meta_attributes, slots_of
 from stretto.run.optimizers import drop_meta_state, remake_adagrad_state
 from stretto.run.settings import Settings
 from stretto.run.whole_tensors import still_blank
+from stretto.torch_private.dispatch import TorchDispatchMode
 from stretto.torch_private.modules import plain_name
+from stretto.torch_private.tensors import tree_leaves
 
 _BLANK, _OTHER_BLANK = 0x5B, 0x6D
 

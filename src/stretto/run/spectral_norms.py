@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from stretto.checksums import checksums
 from stretto.parallel.shards import whole
+from stretto.torch_private.modules import forward_pre_hooks, spectral_norm_parts
 
 _MOST_ITERATIONS = 100
 _TOLERANCE = 1e-5
@@ -60,12 +60,12 @@ def _iterate(layer: _Layer) -> None:
 def _layers(model: nn.Module) -> Iterator[_Layer]:
     """Those of both of torch's `spectral_norm`s. Under FSDP every process must go through them."""
     for module in model.modules():
-        for hook in module._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(module):
             if isinstance(hook, SpectralNorm):
                 weight, left, right = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
                 yield _Layer(hook.reshape_weight_to_matrix(whole(weight)), left, right)
-        if isinstance(module, ParametrizationList) and module.is_tensor:
-            first: Any = module[0]
-            if isinstance(first, _SpectralNorm) and module.original.ndim > 1:
-                vectors = first.get_buffer("_u"), first.get_buffer("_v")
-                yield _Layer(first._reshape_weight_to_matrix(whole(module.original)), *vectors)
+        if isinstance(module, ParametrizationList) and module.is_tensor and module.original.ndim > 1:
+            parts = spectral_norm_parts(module[0])
+            if parts is not None:
+                to_matrix, left, right = parts
+                yield _Layer(to_matrix(whole(module.original)), left, right)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from stretto.parallel import Strategy, shards
+from stretto.torch_private.tensors import is_viewed, tree_map_only
 
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _NEED_NO_VALUES = {"size", "dim", "ndimension", "numel", "nelement", "__len__", "is_floating_point", "requires_grad_"}
@@ -72,7 +72,7 @@ class WholeTensors(TorchFunctionMode):
         if tensor not in self._open:
             if self._open:
                 # Agreed, because when a view is collected may differ between the processes.
-                viewed = self._parallel.channel.exchange([_is_viewed(each) for each in self._open.values()])
+                viewed = self._parallel.channel.exchange([is_viewed(each) for each in self._open.values()])
                 self._close([each for each, views in zip(self._open, viewed, strict=True) if not any(views)])
             if tensor in self._given or (tensor in self._stored and tensor not in self._protected):
                 self._open[tensor] = _gathered(tensor)
@@ -123,8 +123,3 @@ def _raw(tensor: Tensor) -> Tensor:
 def _gathered(tensor: Tensor) -> Tensor:
     whole = shards.whole(tensor)
     return _raw(whole).clone(memory_format=torch.contiguous_format).view(whole.dtype)
-
-
-def _is_viewed(whole: Tensor) -> bool:
-    """Its memory has two holders when nothing else does: the tensor, and the Python object of its storage."""
-    return bool(torch._C._storage_Use_Count(whole.untyped_storage()._cdata) > 2)

@@ -13,6 +13,7 @@ from stretto.schedules import torch_schedulers
 from stretto.schedules.composable import ComposableScheduler
 from stretto.time import Clock
 from stretto.time.since import ClockSince
+from stretto.torch_private.optimizers import last_rates, mark_stepped
 
 _Rate = float | Tensor
 
@@ -105,7 +106,7 @@ class _Track:
         self._covered = 0
         if self.adapted:
             present = [group["lr"] for group in optimizer.param_groups]
-            given = [rates for each in self.adapted if (rates := torch_schedulers.last_rates(each.scheduler))]
+            given = [rates for each in self.adapted if (rates := last_rates(each.scheduler))]
             # If no scheduler gave the groups' rates, an earlier run has left its multipliers in them.
             untouched = not given or any(rates == present[: len(rates)] for rates in given)
             self.rates = [_copy(rate) for rate in (present if untouched else given[-1])]
@@ -139,7 +140,7 @@ class _Track:
         if not due:
             return
         self.cover_groups()
-        torch_schedulers.mark_stepped(self.optimizer)
+        mark_stepped(self.optimizer)
         self._swap()
         try:
             for each in due:

@@ -1,4 +1,4 @@
-"""Everything that depends on the insides of torch's schedulers, and of those that are made like them."""
+"""Steps, saves and describes torch's schedulers, and those of other libraries that are made like them."""
 
 import inspect
 from bisect import bisect_right
@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import (
 )
 
 from stretto.errors import ConfigError
+from stretto.torch_private.optimizers import inner_schedulers, switching_steps
 
 
 def is_stepped(value: object) -> bool:
@@ -67,7 +68,8 @@ def state_of(scheduler: Any) -> dict[str, Any]:
 def rates_by_function(scheduler: Any) -> list[Any] | None:
     """The present rates of a LambdaLR, whose functions come from the script and may have changed since a save."""
     if type(scheduler) is SequentialLR:
-        return rates_by_function(scheduler._schedulers[bisect_right(scheduler._milestones, scheduler.last_epoch)])
+        active = bisect_right(switching_steps(scheduler), scheduler.last_epoch)
+        return rates_by_function(inner_schedulers(scheduler)[active])
     if type(scheduler) is not LambdaLR or len(scheduler.lr_lambdas) != len(scheduler.optimizer.param_groups):
         return None
     if not all(inspect.isfunction(each) or isinstance(each, partial) for each in scheduler.lr_lambdas):
@@ -81,7 +83,7 @@ def rates_by_function(scheduler: Any) -> list[Any] | None:
 def _members(scheduler: LRScheduler) -> Iterator[LRScheduler]:
     """The scheduler and, for SequentialLR and ChainedScheduler, all those inside it."""
     yield scheduler
-    for child in getattr(scheduler, "_schedulers", ()):
+    for child in inner_schedulers(scheduler):
         yield from _members(child)
 
 
@@ -89,24 +91,14 @@ def cycles_momentum(scheduler: LRScheduler) -> bool:
     return any(getattr(member, "cycle_momentum", False) for member in _members(scheduler))
 
 
-def last_rates(scheduler: LRScheduler) -> list[Any]:
-    """The rates that the scheduler last gave; none for a subclass that doesn't keep them."""
-    return list(getattr(scheduler, "_last_lr", ()))
-
-
-def mark_stepped(optimizer: Optimizer) -> None:
-    """Fused updates bypass `optimizer.step()`, so torch would warn that the scheduler was stepped first."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
 def is_exhausted(scheduler: LRScheduler) -> bool:
     """Whether a OneCycleLR has given its last rate. One more step can give a negative rate, and the next raises."""
     if isinstance(scheduler, OneCycleLR):
         return scheduler.last_epoch >= scheduler.total_steps - 1
     if isinstance(scheduler, SequentialLR):
-        on_last = scheduler.last_epoch >= max(scheduler._milestones, default=0)
-        return on_last and is_exhausted(scheduler._schedulers[-1])
-    return isinstance(scheduler, ChainedScheduler) and any(map(is_exhausted, scheduler._schedulers))
+        on_last = scheduler.last_epoch >= max(switching_steps(scheduler), default=0)
+        return on_last and is_exhausted(inner_schedulers(scheduler)[-1])
+    return isinstance(scheduler, ChainedScheduler) and any(map(is_exhausted, inner_schedulers(scheduler)))
 
 
 def cover_new_groups(scheduler: LRScheduler) -> None:
@@ -175,5 +167,5 @@ def arguments_of(scheduler: object) -> dict[str, Any]:
     state = [(key, value) for key, value in vars(scheduler).items() if key not in moving]
     own = {key: to_plain(value) for key, value in state if key not in _PROGRESS and key[0] != "_" and _is_data(value)}
     own |= {key: arguments_of(each) for key, each in state if type(each).__module__ == LRScheduler.__module__}
-    own["milestones"] = own.get("milestones", getattr(scheduler, "_milestones", None))
-    return own | {"members": [arguments_of(member) for member in getattr(scheduler, "_schedulers", ())]}
+    own["milestones"] = own.get("milestones", switching_steps(scheduler))
+    return own | {"members": [arguments_of(member) for member in inner_schedulers(scheduler)]}

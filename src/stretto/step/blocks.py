@@ -21,8 +21,8 @@ from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
 from stretto.state.run_state import Passes
-from stretto.step import dynamo
 from stretto.step.compiled import CompiledModules
+from stretto.torch_private import compiler as dynamo
 from stretto.torch_private.modules import call_uncompiled
 
 

@@ -23,7 +23,7 @@ from stretto.parallel import Precision, Strategy, matrix_products
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
 from stretto.state.run_state import Passes
-from stretto.step import dynamo
+from stretto.torch_private import compiler as dynamo
 from stretto.torch_private.modules import call_uncompiled, called_through, is_compiled
 
 

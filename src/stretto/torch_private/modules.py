@@ -1,5 +1,6 @@
 """What torch keeps private about modules: their tables of tensors and hooks, torch.compile's wrapper, base classes."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.loss import _Loss
+from torch.nn.utils.parametrizations import _SpectralNorm
 
 BatchNormBase = _BatchNorm
 DropoutBase = _DropoutNd
@@ -18,6 +20,9 @@ PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
 
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 """The attributes in which a module keeps the hooks that run before and after `forward`, by their handles' ids."""
+
+EXTRA_STATE = "_extra_state"
+"""The key under which a `state_dict` holds what `get_extra_state` returned."""
 
 _COMPILED_MODULE = "_orig_mod"
 
@@ -80,3 +85,28 @@ def called_through(calls: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[No
 def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Run the module's hooks and `forward`, even inside `called_through`."""
     return module._call_impl(*args, **kwargs)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of torch.compile and activation checkpointing, which a `state_dict` leaves out."""
+    inner = uncompiled(module)._modules.get("_checkpoint_wrapped_module")
+    return uncompiled(module if inner is None else inner)
+
+
+def drop_hooks(module: nn.Module) -> None:
+    """Make a call run nothing but `forward`. The tables are replaced, so a shallow copy's original keeps its hooks."""
+    vars(module).update({name: {} for name in (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")})
+    module._compiled_call_impl = None
+
+
+def copy_versions(source: Mapping[str, Any], target: OrderedDict[str, Any]) -> None:
+    """A `state_dict` carries its modules' version numbers, without which they would load it as an old one."""
+    vars(target)["_metadata"] = getattr(source, "_metadata", None)
+
+
+def spectral_norm_parts(parametrization: nn.Module) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor] | None:
+    """For `parametrizations.spectral_norm`: how it makes a matrix of a weight, and its left and right vectors."""
+    if not isinstance(parametrization, _SpectralNorm):
+        return None
+    left, right = parametrization.get_buffer("_u"), parametrization.get_buffer("_v")
+    return parametrization._reshape_weight_to_matrix, left, right

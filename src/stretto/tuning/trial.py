@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from stretto import Checkpoints, ConfigError, Loader, State
 from stretto.parallel import choose_device
 from stretto.seeding import GlobalGenerators
+from stretto.torch_private.data_loading import persistent_iterator
+from stretto.torch_private.modules import own_buffers
 
 ENDLESS = "1e12ba"
 """So long that an algorithm which follows the run's progress stays at its start."""
@@ -64,7 +66,7 @@ def _copies(originals: dict[str, Any]) -> dict[str, Any]:
     companions = originals["companions"].values() if isinstance(originals.get("companions"), Mapping) else ()
     for root in (each for each in (*originals.values(), *companions) if isinstance(each, nn.Module)):
         # deepcopy refuses a tensor that was computed from parameters, such as the weight that `weight_norm` keeps.
-        held = (value for module in root.modules() for value in (*vars(module).values(), *module._buffers.values()))
+        held = (value for module in root.modules() for value in (*vars(module).values(), *own_buffers(module).values()))
         memo |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
     try:
         for optimizer in (one for each in given for one in (each if isinstance(each, list | tuple) else [each])):
@@ -92,7 +94,7 @@ def _spare_data(source: Any, held: ExitStack) -> Any:
     by_index = dataset is not None and not isinstance(dataset, IterableDataset)
     memo = {id(dataset): dataset} if by_index else {}  # It has no position, and may be large.
     if isinstance(source, DataLoader):
-        memo[id(source._iterator)] = None  # Persistent workers.
+        memo[id(persistent_iterator(source))] = None
     try:
         return copy.deepcopy(source, memo)
     except _CANNOT_COPY as error:

@@ -16,6 +16,7 @@ import torch
 
 from stretto.cli.run_file.parsing import Scalar, unquoted_value
 from stretto.time import Time, parse_time
+from stretto.torch_private.modules import LossBase
 
 NO_FIT: Any = object()
 
@@ -190,4 +191,4 @@ def _is_fixed(member: Any) -> bool:
 
 
 def _is_built_first(found: Any) -> bool:
-    return isinstance(found, type) and issubclass(found, torch.optim.Optimizer | torch.nn.modules.loss._Loss)
+    return isinstance(found, type) and issubclass(found, torch.optim.Optimizer | LossBase)

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from stretto import cuda
 from stretto.errors import StrettoError
 from stretto.seeding import GlobalGenerators
-from stretto.step.dynamo import is_compiler_at_work
+from stretto.torch_private.compiler import is_compiler_at_work
+from stretto.torch_private.cuda_graphs import stale_streams_overridden, swap_capture_query
 
 _one_capture = threading.RLock()
 
@@ -26,10 +26,7 @@ def undisturbed() -> Iterator[None]:
         if gc.isenabled():  # A collection could destroy an old graph.
             gc.disable()
             held.callback(gc.enable)
-        # An output that was kept from before fit ties the gradients to the default stream. torch 2.11 can't untie them.
-        if override := getattr(torch.autograd.graph, "set_override_stale_capture_stream", None):
-            held.callback(override, torch._C._override_stale_capture_stream())
-            override(True)
+        held.enter_context(stale_streams_overridden())
         yield
 
 
@@ -71,7 +68,7 @@ class _CaptureQuery:
     def affirmed(self) -> Iterator[None]:
         with self._lock:
             if not self._threads:
-                self._real = cuda.swap_capture_query(self)
+                self._real = swap_capture_query(self)
             self._threads.append(threading.get_ident())
         try:
             yield
@@ -79,7 +76,7 @@ class _CaptureQuery:
             with self._lock:
                 self._threads.remove(threading.get_ident())
                 if not self._threads:
-                    cuda.swap_capture_query(self._real)
+                    swap_capture_query(self._real)
 
 
 _query = _CaptureQuery()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stretto import cuda
 from stretto.step.replay.capturing import generator_checked, undisturbed
+from stretto.torch_private.tensors import unowned_storage
 
 
 class Graph(Protocol):
@@ -93,8 +94,7 @@ def _reads_refused() -> Iterator[None]:
 
 def borrowed(tensor: Tensor, graph: Graph) -> Tensor:
     """A view of what `graph` writes that leaves its memory to the pool. Else each shape would keep its gradients."""
-    owned = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), owned.device, owned.nbytes())
+    storage = unowned_storage(tensor)
     storage.graph = graph  # type: ignore[attr-defined]
     view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

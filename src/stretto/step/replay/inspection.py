@@ -20,6 +20,7 @@ from stretto.step.replay.capturing import GeneratorStuckError
 from stretto.step.replay.graphs import Graph
 from stretto.step.replay.operations import Obstacle, Operations, Trace
 from stretto.time.timer import Counts
+from stretto.torch_private.compiler import is_compiler_loaded
 from stretto.varying import HostNumbers, Room, depend_on
 
 
@@ -69,7 +70,7 @@ class Recorder:
 
     def _run(self, numbers: HostNumbers, watch: Any) -> Any:
         with ExitStack() as held:
-            if "torch._dynamo" in sys.modules:  # The compiler reads the device.
+            if is_compiler_loaded():  # The compiler reads the device.
                 held.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             held.enter_context(numbers.in_force())
             held.enter_context(_time_noted(self.counts))

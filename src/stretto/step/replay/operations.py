@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from stretto.callers import users_line
+from stretto.torch_private.dispatch import COLLECTIVE_NAMESPACES, INDEX_PUT, TO_COPY, TorchDispatchMode
+from stretto.torch_private.tensors import tree_leaves
 
 _aten = torch.ops.aten
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_INDEXING = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default, _aten._index_put_impl_.default)
-_COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor")
+_INDEXING = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default, INDEX_PUT)
 
 
 class Obstacle(RuntimeError):
@@ -99,7 +98,7 @@ class Operations(TorchDispatchMode):
     def _needs_the_host(
         self, func: Any, args: Sequence[Any], options: Mapping[str, Any], tensors: list[Tensor]
     ) -> str | None:
-        if func.namespace in _COLLECTIVES:
+        if func.namespace in COLLECTIVE_NAMESPACES:
             return "it talks to other processes"
         if kind := _of_another_kind(tensors):
             return kind
@@ -122,7 +121,7 @@ class Operations(TorchDispatchMode):
         if not any(tensor.numel() for tensor in on_device + on_host):  # transformers' caches begin as empty tensors.
             return None
         target = None
-        if func is _aten._to_copy.default:
+        if func is TO_COPY:
             target = options.get("device") or args[0].device
         elif func is _aten.copy_.default:
             target = args[0].device

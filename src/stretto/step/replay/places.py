@@ -15,6 +15,7 @@ from stretto.objective.counting import Terms
 from stretto.objective.weighting import Totals
 from stretto.optim.buffers import is_writable
 from stretto.step.replay.operations import Obstacle
+from stretto.torch_private.tensors import version
 from stretto.varying import varying
 
 _VARYING = {Terms: "count", Share: "weight", Totals: Totals._fields.index("terms")}
@@ -75,10 +76,10 @@ class Places:
 
     def call(self, work: Any) -> Any:
         """`work` on the inputs as a recording sees them."""
-        versions = [each._version for each in self._tensors]
+        versions = [version(each) for each in self._tensors]
         numbers = (varying(partial(self._number, index)) for index in range(len(self._numbers)))
         result = work(_filled(self._shape, map(Tensor.detach, self._tensors), numbers))
-        self._written = [index for index, each in enumerate(self._tensors) if each._version != versions[index]]
+        self._written = [index for index, each in enumerate(self._tensors) if version(each) != versions[index]]
         return result
 
     def _number(self, index: int) -> float:

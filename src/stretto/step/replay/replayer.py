@@ -20,7 +20,6 @@ from stretto.core.trees import map_tensors
 from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
 from stretto.objective.weighting import LossSums
-from stretto.optim import kernels
 from stretto.optim.fused import FusedStep
 from stretto.optim.gate import Gate, Verdict
 from stretto.plugins.dispatch import Dispatcher
@@ -34,6 +33,7 @@ from stretto.step.replay.operations import Obstacle
 from stretto.step.replay.step_values import StepValues
 from stretto.step.replay.stretch import Pool, Recording, Stretch
 from stretto.step.step import Passes, Runner, Update
+from stretto.torch_private import optimizers as kernels
 from stretto.varying import plain, varying
 
 

@@ -1,8 +1,4 @@
-"""Has FSDP gather in autocast's type the weights that autocast would cast anyway.
-
-FSDP's own policy casts every parameter, which breaks BatchNorm and rounds norms and embeddings. It is also fixed in the
-first pass, from the parameters that are trainable then, while a run may change both them and its precision.
-"""
+"""What torch keeps private about FSDP2: the state and hooks of a unit, and the type in which it gathers weights."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -11,17 +7,51 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import _common_utils
 
-from stretto.parallel.fsdp_state import parameter_groups
+MANAGED_MARK = "_is_fsdp_managed_module"
+"""The attribute that FSDP sets to True on every module that it shards."""
 
-_CAST = {each.forward for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+
+def sees_into_dataclasses() -> bool:
+    """Whether FSDP hooks the tensors in a dataclass. That of torch 2.11 passes over them without a word."""
+    return hasattr(_common_utils, "collect_grad_tensors")
+
+
+def is_own_hook(unit: Any, hook: object) -> bool:
+    """Whether `hook` is one of the forward hooks with which FSDP gathers and frees `unit`."""
+    return getattr(hook, "__self__", None) is unit._get_fsdp_state()
+
+
+def parameter_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11
+
+
+def end_forward(unit: Any) -> None:
+    """After an error in a forward pass, FSDP takes it to be still running, and won't shard a root again."""
+    state = unit._get_fsdp_state()
+    if (stage := state._training_state).name == "FORWARD":
+        state._state_ctx.iter_forward_root = None
+        for holder in (state, *parameter_groups(unit)):
+            holder._training_state = type(stage).IDLE
+
+
+_CAST = {kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
 _HALF = (torch.bfloat16, torch.float16)
 _ATTRIBUTE = "_gather_precision"
 _awaiting_backward: "WeakSet[GatherPrecision]" = WeakSet()
 
 
 class GatherPrecision:
-    """Follows the autocast under which `root` is called. It stays with the model, as the sharding does."""
+    """Has FSDP gather in autocast's type the weights that autocast would cast anyway.
+
+    FSDP's own policy casts every parameter, which breaks BatchNorm and rounds norms and embeddings. It is also fixed in
+    the first pass, while a run may later change its precision and which parameters it trains. This class follows the
+    autocast under which `root` is called. It stays with the model, as the sharding does.
+    """
 
     def __init__(self, root: nn.Module, units: Sequence[Any], device: torch.device) -> None:
         self._units, self._device_type = units, device.type
@@ -31,17 +61,17 @@ class GatherPrecision:
             narrow = list(filter(_is_cast_by_autocast, group.fsdp_params))
             self._narrow += narrow
             group._init_mp_dtypes = partial(self._choose_types, group, narrow)
-        for each in self._narrow:
-            each._get_grad_inner_tensor = partial(_in_fp32, each)  # A block's gradients travel in one type.
-            each._module_info.module.forward = partial(self._forward, each._module_info.module)
+        for parameter in self._narrow:
+            parameter._get_grad_inner_tensor = partial(_in_fp32, parameter)  # A block's gradients travel in one type.
+            parameter._module_info.module.forward = partial(self._forward, parameter._module_info.module)
         root.register_forward_pre_hook(torch.compiler.disable(self._before_forward), prepend=True)
         setattr(root, _ATTRIBUTE, self)
 
     def _choose_types(self, group: Any, narrow: list[Any]) -> None:
         type(group)._init_mp_dtypes(group)
-        for each in narrow:
-            each.param_dtype = self._dtype
-        dtypes = {each.orig_dtype for each in group.fsdp_params}
+        for parameter in narrow:
+            parameter.param_dtype = self._dtype
+        dtypes = {parameter.orig_dtype for parameter in group.fsdp_params}
         if len(dtypes) == 1 and (dtype := dtypes.pop()) in _HALF:
             group._orig_dtype, group._reduce_dtype = dtype, torch.float32
 
@@ -58,9 +88,9 @@ class GatherPrecision:
         self._dtype = dtype
         for unit in self._units:
             unit.reshard()
-        for each in self._narrow:
-            each.param_dtype, each.all_gather_outputs = dtype, []
-            vars(each).pop("_unsharded_param", None)
+        for parameter in self._narrow:
+            parameter.param_dtype, parameter.all_gather_outputs = dtype, []
+            vars(parameter).pop("_unsharded_param", None)
 
     def _forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         """A model may turn autocast off round a layer, which then needs a weight of its own type."""

@@ -1,20 +1,50 @@
-"""Brings an exception out of a loader worker as it was raised.
-
-torch sends only its class and its text, and builds another from those: without its attributes, or as a RuntimeError
-if the class takes other arguments, as UnicodeDecodeError and JSONDecodeError do.
-"""
+"""What torch keeps private about the DataLoader: its worker processes, their exceptions, and pinning."""
 
 import pickle
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from torch._utils import ExceptionWrapper
-from torch.utils.data._utils import worker
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import pin_memory as pinning
+from torch.utils.data._utils import signal_handling, worker
+
+pin_memory: Callable[[Any], Any] = pinning.pin_memory
+"""Copies every tensor in a batch to pinned memory, as `DataLoader(pin_memory=True)` does."""
+
+
+def is_stock(loader: object) -> bool:
+    """Whether `loader` is a DataLoader that iterates as torch's own does."""
+    return isinstance(loader, DataLoader) and all(
+        getattr(type(loader), method) is getattr(DataLoader, method) for method in ("__iter__", "_get_iterator")
+    )
+
+
+def persistent_iterator(loader: DataLoader[Any]) -> object:
+    """The iterator that a DataLoader with persistent workers keeps between epochs, or None."""
+    return loader._iterator
+
+
+def worker_processes(iterator: Any) -> list[Any]:
+    return list(iterator._workers)
+
+
+def shut_down_workers(iterator: Any) -> None:
+    """Ask the workers to end, and join them. A worker that is killed from now on is not reported as a crash."""
+    if iterator._worker_pids_set:
+        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+        iterator._worker_pids_set = False
+    iterator._shutdown_workers()
 
 
 def send_errors_whole() -> None:
-    """Call it in a worker. It changes nothing in any other process."""
+    """Make this worker send its exceptions as they were raised. It changes nothing in any other process.
+
+    torch sends only an exception's class and text, and builds another from those. That one lacks the attributes, and
+    is a RuntimeError if the class takes other arguments, as UnicodeDecodeError and JSONDecodeError do.
+    """
     vars(worker)["ExceptionWrapper"] = _WholeError
 
 

@@ -1,5 +1,6 @@
-"""torch.compile, and what is private about it, wrapped once."""
+"""What torch keeps private about torch.compile: the tools that it needs, its limits and its state."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FunctionType
@@ -59,3 +60,8 @@ def is_compiler_at_work() -> bool:
 def detached(outputs: Any) -> Any:
     """`outputs` cut from their graph, in a way that can be traced."""
     return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
+
+
+def is_compiler_loaded() -> bool:
+    """Whether anything can have been compiled. Importing the compiler takes seconds, so ask this before using it."""
+    return "torch._dynamo" in sys.modules

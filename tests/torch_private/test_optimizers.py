@@ -1,12 +1,12 @@
-"""These fail when torch changes something private that `kernels` leans on."""
+"""These fail when torch changes something private about its optimizers or schedulers."""
 
 import pytest
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from stretto.optim import kernels
 from stretto.optim.fused import FusedStep
+from stretto.torch_private import optimizers as kernels
 from tests.optim.reference import by_hand
 from tests.support import assert_same_bits, batches, make_trainer, mlp
 
@@ -73,3 +73,42 @@ def test_a_torch_whose_kernel_differs_falls_back_to_the_optimizers_own_step(monk
     make_trainer(model).fit()
     by_hand(twin, AdamW(twin.parameters(), lr=0.01), batches())
     assert_same_bits(model, twin)
+
+
+def test_the_loss_scale_kernel_halves_after_an_overflow_and_doubles_after_clean_steps():
+    scale, clean_steps, seen = torch.tensor(8.0), torch.tensor(0, dtype=torch.int32), []
+    for found_inf in (1.0, 0.0, 0.0):
+        kernels.update_loss_scale_(scale, clean_steps, torch.tensor(found_inf), 2.0, 0.5, 2)
+        seen.append(scale.item())
+    assert seen == [4, 4, 8]
+
+
+def test_the_kernels_have_the_names_by_which_a_replay_knows_them():
+    assert torch._fused_adagrad_.__name__ == kernels.FUSED_ADAGRAD
+    for kernel in (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_):
+        assert kernel.__name__.startswith(kernels.FUSED_PREFIX)
+
+
+def test_every_attribute_of_a_plain_optimizer_is_known_as_torchs():
+    optimizer = SGD(mlp().parameters())
+    kernels.mark_stepped(optimizer)
+    assert all(map(kernels.is_torchs_attribute, vars(optimizer)))
+    assert not kernels.is_torchs_attribute("master_weights")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_accepts_an_optimizer_that_is_marked_as_stepped():
+    optimizer = SGD(mlp().parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
+    kernels.mark_stepped(optimizer)
+    scheduler.step()
+    assert kernels.last_rates(scheduler) == [0.5]
+
+
+def test_composed_schedulers_show_their_parts():
+    optimizer, schedulers = SGD(mlp().parameters()), torch.optim.lr_scheduler
+    parts = [schedulers.StepLR(optimizer, 1), schedulers.StepLR(optimizer, 2)]
+    sequence = schedulers.SequentialLR(optimizer, parts, [3])
+    assert kernels.inner_schedulers(sequence) == kernels.inner_schedulers(schedulers.ChainedScheduler(parts)) == parts
+    assert kernels.switching_steps(sequence) == [3]
+    assert (kernels.inner_schedulers(parts[0]), kernels.switching_steps(parts[0])) == ([], None)

@@ -1,4 +1,4 @@
-"""torch's private fused optimizer kernels, and what else is private about optimizers, each wrapped once.
+"""What torch keeps private about optimizers: the fused kernels, step hooks, loss scaling and schedulers.
 
 `optimizer.step()` spends longer regrouping its tensors than a small model spends in the kernel, so the kernels are
 called directly. Each takes `found_inf` and does nothing where it is 1.
@@ -16,6 +16,21 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from stretto import cuda
 
 Group = dict[str, Any]
+
+update_loss_scale_ = torch._amp_update_scale_
+"""GradScaler's kernel, which grows or shrinks the scale in place without a host read."""
+
+FUSED_PREFIX, FUSED_ADAGRAD = "_fused_", "_fused_adagrad_"
+"""How the kernels are named to `__torch_function__`."""
+
+_TORCHS_ATTRIBUTES = (
+    "state",
+    "param_groups",
+    "defaults",
+    "_opt_called",
+    "_zero_grad_profile_name",
+    "_warned_capturable_if_run_uncaptured",
+)
 
 
 @dataclass(slots=True)
@@ -159,3 +174,28 @@ def is_observed(optimizer: Optimizer) -> bool:
         or _global_optimizer_post_hooks
         or (wrapper is not None and not hasattr(wrapper, "_wrapped_by_lr_sched"))
     )
+
+
+def is_torchs_attribute(name: object) -> bool:
+    """Whether every optimizer has, or may be given by torch, an attribute of this name."""
+    return name in _TORCHS_ATTRIBUTES or str(name).startswith("_optimizer_")
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Fused updates bypass `optimizer.step()`, so torch would warn that the scheduler was stepped first."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def inner_schedulers(scheduler: object) -> list[Any]:
+    """The schedulers that a SequentialLR or a ChainedScheduler is made of. Any other scheduler has none."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def switching_steps(scheduler: object) -> Any:
+    """The steps at which a SequentialLR goes on to its next scheduler, or None for any other scheduler."""
+    return getattr(scheduler, "_milestones", None)
+
+
+def last_rates(scheduler: object) -> list[Any]:
+    """The learning rates that the scheduler last gave. The list is empty for a subclass that doesn't keep them."""
+    return list(getattr(scheduler, "_last_lr", ()))
