@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,11 @@ from stretto.checkpoint.reader import Checkpoint, open_tensors
 from stretto.checkpoint.saved_folder import replacing, stored_files
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
-from stretto.integrations import ADAPTERS, exporter_for
+from stretto.integrations import ADAPTERS, adapter_for, exporter_for
 from stretto.integrations.adapter import Description, UnknownModelError, compare
 from stretto.integrations.merging import merged
 from stretto.integrations.peft import ADAPTER_FILE
 from stretto.integrations.tokenizers import write_files
-from stretto.integrations.transformers import Transformers, load_pretrained
 from stretto.modules import plain_weights
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
@@ -143,7 +142,8 @@ def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterabl
     with source.explaining(f"'{source}' can't be read"):
         folder, names = channel.on_first(lambda: _weight_files(source))
     tensors = plain_weights(model)
-    may_be_renamed = folder == source and Transformers().accepts(model)
+    adapter = adapter_for(model)
+    may_be_renamed = folder == source and adapter.renames_weights(model)
     wanted = [*names, "config.json", f"model{_SUFFIX}.index.json"] if may_be_renamed else names
     with ExitStack() as held:
         with source.explaining(f"'{source}' can't be read"):
@@ -153,7 +153,7 @@ def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterabl
         for name in names:
             weights |= _other_values(local / name, weights)
         if may_be_renamed and weights.keys() - tensors.keys():
-            weights = _under_own_names(local, weights, model)
+            weights = _sharded_like(tensors, renamed) if (renamed := adapter.read_weights(model, local)) else weights
     return weights
 
 
@@ -185,18 +185,11 @@ def _weight_files(source: Place) -> tuple[Place, list[str]]:
     return folder, names
 
 
-def _under_own_names(folder: Path, weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    """transformers saves some architectures under older names. Unchanged, if that is not why the names differ."""
-    tensors = plain_weights(model)
-    with suppress(OSError, RuntimeError, TypeError, ValueError):
-        loaded, faults = load_pretrained(folder, model)
-        if any(faults.values()):
-            return weights
-        return {
-            name: shards.shard_like(tensors[name], each) if shards.is_sharded(tensors.get(name)) else each.clone()
-            for name, each in loaded.state_dict().items()
-        }
-    return weights
+def _sharded_like(tensors: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: shards.shard_like(tensors[name], weight) if shards.is_sharded(tensors.get(name)) else weight.clone()
+        for name, weight in weights.items()
+    }
 
 
 def _as_tensors(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from stretto.errors import CheckpointError, warn
+from stretto.integrations.peft import is_blank_card
 from stretto.integrations.tokenizers import files_in, write_files
 from stretto.storage import SET_ASIDE, Place
 
@@ -105,19 +106,9 @@ def _recognised(folder: Place) -> set[str]:
         # PEFT puts each further adapter in a folder. One with more files than these is an export of its own.
         adapters = [name for name in names - found if tuple((folder / name).names()) == _ADAPTER]
         found |= {f"{name}/{file}" for name in adapters for file in _ADAPTER}
-        if found and _is_blank_card(card.decode(errors="replace")):
+        if found and is_blank_card(card.decode(errors="replace")):
             found.add(_CARD)
     return found
-
-
-def _is_blank_card(text: str) -> bool:
-    """Whether it is the Hub's template, followed only by PEFT's list of versions."""
-    with suppress(ImportError):
-        from huggingface_hub import ModelCard, ModelCardData
-
-        _, template, rest = text.partition(ModelCard.from_template(ModelCardData()).text.strip())
-        return bool(template) and re.fullmatch(r"\s*### Framework versions\s+(- PEFT \S+\s*)+", rest) is not None
-    return False
 
 
 def _is_as_saved(folder: Place, record: _Record, name: str) -> bool:

@@ -114,6 +114,14 @@ class ModelAdapter:
         loader = getattr(own_class(model), "from_pretrained", None)
         return None if loader is None else loader(str(folder))
 
+    def renames_weights(self, model: nn.Module) -> bool:
+        """Whether the library may save this model's weights under other names than they have in the model."""
+        return False
+
+    def read_weights(self, model: nn.Module, folder: Path) -> Weights | None:
+        """If it `renames_weights`: a folder's weights under the model's names, or None if they don't fit the model."""
+        return None
+
     def describe(self, model: Any) -> Description:
         """What each checkpoint records of the model."""
         return {"library": self.library}

@@ -1,7 +1,8 @@
 """Models with PEFT adapters: a `PeftModel`, or a model of transformers or diffusers that holds adapters itself."""
 
+import re
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,12 @@ class Peft(ModelAdapter):
 
     def wrapping_loss(self, model: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
         return base_adapter(model).wrapping_loss(model, wrapper)
+
+    def renames_weights(self, model: nn.Module) -> bool:
+        return base_adapter(model).renames_weights(model)
+
+    def read_weights(self, model: nn.Module, folder: Path) -> Weights | None:
+        return base_adapter(model).read_weights(model, folder)
 
     def export(self, model: nn.Module, weights: Weights, trained: Collection[str], folder: Path) -> None:
         """The adapters without their base, but with those of its tensors that training can change."""
@@ -159,3 +166,13 @@ def _check_base_is_loaded(
 
 def _unwrapped(weights: Weights) -> dict[str, Tensor]:
     return {name.removeprefix(_PREFIX): tensor for name, tensor in weights.items()}
+
+
+def is_blank_card(text: str) -> bool:
+    """Whether a model card is the one that PEFT writes: the Hub's template, followed only by PEFT's list of versions."""
+    with suppress(ImportError):
+        from huggingface_hub import ModelCard, ModelCardData
+
+        _, template, rest = text.partition(ModelCard.from_template(ModelCardData()).text.strip())
+        return bool(template) and re.fullmatch(r"\s*### Framework versions\s+(- PEFT \S+\s*)+", rest) is not None
+    return False

@@ -54,7 +54,18 @@ class Transformers(ModelAdapter):
                 model.loss_function = assigned
 
     def load(self, model: nn.Module, folder: Path) -> Any:
-        return load_pretrained(folder, model)[0]
+        return _load_pretrained(folder, model)[0]
+
+    def renames_weights(self, model: nn.Module) -> bool:
+        """transformers saves some architectures under the names of its earlier versions."""
+        return True
+
+    def read_weights(self, model: nn.Module, folder: Path) -> Weights | None:
+        try:
+            loaded, mismatches = _load_pretrained(folder, model)
+        except (OSError, RuntimeError, TypeError, ValueError):  # The caller reports which names differ.
+            return None
+        return None if any(mismatches.values()) else loaded.state_dict()
 
     def describe(self, model: Any) -> Description:
         kind, config = own_class(model), deepcopy(model.config)
@@ -113,7 +124,7 @@ def has_history(cache: Any, block: nn.Module) -> bool:
     return bool(cache.get_seq_length(next((index for index in indices if index is not None), 0)))
 
 
-def load_pretrained(folder: Path, model: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
+def _load_pretrained(folder: Path, model: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
     """What `from_pretrained` gives for a model of this class, and its report of the weights it made up or dropped."""
     # It casts all to one type, which for a model of several must be one that rounds none of them.
     tensors = [value for value in model.state_dict().values() if isinstance(value, Tensor)]
