@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from stretto import Event
-from stretto.data.upload import Upload
+from stretto.data.batch import Upload
 from stretto.parallel import replicated
 from stretto.parallel.group import Grouped
 from stretto.step.step import Step

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from stretto import BatchSpec, CheckpointError, ConfigError, DataError, Event, Loader
 from stretto.data import Mixture, Packed, TokenFiles, open_feed, order
-from stretto.data.duplicates import DuplicateWatch
+from stretto.data.checks import DuplicateWatch
 from stretto.data.shuffle import Shuffle
 from stretto.data.workers import ReadingWorkers
 from stretto.schedules import Constant, Linear, MultiStep, Step

@@ -5,7 +5,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import TensorDataset
 
 from stretto import Event, Loader, cuda
-from stretto.data.upload import Upload
+from stretto.data.batch import Upload
 from tests.gpu import GPU
 from tests.support import Watch, make_trainer
 

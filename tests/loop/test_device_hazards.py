@@ -14,8 +14,7 @@ from torch.utils.data import TensorDataset
 
 from stretto import Event, Loader
 from stretto.algorithms import EMA, SAM
-from stretto.data.batch import compact
-from stretto.data.upload import InFlight
+from stretto.data.batch import InFlight, compact
 from stretto.data.workers import keep_garbage_from_forks
 from stretto.functional.averaging import _spread
 from stretto.seeding import repeatable_rnn_dropout

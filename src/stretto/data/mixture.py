@@ -68,24 +68,24 @@ class Mixture(Dataset[Any]):
         rows: dict[str, list[int]] = {}
         for name, row in keys:
             rows.setdefault(name, []).append(row)
-        samples = {name: iter(read_samples(self.sources[name], each)) for name, each in rows.items()}
+        samples = {name: iter(read_samples(self.sources[name], indices)) for name, indices in rows.items()}
         return _with_positions([next(samples[name]) for name, _ in keys])
 
 
 def _with_positions(samples: list[Any]) -> list[Any]:
-    """Beside packed rows, any other row of tokens is one document."""
-    if not any(isinstance(each, Mapping) and "position_ids" in each for each in samples):
+    """If some samples are packed rows, give the others `position_ids` too. Each of those is one document."""
+    if not any(isinstance(sample, Mapping) and "position_ids" in sample for sample in samples):
         return samples
     return [
-        {**each, "position_ids": torch.arange(len(each["input_ids"]))}
-        if isinstance(each, Mapping) and "input_ids" in each and "position_ids" not in each
-        else each
-        for each in samples
+        {**sample, "position_ids": torch.arange(len(sample["input_ids"]))}
+        if isinstance(sample, Mapping) and "input_ids" in sample and "position_ids" not in sample
+        else sample
+        for sample in samples
     ]
 
 
 def collate_alike(samples: list[Any]) -> Any:
-    """`default_collate` goes by the first sample's fields, and would drop those that only another source has."""
+    """Collate samples, and refuse those whose fields differ. `default_collate` would keep only the first one's."""
     fields = [set(sample) for sample in samples if isinstance(sample, Mapping)]
     if 0 < len(fields) < len(samples):
         raise DataError(
@@ -139,7 +139,7 @@ class _Batch(NamedTuple):
 
 
 class MixtureOrder(Order):
-    """Gives each place to the source that is owed something, and would soonest be owed a whole sample."""
+    """Takes each sample from a source that is behind its share: the one that would soonest be a whole sample behind."""
 
     length = None
 
@@ -189,10 +189,10 @@ class MixtureOrder(Order):
         self._position = position
 
     def _weights_after(self, batches: int, samples: int) -> list[float]:
-        if self.clock is None and any(isinstance(each, Schedule) for each in self.weights.values()):
+        if self.clock is None and any(isinstance(weight, Schedule) for weight in self.weights.values()):
             raise ConfigError("A Mixture's schedules follow a run's clock. Outside a Trainer, give it plain numbers.")
         clock: Any = self.clock._forecast(batches, samples) if self.clock and batches else self.clock
-        return [float(each(clock)) if isinstance(each, Schedule) else each for each in self.weights.values()]
+        return [float(weight(clock)) if isinstance(weight, Schedule) else weight for weight in self.weights.values()]
 
     def _blend(self, before: _Tally, weights: list[float], size: int) -> _Batch:
         total = math.fsum(weights)
@@ -208,11 +208,11 @@ class MixtureOrder(Order):
             given[pick] += 1
             picks.append(pick)
         names = list(self.lengths)
-        rows = [iter(self._rows(*each)) for each in zip(names, before.given, given, strict=True)]
+        rows = [iter(self._rows(*span)) for span in zip(names, before.given, given, strict=True)]
         return _Batch(before, weights, [(names[pick], next(rows[pick])) for pick in picks], _Tally(given, owed))
 
     def _rows(self, name: str, start: int, stop: int) -> list[int]:
-        """That stretch of a source's epochs, laid end to end."""
+        """The rows that a source gives as its samples `start` to `stop`, counted over all its epochs."""
         length, rows = self.lengths[name], list[int]()
         while left := stop - start - len(rows):
             epoch, place = divmod(start + len(rows), length)
@@ -243,7 +243,7 @@ class MixtureFeed(IndexedFeed):
         return super().draw()
 
     def pass_over(self, batches: int) -> int:
-        """Those that the run would have drawn, had its clock gone on."""
+        """Skip the batches that the run would have drawn if its clock had gone on."""
         self._order.planned.clear()
         for ahead in range(batches):
             self._order.batch_at(self._position + ahead * self._size, self._size)
@@ -262,7 +262,7 @@ class MixtureFeed(IndexedFeed):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check_saved("kind", state.get("kind"), "mixture")
-        lengths = {name: each["length"] for name, each in state["sources"].items()}
+        lengths = {name: source["length"] for name, source in state["sources"].items()}
         if lengths != self._order.lengths:
             raise CheckpointError(
                 f"The sources of {self.name} had the lengths {lengths}, and now have {self._order.lengths}. Pass them "
@@ -270,4 +270,4 @@ class MixtureFeed(IndexedFeed):
             )
         super().load_state_dict({**state, "kind": "indexed"})
         saved = [state["sources"][name] for name in self._order.lengths]
-        self._order.tally = _Tally([each["samples"] for each in saved], [each["owed"] for each in saved])
+        self._order.tally = _Tally([source["samples"] for source in saved], [source["owed"] for source in saved])

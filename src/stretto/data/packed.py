@@ -1,5 +1,6 @@
 """`Packed`: whole documents, laid end to end in rows of one length."""
 
+import copy
 from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from stretto.arguments import count
-from stretto.data.token_store import IGNORED, TokenStore
 from stretto.errors import ConfigError, DataError
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _BESIDE_IDS = ("labels", "attention_mask", *_LOSS_MASKS)
 _Array = np.ndarray[Any, Any]
+_IGNORED = -100
+_TYPES = [np.iinfo(name) for name in ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")]
+_MOST_PENDING_TOKENS, _MOST_PENDING_PIECES = 2**14, 2**8
 
 
 class Packed(Dataset[dict[str, Tensor]]):
@@ -46,7 +49,7 @@ class Packed(Dataset[dict[str, Tensor]]):
                 'Pass, for example, tokenizer(texts)["input_ids"].'
             )
         # Arrays, unlike lists, take no object for each document, and stay shared with the workers that are forked.
-        self._tokens = TokenStore()
+        self._tokens = _TokenStore()
         self._starts: dict[int, array[int]] = {}  # For each size, where the pieces of that size start in the tokens.
         for number, document in enumerate(documents):
             for ids, labels in _pieces(_fields(document, number), length):
@@ -69,9 +72,9 @@ class Packed(Dataset[dict[str, Tensor]]):
             sizes += [size] * pieces
         used, begins = sum(sizes), np.cumsum([0, *sizes])
         positions = np.arange(self.length) - begins.repeat([*sizes, self.length - used])  # The padding comes last.
-        ids, labels = np.zeros(self.length, np.int64), np.full(self.length, IGNORED, np.int64)
+        ids, labels = np.zeros(self.length, np.int64), np.full(self.length, _IGNORED, np.int64)
         ids[:used], labels[:used] = self._tokens.read(np.array(starts).repeat(sizes) + positions[:used])
-        labels[begins[:-1]] = IGNORED
+        labels[begins[:-1]] = _IGNORED
         columns = {"input_ids": ids, "position_ids": positions, "labels": labels}
         return {name: torch.from_numpy(column) for name, column in columns.items()}
 
@@ -86,7 +89,7 @@ class Packed(Dataset[dict[str, Tensor]]):
 
 
 def _fields(document: Any, number: int) -> dict[str, _Array]:
-    """A document's ids and what it gives beside them, without its padding."""
+    """A document's token ids, with any labels and masks that it has, and without its padding."""
     given = document if isinstance(document, Mapping) else {"input_ids": document}
     ids = np.asarray(given.get("input_ids"))
     fields = {"input_ids": ids} | {name: np.asarray(given[name]) for name in _BESIDE_IDS if given.get(name) is not None}
@@ -119,7 +122,7 @@ def _pieces(fields: dict[str, _Array], length: int) -> Iterator[tuple[_Array, _A
         labels = fields["labels"][piece].astype(np.int64) if "labels" in fields else ids
         for name in _LOSS_MASKS:
             if name in fields:
-                labels = np.where(fields[name][piece], labels, IGNORED)
+                labels = np.where(fields[name][piece], labels, _IGNORED)
         yield ids, labels
 
 
@@ -152,3 +155,73 @@ def _best_fit(counts: Mapping[int, int], length: int) -> _Array:
                 by_room[left] = array("I")
             by_room[left].append(row)
     return np.asarray(groups).reshape(-1, 4)
+
+
+class _Integers:
+    """A growing array, in the narrowest type that holds all its values."""
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()  # It grows in place, where joining arrays would hold everything twice.
+        self._dtype: np.dtype[Any] = np.dtype("uint8")
+        self._lowest = self._highest = 0
+
+    @property
+    def values(self) -> _Array:
+        return np.frombuffer(self._bytes, self._dtype)
+
+    def extend(self, values: _Array) -> None:
+        self._lowest, self._highest = int(values.min(initial=self._lowest)), int(values.max(initial=self._highest))
+        dtype = next(kind.dtype for kind in _TYPES if kind.min <= self._lowest and self._highest <= kind.max)
+        if dtype != self._dtype:
+            widened = bytearray(len(self.values) * dtype.itemsize)
+            np.frombuffer(widened, dtype)[:] = self.values
+            self._bytes, self._dtype = widened, dtype
+        self._bytes += values.astype(dtype).tobytes()
+
+
+class _TokenStore:
+    """Holds tokens and their labels end to end, in little more memory than the tokens' narrowest type needs.
+
+    A label is nearly always either its token or ignored, so it takes one bit. The labels themselves are stored only
+    if one of them is something else.
+
+    Attributes:
+        size: How many tokens have been appended.
+    """
+
+    def __init__(self) -> None:
+        self.size = self._stored = 0
+        self._ids = _Integers()
+        self._labels: _Integers | None = None
+        self._is_trained = bytearray()
+        self._pending: list[tuple[_Array, _Array]] = []
+
+    def append(self, ids: _Array, labels: _Array) -> None:
+        """Both arrays must be int64, and the caller must not change them afterwards."""
+        self._pending.append((ids, labels))
+        self.size += len(ids)
+        if self.size - self._stored >= _MOST_PENDING_TOKENS or len(self._pending) >= _MOST_PENDING_PIECES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Make all that was appended ready to be read."""
+        if not self._pending:
+            return
+        ids, labels = map(np.concatenate, zip(*self._pending, strict=True))
+        is_trained = labels != _IGNORED
+        if self._labels is None and (is_trained & (labels != ids)).any():
+            self._labels = copy.deepcopy(self._ids)
+        if self._labels is not None:
+            self._labels.extend(np.where(is_trained, labels, 0))
+        self._ids.extend(ids)
+        if used := self._stored % 8:  # The last byte has room for more bits.
+            is_trained = np.concatenate([np.unpackbits(np.array(self._is_trained.pop(), np.uint8))[:used], is_trained])
+        self._is_trained += np.packbits(is_trained).tobytes()
+        self._stored, self._pending = self.size, []
+
+    def read(self, places: _Array) -> tuple[_Array, _Array]:
+        """The ids and the labels at these places, as int64."""
+        ids = self._ids.values[places].astype(np.int64)
+        labels = ids if self._labels is None else self._labels.values[places].astype(np.int64)
+        is_trained = np.frombuffer(self._is_trained, np.uint8)[places >> 3] & (128 >> (places & 7))
+        return ids, np.where(is_trained, labels, _IGNORED)

@@ -1,4 +1,4 @@
-"""From indices to a batch: sample by sample, or straight from in-memory tensors."""
+"""Reads the batch that some indices name, either sample by sample or straight from tensors in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,7 +79,7 @@ class TensorReader:
         index = torch.from_numpy(indices if self._rows is None else self._rows[indices])
         if self._device is not None:
             index = move(index, self._device)
-        # A copy even of consecutive rows, so that an algorithm that works in place cannot change the dataset.
+        # Even consecutive rows are copied, so that an algorithm that works in place cannot change the dataset.
         return [tensor.index_select(0, index) for tensor in self._tensors]
 
 

@@ -50,7 +50,7 @@ class BatchSpec:
 
 
 def targets_of(batch: Any, spec: BatchSpec) -> Any:
-    """None for a batch that has none."""
+    """The batch's targets as `spec` finds them, or None if it has none."""
     return find(batch, "targets") if spec.targets is None else spec.targets(batch)
 
 
@@ -59,12 +59,15 @@ def is_integer(value: Any) -> TypeGuard[Tensor]:
 
 
 def on_host(tensor: Tensor) -> np.ndarray[Any, Any] | None:
-    """A view of `tensor` if it lies in host memory, where looking costs nothing. It never copies or waits."""
+    """A NumPy view of `tensor` if it is in host memory, and otherwise None. It never copies or waits for a device."""
     return np.from_dlpack(tensor) if type(tensor) is Tensor and tensor.is_cpu else None
 
 
 def count_tokens(batch: Any) -> int | None:
-    """The tokens that `attention_mask` leaves, else the elements of `input_ids` or of integer inputs, else None."""
+    """The number of tokens that are not padding, or None if the batch has no tokens.
+
+    It counts by `attention_mask` if there is one, and otherwise the elements of `input_ids` or of integer inputs.
+    """
     inputs = find(batch, "inputs")
     if type(inputs) is Tensor and type(batch) in (tuple, list):
         return inputs.numel() if inputs.dtype in _INTEGERS else None
@@ -82,7 +85,7 @@ def count_tokens(batch: Any) -> int | None:
 
 
 def _tokens_under(mask: Tensor, ids: Tensor) -> int:
-    """The tokens that a mask of queries by keys lets attend to themselves. Padding is hidden as one or the other."""
+    """Count the tokens that a queries-by-keys mask lets attend to themselves, which padding never does."""
     length = ids.shape[-1] if ids.ndim == 2 else 0
     if not length or mask.shape[-2] not in (1, length) or mask.shape[-1] < length or len(mask) not in (1, len(ids)):
         return ids.numel()
@@ -90,12 +93,12 @@ def _tokens_under(mask: Tensor, ids: Tensor) -> int:
     own = pairs.diagonal(dim1=-2, dim2=-1).reshape(len(ids), -1, length)[:, 0].float().cpu()
     values = np.from_dlpack(own)
     is_additive = values.min(initial=0) < 0 or (mask.is_floating_point() and not values.any())
-    # Where none does, the mask hides every token from itself, and says nothing of padding.
+    # A mask that hides every token from itself says nothing about padding.
     return int(np.count_nonzero(values > -1e3 if is_additive else values)) or ids.numel()
 
 
 def count_targets(targets: Tensor, ignore_index: int, class_weights: Tensor | None = None) -> Count:
-    """How many integer `targets` are not ignored; with `class_weights`, the sum of their weights."""
+    """The number of integer `targets` that are not ignored or, with `class_weights`, the sum of their weights."""
     if class_weights is not None:
         class_weights = class_weights.detach().float()
         if not class_weights.is_cpu:  # They may change, and reading them would make the host wait.

@@ -40,13 +40,13 @@ class WeightedTargets:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """These targets with `function`, such as a choice of rows or a crop, applied to each set of indices."""
-        return replace(self, shares=tuple(Share(function(each.indices), each.weight) for each in self.shares))
+        return replace(self, shares=tuple(Share(function(share.indices), share.weight) for share in self.shares))
 
     def mixed(self, order: Tensor, weight: float) -> Self:
         """Each sample keeps `weight` of its own target, and takes the rest from that of the sample `order[i]`."""
-        own = [Share(each.indices, each.weight * weight) for each in self.shares]
-        others = [Share(each.indices[order], each.weight * (1 - weight)) for each in self.shares]
-        return replace(self, shares=tuple(each for each in (*own, *others) if each.weight))
+        own = [Share(share.indices, share.weight * weight) for share in self.shares]
+        others = [Share(share.indices[order], share.weight * (1 - weight)) for share in self.shares]
+        return replace(self, shares=tuple(share for share in (*own, *others) if share.weight))
 
     def smoothed(self, smoothing: float) -> Self:
         """These targets with a further `smoothing` of their weight spread over all classes."""
@@ -54,9 +54,9 @@ class WeightedTargets:
 
     def probabilities(self, classes: int, ignore_index: int = -100) -> Tensor:
         """The weight of each class, in a new dimension 1, as `cross_entropy` takes it. An ignored index adds none."""
-        indices = torch.stack([each.indices for each in self.shares], dim=1).long()
+        indices = torch.stack([share.indices for share in self.shares], dim=1).long()
         kept = indices != ignore_index
-        weights = torch.stack([kept[:, k] * each.weight for k, each in enumerate(self.shares)], dim=1).float()
+        weights = torch.stack([kept[:, k] * share.weight for k, share in enumerate(self.shares)], dim=1).float()
         dense = weights.new_zeros((len(indices), classes, *indices.shape[2:]))
         # One share at a time: on a GPU, several additions to one element would come in no fixed order.
         for index, weight in zip((indices * kept).split(1, dim=1), weights.split(1, dim=1), strict=True):

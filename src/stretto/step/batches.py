@@ -10,12 +10,10 @@ from torch import Tensor
 
 from stretto.core.trees import map_tensors
 from stretto.data import Feed
-from stretto.data.batch import describe, host_copy, move
-from stretto.data.duplicates import DuplicateWatch, fingerprint
+from stretto.data.batch import Upload, describe, host_copy, move
+from stretto.data.checks import DuplicateWatch, VocabularyWatch, fingerprint
 from stretto.data.samples import Collated
 from stretto.data.spec import Count
-from stretto.data.upload import Upload
-from stretto.data.vocabulary import VocabularyWatch
 from stretto.errors import DataError
 from stretto.events import Event
 from stretto.objective.objective import Objective

@@ -1,20 +1,19 @@
-"""Names a token id that is beyond the model's vocabulary, and where it came from, once the model has failed on it.
+"""Watches the training batches for two mistakes: duplicated data, and token ids that are outside the vocabulary."""
 
-Nothing is refused in advance, because a model may map its ids before it embeds them. On a GPU the failure is an
-assertion that surfaces some steps later, when the batch is gone and the device can't be read. So the extreme ids are
-noted on the host as batches are loaded: if any id was out of range, then one of these is.
-"""
-
+import hashlib
 import re
+import warnings
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset
 
+from stretto.core.trees import flatten
 from stretto.data.batch import find, is_strided
 from stretto.data.feed import Feed
 from stretto.data.indexed import IndexedFeed
@@ -22,6 +21,68 @@ from stretto.data.mixture import Mixture
 from stretto.data.spec import is_integer, on_host
 from stretto.data.token_files import TokenFiles, locate_token
 from stretto.errors import DataError, safe_message
+
+_STEPS_WATCHED = 4
+
+
+class DuplicateWatch:
+    """Warns if processes that should each have their own share of a stream are given the same batches.
+
+    It compares fingerprints of the first few batches, which the processes exchange with the step's counts. Two
+    different batches must match before it warns, because a job that makes its own data may load a constant batch.
+    """
+
+    def __init__(self, watching: bool, warns: bool) -> None:
+        self._left, self._warns = _STEPS_WATCHED * watching, warns
+        self._matched: dict[tuple[int, int], float] = {}
+
+    def mark(self, batch: Any) -> int:
+        """The batch's fingerprint, or 0 if the batch is not to be compared."""
+        if not self._left:
+            return 0
+        self._left -= 1
+        return fingerprint(batch)
+
+    def compare(self, fingerprints: Sequence[float], peers: int) -> None:
+        """Compare one fingerprint from each rank. Each group of `peers` ranks is meant to get the same batch."""
+        if not self._warns or not any(fingerprints):
+            return
+        first_with: dict[float, int] = {}
+        for rank, mark in list(enumerate(fingerprints))[::peers]:
+            other = first_with.setdefault(mark, rank)
+            if mark and other != rank and self._matched.setdefault((other, rank), mark) != mark:
+                self._warns = False
+                warnings.warn(
+                    f"Processes {other} and {rank} draw identical batches from train_dataloader, so the same samples "
+                    "are trained on more than once in a step. An iterable is not shared out: give each process its "
+                    "own shard, by its rank, or pass Loader(dataset, batch_size=...), which does that.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+                return
+
+
+def fingerprint(batch: Any) -> int:
+    """A hash of the batch that is small enough for a float to hold exactly, or 0 if the batch has no data."""
+    digest = hashlib.blake2b(digest_size=6)
+    has_data = [_absorb(digest, leaf) for leaf in flatten(batch)[0]]
+    return int.from_bytes(digest.digest()) if any(has_data) else 0
+
+
+def _absorb(digest: Any, leaf: Any) -> bool:
+    """Add `leaf` to the digest. Returns whether it is data, and not a counter or an object that can't be compared."""
+    if isinstance(leaf, str | bytes | int | float):
+        digest.update(repr(leaf).encode())
+        return isinstance(leaf, str | bytes)
+    if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+        digest.update(leaf.tobytes())
+        return leaf.size > 1
+    if type(leaf) is Tensor and is_strided(leaf) and not leaf.is_meta:
+        flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().flatten())
+        digest.update(flat.view(torch.uint8).numpy())
+        return len(flat) > 1
+    return False
+
 
 # After an assertion on the device, whichever CUDA library is called next reports an error of its own.
 _BAD_INDEX = re.compile(r"index out of range in self|out of bounds|device-side assert|(CUDA|HIP|cuDNN) error")
@@ -35,7 +96,12 @@ class _Sighting(NamedTuple):
 
 
 class VocabularyWatch:
-    """Keeps the highest and the lowest token id that a run has loaded. It never reads a tensor on a device."""
+    """Names a token id that is outside the model's vocabulary, and its origin, once the model has failed on it.
+
+    Nothing is refused in advance, because a model may map its ids before it embeds them. On a GPU the failure is an
+    assertion that surfaces some steps later, when the batch is gone and the device can't be read. So the highest and
+    the lowest id are noted on the host as batches are loaded. If any id was out of range, then one of those two is.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -44,7 +110,7 @@ class VocabularyWatch:
         self._lowest: _Sighting | None = None
 
     def see(self, batch: Any, feed: Feed) -> None:
-        """Take in the batch that `feed` has just given."""
+        """Note the token ids of the batch that `feed` has just given."""
         if not self._is_on or (inputs := _ids_on_host(find(batch, "inputs"))) is None:
             return
         lowest, highest = int(inputs.min()), int(inputs.max())
@@ -58,7 +124,7 @@ class VocabularyWatch:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Inside it, an error that a bad index may have caused gets a note, if an id was out of range."""
+        """If an id was out of range, add a note to any error inside this block that a bad index may have caused."""
         try:
             yield
         except (IndexError, RuntimeError) as error:
