@@ -14,7 +14,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from stretto.reporting.readout import Line, Progress, Readout, discarded_text, evaluation_text, redrawing, training_text
+from stretto.reporting.readout import Progress, discarded_text, evaluation_text, redrawing, training_text
 from stretto.time import Clock
 
 _SECONDS_BETWEEN_FRAMES = 0.25
@@ -29,14 +29,13 @@ class LiveBar(Progress):
     """
 
     def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+        super().__init__(clock)
         self._console = Console(file=sys.stderr, force_terminal=True, force_jupyter=False)
         self._pid = os.getpid()
         self._drawing = False
 
     def __enter__(self) -> Self:
-        self._readout = Readout(self._clock)
-        self._latest: dict[str, float | None] = {}
+        super().__enter__()
         # Rich's own thread cannot be joined, and its own redirection reads a flushed print as markup.
         live = Live(
             self._frame(), console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
@@ -62,9 +61,6 @@ class LiveBar(Progress):
         if self._drawing:
             text = f"\r\x1b[{_ROWS - 1}A\x1b[J{text}" + "\n" * (_ROWS - 1)
         os.write(self._console.file.fileno(), f"{text}\n".encode(self._console.encoding, "backslashreplace"))
-
-    def update(self, line: Line) -> None:
-        self._latest.update(line)
 
     def _frame(self, final: bool = False) -> Group:
         readout, latest = self._readout, self._latest.copy()  # The copy is atomic; iterating would race with update.

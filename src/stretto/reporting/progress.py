@@ -6,7 +6,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from html import escape
 from typing import Self
 
@@ -14,7 +14,6 @@ from stretto.errors import safe_message
 from stretto.reporting.readout import (
     Line,
     Progress,
-    Readout,
     discarded_text,
     evaluation_text,
     joined,
@@ -32,7 +31,7 @@ class Display:
 
     def __init__(self, enabled: bool, clock: Clock) -> None:
         self._enabled, self._clock = enabled, clock
-        self._progress = Progress()
+        self._progress = Progress(clock)
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -49,7 +48,7 @@ class Display:
 def open_progress(enabled: bool, clock: Clock) -> Progress:
     """The display that suits stderr as it is now."""
     if not enabled or sys.stderr is None:
-        return Progress()
+        return Progress(clock)
     if _in_notebook():
         return _NotebookBar(clock)
     if not sys.stderr.isatty() or os.environ.get("TERM", "").lower() in ("dumb", "unknown"):
@@ -68,12 +67,8 @@ def _in_notebook() -> bool:
 class _PlainLines(Progress):
     """For log files. Prints the first metrics line, each evaluation, the final state and a line every few seconds."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-
     def __enter__(self) -> Self:
-        self._readout = Readout(self._clock)
-        self._latest: dict[str, float | None] = {}
+        super().__enter__()
         self._next_line_at = -math.inf
         self._shown_batch = self._clock.timer.counts.batch
         return self
@@ -86,7 +81,7 @@ class _PlainLines(Progress):
         print(text, file=sys.stderr, flush=True)
 
     def update(self, line: Line) -> None:
-        self._latest.update(line)
+        super().update(line)
         evaluation = evaluation_text(line)
         if evaluation or time.monotonic() >= self._next_line_at:
             self._show(evaluation, final=self._readout.fraction() >= 1)
@@ -102,15 +97,10 @@ class _PlainLines(Progress):
 class _NotebookBar(Progress):
     """One output of the cell, replaced in place. As plain HTML it needs no widgets, and is saved with the page."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-
     def __enter__(self) -> Self:
-        self._readout = Readout(self._clock)
-        self._latest: dict[str, float | None] = {}
+        super().__enter__()
         self._id, self._shown = uuid.uuid4().hex, ""
         self._show(final=False)
-        self._stack = ExitStack()
         self._stack.enter_context(redrawing(lambda: self._show(final=False), _SECONDS_BETWEEN_FRAMES))
         return self
 
@@ -120,9 +110,6 @@ class _NotebookBar(Progress):
 
     def note(self, text: str) -> None:
         print(text, flush=True)  # Not on stderr, which a notebook paints red.
-
-    def update(self, line: Line) -> None:
-        self._latest.update(line)
 
     def _show(self, final: bool) -> None:
         from IPython.display import display

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, Self
 
 from stretto.terminal import printable
@@ -23,17 +23,24 @@ _WINDOW_SECONDS = 20.0
 class Progress:
     """A progress display, which is entered for the length of one fit. This base class shows nothing."""
 
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._latest: dict[str, float | None] = {}
+        self._stack = ExitStack()
+
     def __enter__(self) -> Self:
+        self._readout = Readout(self._clock)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        pass
+        self._stack.close()
 
     def note(self, text: str) -> None:
         """Show a line to the user, above the bar if there is one."""
 
     def update(self, line: Line) -> None:
         """Take a new metrics line."""
+        self._latest.update(line)
 
 
 @contextmanager
