@@ -42,7 +42,7 @@ def contents(folder):
 def content(path):
     """safetensors writes the keys of a file's metadata in a random order, so its header is compared as JSON."""
     data = path.read_bytes()
-    if path.suffix != ".safetensors":
+    if path.suffix != ".safetensors" or data[8:9] != b"{":  # A file of the user may only have that name.
         return data
     end = 8 + int.from_bytes(data[:8], "little")
     return json.loads(data[8:end]), data[end:]
