@@ -1,11 +1,16 @@
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from stretto import Callback, CheckpointError, ConfigError
+from stretto.checkpoint.lock import locked
+from stretto.reporting.liveness import is_locked
+from stretto.storage import Place
 from tests.checkpoint.runs import after_step, assert_resumes, live_run, make_run, wait_for_saves
 
 
@@ -33,6 +38,15 @@ def test_a_run_in_another_process_is_refused_until_it_is_killed(tmp_path):
         assert assert_resumes(tmp_path) in (2, 4)
 
 
+def test_a_run_starts_while_inspect_is_looking_at_the_lock(tmp_path, monkeypatch):
+    with open(tmp_path / ".lock", "w+") as looking:
+        fcntl.flock(looking, fcntl.LOCK_SH)
+        monkeypatch.setattr(time, "sleep", lambda seconds: looking.close())
+        with locked(Place.of(tmp_path, "run_dir")):
+            assert is_locked(Place.of(tmp_path, "run_dir"))
+    assert is_locked(Place.of(tmp_path, "run_dir")) is False
+
+
 def test_a_trainer_catches_up_with_one_that_ran_meanwhile(tmp_path):
     late = make_run(tmp_path, callbacks=[watch := after_step(1, lambda state: "started afresh")])
     make_run(tmp_path, 4).fit()
@@ -52,7 +66,7 @@ def test_a_run_dir_that_is_a_file_is_a_config_error(tmp_path):
 def test_the_lock_outlasts_a_backup_or_a_cleaning(tmp_path, meddle):
     def probe(state):
         wait_for_saves()
-        attempt = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        attempt = "import fcntl, sys; fcntl.flock(open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
         return subprocess.run([sys.executable, "-Sc", attempt, tmp_path / ".lock"], capture_output=True).stderr
 
     class Meddle(Callback):

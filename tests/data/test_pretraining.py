@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from stretto import BatchSpec, CheckpointError, ConfigError, DataError, Event, Loader
+from stretto.checkpoint.migrate import migrate_position
 from stretto.data import Mixture, Packed, TokenFiles, open_feed, order
 from stretto.data.checks import DuplicateWatch
 from stretto.data.shuffle import Shuffle
@@ -234,7 +235,7 @@ def test_stored_runs_keep_their_order_at_any_length(monkeypatch):
     monkeypatch.setattr(order, "_MOST_TABLED", 10)
     assert not torch.equal(feed(epoch=1).draw(), released)
     format_1 = {"kind": "indexed", "length": 100, "epoch": 0, "samples": 0, "batches": 0, "exhausted": False}
-    assert torch.equal(feed(feed(format_1).state_dict(), epoch=1).draw(), released)
+    assert torch.equal(feed(feed(migrate_position(format_1)).state_dict(), epoch=1).draw(), released)
     assert Shuffle(10**9, 0, tabled=0)[:3].tolist() == [992280097, 718019318, 557054418]
 
 

@@ -21,7 +21,7 @@ def with_tanh():
     [
         ({}, {"loss": F.multi_margin_loss}, "loss: was cross_entropy, is now multi_margin_loss"),
         ({"loss": nn.CrossEntropyLoss()}, {"loss": nn.CrossEntropyLoss(label_smoothing=0.1)}, "label_smoothing: was 0"),
-        ({"loss": lambda o, t: F.cross_entropy(o, t)}, {"loss": lambda o, t: F.nll_loss(o, t)}, "now a .*nll_loss"),
+        ({}, {"loss": lambda o, t: F.nll_loss(o, t)}, "loss: was cross_entropy, is now <lambda>"),
         ({"train_dataloader": Loader(DATA, 8, True)}, {"train_dataloader": Loader(DATA, 8)}, "shuffle: was True"),
         ({"train_dataloader": DataLoader(DATA, 8)}, {"train_dataloader": DataLoader(DATA, 8, True)}, "shuffle: was F"),
         ({}, {"model": with_tanh()}, "model.1.class: was ReLU, is now Tanh"),

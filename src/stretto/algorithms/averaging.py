@@ -91,7 +91,7 @@ class WeightAveraging(_Average):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._begin()
         self._average = {name: tensor.clone() for name, tensor in state["average"].items()}
-        self._ranges, self._count = list(state["ranges"]), state.get("count")
+        self._ranges, self._count = list(state["ranges"]), state["count"]
         if self._updates is not None:
             self._updates.made = state.get("updated")
 

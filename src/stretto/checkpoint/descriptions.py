@@ -1,14 +1,12 @@
 """What a run records of its libraries' models, so that their folders can be written without the script."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
-from stretto.checkpoint.reader import Checkpoint
 from stretto.integrations import exporter_for
-from stretto.integrations.adapter import Description, ModelAdapter
+from stretto.integrations.adapter import ModelAdapter
 from stretto.torch_private.modules import plain_name, uncompiled
 
 
@@ -32,20 +30,6 @@ def describe_pretrained(model: nn.Module, trained: Collection[str]) -> dict[str,
             # A run must not lose its checkpoints over a config that isn't the usual kind, or that JSON can't hold.
             found[name] = json.dumps(ModelAdapter().describe(module))
     return found
-
-
-def description_in(checkpoint: Checkpoint, module: str, weights: Mapping[str, Any]) -> Description | None:
-    """That of the module that `weights` belong to, or None if it is a plain PyTorch module."""
-    described = checkpoint.pretrained.get(module)
-    if described is None or "library" in described:
-        return described and {"trained": (), **described}
-    # The first checkpoints of format 2 name no library, and have the frozen parameters in place of the trained ones.
-    base = {"library": "transformers", "configs": described.get("configs", {}), "trained": ()}
-    if "adapters" not in described:
-        return base
-    frozen = {id(weights.get(name)) for name in within(module, checkpoint.frozen_names)}  # Tied ones are one object.
-    trained = [name for name, tensor in weights.items() if id(tensor) not in frozen]
-    return {**described, "library": "peft", "base": base, "trained": trained}
 
 
 def within(module: str, names: Collection[str]) -> list[str]:

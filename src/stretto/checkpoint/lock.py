@@ -2,24 +2,24 @@
 
 import errno
 import os
-import struct
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from stretto.errors import CheckpointError
 from stretto.storage import Place
 
-_F_OFD_SETLK = 37  # A Python that was built against an old glibc has no name for it.
+if sys.platform != "win32":
+    import fcntl
+
+_ATTEMPTS, _SECONDS_BETWEEN_ATTEMPTS = 25, 0.02
 _descriptors: set[int] = set()
 
 
 class FolderLock:
-    """A lock that belongs to an open file.
-
-    A POSIX lock belongs to the process, which loses it on closing any descriptor of the file, as a backup does.
-    """
+    """An `flock` on the folder's `.lock` file. The system releases it if the process is killed."""
 
     def __init__(self, folder: Place) -> None:
         self._folder, self._path = folder, (folder / ".lock").path
@@ -60,16 +60,20 @@ class FolderLock:
                 return None  # The run can be read, and an attempt to write will say what is wrong.
             raise
         _descriptors.add(descriptor)
-        try:
-            _set_lock(descriptor, True)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other error is a file system without locks.
-                _release(descriptor)
-                raise CheckpointError(
-                    f"run_dir '{self._folder}' is in use by another live run. Wait for it to end, or choose another "
-                    "run_dir. To use its weights meanwhile, pass Checkpoints(weights_from=...)."
-                ) from None
-        return descriptor
+        for _ in range(_ATTEMPTS):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:  # `stretto inspect` holds the lock for a moment, to see whether it is free.
+                time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+                continue
+            except OSError:  # The file system has no locks.
+                pass
+            return descriptor
+        _release(descriptor)
+        raise CheckpointError(
+            f"run_dir '{self._folder}' is in use by another live run. Wait for it to end, or choose another run_dir. "
+            "To use its weights meanwhile, pass Checkpoints(weights_from=...)."
+        )
 
 
 class MovedError(CheckpointError):
@@ -80,20 +84,10 @@ def locked(folder: Place) -> AbstractContextManager[None]:
     return FolderLock(folder).held()
 
 
-def _set_lock(descriptor: int, on: bool) -> None:
-    import fcntl
-
-    if sys.platform == "linux":  # There flock wouldn't exclude the POSIX lock of a run on an earlier release.
-        whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK if on else fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
-        fcntl.fcntl(descriptor, _F_OFD_SETLK, whole_file)
-    else:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
-
-
 def _release(descriptor: int | None) -> None:
     if descriptor is not None and descriptor in _descriptors:
         with suppress(OSError):
-            _set_lock(descriptor, False)  # Closing isn't enough while a process that was just forked has a copy.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing isn't enough while a new fork still has a copy.
         _descriptors.remove(descriptor)
         os.close(descriptor)
 

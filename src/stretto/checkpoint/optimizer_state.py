@@ -99,7 +99,7 @@ def restore_optimizer(
     # load_state_dict casts every tensor to its parameter's type and garbles strings, so put the exact values back.
     for parameter, state in states.items():
         layout = None if _is_in_order(parameter) else parameter.stride()
-        as_saved = "strides" in saved and saved["strides"].get(names[parameter]) == layout
+        as_saved = saved["strides"].get(names[parameter]) == layout
         loaded = optimizer.state.get(parameter)
         if isinstance(state, dict) and isinstance(loaded, dict):
             for key in [key for key in state if key in loaded or is_wrapper(state[key])]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto.checkpoint.migrate import migrate_shard
 from stretto.errors import CheckpointError
 from stretto.parallel import shards
 from stretto.parallel.shards import Box
@@ -38,7 +39,7 @@ class StoredTensors:
             places = json.loads((file.metadata() or {}).get("shards", "{}"))
             for key in file.keys():  # noqa: SIM118 (the file is no dict)
                 own = file.get_slice(key).get_shape()
-                place = places.get(key, {"shape": own})
+                place = migrate_shard(places.get(key, {"shape": own}), own)
                 self.shapes[key], self._files[key] = tuple(place["shape"]), file
                 self._pieces.setdefault(key, []).extend((box, file) for box in _boxes(place, own))
 
@@ -87,8 +88,7 @@ class StoredTensors:
 def _boxes(place: Mapping[str, Any], own: Sequence[int]) -> list[Box]:
     if "boxes" in place:
         return [Box(**box) for box in place["boxes"]]
-    origin = [0] * len(own)
-    return [Box([place["first_row"], *origin[1:]] if "first_row" in place else origin, own, origin)]  # As in format 1.
+    return [Box([0] * len(own), own, [0] * len(own))]
 
 
 def _cover_once(parts: Sequence[Box], box: Box) -> bool:

@@ -14,6 +14,7 @@ from stretto.checkpoint import codec
 from stretto.checkpoint.downloads import LocalFiles, fetched_together
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.manifest import MANIFEST, DamagedError, Manifest, folder_of, is_frozen
+from stretto.checkpoint.migrate import migrate, migrate_process
 from stretto.checkpoint.pieces import StoredTensors
 from stretto.checkpoint.staging import OWN_PART, json_name
 from stretto.checkpoint.store import CheckpointStore
@@ -73,7 +74,7 @@ class Checkpoint:
     def __init__(self, place: Place, manifest: Manifest, file: Callable[[str], Any]) -> None:
         self.place, self.manifest, self._file = place, manifest, file
         with self._parsing():
-            self._trees: dict[str, Any] = dict(json.loads(file(json_name())))
+            self._trees = migrate(dict(json.loads(file(json_name()))))
 
     @property
     def evaluation_part(self) -> str:
@@ -84,14 +85,7 @@ class Checkpoint:
     def pretrained(self) -> dict[str, Any]:
         """By module name, what `descriptions.py` recorded of the libraries' models in the run."""
         with self._parsing():
-            whole = {"": {"configs": dict(self._trees["configs"])}} if "configs" in self._trees else {}
-            return whole | {name: dict(json.loads(text)) for name, text in self._trees.get("pretrained", {}).items()}
-
-    @property
-    def frozen_names(self) -> list[str]:
-        """The parameters that did not require gradients."""
-        with self._parsing():
-            return list(self._trees["training"]["frozen"])
+            return {name: {"trained": (), **json.loads(text)} for name, text in self._trees["pretrained"].items()}
 
     @property
     def best_policy(self) -> tuple[str | None, str]:
@@ -137,7 +131,7 @@ class Checkpoint:
         """What the process of this rank saved of its own."""
         names = [name for name in self.manifest.files if name == f"{OWN_PART}-{rank:05d}.safetensors"]
         with self._parsing():
-            return self._decode(json.loads(self._file(json_name(rank))), names, {})
+            return self._decode(migrate_process(json.loads(self._file(json_name(rank)))), names, {})
 
     def _decode(
         self, tree: Any, names: list[str], parameters: Mapping[str, Tensor], into: Iterable[Tensor] = ()

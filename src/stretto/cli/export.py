@@ -71,7 +71,6 @@ def _best_name(folder: RunFolder) -> str:
 
 
 def _export(source: Place, run_dir: Place, target: Place, module: str, merge: bool) -> None:
-    from stretto.checkpoint.descriptions import description_in
     from stretto.checkpoint.export import export_described, exportable_weights
     from stretto.checkpoint.reader import open_checkpoint
     from stretto.integrations.merging import no_adapter
@@ -82,7 +81,7 @@ def _export(source: Place, run_dir: Place, target: Place, module: str, merge: bo
     adapted = [name for name, described in checkpoint.pretrained.items() if "adapters" in described]
     if merge and module not in adapted:
         raise no_adapter(adapted[0] if adapted else None)
-    description = description_in(checkpoint, module, weights)
+    description = checkpoint.pretrained.get(module)
     export_described(target, weights, description, run_dir, module, merge)
 
 

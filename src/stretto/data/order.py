@@ -74,7 +74,7 @@ class DatasetOrder(Order):
         return {"tabled": self._tabled}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._tabled = state.get("tabled")  # A run that began in format 1 has a table of any length.
+        self._tabled = state["tabled"]
 
     def batch_at(self, position: int, size: int) -> Indices:
         return self._indices[position : position + size]

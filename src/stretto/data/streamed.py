@@ -148,7 +148,7 @@ class StreamedFeed(Feed):
                 self._check_saved(what, state["layout"].get(what), now)
         self._epoch, self._drawn, self.exhausted = state["epoch"], state["batches"], state["exhausted"]
         self._kept, self._source_lags = kept, True
-        self._at_end = None if self._stateful is None else deepcopy(state.get("source_at_end"))
+        self._at_end = None if self._stateful is None else deepcopy(state["source_at_end"])
 
     def mark_source(self) -> Callable[[], None]:
         if self._stateful is None or self._kept is not None:

@@ -18,11 +18,9 @@ from stretto.errors import CheckpointError, ConfigError, NonFiniteError
 from stretto.loop.fit import fit
 from stretto.loop.session import require_training_arguments
 from stretto.parallel import on_device
-from stretto.run.beginning import forget_updates
 from stretto.run.build import silent_twin
-from stretto.run.put_back import put_back
-from stretto.run.restore import restore
 from stretto.run.run import Run
+from stretto.run.saving import forget_updates, put_back, restore
 from stretto.state import Callback, Logger, State
 from stretto.storage import Place
 

@@ -1,7 +1,6 @@
 """Tells a live run from one that was killed: by its folder's lock, or where there is none, by a heartbeat."""
 
 import errno
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -35,15 +34,16 @@ class Heartbeat:
 
 
 def is_locked(run_dir: Place) -> bool | None:
-    """None where locks can't tell. Taking the lock to see could fail a run that starts."""
+    """Whether a run holds the folder's lock, or None where there are no locks."""
     if run_dir.remote is not None or sys.platform == "win32":
         return None
+    import fcntl
+
     try:
         with open((run_dir / ".lock").path, "rb") as file:
-            try:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-            except OSError as error:
-                return True if error.errno in (errno.EACCES, errno.EAGAIN) else None
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # A run that starts just now waits until it is closed.
+    except BlockingIOError:
+        return True
     except OSError as error:
         return False if error.errno == errno.ENOENT else None
     return False

@@ -193,10 +193,8 @@ class TrainingLog:
         for name in _SAVED:
             setattr(self, f"_{name}", copy.deepcopy(state[name]))
         self._sums, self._logger.means = MeanSums(self._sums), []
-        if isinstance(self._in_a_row, int):  # Format 1 has no phases.
-            self._in_a_row = {"": self._in_a_row}
-        self._reasons = copy.deepcopy(state.get("reasons", {}))
-        self._media, self._logger._media = copy.deepcopy(state.get("media", [])), []
+        self._reasons = copy.deepcopy(state["reasons"])
+        self._media, self._logger._media = copy.deepcopy(state["media"]), []
         self._media_files.discard_unwritten()
 
     def settle(self) -> None:

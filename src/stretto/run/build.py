@@ -28,7 +28,6 @@ from stretto.reporting.log import TrainingLog
 from stretto.reporting.media import MediaFiles
 from stretto.reporting.progress import Display
 from stretto.run import agreement, phases
-from stretto.run.as_built import note_as_built
 from stretto.run.build_step import StepParts, build_step
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.description import describe_arguments, describe_optimizers
@@ -37,6 +36,7 @@ from stretto.run.feeds import check_times, open_eval_feeds, open_train_feed
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.meta_model import MetaModel
 from stretto.run.optimizers import check_coverage, move_state, rebind
+from stretto.run.parts import make_parts
 from stretto.run.run import Run
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
@@ -127,9 +127,8 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     progress = Display(settings.progress and channel.rank == 0, saved.clock)
     parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)
     step = build_step(parts, objectives, groups, source, rates, log, progress.note)
-    return Run(
+    run = Run(
         settings=settings,
-        as_built=note_as_built(experiment, saved, settings.device, trouble.is_on),
         meta=meta,
         saved=saved,
         current=current,
@@ -148,6 +147,8 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
         progress=progress,
         stall=StallWatch(settings.stall, saved.clock, parallel),
     )
+    run.parts = make_parts(run, experiment)
+    return run
 
 
 def silent_twin(run: Run, callback: Callback) -> Run:

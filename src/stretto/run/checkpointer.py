@@ -23,11 +23,9 @@ from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to, step_
 from stretto.checkpoint.writer import Writer
 from stretto.errors import CheckpointError, NonFiniteError, StrettoError, warn
 from stretto.reporting.history import FACTS, recorded_facts
-from stretto.run.beginning import Beginning
-from stretto.run.capture import check_storable, share_frozen, stage
 from stretto.run.description import GUARDED, guarded_changes
-from stretto.run.restore import restore
 from stretto.run.run import Run
+from stretto.run.saving import check_storable, mark, restore, share_frozen, stage
 from stretto.run.trouble import NON_FINITE
 from stretto.run.warm_start import warm_start
 from stretto.storage import Place
@@ -59,7 +57,7 @@ class Checkpointer:
         self.keep_every = None if policy.keep_every is None else parse_time(policy.keep_every, "Checkpoints.keep_every")
         self.resumed_from: Place | None = None
         self._records = RollbackRecords(folder)
-        self._beginning = None if policy.rollback is None else Beginning(run)
+        self._back_to_start = None if policy.rollback is None else mark(run)
         self.rollbacks: list[dict[str, Any]] = []
         self.is_rolling_back = False
         if run.saved.feed is not None:
@@ -96,8 +94,8 @@ class Checkpointer:
                 self.is_rolling_back |= len(self._in_store(self._records.read)) > len(self.rollbacks)
             # Another Trainer may have moved the run on since.
             if names and (self.is_rolling_back or names[-1] != self._writer.newest):
-                if self._beginning is not None:
-                    self._beginning.return_to()
+                if self._back_to_start is not None:
+                    self._back_to_start()
                 self._restore_newest()
                 self._run.step.gate.refresh()
             if self.is_rolling_back:

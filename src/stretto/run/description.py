@@ -95,7 +95,7 @@ def differences(first: Any, second: Any, path: Path = ()) -> Iterator[tuple[Path
         for index, (one, other) in enumerate(zip_longest(first, second, fillvalue=ABSENT)):
             yield from differences(one, other, (*path, index))
     elif isinstance(second, dict) and second.get("class", ABSENT) == first != ABSENT:
-        return  # Format 1 knew a schedule among the arguments only by its class.
+        return  # An object that was recorded only by the name of its class matches any object of that class.
     elif REDACTED in (first, second) and all(side in (REDACTED, ABSENT, None, "") for side in (first, second)):
         return  # A secret that is given only on one side is no more a change than one that was replaced.
     elif first != second:
@@ -109,8 +109,7 @@ def spelt(path: Path) -> str:
 def guarded_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, list[str]]:
     """For each guarded setting that has changed since a run was saved, a line for each change."""
     found: dict[str, list[str]] = {}
-    stored = redact({"phases": [], **stored})  # Format 1 has no phases, and earlier releases recorded secrets.
-    present = redact(dict(present))
+    stored, present = redact(dict(stored)), redact(dict(present))  # A changed secret is not a changed setting.
     for key in GUARDED:
         for path, before, now in differences(stored.get(key, present[key]), present[key], (key,)):
             # An option that only one side knows came with a new release of torch or of the algorithm.

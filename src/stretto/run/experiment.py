@@ -58,9 +58,6 @@ def _loss(loss: Any) -> Any:
     if isinstance(loss, nn.Module):
         weights = {name: plain(each) for name, each in own_buffers(loss).items() if name in ("weight", "pos_weight")}
         return _layers(loss) | weights
-    if getattr(loss, "__name__", None) == "<lambda>":  # With no name to go by, what it mentions has to do.
-        numbers = [repr(redact(constant)) for constant in loss.__code__.co_consts if isinstance(constant, _SCALARS)]
-        return f"a lambda of {', '.join([*loss.__code__.co_names, *numbers])}"
     return plain(loss)
 
 

@@ -14,10 +14,10 @@ from stretto.models import whole_weights
 from stretto.modules import submodule
 from stretto.parallel import Channel
 from stretto.run.best_weights import open_best
-from stretto.run.capture import trained_names
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.eval_mode import evaluation_mode
 from stretto.run.run import Run
+from stretto.run.saving import trained_names
 from stretto.storage import Place, is_read_only
 from stretto.torch_private.modules import plain_name
 

@@ -17,12 +17,12 @@ Position = Mapping[str, Any]
 
 def saved_peers(stored: Mapping[str, Any]) -> int:
     """How many processes read each share of the data when the checkpoint was saved."""
-    return int((stored["settings"].get("mesh") or {}).get("tensor", 1))
+    return int((stored["settings"]["mesh"] or {}).get("tensor", 1))
 
 
 def saved_in_mid_epoch(stored: Mapping[str, Any]) -> bool:
     """Whether the data was in mid-epoch. A rollback can leave it there at the end of the clock's epoch."""
-    return bool(stored["in_epoch"] or stored.get("data_lead", {}).get("carried"))
+    return bool(stored["in_epoch"] or stored["data_lead"]["carried"])
 
 
 def find_position(run: Run, checkpoint: Checkpoint, stored: Mapping[str, Any]) -> Position | None:

@@ -1,7 +1,9 @@
-"""`Run`: the parts that `build` makes, for the loop and the checkpointer to work with."""
+"""`Run`, which holds everything that `build` makes, and `Stateful`, the base of the parts that a checkpoint saves."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from stretto.objective.objective import Objective
 from stretto.parallel import Strategy
@@ -9,7 +11,6 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.reporting.files import RunFiles
 from stretto.reporting.log import TrainingLog
 from stretto.reporting.progress import Display
-from stretto.run.as_built import AsBuilt
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.meta_model import MetaModel
 from stretto.run.settings import Settings
@@ -18,7 +19,10 @@ from stretto.run.trouble import TroubleWatch
 from stretto.state import Current, Logger, RunState, State, Surroundings
 from stretto.state.snapshots import Snapshots
 from stretto.step.step import Step
+from stretto.storage import Place
 from stretto.time import Interval
+
+StateDict = Mapping[str, Any]
 
 
 class Intervals(NamedTuple):
@@ -64,11 +68,11 @@ class Run:
         state: The public face of `saved`, `current` and `around`.
         objective: Calls the model on a batch's inputs, for metrics and prediction. With a `loss`, it is the step's too.
         files: None without a `run_dir`, and on every process but the first.
+        parts: What a checkpoint saves besides the model's weights, by name.
         inherited_tokenizer: The files of the tokenizer of the run at `start_from`, if the script gives none.
     """
 
     settings: Settings
-    as_built: AsBuilt
     meta: MetaModel
     saved: RunState
     current: Current
@@ -86,6 +90,7 @@ class Run:
     files: RunFiles | None
     progress: Display
     stall: StallWatch
+    parts: Mapping[str, "Stateful"] = field(default_factory=dict)
     intervals: Intervals | None = None
     pending: PendingWork | None = None
     inherited_tokenizer: dict[str, bytes] | None = None
@@ -99,3 +104,55 @@ class Run:
     def finished(self) -> bool:
         """Whether the last step has been taken, and also evaluated, logged and saved."""
         return self.saved.clock.finished and self.pending is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume:
+    """What the parts need to know about the checkpoint that they are loaded from.
+
+    Attributes:
+        source: Where it is, for messages.
+        changes: The names of the settings that the script has changed since the save.
+        reset: What `Checkpoints(reset=...)` asks to begin afresh.
+        position: This process's place in the data, or None if it is to begin a new epoch.
+        process_state: The entries of every `process_state_dict`, or None if the processes are not the same as then.
+    """
+
+    source: Place
+    changes: Collection[str]
+    reset: Collection[str]
+    position: StateDict | None
+    process_state: StateDict | None
+
+
+class Stateful(ABC):
+    """One part of what a checkpoint saves. The entries of all the parts are stored together in one dict.
+
+    Attributes:
+        only_for_training: Whether a Trainer that has no optimizers or no training data leaves this part unloaded.
+    """
+
+    only_for_training = True
+
+    def state_dict(self, run: Run) -> StateDict:
+        """The part's entries that are the same on every process."""
+        return {}
+
+    def process_state_dict(self, run: Run) -> StateDict:
+        """The part's entries that each process saves for itself."""
+        return {}
+
+    @abstractmethod
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        """Load the part from `state`, which has the entries of all the parts."""
+
+    def mark(self, run: Run) -> Callable[[], None]:
+        """Note the present values that loading would not overwrite, and return a function that puts them back.
+
+        Loading expects a run as the script built it, and some parts save only what has changed since. A run that goes
+        back in time calls the function first, or it would keep what came later.
+        """
+        return lambda: None
+
+    def forget(self, run: Run) -> None:  # noqa: B027 (most parts have nothing to drop)
+        """Drop whatever training has added to the part and loading would leave in place."""

@@ -9,8 +9,8 @@ from stretto.checkpoint.store import CheckpointStore
 from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import CheckpointError
 from stretto.modules import plain_weights
-from stretto.run.restore import restore
 from stretto.run.run import Run
+from stretto.run.saving import restore
 from stretto.storage import Place
 
 

@@ -90,7 +90,7 @@ class _Adapted:
     def load_state_dict(self, entry: Mapping[str, Any]) -> None:
         if live := torch_schedulers.state_of(self.scheduler):
             self.scheduler.load_state_dict(torch_schedulers.from_plain(entry["state"], live))
-        self.metric, self.count, self.cuts = entry["metric"], entry.get("count", 0), entry.get("cuts", [])
+        self.metric, self.count, self.cuts = entry["metric"], entry["count"], entry["cuts"]
 
 
 class _Track:
@@ -246,10 +246,10 @@ class LearningRates:
         entries = [entry for entry in state["schedulers"] if "num_bad_epochs" in entry["state"]]
         for each, entry in zip(plateaus, entries, strict=False):
             track = next(track for track in self._tracks if each in track.adapted)
-            each.metric, each.cuts = entry["metric"], entry.get("cuts", [])
+            each.metric, each.cuts = entry["metric"], entry["cuts"]
             if entry["state"]["mode"] == each.scheduler.mode:
                 vars(each.scheduler).update({key: entry["state"][key] for key in torch_schedulers.PLATEAU_PROGRESS})
-            if len(track.adapted) == len(state["schedulers"]) == 1:  # Exact, and all that format 1 can tell.
+            if len(track.adapted) == len(state["schedulers"]) == 1:  # With one scheduler, the saved rates are exact.
                 rates = torch_schedulers.from_plain(state["rates"][0], track.rates)
             else:
                 rates = [rate * cut for rate, cut in zip(track.rates, each.cuts, strict=False)]

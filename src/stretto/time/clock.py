@@ -216,7 +216,7 @@ class Clock:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._marks = {(unit, value): dict(mark) for unit, value, mark in state["marks"]}
         self._previous = state["previous"] and dict(state["previous"])
-        self._watching, self.extra_steps = bool(self._starts), state.get("extra_steps", 0)
+        self._watching, self.extra_steps = bool(self._starts), state["extra_steps"]
 
     def _done(self, unit: TimeUnit) -> tuple[float, int]:
         """The position in `unit`, as a numerator and a denominator."""

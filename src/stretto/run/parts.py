@@ -1,0 +1,292 @@
+"""The parts of a run that a checkpoint saves. Each class has its saving and its loading side by side.
+
+To save one more value, add it to both methods of one part. If older checkpoints lack it, give it a default in
+`checkpoint/migrate.py`.
+"""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any
+
+from stretto.checkpoint.weights import check_weights, load_weights
+from stretto.errors import raised_by
+from stretto.events import AFTER_INIT, Event
+from stretto.modules import plain_weights
+from stretto.run.description import writable_settings
+from stretto.run.experiment import warn_of_changes
+from stretto.run.optimizer_parts import LooseTensors, Optimizers, Schedulers, is_rescheduled, tensor_names
+from stretto.run.positions import saved_in_mid_epoch
+from stretto.run.run import PendingWork, Resume, Run, StateDict, Stateful
+from stretto.step.batches import Lead
+from stretto.torch_private.modules import plain_name
+
+
+def make_parts(run: Run, experiment: Mapping[str, Any]) -> dict[str, Stateful]:
+    """The parts of a run that has just been built, in the order in which they are saved and loaded."""
+    optimizers = Optimizers(run)
+    return {
+        "other_modules": OtherModules(),
+        "progress": Progress(),
+        "plugins": Plugins(run),
+        "writable_settings": WritableSettings(),
+        "trainable": Trainable(),
+        "data": DataPosition(),
+        "optimizers": optimizers,
+        "loose_tensors": LooseTensors(),
+        "schedulers": Schedulers(run, optimizers),
+        "scaler": Scaler(),
+        "randomness": Randomness(),
+        "log": Log(),
+        "postponed": PostponedWork(),
+        "compiled_shapes": CompiledShapes(),
+        "script": Script(experiment),
+    }
+
+
+class OtherModules(Stateful):
+    """The weights of the modules beside the model, such as the loss and the companions."""
+
+    only_for_training = False
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {"other_modules": {name: plain_weights(module) for name, module in run.saved.models.items() if name}}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        models = run.saved.models
+        for name, weights in state["other_modules"].items():
+            if name in models:
+                load_weights(models[name], check_weights(models[name], weights, resume.source))
+
+
+class Progress(Stateful):
+    """How far the run has come: its counters, its latest evaluation and the length of `metrics.jsonl`."""
+
+    only_for_training = False
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {
+            "timer": run.saved.clock.timer.state_dict(),
+            "eval_metrics": run.saved.eval_metrics,
+            "metrics_bytes": 0 if run.files is None else run.files.length,
+        }
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        run.saved.clock.timer.load_state_dict(state["timer"])
+        run.saved.eval_metrics = state["eval_metrics"]
+        if run.files is not None:
+            run.files.length = state["metrics_bytes"]
+
+
+class Plugins(Stateful):
+    """The state of each algorithm and callback. A plug-in that the checkpoint lacks is as the script built it."""
+
+    only_for_training = False
+
+    def __init__(self, run: Run) -> None:
+        # A rollback may go back to a checkpoint from before a plug-in was added.
+        self._as_built = deepcopy(self.state_dict(run)) if run.trouble.is_on else None
+
+    def state_dict(self, run: Run) -> StateDict:
+        state: dict[str, dict[str, Any]] = {"algorithms": {}, "callbacks": {}}
+        for kind, plugins in (("algorithms", run.saved.algorithms), ("callbacks", run.saved.callbacks)):
+            for name, plugin in sorted(plugins.items()):
+                with raised_by(plugin.name, "state_dict"):
+                    state[kind][name] = plugin.state_dict()
+        return state
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        classes = {name: described["class"] for name, described in state["settings"]["algorithms"].items()}
+        for kind, plugins in (("algorithms", run.saved.algorithms), ("callbacks", run.saved.callbacks)):
+            for name, plugin in plugins.items():
+                with raised_by(name, "load_state_dict"):
+                    if name in state[kind] and (kind == "callbacks" or classes[name] == type(plugin).__name__):
+                        plugin.load_state_dict(state[kind][name])
+                    elif self._as_built is not None:
+                        plugin.load_state_dict(deepcopy(self._as_built[kind][name]))
+
+
+class WritableSettings(Stateful):
+    """The settings that the run itself may change, such as the batch size.
+
+    A setting keeps the value that the run gave it, unless the script's own value has changed.
+    """
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {"current_settings": writable_settings(run.saved, run.around.eval_feeds)}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        after_init = writable_settings(run.saved, run.around.eval_feeds)
+        for key, value in state["current_settings"].items():
+            given = state["settings"][key]
+            # It may have come back to the script's value, from which INIT has now moved it again.
+            moved = value != given or (value != after_init[key] and "algorithms" not in resume.changes)
+            if moved and self._may_change(run, key) and given == run.around.description[key]:
+                setattr(run.state, key, value)
+
+    def mark(self, run: Run) -> Callable[[], None]:
+        marked = writable_settings(run.saved, run.around.eval_feeds)
+
+        def go_back() -> None:
+            for key, value in writable_settings(run.saved, run.around.eval_feeds).items():
+                if value != marked[key] and self._may_change(run, key):
+                    setattr(run.state, key, marked[key])
+
+        return go_back
+
+    @staticmethod
+    def _may_change(run: Run, key: str) -> bool:
+        return bool(run.plugins.plan.writers(Event, key)) or run.around.description[key] == "auto"
+
+
+class Trainable(Stateful):
+    """Which parameters are frozen and which modules are in eval mode. It is loaded only if an algorithm sets them."""
+
+    def state_dict(self, run: Run) -> StateDict:
+        modules = run.saved.models.main.named_modules()
+        return {
+            "frozen": [name for parameter, name in tensor_names(run).items() if not parameter.requires_grad],
+            "in_eval_mode": [plain_name(name) for name, module in modules if not module.training],
+        }
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        if run.plugins.plan.writers(AFTER_INIT, "trainable"):
+            frozen, in_eval_mode = set(state["frozen"]), set(state["in_eval_mode"])
+            for parameter, name in tensor_names(run).items():
+                parameter.requires_grad_(name not in frozen)
+            for name, module in run.saved.models.main.named_modules():
+                module.training = plain_name(name) not in in_eval_mode
+
+
+class DataPosition(Stateful):
+    """The place in the training data, and the clock's place in its epoch and its iteration."""
+
+    def state_dict(self, run: Run) -> StateDict:
+        saved, source = run.saved, run.step.source
+        return {
+            "data": source.feed.state_dict() if source.feed.shared else None,
+            "data_lead": asdict(source.lead),
+            "clock": saved.clock.state_dict(),
+            "in_epoch": saved.in_epoch,
+            "in_iteration": saved.in_iteration,
+            "phase_periods": saved.phase_periods,
+        }
+
+    def process_state_dict(self, run: Run) -> StateDict:
+        feed = run.step.source.feed
+        return {"data": None if feed.shared else feed.state_dict()}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        saved, source, counts = run.saved, run.step.source, run.saved.clock.timer.counts
+        if resume.position is not None:
+            source.feed.load_state_dict(resume.position)
+        saved.in_epoch, saved.in_iteration = state["in_epoch"], state["in_iteration"]
+        saved.phase_periods = dict(state["phase_periods"])
+        source.lead = Lead(**state["data_lead"])
+        source.forget_batch()
+        source.measure_epoch()
+        saved.clock.load_state_dict(state["clock"])
+        if "data" in resume.reset:
+            source.lead = Lead(epochs=-counts.epoch)
+        elif resume.position is None and saved_in_mid_epoch(state):
+            source.lead = Lead(epochs=source.lead.epochs + 1, batches=source.lead.batches)
+        else:
+            return
+        # The data begins a new epoch, and the clock's epoch goes on until that one ends.
+        saved.in_epoch, saved.clock.extra_steps = False, counts.batch_in_epoch
+
+
+class Scaler(Stateful):
+    """The loss scale, and whether the last step made an update."""
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {"scaler": run.saved.scaler.state_dict(), "step_applied": run.step.gate.finite}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        scaler, gate = run.saved.scaler, run.step.gate
+        if (state["current_settings"]["precision"] == "fp16") == scaler.scaling:
+            scaler.load_state_dict(state["scaler"])
+        else:
+            scaler.load_state_dict(scaler.state_dict() | {"skipped_steps": state["scaler"]["skipped_steps"]})
+        gate.finite = gate.finite.new_full((), bool(state["step_applied"]))
+
+
+class Randomness(Stateful):
+    """The global generators, and those of the plug-ins.
+
+    After a change of seed or of processes, they start from the seed and the step, so that they don't repeat themselves.
+    """
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {"plugin_randomness": run.saved.streams.state_dict(own=False)}
+
+    def process_state_dict(self, run: Run) -> StateDict:
+        saved = run.saved
+        return {"randomness": saved.randomness.state_dict(), "plugin_randomness": saved.streams.state_dict(own=True)}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        saved, step = run.saved, run.saved.clock.timer.counts.batch
+        saved.streams.reseed(step)
+        saved.randomness.reseed(step)
+        if "seed" not in resume.changes:
+            saved.streams.load_state_dict(state["plugin_randomness"])
+            if resume.process_state is not None:
+                saved.streams.load_state_dict(resume.process_state["plugin_randomness"])
+                saved.randomness.load_state_dict(resume.process_state["randomness"])
+
+
+class Log(Stateful):
+    """What has been gathered since the last line of the log, and the losses that decide on a rollback."""
+
+    def state_dict(self, run: Run) -> StateDict:
+        # The log comes first, because it reads the last losses from the device.
+        return {"log": run.log.state_dict(), "trouble": run.trouble.state_dict()}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        run.log.load_state_dict(state["log"])
+        run.trouble.load_state_dict(state["trouble"])
+
+
+class PostponedWork(Stateful):
+    """An evaluation that a signal has left to the next `fit`."""
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {"postponed": {"ends_epoch": run.pending.ends_epoch} if run.pending and run.pending.postponed else None}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        run.intervals = run.pending = None
+        if postponed := state["postponed"]:
+            caught_up = is_rescheduled(run, state, resume)
+            run.pending = PendingWork(
+                postponed["ends_epoch"], announced=True, evaluation_due=True, rates_stepped=caught_up, save_due=True
+            )
+
+
+class CompiledShapes(Stateful):
+    """The batch shapes that each phase has compiled, or has seen and not yet compiled."""
+
+    def process_state_dict(self, run: Run) -> StateDict:
+        return {"shapes_by_phase": {phase.name or "": phase.calls.state_dict() for phase in run.step.phases}}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        if resume.process_state is not None:
+            for phase in run.step.phases:
+                if shapes := resume.process_state["shapes_by_phase"].get(phase.name or ""):
+                    phase.calls.load_state_dict(shapes)
+
+
+class Script(Stateful):
+    """What the script asked for. It is never loaded, only compared with the script that resumes."""
+
+    only_for_training = False
+
+    def __init__(self, experiment: Mapping[str, Any]) -> None:
+        self._experiment = experiment
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {"settings": run.around.description, "experiment": self._experiment}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        if run.saved.optimizers and run.parallel.topology.rank == 0:
+            new_data = {"train_dataloader": self._experiment["train_dataloader"]} if "data" in resume.reset else {}
+            warn_of_changes(state["experiment"] | new_data, self._experiment, resume.source)

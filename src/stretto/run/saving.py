@@ -1,0 +1,222 @@
+"""Saves and loads a whole run: the model's weights, and then each of its parts (see `parts.py`)."""
+
+import copy
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from stretto.checkpoint import codec
+from stretto.checkpoint.descriptions import describe_pretrained
+from stretto.checkpoint.extra_entries import check_restorable
+from stretto.checkpoint.frozen import FrozenFile
+from stretto.checkpoint.host_memory import HostMemory
+from stretto.checkpoint.manifest import Manifest
+from stretto.checkpoint.reader import Checkpoint
+from stretto.checkpoint.round_trip import check_returns, round_trip
+from stretto.checkpoint.staging import OWN_PART, Staged
+from stretto.checkpoint.weights import check_weights, load_weights
+from stretto.errors import CheckpointError, ConfigError
+from stretto.events import AFTER_INIT
+from stretto.models import all_weights
+from stretto.modules import attributes_restored, plain_weights
+from stretto.optim.buffers import buffers_untouched
+from stretto.parallel import shards
+from stretto.run.description import guarded_changes
+from stretto.run.eval_mode import evaluation_mode, has_eval_weights
+from stretto.run.positions import find_position, saved_peers
+from stretto.run.run import Resume, Run
+from stretto.storage import Place
+from stretto.torch_private.modules import plain_name
+
+_RESET_SETTINGS = {"optimizer": r"optimizers", "schedule": r"schedulers|optimizers\S*\.lr:"}
+"""For each value of `Checkpoints(reset=...)`, a pattern for the changes of settings that it allows."""
+
+
+def state_dict(run: Run) -> dict[str, Any]:
+    """All that `restore` reads, by the name of the checkpoint's file. The tensors are the run's own, not copies."""
+    return {
+        "weights": plain_weights(run.saved.models.main),
+        "training": {key: value for part in run.parts.values() for key, value in part.state_dict(run).items()},
+        OWN_PART: {key: value for part in run.parts.values() for key, value in part.process_state_dict(run).items()},
+    }
+
+
+def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collection[str] = ()) -> None:
+    """Carry on from `checkpoint`. A Trainer that does not train takes only what evaluation and export need."""
+    saved, topology = run.saved, run.parallel.topology
+    model, tensors = saved.models.main, all_weights(saved.models)
+    trains = bool(saved.optimizers) and saved.feed is not None
+
+    # Other weights, settings or processes are refused before any part is loaded.
+    weights = check_weights(model, checkpoint.read("weights", tensors, run.meta.tensors), checkpoint.place)
+    state = checkpoint.read("training", tensors)
+    same_processes = (checkpoint.manifest.processes, saved_peers(state)) == (topology.size, topology.peers)
+    resume = Resume(
+        source=checkpoint.place,
+        reset=reset,
+        changes=_allowed_changes(run, state["settings"], checkpoint.place, allow_changes, reset),
+        position=find_position(run, checkpoint, state) if trains and "data" not in reset else None,
+        process_state=checkpoint.read_own(topology.rank) if trains and same_processes else None,
+    )
+
+    load_weights(model, weights)
+    run.finite.load_state_dict(checkpoint.non_finite or {})
+    for part in run.parts.values():
+        if trains or not part.only_for_training:
+            part.load_state_dict(run, state, resume)
+    if not trains and not run.plugins.has_eval_weights and checkpoint.evaluation_part != "weights":
+        eval_weights = checkpoint.read(checkpoint.evaluation_part, tensors)
+        load_weights(model, check_weights(model, eval_weights, checkpoint.place))
+    run.plugins.leave_weights()
+
+
+def _allowed_changes(
+    run: Run, settings: Mapping[str, Any], source: Place, allow_changes: bool, reset: Collection[str]
+) -> set[str]:
+    """The names of the settings that have changed since the save. It raises if the script has not allowed that."""
+    changes = guarded_changes(settings, run.around.description) if run.saved.optimizers else {}
+    allowed = [pattern for name, pattern in _RESET_SETTINGS.items() if name in reset]
+    lines = [line for lines in changes.values() for line in lines]
+    refused = "".join(f"\n  {line}" for line in lines if not any(re.match(pattern, line) for pattern in allowed))
+    if refused and not allow_changes:
+        raise CheckpointError(
+            f"The settings differ from those that '{source}' was saved with:{refused}\n"
+            "For a new experiment, choose a new run_dir; Checkpoints(weights_from=...) begins one from these weights. "
+            "To carry on with the script's values, pass checkpoints=Checkpoints(allow_changes=True)."
+        )
+    return {*changes, "schedulers"} if "schedule" in reset else set(changes)
+
+
+def mark(run: Run) -> Callable[[], None]:
+    """Return a function that prepares the run for loading a checkpoint from its past. See `Stateful.mark`."""
+    marks = [part.mark(run) for part in run.parts.values()]
+
+    def go_back() -> None:
+        for part_back in marks:
+            part_back()
+
+    return go_back
+
+
+def forget_updates(run: Run) -> None:
+    """Drop what training has added to the parts, where a run has no mark to go back to."""
+    for part in run.parts.values():
+        part.forget(run)
+
+
+def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Staged:
+    """Copy the state of a run that is between two steps, but for what the `frozen` files already hold."""
+    model, channel = run.saved.models.main, run.parallel.channel
+    run.finite.check_training_weights()
+    staged = Staged(channel.rank, memory, frozen)
+    share_frozen(staged, run)
+    for name, part in state_dict(run).items():
+        staged.add(name, part)
+    if described := describe_pretrained(model, trained_names(run)):
+        staged.add("pretrained", described)
+    if has_eval_weights(run):
+        with evaluation_mode(run):
+            run.finite.check("evaluation weights")
+            share_frozen(staged, run)
+            staged.add("eval_weights", plain_weights(model))
+    staged.add("non_finite", run.finite.state_dict())
+    return staged
+
+
+def trained_names(run: Run) -> list[str]:
+    """Every name of each parameter of the model that is trained, or that an optimizer has state for from earlier."""
+    stepped = {parameter for optimizer in run.saved.optimizers for parameter, state in optimizer.state.items() if state}
+    named = run.saved.models.main.named_parameters(remove_duplicate=False)
+    return [plain_name(name) for name, parameter in named if parameter.requires_grad or parameter in stepped]
+
+
+def share_frozen(staged: Staged, run: Run) -> None:
+    """A companion that an algorithm updates is stored with each checkpoint, and any other once, whatever its size."""
+    weights, companions = all_weights(run.saved.models), all_weights(run.saved.models.companions_by_prefix)
+    if run.plugins.plan.writers(AFTER_INIT, "companions"):
+        weights, companions = {name: weight for name, weight in weights.items() if name not in companions}, {}
+    staged.share_frozen(weights, run.parallel.channel, lasting=companions)
+
+
+def check_storable(run: Run) -> None:
+    """Refuse now, by name, the state that a save would refuse hours from now, or a resume not get back."""
+
+    def check() -> None:
+        saved = run.saved
+        weights = plain_weights(saved.models.main)
+        others = {name: plain_weights(module) for name, module in saved.models.items() if name}
+        round_trip({"model": weights, "other_modules": others}, all_weights(saved.models))
+        for module in saved.models.values():
+            check_restorable(module)
+        for name in ("optimizers", "loose_tensors", "schedulers"):
+            check_returns(run.parts[name].state_dict(run), weights)
+        position = saved.feed.state_dict() if saved.feed is not None and saved.in_epoch else None
+        check_returns({**run.parts["plugins"].state_dict(run), "data": position}, weights, may_be_gathered=True)
+
+    run.parallel.channel.on_each(check)
+
+
+@contextmanager
+def put_back(run: Run, twin: Run) -> Iterator[None]:
+    """Afterwards, all that `run` shares with its `twin` is as it was."""
+    saved, feed = run.saved, run.step.source.feed
+    if not feed.can_rewind or any(map(is_lazy, all_weights(saved.models).values())):
+        cause = (
+            "train_dataloader is a one-shot iterator" if not feed.can_rewind else "the model's lazy modules are empty"
+        )
+        raise ConfigError(f"The Trainer could not be put back as it is, because {cause}. Use stretto diagnose.")
+    check_storable(run)
+    with ExitStack() as held:
+        for each in (run.current, run.around.requests):
+            held.callback(_assign, each, copy.copy(each))
+        held.callback(setattr, feed, "keep_state", feed.keep_state)
+        held.callback(feed.mark_source())
+        held.callback(feed.close)
+        held.callback(restore, twin, _InMemory(run), False)
+        held.callback(mark(run))  # A checkpoint leaves out what is still as it was built.
+        held.enter_context(attributes_restored(saved.models.values()))  # And what no checkpoint holds.
+        held.enter_context(buffers_untouched(saved.models))
+        feed.keep_state = True
+        _assign(run.around.requests, type(run.around.requests)())
+        yield
+
+
+def _assign(target: Any, source: Any) -> None:
+    for field in fields(source):
+        setattr(target, field.name, getattr(source, field.name))
+
+
+class _InMemory(Checkpoint):
+    """This process's part of the run as it is now. Its weights need not be finite."""
+
+    def __init__(self, run: Run) -> None:
+        self.place = Place("this Trainer")
+        self.manifest = Manifest(run.saved.clock.timer.counts.batch, run.parallel.topology.size, {}, {})
+        self._tensors: dict[str, tuple[Tensor, Tensor | None]] = {}
+        self._originals: list[Tensor] = []  # While they are held, no other tensor has their id.
+        self._trees = {name: codec.encode(part, self._put) for name, part in state_dict(run).items()}
+        self._originals = []
+
+    def read(self, part: str, parameters: Mapping[str, Tensor] | None = None, into: Iterable[Tensor] = ()) -> Any:
+        return codec.decode(self._trees[part], self._get)
+
+    def read_own(self, rank: int) -> Any:
+        return self.read(OWN_PART)
+
+    def _put(self, path: codec.Path, tensor: Tensor) -> str:
+        if (key := str(id(tensor))) not in self._tensors:
+            self._originals.append(tensor)
+            own = shards.local(tensor).detach().to("cpu", copy=True).contiguous()
+            self._tensors[key] = own, tensor if shards.is_sharded(tensor) else None
+        return key
+
+    def _get(self, path: codec.Path, key: str) -> Tensor:
+        own, like = self._tensors[key]
+        if like is not None:
+            self._tensors[key] = shards.from_local(own.to(like.device), like), None
+        return self._tensors[key][0]
