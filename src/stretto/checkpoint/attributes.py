@@ -44,12 +44,12 @@ class Attributes:
     """
 
     def __init__(self, root: object, others: Sequence[object], portable: Portable) -> None:
-        self._root, self._others = root, [each for each in others if each is not root]
+        self._root, self._others = root, [other for other in others if other is not root]
         found = dict(self._walk())
         self._routes = set(found)
-        self._as_built = {route: _fingerprint(each, portable) for route, each in found.items() if _is_data(each)}
-        self._choices = {route: each for route, each in found.items() if isinstance(each, Enum)}
-        self.inner_optimizers = [each for route, each in found.items() if route and is_optimizer(each)]
+        self._as_built = {route: _fingerprint(value, portable) for route, value in found.items() if _is_data(value)}
+        self._choices = {route: value for route, value in found.items() if isinstance(value, Enum)}
+        self.inner_optimizers = [value for route, value in found.items() if route and is_optimizer(value)]
 
     def capture(self, portable: Portable) -> dict[Route, Any]:
         moved = {}
@@ -73,9 +73,9 @@ class Attributes:
 
     def plain_values(self, portable: Portable) -> dict[Route, Any]:
         """What `capture` leaves out for as long as it is as it was built."""
-        kept = {route: each for route, each in self._walk() if self._as_built.get(route) is not None}
-        names = {route: each.name for route, each in self._choices.items()}
-        return {route: deepcopy(portable.packed(each)) for route, each in kept.items()} | names
+        kept = {route: value for route, value in self._walk() if self._as_built.get(route) is not None}
+        names = {route: choice.name for route, choice in self._choices.items()}
+        return {route: deepcopy(portable.packed(value)) for route, value in kept.items()} | names
 
     def reset(self, values: Mapping[Route, Any], portable: Portable) -> None:
         """Put back `plain_values`, and drop the data that has been added since it was built."""
@@ -95,7 +95,7 @@ class Attributes:
         return isinstance(value, _GENERATORS) or not may_be_remade
 
     def restore(self, saved: Mapping[Route, Any], portable: Portable) -> None:
-        holders = {route: _children(each) for route, each in self._walk() if not _is_data(each)}
+        holders = {route: _children(value) for route, value in self._walk() if not _is_data(value)}
         if lost := ["/".join(map(str, route)) for route in saved if holders.get(route[:-1]) is None]:
             warn(
                 f"The saved {listed(lost)} of {type(self._root).__name__} is dropped, because neither its "

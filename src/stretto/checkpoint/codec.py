@@ -21,7 +21,9 @@ Path = tuple[str, ...]
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _CONSTANTS = {
-    str(each): each for each in vars(torch).values() if type(each) in (torch.dtype, torch.layout, torch.memory_format)
+    str(constant): constant
+    for constant in vars(torch).values()
+    if type(constant) in (torch.dtype, torch.layout, torch.memory_format)
 }
 _STORABLE = (
     "numbers, strings, bytes, None, tensors, dtypes, NumPy arrays, Time, Timestamp, timedelta, and lists, tuples, "
@@ -32,7 +34,7 @@ _STORABLE = (
 def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = (), strides: bool = True) -> Any:
     """`value` as JSON can hold it. `put` takes each dense tensor, and returns the key that it is stored under."""
 
-    def each(items: Any) -> list[Any]:
+    def encode_all(items: Any) -> list[Any]:
         return [encode(item, put, (*path, str(index)), strides) for index, item in enumerate(items)]
 
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
@@ -49,20 +51,20 @@ def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = (), stri
         layout = {"strides": list(value.stride())} if strides and _has_own_layout(value) else {}
         return {"$": "tensor", "key": put(path, value), **layout}
     if isinstance(value, Tensor) and value.is_sparse:
-        parts = each([sparse_indices(value), sparse_values(value)])
+        parts = encode_all([sparse_indices(value), sparse_values(value)])
         return {"$": "sparse", "parts": parts, "shape": list(value.shape), "coalesced": value.is_coalesced()}
     if isinstance(value, Mapping):
         items = [(key, encode(item, put, (*path, str(key)), strides)) for key, item in value.items()]
         if all(isinstance(key, str) and key != "$" for key in value):
             return dict(items)
-        return {"$": "dict", "keys": each(value), "values": [item for _, item in items]}
+        return {"$": "dict", "keys": encode_all(value), "values": [item for _, item in items]}
     if isinstance(value, list):
-        return each(value)
+        return encode_all(value)
     if isinstance(value, deque):
-        return {"$": "deque", "items": each(value), "maxlen": value.maxlen}
+        return {"$": "deque", "items": encode_all(value), "maxlen": value.maxlen}
     for tag, kind in _COLLECTIONS.items():
         if type(value) is kind or (kind is tuple and isinstance(value, torch.Size)):
-            return {"$": tag, "items": each(value)}
+            return {"$": tag, "items": encode_all(value)}
     if isinstance(value, bytes):
         return {"$": "bytes", "value": base64.b64encode(value).decode()}
     if isinstance(value, Time):
@@ -89,18 +91,18 @@ def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = (), stri
 def decode(tree: Any, get: Callable[[Path, str], Tensor], path: Path = ()) -> Any:
     """The inverse of `encode`. `get` fetches a tensor by its key."""
 
-    def each(items: Any) -> list[Any]:
+    def decode_all(items: Any) -> list[Any]:
         return [decode(item, get, (*path, str(index))) for index, item in enumerate(items)]
 
     if isinstance(tree, list):
-        return each(tree)
+        return decode_all(tree)
     if not isinstance(tree, dict):
         return tree
     match tree.get("$"):
         case None:
             return {key: decode(item, get, (*path, key)) for key, item in tree.items()}
         case "dict":
-            pairs = zip(each(tree["keys"]), tree["values"], strict=True)
+            pairs = zip(decode_all(tree["keys"]), tree["values"], strict=True)
             return {key: decode(item, get, (*path, str(key))) for key, item in pairs}
         case "tensor":
             return _laid_out(get(path, tree["key"]), tree.get("strides"))
@@ -111,7 +113,7 @@ def decode(tree: Any, get: Callable[[Path, str], Tensor], path: Path = ()) -> An
         case "complex":
             return torch.view_as_complex(get(path, tree["key"]))
         case "sparse":
-            indices, values = each(tree["parts"])
+            indices, values = decode_all(tree["parts"])
             shape, coalesced = tree["shape"], tree["coalesced"]
             return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
         case "numpy" if np.dtype(tree["dtype"]).kind in "biufc":
@@ -120,9 +122,9 @@ def decode(tree: Any, get: Callable[[Path, str], Tensor], path: Path = ()) -> An
         case "float":
             return float(tree["value"])
         case "deque":
-            return deque(each(tree["items"]), tree["maxlen"])
+            return deque(decode_all(tree["items"]), tree["maxlen"])
         case "tuple" | "set" | "frozenset" as tag:
-            return _COLLECTIONS[tag](each(tree["items"]))
+            return _COLLECTIONS[tag](decode_all(tree["items"]))
         case "bytes":
             return base64.b64decode(tree["value"])
         case "time":

@@ -131,7 +131,7 @@ def exportable_weights(checkpoint: Checkpoint, module: str | None = None) -> Any
 
 def _of_module(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
     prefix = f"{module}."
-    if own := {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}:
+    if own := {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}:
         return own
     parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in weights if "." in name)) or "none"
     raise ConfigError(f"The checkpoint has no weights of a module {module!r}. Its submodules are: {parts}.")
@@ -195,11 +195,11 @@ def _sharded_like(tensors: Mapping[str, Any], weights: Mapping[str, Tensor]) -> 
 def _as_tensors(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The dense tensors to write, and the other values as JSON that refers to some of them."""
     tensors = {
-        name: each.detach()
-        for name, each in weights.items()
-        if isinstance(each, Tensor) and each.layout is torch.strided
+        name: weight.detach()
+        for name, weight in weights.items()
+        if isinstance(weight, Tensor) and weight.layout is torch.strided
     }
-    rest = {name: each for name, each in weights.items() if name not in tensors}
+    rest = {name: weight for name, weight in weights.items() if name not in tensors}
 
     def put(path: codec.Path, tensor: Tensor) -> str:
         key = "/".join(path)
@@ -208,7 +208,7 @@ def _as_tensors(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str
         tensors[key] = tensor.detach()
         return key
 
-    others = {name: codec.encode(each, put, (name,)) for name, each in rest.items()}
+    others = {name: codec.encode(value, put, (name,)) for name, value in rest.items()}
     for name, tensor in tensors.items():
         check_storable(tensor, name)
     return tensors, others

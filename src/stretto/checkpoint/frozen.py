@@ -59,9 +59,9 @@ def worth_sharing(
             tensors.setdefault(shards.identity(tensor), (name, tensor))
     least = max(_LEAST_BYTES, _LEAST_SHARE * _size([tensor for _, tensor in tensors.values()]))
     frozen = {
-        name: each
-        for name, each in tensors.values()
-        if name in lasting or (isinstance(each, nn.Parameter) and not each.requires_grad)
+        name: tensor
+        for name, tensor in tensors.values()
+        if name in lasting or (isinstance(tensor, nn.Parameter) and not tensor.requires_grad)
     }
     keyed = _by_key(frozen if stored or lasting or _size(frozen.values()) >= least else {}, channel)
     if _size([tensor for key, tensor in keyed.items() if key not in stored]) >= least:

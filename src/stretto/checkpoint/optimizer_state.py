@@ -23,21 +23,25 @@ def capture_optimizer(optimizer: Optimizer, portable: Portable) -> dict[str, Any
     packed, names = optimizer.state_dict(), portable.names
     if _has_torchs_shape(optimizer, packed):
         groups, state = packed["param_groups"], packed["state"]
-        by_key = {number: names[each] for number, each in _numbered(optimizer, packed).items() if each in names}
+        by_key = {
+            number: names[parameter] for number, parameter in _numbered(optimizer, packed).items() if parameter in names
+        }
         rest = {"extra": {key: value for key, value in packed.items() if key not in ("state", "param_groups")}}
     else:
         groups, state, by_key, rest = optimizer.param_groups, optimizer.state, dict(names), {"own": packed}
-    held = [[each for each in group["params"] if each in names] for group in optimizer.param_groups]
+    held = [[parameter for parameter in group["params"] if parameter in names] for group in optimizer.param_groups]
     values = {
         "groups": [{key: value for key, value in group.items() if _is_saved(key, value)} for group in groups],
-        "state": {by_key[key]: each for key, each in state.items() if key in by_key},
-        "global_state": {key: each for key, each in state.items() if key not in by_key},
+        "state": {by_key[key]: value for key, value in state.items() if key in by_key},
+        "global_state": {key: value for key, value in state.items() if key not in by_key},
         **rest,
     }
     return {
         "class": type(optimizer).__name__,
-        "members": [[names[each] for each in group] for group in held],
-        "strides": {names[each]: each.stride() for group in held for each in group if not _is_in_order(each)},
+        "members": [[names[parameter] for parameter in group] for group in held],
+        "strides": {
+            names[parameter]: parameter.stride() for group in held for parameter in group if not _is_in_order(parameter)
+        },
         **portable.packed(values),
     }
 
@@ -45,8 +49,8 @@ def capture_optimizer(optimizer: Optimizer, portable: Portable) -> dict[str, Any
 def _has_torchs_shape(optimizer: Optimizer, packed: Any) -> bool:
     if not (isinstance(packed, Mapping) and isinstance(packed.get("state"), Mapping) and "param_groups" in packed):
         return False
-    sizes = [[len(group["params"]) for group in each] for each in (packed["param_groups"], optimizer.param_groups)]
-    return sizes[0] == sizes[1]
+    saved, held = packed["param_groups"], optimizer.param_groups
+    return [len(group["params"]) for group in saved] == [len(group["params"]) for group in held]
 
 
 def _is_saved(key: str, option: object) -> bool:
@@ -66,7 +70,7 @@ def add_groups(optimizer: Optimizer, saved: Mapping[str, Any], first: int, unhel
         if named := [(name, unheld[name]) for name in members if name in unheld]:
             options = {key: group[key] for key in group.keys() - _FROM_THE_SCRIPT}
             by_name = "param_names" in optimizer.param_groups[0]
-            optimizer.add_param_group(options | {"params": named if by_name else [each for _, each in named]})
+            optimizer.add_param_group(options | {"params": named if by_name else [parameter for _, parameter in named]})
 
 
 def restore_optimizer(
@@ -83,15 +87,21 @@ def restore_optimizer(
         for key in wanted if hyperparameters is None else wanted & set(hyperparameters):
             is_tensor = isinstance(group.get(key), Tensor) and isinstance(stored[key], Tensor)
             group[key] = stored[key].to(group[key].device) if is_tensor else stored[key]
-    held = [each for group in groups for each in group["params"]]
-    states = {each: saved["state"][names[each]] for each in held if names.get(each) in saved["state"]}
+    held = [parameter for group in groups for parameter in group["params"]]
+    states = {
+        parameter: saved["state"][names[parameter]] for parameter in held if names.get(parameter) in saved["state"]
+    }
     if "own" in saved:
         optimizer.load_state_dict(saved["own"])
         for group, options in zip(optimizer.param_groups, groups, strict=True):
             group.update(options)
     else:
         packed = optimizer.state_dict()
-        numbered = {number: states[each] for number, each in _numbered(optimizer, packed).items() if each in states}
+        numbered = {
+            number: states[parameter]
+            for number, parameter in _numbered(optimizer, packed).items()
+            if parameter in states
+        }
         pairs = zip(packed["param_groups"], groups, strict=True)
         packed["param_groups"] = [own | group | {"params": own["params"]} for own, group in pairs]
         packed["state"] = packed["state"] | saved["global_state"] | _without_wrappers(numbered)
@@ -109,7 +119,9 @@ def restore_optimizer(
 @contextmanager
 def sharing_kept(family: Sequence[Any]) -> Iterator[None]:
     """A wrapper often shares its groups and state with the optimizer inside it, and loading replaces them in one."""
-    before = [(vars(each), vars(each).get("param_groups"), vars(each).get("state")) for each in family]
+    before = [
+        (vars(optimizer), vars(optimizer).get("param_groups"), vars(optimizer).get("state")) for optimizer in family
+    ]
     yield
     for attributes, groups, state in before if len(family) > 1 else ():
         if groups is not None and attributes["param_groups"] is not groups:
@@ -125,14 +137,20 @@ def sharing_kept(family: Sequence[Any]) -> Iterator[None]:
 def _without_wrappers(states: Mapping[int, Any]) -> dict[int, Any]:
     """Casting one, as load_state_dict would, may expand it or fail."""
     return {
-        number: {key: each for key, each in state.items() if not is_wrapper(each)} if isinstance(state, dict) else state
+        number: {key: value for key, value in state.items() if not is_wrapper(value)}
+        if isinstance(state, dict)
+        else state
         for number, state in states.items()
     }
 
 
 def _numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> dict[Any, Tensor]:
     pairs = zip(packed["param_groups"], optimizer.param_groups, strict=True)
-    return {number: each for ids, group in pairs for number, each in zip(ids["params"], group["params"], strict=True)}
+    return {
+        number: parameter
+        for ids, group in pairs
+        for number, parameter in zip(ids["params"], group["params"], strict=True)
+    }
 
 
 def _exact(saved: Any, loaded: Any, parameter: Tensor, as_saved: bool) -> Any:

@@ -94,8 +94,8 @@ def _boxes(place: Mapping[str, Any], own: Sequence[int]) -> list[Box]:
 def _cover_once(parts: Sequence[Box], box: Box) -> bool:
     reaching: list[Box] = []  # Only those that reach a part's first row can overlap it.
     for part in sorted(parts):
-        reaching = [each for each in reaching if _within(_rows(each), _rows(part))]
-        if any(_within(part, each) for each in reaching):
+        reaching = [earlier for earlier in reaching if _within(_rows(earlier), _rows(part))]
+        if any(_within(part, earlier) for earlier in reaching):
             return False
         reaching.append(part)
     return sum(math.prod(part.sizes) for part in parts) == math.prod(box.sizes)

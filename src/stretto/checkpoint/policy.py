@@ -93,7 +93,7 @@ class Checkpoints:
 
     def _check_reset(self) -> None:
         reset = [self.reset] if isinstance(self.reset, str) else self.reset
-        if not isinstance(reset, Collection) or any(each not in get_args(Resettable) for each in reset):
+        if not isinstance(reset, Collection) or any(item not in get_args(Resettable) for item in reset):
             raise ConfigError(
                 f'Checkpoints(reset={self.reset!r}) is unknown. Give a set of "data", "optimizer" and "schedule".'
             )

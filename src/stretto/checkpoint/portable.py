@@ -74,9 +74,9 @@ def _loaded_class(name: str) -> Any:
 
     def below(kind: type) -> Iterator[type]:
         subclasses: list[type] = kind.__subclasses__()
-        for each in reversed(subclasses):
-            yield each
-            yield from below(each)
+        for subclass in reversed(subclasses):
+            yield subclass
+            yield from below(subclass)
 
     for kind in below(Tensor):
         if _full_name(kind) == name:

@@ -101,7 +101,7 @@ class CheckpointStore:
             return
         if not (folder / _MARKER).exists():
             self._mark(name)
-        for file in (folder / each for each in folder.names() if each != _MARKER):
+        for file in (folder / entry for entry in folder.names() if entry != _MARKER):
             if _WRITTEN.fullmatch(file.name):
                 file.remove()
             else:

@@ -65,16 +65,16 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
 @contextmanager
 def weights_replaced(model: nn.Module, saved: Mapping[str, Any]) -> Iterator[None]:
     """Inside it, the model holds `saved`. Its own weights wait on the host, and come back to the bit."""
-    own = {name: _set_aside(each) for name, each in plain_weights(model).items()}
+    own = {name: _set_aside(weight) for name, weight in plain_weights(model).items()}
     try:
         load_weights(model, saved)
         del saved
         yield
     finally:
-        for name, each in plain_weights(model).items():
-            if shards.is_sharded(each):  # One at a time, so that the device never holds a second copy.
-                shards.local(each).detach().copy_(own[name])
-                own[name] = each
+        for name, weight in plain_weights(model).items():
+            if shards.is_sharded(weight):  # One at a time, so that the device never holds a second copy.
+                shards.local(weight).detach().copy_(own[name])
+                own[name] = weight
         load_weights(model, own)
 
 

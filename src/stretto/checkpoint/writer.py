@@ -125,9 +125,9 @@ class Writer:
         try:
             name = channel.on_first(begin)
             written = channel.on_each(lambda: self._write_files(staged, store.folder / name))
-            frozen = staged.reused | {file: each for _, share in written for file, each in share.items()}
+            frozen = staged.reused | {file: listed for _, share in written for file, listed in share.items()}
             files = {file: entry for share, _ in written for file, entry in share.items()}
-            files |= {file: dict(each.entry) for file, each in frozen.items()}
+            files |= {file: dict(listed.entry) for file, listed in frozen.items()}
             channel.on_first(commit)
             self.newest, self.frozen, self.failed = name, frozen, None
             channel.on_first(tidy)

@@ -34,7 +34,7 @@ def describe_arguments(
         "model": type(uncompiled(settings.model)).__name__,
         "config": redact(settings.config),
         "seed": settings.seed,
-        "schedulers": sorted(map(describe_scheduler, settings.schedulers), key=lambda each: each["scheduler"]),
+        "schedulers": sorted(map(describe_scheduler, settings.schedulers), key=lambda entry: entry["scheduler"]),
         "algorithms": {name: describe_algorithm(listed.algorithms[name]) for name in sorted(listed.algorithms)},
         "chains": sorted(listed.chains),
         "callbacks": sorted(listed.callbacks),
@@ -76,7 +76,9 @@ def describe_optimizers(
     descriptions = [describe_optimizer(optimizer, scheduled) for optimizer in optimizers]
     for optimizer, description in zip(optimizers, descriptions, strict=True):
         for group, described in zip(optimizer.param_groups, description["groups"], strict=True):
-            described["parameters"] = _summary(sorted(names.get(each, "(not the model's)") for each in group["params"]))
+            described["parameters"] = _summary(
+                sorted(names.get(parameter, "(not the model's)") for parameter in group["params"])
+            )
     return descriptions
 
 

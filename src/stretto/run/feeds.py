@@ -59,7 +59,8 @@ def open_eval_feeds(loaders: Any, seed: int, spec: BatchSpec, parallel: Strategy
         return {"eval": open_eval_feed(loaders, "eval_dataloader", seed, spec, parallel)}
     named = loaders.items()
     return {
-        f"eval/{name}": open_eval_feed(each, f"eval_dataloader[{name!r}]", seed, spec, parallel) for name, each in named
+        f"eval/{name}": open_eval_feed(given, f"eval_dataloader[{name!r}]", seed, spec, parallel)
+        for name, given in named
     }
 
 
@@ -68,9 +69,9 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
     assert clock.max_duration is not None
     if clock.steps_per_epoch == 0:
         raise DataError(feed.why_empty())
-    for each in eval_feeds.values():
-        if each.steps_per_epoch == 0 and (each.shared or processes == 1):
-            raise DataError(each.why_empty())
+    for feed in eval_feeds.values():
+        if feed.steps_per_epoch == 0 and (feed.shared or processes == 1):
+            raise DataError(feed.why_empty())
     if feed.one_shot and clock.max_duration.unit is TimeUnit.EPOCH and clock.max_duration > 1:
         raise DataError(
             f'max_duration="{clock.max_duration}" needs a second epoch, but train_dataloader is a one-shot iterator. '
@@ -113,7 +114,7 @@ def check_saving(policy: Checkpoints, clock: Clock, feed: Feed) -> None:
 def _may_name_results(settings: Settings) -> bool:
     """Whether evaluation may give results that only running it will show: a loss's metrics, or what plug-ins log."""
     listed = settings.plugins
-    logs = any(hasattr(each, event.value) for each in listed.callbacks.values() for event in IN_EVALUATION)
-    logs |= any(event in each.access for each in listed.algorithms.values() for event in IN_EVALUATION)
+    logs = any(hasattr(callback, event.value) for callback in listed.callbacks.values() for event in IN_EVALUATION)
+    logs |= any(event in algorithm.access for algorithm in listed.algorithms.values() for event in IN_EVALUATION)
     is_plain = getattr(settings.loss, "__module__", "").startswith("torch.")
     return logs or (settings.eval_dataloader is not None and settings.eval_loss and not is_plain)

@@ -62,7 +62,7 @@ class FiniteWeights:
         weights = all_weights(self._saved.models)
         own = self._non_finite(inexact_values(weights), meanwhile)
         copies = {name for name in (*self._at_start, *own) if _is_copy(weights.get(name))}
-        counted = [{name: each[name] for name in each.keys() - copies} for each in (self._at_start, own)]
+        counted = [{name: found[name] for name in found.keys() - copies} for found in (self._at_start, own)]
         shares = self._channel.gather(counted)
         at_start, now = (_together(counts, weights) for counts in zip(*shares, strict=True))
         self._allow(at_start, weights)
@@ -91,7 +91,7 @@ class FiniteWeights:
     def _non_finite(self, tensors: Mapping[str, Tensor], meanwhile: Callable[[], None]) -> _Counts:
         """A sum is the quickest pass over a tensor, and is finite only if all of it is."""
         sums: list[float] = []
-        self._results.put([_sum(each) for each in tensors.values()], sums.extend)
+        self._results.put([_sum(tensor) for tensor in tensors.values()], sums.extend)
         meanwhile()
         self._results.read()
         found: _Counts = {}
@@ -101,7 +101,7 @@ class FiniteWeights:
 
     def _count(self, tensors: Mapping[str, Tensor], found: _Counts) -> None:
         """Fill `found` when the queue is next read."""
-        counts = [count for each in tensors.values() for count in count_non_finite(each)]
+        counts = [count for tensor in tensors.values() for count in count_non_finite(tensor)]
         self._results.put(counts, partial(_receive, list(tensors), found))
 
     def _allow(self, at_start: _Counts, weights: Mapping[str, Any]) -> None:

@@ -63,7 +63,9 @@ class MetaModel:
 
     def refusing_values(self, plan: Plan) -> AbstractContextManager[Any]:
         """For INIT, where an algorithm may rearrange the model, but would compute with numbers that aren't there."""
-        names = [name for name, each in plan.handlers[Event.INIT].items() if (each.reads | each.writes) & MODEL_KEYS]
+        names = [
+            name for name, access in plan.handlers[Event.INIT].items() if (access.reads | access.writes) & MODEL_KEYS
+        ]
         return _NoValues(names) if names and self._slots else nullcontext()
 
     @contextmanager
@@ -117,7 +119,7 @@ class MetaModel:
 
     def _anywhere(self, slots: list[Slot], flags: list[Tensor]) -> list[Slot]:
         answers = zip(*self._parallel.channel.gather(list(map(bool, flags))), strict=True)
-        return [slot for slot, each in zip(slots, answers, strict=True) if any(each)]
+        return [slot for slot, answer in zip(slots, answers, strict=True) if any(answer)]
 
     def _refuse(self, unfilled: list[Slot]) -> None:
         if names := [slot.name for slot in unfilled]:
@@ -159,7 +161,9 @@ class _NoValues(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = tree_leaves((args, kwargs))
-        on_meta = any(each.is_meta if isinstance(each, Tensor) else _is_meta_device(each) for each in given)
+        on_meta = any(
+            argument.is_meta if isinstance(argument, Tensor) else _is_meta_device(argument) for argument in given
+        )
         if on_meta and not func.is_view and "empty" not in func.__name__:
             raise ConfigError(
                 f"{' or '.join(self._algorithms)} reads or writes weights at INIT ({func}), when a model on the meta "

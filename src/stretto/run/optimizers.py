@@ -32,7 +32,11 @@ def as_optimizers(given: Any) -> tuple[Optimizer, ...]:
 
 def with_modes(optimizers: Sequence[Optimizer]) -> list[Any]:
     """The schedule-free ones, whose `eval()` moves the weights to those to evaluate, and `train()` back."""
-    return [each for each in optimizers if all(callable(getattr(each, mode, None)) for mode in ("train", "eval"))]
+    return [
+        optimizer
+        for optimizer in optimizers
+        if all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+    ]
 
 
 def make_optimizers(factory: Any, model: nn.Module) -> tuple[Optimizer, ...]:
@@ -113,7 +117,7 @@ def move_state(optimizers: tuple[Optimizer, ...]) -> None:
 def drop_meta_state(optimizers: Sequence[Optimizer]) -> None:
     for optimizer in optimizers:
         for state in optimizer.state.values():
-            for key in [key for key, each in state.items() if isinstance(each, Tensor) and each.is_meta]:
+            for key in [key for key, value in state.items() if isinstance(value, Tensor) and value.is_meta]:
                 if type(optimizer) is not torch.optim.Adagrad:
                     kind = type(optimizer).__name__
                     raise ConfigError(
@@ -125,7 +129,7 @@ def drop_meta_state(optimizers: Sequence[Optimizer]) -> None:
 
 def remake_adagrad_state(optimizers: Sequence[Optimizer]) -> None:
     """Of torch's optimizers it alone makes its state as it is built."""
-    for optimizer in (each for each in optimizers if type(each) is torch.optim.Adagrad):
+    for optimizer in (candidate for candidate in optimizers if type(candidate) is torch.optim.Adagrad):
         start = optimizer.defaults["initial_accumulator_value"]
         for parameter, state in optimizer.state.items():
             if state["sum"] is None:

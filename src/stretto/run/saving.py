@@ -172,8 +172,8 @@ def put_back(run: Run, twin: Run) -> Iterator[None]:
         raise ConfigError(f"The Trainer could not be put back as it is, because {cause}. Use stretto diagnose.")
     check_storable(run)
     with ExitStack() as held:
-        for each in (run.current, run.around.requests):
-            held.callback(_assign, each, copy.copy(each))
+        for holder in (run.current, run.around.requests):
+            held.callback(_assign, holder, copy.copy(holder))
         held.callback(setattr, feed, "keep_state", feed.keep_state)
         held.callback(feed.mark_source())
         held.callback(feed.close)

@@ -101,7 +101,7 @@ def _check_objectives_stand_alone(settings: Settings) -> None:
 
 def checked_phases(phases: Any) -> tuple[Phase, ...]:
     listed = () if phases is None else tuple(phases) if isinstance(phases, Iterable) else (phases,)
-    names = [instance_of(Phase, each, "phases").name for each in listed]
+    names = [instance_of(Phase, phase, "phases").name for phase in listed]
     for name in {name for name in names if names.count(name) > 1}:
         raise ConfigError(f"Two phases are called {name!r}, and would be logged as one. Give each a name of its own.")
     return listed
@@ -109,14 +109,16 @@ def checked_phases(phases: Any) -> tuple[Phase, ...]:
 
 def checked_companions(companions: Any) -> dict[str, nn.Module]:
     named = _by_name(companions, "companions", '{"teacher": teacher}')
-    return {name: checked_model(each, f"companions[{name!r}]") for name, each in named.items()}
+    return {name: checked_model(module, f"companions[{name!r}]") for name, module in named.items()}
 
 
 def checked_evaluators(evaluators: Any) -> dict[str, Callable[..., Any]]:
     named = _by_name(evaluators, "evaluators", '{"exact_match": function}')
-    for name, each in named.items():
-        if not takes_three(each):
-            raise ConfigError(f"The evaluator {name!r} must be a function of (model, state, logger), but is {each!r}.")
+    for name, evaluator in named.items():
+        if not takes_three(evaluator):
+            raise ConfigError(
+                f"The evaluator {name!r} must be a function of (model, state, logger), but is {evaluator!r}."
+            )
     return named
 
 

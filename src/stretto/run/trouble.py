@@ -129,8 +129,8 @@ class TroubleWatch:
         self.target()
         return {
             "times": self._described(),
-            "moments": [list(each) for each in self._moments][-1:],
-            "targets": [list(each) for each in self._targets],
+            "moments": [list(moment) for moment in self._moments][-1:],
+            "targets": [list(moment) for moment in self._targets],
             "windows": {phase: list(losses) for phase, losses in self._windows.items()},
             "high": {phase: list(began) for phase, began in self._high.items()},
             "failing": {phase: [list(began), count] for phase, (began, count) in self._failing.items()},
@@ -140,8 +140,8 @@ class TroubleWatch:
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """With None, or a state that was measured by other times, it begins afresh."""
         state = state if state is not None and state["times"] == self._described() else {}
-        self._moments = deque(Moment(*each) for each in state.get("moments", ()))
-        self._targets = deque(Moment(*each) for each in state.get("targets", ()))
+        self._moments = deque(Moment(*moment) for moment in state.get("moments", ()))
+        self._targets = deque(Moment(*moment) for moment in state.get("targets", ()))
         self._windows = {phase: deque(losses, _WINDOW) for phase, losses in state.get("windows", {}).items()}
         self._high = {phase: Moment(*began) for phase, began in state.get("high", {}).items()}
         self._failing = {phase: (Moment(*began), count) for phase, (began, count) in state.get("failing", {}).items()}
@@ -151,7 +151,7 @@ class TroubleWatch:
         """A high loss stays out of the window, and counts as high until it has come half of the way back."""
         window = self._windows.setdefault(phase, deque(maxlen=_WINDOW))
         if len(window) >= _FEWEST and loss > (middle := median(window)):
-            sigma = _SIGMAS_PER_DEVIATION * median([abs(each - middle) for each in window])
+            sigma = _SIGMAS_PER_DEVIATION * median([abs(earlier - middle) for earlier in window])
             rise = max(_SIGMAS * sigma, _LEAST_RISE * abs(middle))
             if loss - middle > (rise / 2 if phase in self._high else rise):
                 self._high.setdefault(phase, before)

@@ -34,11 +34,11 @@ class WholeTensors(TorchFunctionMode):
     @contextmanager
     def writing(self, protected: Container[Tensor]) -> Iterator[None]:
         """What is written to the `protected` tensors is thrown away."""
-        self._close([each for each in self._open if each in protected])
+        self._close([opened for opened in self._open if opened in protected])
         self._protected = protected
         with self:
             yield
-        self._open = {each: whole for each, whole in self._open.items() if each not in protected}
+        self._open = {opened: whole for opened, whole in self._open.items() if opened not in protected}
         self._protected = ()
 
     def is_used(self, tensor: Tensor) -> bool:
@@ -72,8 +72,8 @@ class WholeTensors(TorchFunctionMode):
         if tensor not in self._open:
             if self._open:
                 # Agreed, because when a view is collected may differ between the processes.
-                viewed = self._parallel.channel.exchange([is_viewed(each) for each in self._open.values()])
-                self._close([each for each, views in zip(self._open, viewed, strict=True) if not any(views)])
+                viewed = self._parallel.channel.exchange([is_viewed(whole) for whole in self._open.values()])
+                self._close([opened for opened, views in zip(self._open, viewed, strict=True) if not any(views)])
             if tensor in self._given or (tensor in self._stored and tensor not in self._protected):
                 self._open[tensor] = _gathered(tensor)
             else:
