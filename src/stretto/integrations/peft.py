@@ -169,7 +169,7 @@ def _unwrapped(weights: Weights) -> dict[str, Tensor]:
 
 
 def is_blank_card(text: str) -> bool:
-    """Whether a model card is the one that PEFT writes: the Hub's template, followed only by PEFT's list of versions."""
+    """Whether a model card is as PEFT writes it: the Hub's template, followed only by a list of versions."""
     with suppress(ImportError):
         from huggingface_hub import ModelCard, ModelCardData
 
