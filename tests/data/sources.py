@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from stretto.data.sources import open_feed
+from stretto.data.loader import open_feed
 
 
 def draws():

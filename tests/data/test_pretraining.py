@@ -14,7 +14,7 @@ from stretto import BatchSpec, CheckpointError, ConfigError, DataError, Event, L
 from stretto.checkpoint.migrate import migrate_position
 from stretto.data import Mixture, Packed, TokenFiles, open_feed, order
 from stretto.data.checks import DuplicateWatch
-from stretto.data.shuffle import Shuffle
+from stretto.data.order import Shuffle
 from stretto.data.workers import ReadingWorkers
 from stretto.schedules import Constant, Linear, MultiStep, Step
 from stretto.seeding import derive_seed

@@ -183,7 +183,7 @@ def test_an_iterable_datasets_workers_end_at_close_and_their_batches_are_replaye
 SCRIPT = """
 import multiprocessing, os, signal, sys, time
 from torch.utils.data import DataLoader, IterableDataset
-from stretto.data.sources import open_feed
+from stretto.data.loader import open_feed
 from stretto.data.loader import Loader
 
 class Stream(IterableDataset):
@@ -240,7 +240,7 @@ def with_shared_positions(samples):
 @pytest.mark.parametrize("dataset", [range(2), Counting()], ids=["indexed", "streamed"])
 @each_device
 def test_an_expanded_tensor_can_be_pinned(dataset, device, monkeypatch):
-    monkeypatch.setattr("stretto.data.sources.can_pin", lambda: True)
+    monkeypatch.setattr("stretto.data.loader.can_pin", lambda: True)
     feed = started(DataLoader(dataset, 2, num_workers=1, collate_fn=with_shared_positions), pin_memory=True)
     batch = feed.draw()
     feed.close()

@@ -2,9 +2,9 @@
 
 from stretto.data.feed import Feed as Feed
 from stretto.data.loader import Loader
+from stretto.data.loader import open_feed as open_feed
 from stretto.data.mixture import Mixture
 from stretto.data.packed import Packed
-from stretto.data.sources import open_feed as open_feed
 from stretto.data.spec import BatchSpec
 from stretto.data.stream import Stream
 from stretto.data.targets import WeightedTargets

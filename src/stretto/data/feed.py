@@ -1,4 +1,4 @@
-"""What the loop asks of any source of batches, and the simplest source: a list of them."""
+"""`Feed`, which is how the loop reads any source of batches, and the feed for a plain list of batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -32,9 +32,9 @@ class Feed(ABC):
     drawn_samples: int | None = None
     """How many samples were collated into the latest batch, if that is known."""
     drawn_indices: Any = None
-    """Their indices in the dataset, if they have any."""
+    """The indices of those samples in the dataset, if they have any."""
     collate: Callable[[list[Any]], Any] | None = None
-    """What collates some of the samples again, if the batches are `Collated`."""
+    """If the batches are `Collated`, the function that collates some of their samples again."""
     follows_model = False
     """Whether its batches may come from the model, so that it needs `read_on` after each update."""
     can_resize = False
@@ -63,7 +63,7 @@ class Feed(ABC):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """The position. The batch size and the transform are settings, and no part of it."""
+        """The position in the data. It leaves out the batch size and the transform, which are settings."""
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -71,7 +71,7 @@ class Feed(ABC):
 
     @property
     def batch_size(self) -> int | None:
-        """The global batch size, if known. A new one holds from the next batch drawn."""
+        """The global batch size, if it is known. A new value takes effect from the next batch."""
         return None
 
     @batch_size.setter
@@ -80,7 +80,7 @@ class Feed(ABC):
 
     @property
     def transform(self) -> Transform | None:
-        """What is applied to each sample. A new one holds from the next batch drawn."""
+        """The function that is applied to each sample. A new one takes effect from the next batch."""
         return None
 
     @transform.setter
@@ -97,11 +97,11 @@ class Feed(ABC):
         return []
 
     def mark_source(self) -> Callable[[], None]:
-        """Returns what puts back whatever of the source's own state `state_dict` leaves out."""
+        """Returns a function that restores any state of the source itself that `state_dict` leaves out."""
         return lambda: None
 
     def pass_over(self, batches: int) -> int:
-        """Move on by that many batches, or to the end of the epoch. Returns how many it was."""
+        """Skip that many batches, or the rest of the epoch if it is shorter. Returns how many were skipped."""
         for passed in range(batches):
             if self.exhausted:
                 return passed
@@ -110,17 +110,17 @@ class Feed(ABC):
         return batches
 
     def read_on(self) -> None:  # noqa: B027
-        """Read what had to wait for the update that has just been made."""
+        """Read the batches that had to wait for the model's update, which has just been made."""
 
     def follow(self, clock: Clock) -> None:  # noqa: B027
         """Take the run's clock, if the batches depend on it, and check that it can tell the times that they need."""
 
     def metrics(self) -> dict[str, float]:
-        """What each line of the log says of the position."""
+        """The metrics about the position in the data that go into each line of the log."""
         return {}
 
     def refresh(self) -> None:  # noqa: B027
-        """Make a change to the transform, made in place, hold from the next batch drawn."""
+        """Call this after changing the transform in place, so that the change takes effect from the next batch."""
 
     def close(self) -> None:  # noqa: B027
         """End any worker processes. The position is kept, and a later `draw` carries on from it."""
@@ -168,7 +168,7 @@ def call_set_epoch(target: object, epoch: int) -> bool:
 
 
 class ListFeed(Feed):
-    """Hands out the list's own items. No code of the user's runs, so no generator is switched."""
+    """Hands out the items of a list. None of the user's code runs, so it doesn't need to seed any generator."""
 
     def __init__(self, batches: Sequence[Any], name: str) -> None:
         super().__init__(name)

@@ -19,9 +19,9 @@ from stretto.seeding import GlobalGenerators, derive_seed
 
 
 class IndexedFeed(Feed):
-    """Cuts `order` into global batches and reads this process's piece of each.
+    """Cuts `order` into global batches and reads this process's share of each.
 
-    `batch_size` is None where the order has its own cuts, or where each index names a whole batch.
+    `batch_size` is None if a batch sampler makes the batches, or if each index names a whole batch.
     """
 
     shared = True
@@ -92,7 +92,7 @@ class IndexedFeed(Feed):
         return batch
 
     def pass_over(self, batches: int) -> int:
-        """Nothing is read."""
+        """Skip batches without reading them."""
         first, self._workers_in_step = self._drawn, False
         while not self.exhausted and self._drawn - first < batches:
             self._advance(self._cut(self._position)[2])
@@ -208,9 +208,9 @@ class IndexedFeed(Feed):
         indices = self._order.batch_at(position, self._size)
         if self._world_size == 1:
             return position, indices, position + len(indices)
-        each, extra = divmod(len(indices), self._world_size)
-        offset = self._rank * each + min(self._rank, extra)
-        return position + offset, indices[offset : offset + each + (self._rank < extra)], position + len(indices)
+        size, extra = divmod(len(indices), self._world_size)
+        offset = self._rank * size + min(self._rank, extra)
+        return position + offset, indices[offset : offset + size + (self._rank < extra)], position + len(indices)
 
     def _seed_at(self, position: int) -> int:
         assert self._epoch is not None

@@ -15,9 +15,8 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 from stretto.arguments import is_number
 from stretto.data.feed import length_of
 from stretto.data.indexed import IndexedFeed
-from stretto.data.order import Order
+from stretto.data.order import Order, Shuffle
 from stretto.data.reading import read_samples
-from stretto.data.shuffle import Shuffle
 from stretto.errors import CheckpointError, ConfigError, DataError
 from stretto.schedules import Schedule
 from stretto.seeding import derive_seed

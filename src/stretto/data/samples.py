@@ -16,7 +16,7 @@ Collate = Callable[[list[Any]], Any]
 
 
 class Collated:
-    """A batch, and the samples that it was made of. It is no container, so nothing on the way looks into it."""
+    """A batch, and the samples that it was made of. It is not a container, so `flatten` takes it for a leaf."""
 
     def __init__(self, batch: Any, samples: list[Any], seed: int) -> None:
         self.batch, self.samples, self.seed = batch, samples, seed
@@ -39,7 +39,7 @@ class _KeepingSamples:
 
 
 def collator_of(loader: Any) -> Collate | None:
-    """What `loader` makes batches of samples with, or None if its batches come ready made."""
+    """The loader's collate function, or None if its batches come ready made."""
     if isinstance(loader, Loader):
         return collate_fn_of(loader)
     return loader.collate_fn if is_stock(loader) and loader.batch_sampler is not None else None
@@ -55,5 +55,5 @@ def keeping_samples(loader: Any) -> Any:
 
 
 def _copies(samples: list[Any]) -> list[Any]:
-    """Many collators take fields out of the samples that they are given."""
+    """Shallow copies of the samples, because many collators remove fields from those that they are given."""
     return [copy.copy(sample) if hasattr(sample, "pop") else sample for sample in samples]

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from stretto import arguments
-from stretto.core.trees import map_tensors
+from stretto.core.trees import flatten, map_tensors
 from stretto.data.batch import own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of
-from stretto.data.streamed import is_cursor, is_one_shot, state_holder
+from stretto.data.iterable import is_cursor, is_one_shot, state_holder
 from stretto.errors import CheckpointError, ConfigError, DataError
 from stretto.seeding import GlobalGenerators, derive_seed
 
@@ -44,7 +44,7 @@ class Stream:
 
 
 class StreamFeed(Feed):
-    """Reads when the loop says that an update is over, and so learns only then that the epoch has ended."""
+    """Reads the next batch only after an update, so it learns only then that the epoch has ended."""
 
     follows_model = True
 
@@ -151,9 +151,8 @@ class StreamFeed(Feed):
         return own_copy(map_tensors(Tensor.detach, batch))
 
 
-def _unstorable(value: Any) -> type | None:
-    if type(value) in (list, tuple) or isinstance(value, Mapping):
-        return next(filter(None, map(_unstorable, value.values() if isinstance(value, Mapping) else value)), None)
-    return (
-        None if isinstance(value, Tensor | np.ndarray | np.generic | str | bytes | int | float | None) else type(value)
-    )
+def _unstorable(batch: Any) -> type | None:
+    """The type of the first thing in `batch` that a checkpoint would not give back, or None."""
+    leaves, _ = flatten(batch, lambda node: type(node) not in (list, tuple) and not isinstance(node, Mapping))
+    storable = Tensor | np.ndarray | np.generic | str | bytes | int | float | None
+    return next((type(leaf) for leaf in leaves if not isinstance(leaf, storable)), None)

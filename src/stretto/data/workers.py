@@ -1,4 +1,4 @@
-"""torch's loader workers, made to ignore signals and end quickly. Most use of the DataLoader's internals is here.
+"""Runs torch's DataLoader workers so that they ignore signals and end quickly.
 
 Ctrl-C and a scheduler's SIGTERM go to the whole process group. The main process answers by finishing its step and
 saving, which it cannot do if its workers die first. So workers ignore both, and are ended in other ways: by `close`,
@@ -59,7 +59,7 @@ class WorkerOptions:
 
 
 class Workers:
-    """An iterator over `loader`, which must have workers and becomes this object's own."""
+    """An iterator over a DataLoader that has workers. It changes `loader`, so pass one that nothing else uses."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
@@ -79,7 +79,7 @@ class Workers:
         self._end()
 
     def print_stacks(self) -> None:
-        """Have each worker print its own, in turn. Any thread may call it."""
+        """Have each worker in turn print its stack. Any thread may call this."""
         for worker in worker_processes(self._iterator):
             if _PRINT_STACKS is not None and self._end.still_active():
                 with suppress(ProcessLookupError):
@@ -125,7 +125,7 @@ def can_pin() -> bool:
 
 
 def pinned(batch: Any) -> Any:
-    """A copy of `batch` in page-locked memory. RuntimeError if some of it is already on the device."""
+    """A copy of `batch` in pinned memory. Raises a RuntimeError if some of it is already on the device."""
     return pin_memory(_compacted(batch))
 
 

@@ -1,4 +1,4 @@
-"""The feed for any other iterable of batches, which is this process's own share of the data."""
+"""The feed for an iterable of batches that can't be read by index. Each process reads its own iterable."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,7 +23,7 @@ from stretto.torch_private.data_loading import is_stock
 _END: Any = object()
 
 
-class StreamedFeed(Feed):
+class IterableFeed(Feed):
     """Reads one batch ahead, so that the epoch ends on its last batch whatever `len(source)` claims.
 
     With no live iterator, after `load_state_dict` or `close`, the next read first finds its way back to the position:
@@ -294,10 +294,13 @@ def is_one_shot(source: object) -> bool:
 
 
 def state_holder(source: Any) -> Any:
-    """What saves and restores the source's position. A dataset can, unless it is read as copies in workers."""
+    """The object that can save the source's position, or None. A dataset can't if workers read copies of it."""
     candidates = [source, source.dataset] if is_stock(source) and not source.num_workers else [source]
-    stateful = (each for each in candidates if hasattr(each, "state_dict") and hasattr(each, "load_state_dict"))
-    return next((each for each in stateful if not _has_shuffle_buffer(getattr(each, "_ex_iterable", None))), None)
+    for candidate in candidates:
+        is_stateful = hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict")
+        if is_stateful and not _has_shuffle_buffer(getattr(candidate, "_ex_iterable", None)):
+            return candidate
+    return None
 
 
 def _has_shuffle_buffer(stage: Any) -> bool:
