@@ -7,7 +7,6 @@ from torch.optim import SGD, Adagrad, AdamW, Optimizer
 
 from stretto import Access, Event, NonFiniteError
 from stretto.models import whole_weights
-from stretto.optim import half_weights
 from stretto.optim.fused import FusedStep
 from stretto.schedules import Cosine
 from stretto.torch_private import optimizers as kernels
@@ -77,12 +76,17 @@ def test_every_process_undoes_it(parallel):
         (torch.bfloat16, lambda model: AdamW(model.parameters(), lr=2e-5)),
         (torch.bfloat16, lambda model: Adagrad(model.parameters(), lr=2e-5)),
         (torch.float16, lambda model: SGD(model.parameters(), lr=1e-5, momentum=0.9)),
-        (torch.bfloat16, lambda model: Signs(model.parameters(), 2e-5, "nearest")),
     ],
 )
 def test_updates_that_round_away_are_warned_of_once(dtype, make):
     (message,) = said_by(trainer_in(dtype, make, max_duration="20ba", schedulers=Cosine(warmup="6ba")))
     assert f"{str(dtype).removeprefix('torch.')} weights" in message and "model.float()" in message
+
+
+@pytest.mark.parametrize(("rounding", "warnings"), [("nearest", 1), ("master", 0), ("kahan", 0), ("stochastic", 0)])
+def test_another_librarys_optimizer_is_warned_of_only_if_its_updates_never_add_up(rounding, warnings):
+    trainer = trainer_in(torch.bfloat16, lambda model: Signs(model.parameters(), 2e-6, rounding), max_duration="510ba")
+    assert ["round away" in message for message in said_by(trainer)] == [True] * warnings
 
 
 @pytest.mark.parametrize("rounding", ["master", "kahan", "stochastic"])
@@ -157,6 +161,5 @@ def test_fused_updates_that_round_away_are_still_reported(fusing_bf16, replay, m
     options = {"device": fusing_bf16, "replay": replay, "max_duration": "20ba"}
     options["algorithms"] = [Do(Event.BATCH_START, Access(writes={"optimizer.eps"}), shrink)]
     trainer = trainer_in(torch.bfloat16, lambda model: AdamW(model.parameters(), lr=0.05, weight_decay=0), **options)
-    monkeypatch.setattr(half_weights, "drops_small_updates", lambda *_: True)
     (said,) = said_by(trainer)
     assert "round away" in said
