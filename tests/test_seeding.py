@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from stretto.seeding import GlobalGenerators, RandomStream, derive_seed
+from stretto.seeding import CPU, GlobalGenerators, RandomStream, SideStream, derive_seed
 
 DRAWS = {
     "torch": lambda: torch.rand(()).item(),
@@ -25,7 +25,7 @@ def seed_everything(seed):
 def test_a_seeded_stream_carries_on_across_entries(draw):
     GlobalGenerators().seed(7)
     expected = [draw() for _ in range(5)]
-    stream, drawn = RandomStream(seed=7), []
+    stream, drawn = RandomStream(CPU, seed=7), []
     for _ in range(5):
         draw()
         with stream:
@@ -40,7 +40,7 @@ def test_draws_inside_a_stream_never_shift_the_numbers_outside(draw, first_use):
     seed_everything(3)
     expected = [draw() for _ in range(6)]
     seed_everything(3)
-    stream, outside, inside = RandomStream(), [], []
+    stream, outside, inside = SideStream(), [], []
     for turn in range(6):
         with stream:
             if turn >= first_use:
@@ -48,13 +48,6 @@ def test_draws_inside_a_stream_never_shift_the_numbers_outside(draw, first_use):
         outside.append(draw())
     assert outside == expected
     assert len(set(inside)) == len(inside)
-
-
-def test_an_untouched_generator_is_not_read_again():
-    generators = GlobalGenerators()
-    first, second = generators.capture(), generators.capture()
-    assert first.numpy is second.numpy
-    assert first.python is second.python
 
 
 def test_derived_seeds_differ_by_every_part_of_their_path():

@@ -1,8 +1,6 @@
 """Finds the parts of a model: a submodule by name, its batch norms, its dropouts and what can be called."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -41,36 +39,6 @@ def entry_points(model: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in model.children():
             yield from entry_points(child)
-
-
-@contextmanager
-def attributes_restored(roots: Iterable[nn.Module]) -> Iterator[None]:
-    """Afterwards every module has the class and attributes that it had, and its lists, dicts and sets their contents.
-
-    It is all of them, hooks included, since a flag often stands for what a first pass has set up. Only the hooks on a
-    `state_dict` stay, because FSDP adds them in its first pass and keeps its record of that elsewhere.
-    """
-    classes = {module: type(module) for root in roots for module in root.modules()}
-    holders: list[Any] = list(map(vars, classes))
-    holders += [
-        value
-        for attributes in holders
-        for name, value in attributes.items()
-        if type(value) in (list, dict, set, OrderedDict) and "state_dict" not in name
-    ]
-    contents = [holder.copy() if holder else () for holder in holders]
-    try:
-        yield
-    finally:
-        for module, kind in classes.items():
-            if type(module) is not kind:  # A lazy module changes it in its first pass.
-                module.__class__ = kind
-        for holder, before in zip(holders, contents, strict=True):
-            if isinstance(holder, list):
-                holder[:] = before
-            elif holder or before:
-                holder.clear()
-                holder.update(before)
 
 
 def is_batch_norm(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from stretto import Access, Algorithm, ConfigError, Event
 from stretto.algorithms import GradientClipping
+from stretto.core.copies import same
 from stretto.seeding import GlobalGenerators
 from stretto.testing import check_algorithm
 from tests.support import Do, assert_same_bits, batches, mlp, weights
@@ -97,7 +98,7 @@ def test_the_arguments_and_the_generators_are_left_as_they_were():
     optimizer = torch.optim.Adam(model.parameters())
     before, contents = weights(model), generators.capture()
     check_algorithm(algorithm, model=model, optimizers=optimizer, train_dataloader=batches())
-    assert algorithm.calls == 0 and not optimizer.state and generators.hold(contents)
+    assert algorithm.calls == 0 and not optimizer.state and same(generators.capture(), contents)
     assert_same_bits(weights(model), before)
 
 

@@ -1,11 +1,8 @@
 """Scores each sample of a step's batch by itself, and finds its place in the dataset."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
-
-from torch import nn
 
 from stretto.data.batch import move
 from stretto.data.samples import Collated
@@ -49,7 +46,10 @@ def score_samples(run: Run, objective: Objective, batch: Any) -> Scores:
             return loss
         return loss if objective.count_terms(with_plain_targets(single), 1) else 0.0  # A mean of no terms is NaN.
 
-    with (watch := LayerWatch()).on(models), trials.traceless(seed=0), _running_statistics(models):
+    with (watch := LayerWatch()).on(models), trials.traceless(seed=0):
+        for root in models.values():
+            for _, norm in batch_norms(root):  # A sample that is normalised by its own statistics looks like any other.
+                norm.training = False
         losses = trials.on_each(list(singles.values()), score, score)
     return scores._replace(losses=dict(zip(singles, losses, strict=True)))
 
@@ -80,13 +80,3 @@ def _singles(run: Run, objective: Objective, batch: Any, notes: list[str]) -> di
 
 def _plain(index: Any) -> Any:
     return int(index) if hasattr(index, "__index__") else tuple(index) if isinstance(index, list) else index
-
-
-@contextmanager
-def _running_statistics(models: Mapping[str, nn.Module]) -> Iterator[None]:
-    """A sample that is normalised by its own statistics looks like any other."""
-    with ExitStack() as held:
-        for _, module in (each for root in models.values() for each in batch_norms(root)):
-            held.callback(setattr, module, "training", module.training)
-            module.training = False
-        yield

@@ -1,27 +1,27 @@
 """Recomputing activations rather than keeping them (Chen et al., "Training Deep Nets with Sublinear Memory Cost")."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from stretto.core.rewind import Mark, Rewind
 from stretto.functional.submodules import Selection, inside, report, select
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
 from stretto.integrations.blocks import NEVER_CALLED, find_blocks, holds_layers
 from stretto.integrations.transformers import has_history, is_cache
+from stretto.seeding import CPU
 
 
 def apply_activation_checkpointing(model: nn.Module, modules: Selection | None = None) -> list[str]:
     """In training mode, keep only each block's inputs, and run it again in the backward pass.
 
-    The second run sees the random numbers, buffers and modes that the first saw, and changes none of them.
+    The second run sees the random numbers, buffers, attributes and modes that the first saw, and changes none of them.
 
     Args:
         model: It is changed in place.
@@ -116,43 +116,15 @@ def _in_turn(layers: Sequence[nn.Module], value: Any) -> Any:
 
 
 def _recomputed(function: Callable[..., Any], modules: Sequence[nn.Module], *values: Any) -> Any:
-    before: list[_Snapshot] = []
+    marks: list[Mark] = []
 
     def run(*values: Any) -> Any:
         if torch.compiler.is_compiling():  # The compiler takes updates of buffers out of what it recomputes.
             return function(*values)
-        if not before:
-            before.append(_Snapshot(inside(modules)))
+        if not marks:
+            marks.append(Rewind(modules, device=CPU).mark())  # torch itself restores the generator of a GPU.
             return function(*values)
-        with before[0].borrowed():
+        with marks[0].revisited():
             return function(*values)
 
     return checkpoint(run, *values, use_reentrant=False)
-
-
-class _Snapshot:
-    """The buffers and modes that some modules have now."""
-
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._kept = [(module, module.training, _copies(module._buffers)) for module in modules]
-
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Give the modules copies of them for a while. A retained graph may be recomputed more than once."""
-        present = [(module, module.training, dict(module._buffers)) for module, _, _ in self._kept]
-        try:
-            for module, training, buffers in self._kept:
-                _install(module, training, _copies(buffers))
-            yield
-        finally:
-            for entry in present:
-                _install(*entry)
-
-
-def _install(module: nn.Module, training: bool, buffers: dict[str, Tensor | None]) -> None:
-    module.training = training
-    module._buffers.update(buffers)
-
-
-def _copies(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
-    return {name: each if each is None or is_lazy(each) else each.detach().clone() for name, each in buffers.items()}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from stretto.core.rewind import Rewind
 from stretto.data import Feed
 from stretto.errors import ConfigError
 from stretto.events import Event
@@ -15,7 +16,7 @@ from stretto.run.eval_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feeds
 from stretto.run.run import Run
 from stretto.state.logger import merged
-from stretto.step.trials import plugin_mark
+from stretto.step.trials import plugin_copies
 
 
 def evaluate_loaders(run: Run, loaders: Any, weights: Weights = None) -> dict[str, float]:
@@ -44,11 +45,11 @@ def evaluate_unless_signalled(run: Run, feeds: Mapping[str, Feed]) -> dict[str, 
     before_the_end = (Event.EVAL_START, Event.EVAL_BATCH_END)
     if any(access.writes for event in before_the_end for access in run.plugins.plan.handlers[event].values()):
         return evaluate(run, feeds)  # What an algorithm writes can't be taken back.
-    rewind = plugin_mark(run.plugins.at(before_the_end), run.saved, run.logger)
+    start = Rewind(others=lambda: plugin_copies(run.plugins.at(before_the_end), run.saved, run.logger)).mark()
     try:
         return evaluate(run, feeds, interruptible=True)
     except Interrupted:
-        rewind()
+        start.restore()
         return None
 
 
@@ -59,9 +60,10 @@ def evaluate(
     fire, logger = run.plugins.fire, run.logger
     results: dict[str, float] = {}
     logged, earlier, checks = Tally({}, run.parallel), logger._take_means(), run.step.prepare.check.evaluation_is_due()
-    with evaluation_mode(run, weights), ExitStack() as held:
+    with evaluation_mode(run, weights) as mark, ExitStack() as held:
         held.callback(lambda: setattr(logger, "means", earlier + logger.means))  # Training's belong to its next line.
-        fire(Event.EVAL_START)
+        with mark.accepting_attributes():
+            fire(Event.EVAL_START)
         for prefix, feed in feeds.items():
             scores = LoaderScores(run, feed, checks).results(logged, interruptible)
             results = merged(results, {f"{prefix}/{name}": value for name, value in scores.items()})
@@ -69,5 +71,6 @@ def evaluate(
         logged.add_logged(logger._take_means())
         results = merged(results, logged.results())
         run.saved.eval_metrics = dict(results)
-        fire(Event.EVAL_END)
+        with mark.accepting_attributes():
+            fire(Event.EVAL_END)
     return results

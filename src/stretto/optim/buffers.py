@@ -1,13 +1,13 @@
 """Keeps a step's changes to buffers, such as BatchNorm statistics, undoable on the device."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from operator import is_
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+
+from stretto.core.copies import identical, is_writable
 
 
 class _Block:
@@ -148,42 +148,6 @@ class BufferGuard:
         return [holder.get(name) for holder, name in self.places.values()]
 
 
-@contextmanager
-def buffers_untouched(modules: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Let a forward pass work on copies. Restoring in place would break its backward pass, which holds them."""
-    originals = [
-        (holder, name, buffer)
-        for holder, name in _places(modules).values()
-        if (buffer := holder.get(name)) is not None and not is_lazy(buffer)
-    ]
-    for holder, name, buffer in originals:
-        holder[name] = buffer.clone()
-    try:
-        yield
-    finally:
-        for holder, name, buffer in originals:
-            holder[name] = buffer
-
-
-@contextmanager
-def buffers_put_back(modules: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Undo what whole passes do to the buffers, in place. A CUDA graph is recorded anew for each new address."""
-    originals = [(holder, name, holder.get(name)) for holder, name in _places(modules).values()]
-    buffers = {buffer for _, _, buffer in originals if buffer is not None and not is_lazy(buffer)}
-    values = [(buffer, buffer.detach().clone()) for buffer in buffers if is_writable(buffer)]
-    try:
-        yield
-    finally:
-        for holder, name, original in originals:
-            if original is not None:
-                holder[name] = original
-        for buffer, value in values:
-            if _layout([buffer]) == _layout([value]):
-                buffer.detach().copy_(value)
-            else:
-                buffer.data = value
-
-
 def _owners(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
     for prefix, root in modules.items():
         for path, module in root.named_modules(prefix=prefix):
@@ -201,15 +165,3 @@ def _places(modules: Mapping[str, nn.Module]) -> dict[str, tuple[dict[str, Tenso
 
 def _layout(tensors: list[Tensor]) -> tuple[object, ...]:
     return tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
-
-
-def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether they hold the very same objects. `==` would compare the tensors' values."""
-    return len(first) == len(second) and all(map(is_, first, second))
-
-
-def is_writable(buffer: Tensor) -> bool:
-    """A sparse buffer, or one expanded so that its elements share memory, is a constant."""
-    if buffer.layout is not torch.strided or buffer.is_quantized or buffer.is_inference() or buffer.is_meta:
-        return False
-    return all(stride or size == 1 for stride, size in zip(buffer.stride(), buffer.shape, strict=True))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stretto.optim.buffers import identical
+from stretto.core.copies import identical
 from stretto.parallel.shards import WholeNumbers, is_sharded, local
 from stretto.torch_private import optimizers as kernels
 from stretto.torch_private.optimizers import Arguments, Group, Kernel

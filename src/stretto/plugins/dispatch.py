@@ -158,7 +158,7 @@ class Dispatcher:
     @contextmanager
     def closing(self) -> Iterator[None]:
         """Close the callbacks however the block ends. If both fail, the first error is the one to report."""
-        self._isolation.traces.forget()
+        self._isolation.rewind.forget()
         try:
             yield
         except BaseException as error:
@@ -172,7 +172,7 @@ class Dispatcher:
     def _close_all(self) -> None:
         """Let every callback release what it holds, even if one of them fails."""
         with ExitStack() as closing:
-            closing.callback(self._isolation.traces.forget)
+            closing.callback(self._isolation.rewind.forget)
             closing.enter_context(self._isolation.randomness)
             for callback in self._callbacks:
                 closing.callback(_close, callback)

@@ -6,21 +6,25 @@ from typing import Self
 import torch
 from torch import nn
 
+from stretto.core.rewind import Mark, Rewind
 from stretto.errors import warn
-from stretto.optim.traces import Mark, Traces
-from stretto.seeding import RandomStream
+from stretto.seeding import SideStream
 
 
 class Isolation:
-    """Inside `with isolation.of(names)`, draws come from a stream apart, and the model is put back afterwards."""
+    """Inside `with isolation.of(names)`, draws come from a stream apart, and the model is put back afterwards.
+
+    The modules' plain attributes are left alone, because a callback may set one, or register a hook, on purpose.
+    """
 
     def __init__(self, models: Mapping[str, nn.Module], device: torch.device) -> None:
-        self.randomness, self.traces = RandomStream(device), Traces(models)
+        self.randomness = SideStream(device)
+        self.rewind = Rewind(models.values(), buffers="in place", attributes=False)
         self._stays: list[tuple[Mark, Sequence[str]]] = []  # A callback may call evaluate(), which calls others.
         self._warned = False
 
     def of(self, names: Sequence[str]) -> Self:
-        self._stays.append((self.traces.mark(), names))
+        self._stays.append((self.rewind.mark(), names))
         return self
 
     def __enter__(self) -> None:
@@ -29,8 +33,9 @@ class Isolation:
     def __exit__(self, failure: object, *_: object) -> None:
         self.randomness.__exit__()
         mark, names = self._stays.pop()
-        what = None if failure or self._warned else mark.changed()
-        self.traces.restore(mark)
+        changes = () if failure or self._warned else mark.changed()
+        what = next((change for change in changes if change.kind != "generator"), None)
+        mark.restore()
         if what is not None:  # It may have been meant, and then undoing it must not be silent.
             self._warned = True
             warn(

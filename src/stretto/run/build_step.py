@@ -32,7 +32,7 @@ from stretto.step.gradient_cache import GradientCache
 from stretto.step.host_bound import HostBound
 from stretto.step.inputs import Backpropagate, StepPhase
 from stretto.step.preparing import Preparer
-from stretto.step.repeats import Closure, FinerSplits, Recomputable, Rewinder, keeping_buffers, on_copies_of_batch
+from stretto.step.repeats import Closure, FinerSplits, Recomputable, Rewinder, on_copies_of_batch
 from stretto.step.replay import graphs
 from stretto.step.replay.replayer import Replayer
 from stretto.step.split_check import SplitCheck
@@ -124,15 +124,13 @@ def _with_repeats(
     passes: Backpropagate, rewinder: Rewinder, settings: Settings, repeats: bool, note: Callable[[str], None]
 ) -> Backpropagate:
     """Only a run that may need to go back pays for marking the way."""
-    first, again, plan = passes, keeping_buffers(passes, rewinder.saved), rewinder.plugins.plan
     if settings.grad_accum == "auto":
-        first = FinerSplits(first, rewinder, note)
-        again = FinerSplits(again, rewinder, note, changes_buffers=False)
+        passes = FinerSplits(passes, rewinder, note)
     if repeats:
-        first = Recomputable(first, again, rewinder)
-    if len(settings.phases) > 1 and plan.writers(IN_MICROBATCH, *BATCH_KEYS):
-        first = on_copies_of_batch(first, rewinder)
-    return first
+        passes = Recomputable(passes, rewinder)
+    if len(settings.phases) > 1 and rewinder.plugins.plan.writers(IN_MICROBATCH, *BATCH_KEYS):
+        passes = on_copies_of_batch(passes, rewinder)
+    return passes
 
 
 def _batch_loss(is_read: bool, parallel: Strategy) -> Callable[[Tensor | None], Tensor | None]:

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import torch
 
+from stretto.core.copies import Fields, TensorValues
+from stretto.core.rewind import Mark, Rewind
 from stretto.events import IN_EVALUATION
 from stretto.integrations.packing import documents_apart
 from stretto.optim.gate import held_by
-from stretto.optim.traces import Traces
 from stretto.parallel import on_device
 from stretto.parallel.shards import local
 from stretto.run.best_weights import best_weights
@@ -29,8 +30,11 @@ def has_eval_weights(run: Run) -> bool:
 
 
 @contextmanager
-def evaluation_mode(run: Run, weights: Weights = None, seed: int | None = None) -> Iterator[None]:
-    """The evaluation weights, eval mode, no gradients, a random stream of its own, and no trace in the model."""
+def evaluation_mode(run: Run, weights: Weights = None, seed: int | None = None) -> Iterator[Mark]:
+    """The evaluation weights, eval mode, no gradients, a random stream of its own, and no trace in the model.
+
+    It gives the mark that the model is restored to afterwards.
+    """
     saved, parallel = run.saved, run.parallel
     seed = derive_seed(run.settings.seed if seed is None else seed, "eval", parallel.topology.data_rank)
     with ExitStack() as held:
@@ -39,8 +43,7 @@ def evaluation_mode(run: Run, weights: Weights = None, seed: int | None = None) 
         held.enter_context(on_device(parallel.device))
         held.enter_context(GlobalGenerators(parallel.device).seeded(seed))
         held.enter_context(torch.no_grad())
-        for name in ("batch", "outputs", "loss"):
-            held.callback(setattr, run.current, name, getattr(run.current, name))
+        held.callback(Fields(run.current, "batch", "outputs", "loss").restore)
         if isinstance(weights, Place) or (weights is None and has_eval_weights(run)):
             held.callback(setattr, run.snapshots, "unsettled", run.snapshots.unsettled)
             run.snapshots.unsettled = "while the evaluation weights are in the model"
@@ -50,12 +53,13 @@ def evaluation_mode(run: Run, weights: Weights = None, seed: int | None = None) 
             )
         held.callback(parallel.release)
         # What an algorithm has declared that it writes there is meant to last.
-        keeps_buffers = run.plugins.plan.writers(IN_EVALUATION, "buffers")
-        held.enter_context(Traces(saved.models, buffers=not keeps_buffers).removed())
+        keeps = bool(run.plugins.plan.writers(IN_EVALUATION, "buffers"))
+        mark = Rewind(saved.models.values(), buffers="keep" if keeps else "in place", attributes=not keeps).mark()
+        held.callback(mark.restore)
         held.enter_context(documents_apart(saved.models.values()))
         for root in saved.models.values():
             root.eval()
-        yield
+        yield mark
 
 
 @contextmanager
@@ -73,12 +77,11 @@ def _swapped(run: Run) -> Iterator[None]:
 @contextmanager
 def _in_eval_mode(optimizer: Any) -> Iterator[None]:
     """The weights come back to the bit, which the optimizer's own round trip doesn't promise."""
-    held = [local(parameter).detach() for parameter in held_by(optimizer)]
-    own = [weight.clone() for weight in held]
+    weights = TensorValues([local(parameter).detach() for parameter in held_by(optimizer)])
+    weights.save()
     optimizer.eval()
     try:
         yield
     finally:
         optimizer.train()
-        for weight, before in zip(held, own, strict=True):
-            weight.copy_(before)
+        weights.restore(resized=False)

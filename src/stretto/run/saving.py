@@ -20,11 +20,11 @@ from stretto.checkpoint.reader import Checkpoint
 from stretto.checkpoint.round_trip import check_returns, round_trip
 from stretto.checkpoint.staging import OWN_PART, Staged
 from stretto.checkpoint.weights import check_weights, load_weights
+from stretto.core.rewind import Rewind
 from stretto.errors import CheckpointError, ConfigError
 from stretto.events import AFTER_INIT
 from stretto.models import all_weights
-from stretto.modules import attributes_restored, plain_weights
-from stretto.optim.buffers import buffers_untouched
+from stretto.modules import plain_weights
 from stretto.parallel import shards
 from stretto.run.description import guarded_changes
 from stretto.run.eval_mode import evaluation_mode, has_eval_weights
@@ -179,8 +179,7 @@ def put_back(run: Run, twin: Run) -> Iterator[None]:
         held.callback(feed.close)
         held.callback(restore, twin, _InMemory(run), False)
         held.callback(mark(run))  # A checkpoint leaves out what is still as it was built.
-        held.enter_context(attributes_restored(saved.models.values()))  # And what no checkpoint holds.
-        held.enter_context(buffers_untouched(saved.models))
+        held.enter_context(Rewind(saved.models.values()).undoing())  # And what no checkpoint holds.
         feed.keep_state = True
         _assign(run.around.requests, type(run.around.requests)())
         yield

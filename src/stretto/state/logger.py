@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from stretto.core.copies import Fields
 from stretto.errors import ConfigError
 from stretto.extras import require
 from stretto.mean import Mean
@@ -80,14 +81,9 @@ class Logger:
         self.means: list[Logged] = []
         self.history: dict[str, list[float | Tensor]] | None = None  # Kept only for a step that is being checked.
 
-    def _mark(self) -> Callable[[], None]:
-        """Returns what forgets all that is logged from now on. It may be called more than once."""
-        pending, means, media, history = dict(self.pending), list(self.means), self._media, self.history
-
-        def rewind() -> None:
-            self.pending, self.means, self._media, self.history = dict(pending), list(means), media, history
-
-        return rewind
+    def _copy(self) -> Fields:
+        """Restoring it forgets all that is logged from now on."""
+        return Fields(self, "pending", "means", "_media", "history")
 
     def _take_means(self) -> list[Logged]:
         means, self.means = self.means, []

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from stretto.core.copies import Generators
 from stretto.events import IN_EVALUATION, ON_OWN_DATA, Event
 from stretto.seeding import derive_seed
 
@@ -30,6 +31,10 @@ class Streams:
     def reseed(self, step: int) -> None:
         for (owner, lane), generator in self._generators.items():
             generator.manual_seed(self._seed_of(owner, lane, step))
+
+    def copy(self) -> Generators:
+        """The states of all the streams, for a `Rewind`."""
+        return Generators((self, f"{owner}:{lane}", stream) for (owner, lane), stream in self._generators.items())
 
     def state_dict(self, own: bool) -> dict[str, Tensor]:
         """The states of the lanes that are this process's own, or of those that all processes share."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stretto.core.rewind import Rewind
 from stretto.core.trees import map_tensors
 from stretto.data import Feed
 from stretto.data.batch import Upload, describe, host_copy, move
@@ -19,7 +20,6 @@ from stretto.events import Event
 from stretto.objective.objective import Objective
 from stretto.objective.splitting import Portion
 from stretto.objective.weighting import zero_weight
-from stretto.optim.traces import Traces
 from stretto.parallel import Strategy
 from stretto.plugins.assumptions import check_loaded_facts
 from stretto.plugins.plan import Plan
@@ -110,7 +110,7 @@ class BatchSource:
         self._duplicates = DuplicateWatch(feed is not None and not feed.shared, warns=self._channel.rank == 0)
         if feed is not None:
             clock.endless = feed.endless
-            feed.rereading = Traces(objective.models).removed
+            feed.rereading = Rewind(objective.models.values(), buffers="in place").undoing
 
     @property
     def feed(self) -> Feed:

@@ -1,5 +1,6 @@
-"""The passes through the model, with no events, that plug-ins can ask for. None of them changes a buffer."""
+"""The passes through the model, with no events, that plug-ins can ask for. None of them changes the model."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from stretto.core.rewind import Rewind
 from stretto.data.batch import own_copy
 from stretto.data.rows import split_batch
 from stretto.data.targets import weighted_targets, with_plain_targets
 from stretto.errors import ConflictError
 from stretto.objective.objective import Halves, Objective
 from stretto.objective.watching import Watch, watching
-from stretto.optim.buffers import buffers_untouched
 from stretto.parallel import Strategy
 from stretto.state import Current, RunState
 from stretto.step.preparing import parts_for
@@ -38,7 +39,7 @@ class ExtraPasses:
     def loss(self, batch: Any) -> Tensor:
         if weighted_targets(batch) is not None:
             self._learn_terms(batch)
-        with buffers_untouched(self.saved.models):
+        with self._undoing():
             return self._loss(batch)
 
     def sample_losses(self, batch: Any) -> Tensor:
@@ -47,11 +48,15 @@ class ExtraPasses:
                 'A plug-in asked for sample losses, but under loss_over="batch" no sample has a loss of its own.\n'
                 "Use state.compute_loss, or remove the plug-in."
             )
-        with torch.no_grad(), buffers_untouched(self.saved.models):
+        with torch.no_grad(), self._undoing():
             parts = parts_for(self.objective.count_samples(batch), self.saved, self.parallel)
             microbatches = self.objective.split(batch, parts)
             self._learn_terms(microbatches[0])
             return torch.cat([self._sample_losses(each) for each in microbatches])
+
+    def _undoing(self) -> AbstractContextManager[None]:
+        """The global generators move on, so that two calls draw different dropout, as two calls of a model do."""
+        return Rewind(self.saved.models.values()).undoing()
 
     def _learn_terms(self, batch: Any) -> None:
         """Before a process's first step too, or a resumed run would count otherwise than an unbroken one."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from stretto.core.copies import Modes
 from stretto.data.batch import own_copy
 from stretto.data.spec import Count
 from stretto.data.targets import with_plain_targets
@@ -162,9 +163,8 @@ def _initialise_lazy_modules(objective: Objective, batch: Any) -> None:
     """This must last, so it can't be left to a trial. In eval mode no statistics change, and dropout is idle."""
     model = objective.model
     if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
-        modes = {module: module.training for module in model.modules()}
+        modes = Modes(list(model.modules()))
         model.eval()
         with torch.no_grad(), suppress(Exception):
             objective.outputs(own_copy(batch), Precision.FP32)
-        for module, training in modes.items():
-            module.training = training
+        modes.restore()

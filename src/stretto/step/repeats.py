@@ -10,22 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stretto.core.copies import Copy, Fields
+from stretto.core.rewind import Mark, Rewind
 from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
 from stretto.modules import training_batch_norms
 from stretto.objective.weighting import LossSums
 from stretto.optim import Gate
-from stretto.optim.buffers import buffers_put_back
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Current, Logger, RunState
 from stretto.step.inputs import Backpropagate, StepInputs, StepPhase
 from stretto.step.preparing import Preparer
-from stretto.step.trials import plugin_mark
+from stretto.step.trials import plugin_copies
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rewinder:
-    """Takes what the passes change, apart from buffers and gradients, back to an earlier point in the step."""
+    """Takes all that the passes change, apart from the gradients, back to an earlier point in the step."""
 
     saved: RunState
     current: Current
@@ -34,17 +35,17 @@ class Rewinder:
     logger: Logger
     prepare: Preparer
 
-    def mark(self) -> Callable[[], None]:
-        """Returns what puts back the batch, the random streams, the log and the plug-ins that see microbatches."""
-        batch, randomness = self.current.batch, self.saved.randomness.state_dict()
-        rewind_plugins = plugin_mark(self.plugins.at(IN_MICROBATCH), self.saved, self.logger)
+    def __post_init__(self) -> None:
+        models, device = self.saved.models.values(), self.prepare.parallel.device
+        self.rewind = Rewind(models, buffers="in place", device=device, others=self._others)
 
-        def rewind() -> None:
-            self.current.batch = batch
-            self.saved.randomness.load_state_dict(randomness)
-            rewind_plugins()
+    def _others(self) -> list[Copy]:
+        plugins = plugin_copies(self.plugins.at(IN_MICROBATCH), self.saved, self.logger)
+        return [Fields(self.current, "batch", "outputs", "loss"), *plugins]
 
-        return rewind
+    def mark(self) -> Mark:
+        self.current.outputs = self.current.loss = None  # A mark would keep those of the last step in memory.
+        return self.rewind.mark()
 
     def lend(self, phase: StepPhase, inputs: StepInputs) -> StepInputs:
         """`inputs` for one attempt: split as `grad_accum` now says, and copied if an algorithm might write to them."""
@@ -60,28 +61,23 @@ class FinerSplits:
     passes: Backpropagate
     rewinder: Rewinder
     note: Callable[[str], None]
-    changes_buffers: bool = True
 
     def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
-        saved, current, rewind = self.rewinder.saved, self.rewinder.current, self.rewinder.mark()
+        saved, start = self.rewinder.saved, self.rewinder.mark()
         while True:
             try:
                 return self.passes(phase, self.rewinder.lend(phase, inputs))
             except RuntimeError as error:
                 if not _is_out_of_memory(error):
                     raise
-                samples = sum(each.samples for each in inputs.microbatches)
+                samples = sum(microbatch.samples for microbatch in inputs.microbatches)
                 if saved.grad_accum >= samples:
                     error.add_note('grad_accum="auto" is down to one sample at a time. Use a smaller model or "bf16".')
                     raise
             # Out here the traceback, which holds the failed attempt's activations, is gone.
             saved.grad_accum = min(saved.grad_accum * 2, samples)
-            current.outputs = current.loss = None
             self.rewinder.gate.gradients.clear()
-            if self.changes_buffers:
-                self.rewinder.gate.undo()
-                self.rewinder.gate.open()
-            rewind()
+            start.restore()
             gc.collect()
             if (device := self.rewinder.gate.finite.device).type != "cpu":
                 torch.get_device_module(device).empty_cache()
@@ -91,10 +87,9 @@ class FinerSplits:
 
 @dataclass
 class Recomputable:
-    """Runs the passes by way of `first`, and offers `state.recompute_gradients`, which runs them by way of `again`."""
+    """Runs the passes, and offers `state.recompute_gradients`, which runs them again from the same starting point."""
 
-    first: Backpropagate
-    again: Backpropagate
+    passes: Backpropagate
     rewinder: Rewinder
     _least_split: int = 1
 
@@ -102,21 +97,18 @@ class Recomputable:
         saved, current = self.rewinder.saved, self.rewinder.current
         saved.grad_accum = max(saved.grad_accum, self._least_split)
         current.recompute = partial(self._recompute, phase, inputs, self.rewinder.mark())
-        return self.first(phase, self.rewinder.lend(phase, inputs))
+        return self.passes(phase, self.rewinder.lend(phase, inputs))
 
-    def _recompute(self, phase: StepPhase, inputs: StepInputs, to_the_start: Callable[[], None]) -> Tensor | None:
-        saved, current, plugins = self.rewinder.saved, self.rewinder.current, self.rewinder.plugins
-        to_now = self.rewinder.mark()
-        outputs, loss, split = current.outputs, current.loss, saved.grad_accum
+    def _recompute(self, phase: StepPhase, inputs: StepInputs, start: Mark) -> Tensor | None:
+        saved, plugins = self.rewinder.saved, self.rewinder.plugins
+        split = saved.grad_accum
         try:
-            to_the_start()
-            with plugins.without_callbacks(), torch.enable_grad():
-                losses = self.again(phase, self.rewinder.lend(phase, inputs))
+            with start.revisited(), plugins.without_callbacks(), torch.enable_grad():
+                losses = self.passes(phase, self.rewinder.lend(phase, inputs))
             # For the next step: no setting may change inside an event.
             self._least_split = saved.grad_accum if saved.grad_accum > split else 1
         finally:
-            to_now()
-            current.outputs, current.loss, saved.grad_accum = outputs, loss, split
+            saved.grad_accum = split
         self.rewinder.gate.collect()
         self.rewinder.gate.screen_again()  # At once, since clipping can hide an overflow.
         return losses.loss
@@ -139,10 +131,9 @@ class Closure:
         assert current.recompute is not None
         loss = self.batch_loss(current.recompute())
         shapers = plugins.plan.writers(Event.BEFORE_STEP, "gradients")
-        rewind = plugin_mark([saved.algorithms[name] for name in shapers], saved, self.rewinder.logger)
-        with plugins.without_callbacks(only=shapers):
+        copies = partial(plugin_copies, [saved.algorithms[name] for name in shapers], saved, self.rewinder.logger)
+        with Rewind(others=copies).undoing(), plugins.without_callbacks(only=shapers):
             plugins.fire(Event.BEFORE_STEP)
-        rewind()
         return loss
 
 
@@ -153,14 +144,6 @@ def on_copies_of_batch(passes: Backpropagate, rewinder: Rewinder) -> Backpropaga
         losses = passes(phase, rewinder.lend(phase, inputs))
         rewinder.current.batch = inputs.batch
         return losses
-
-    return run
-
-
-def keeping_buffers(passes: Backpropagate, saved: RunState) -> Backpropagate:
-    def run(phase: StepPhase, inputs: StepInputs) -> LossSums:
-        with buffers_put_back(saved.models):
-            return passes(phase, inputs)
 
     return run
 
@@ -176,4 +159,4 @@ def warn_of_split_batch_norm(model: nn.Module, grad_accum: int) -> None:
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
     words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
+    return isinstance(error, torch.OutOfMemoryError) or any(phrase in str(error) for phrase in words)

@@ -7,16 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from stretto.core.rewind import Rewind
 from stretto.objective.objective import Halves
 from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, weightless
 from stretto.optim import Gate
-from stretto.optim.buffers import buffers_untouched
 from stretto.optim.fused import FusedStep
 from stretto.parallel import Strategy
 from stretto.plugins.dispatch import StepEvents
 from stretto.reporting.log import TrainingLog
 from stretto.schedules import LearningRates
-from stretto.seeding import GlobalGenerators
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.host_bound import HostBound
@@ -151,7 +150,7 @@ class Passes:
     def _run_filler(self, phase: StepPhase, batch: object) -> None:
         """Go through the collectives of a microbatch that only other processes have, and leave no trace."""
         device = self.parallel.device
-        with self.parallel.filling(), buffers_untouched(self.saved.models), GlobalGenerators(device).seeded(0):
+        with self.parallel.filling(), Rewind(self.saved.models.values(), device=device).undoing(seed=0):
             halves = Halves(phase.objective.forward, lambda *_: 0.0) if phase.objective.over_batch else None
             outputs, loss = phase.objective(batch, self.saved.precision, halves)
             backward(weightless(loss, device), outputs, 1, self.gate.scaler)

@@ -1,26 +1,22 @@
 """Passes through the model that leave no trace: to learn about the loss, to count, to check, or to look ahead."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from stretto.access import BATCH_KEYS
+from stretto.core.copies import Copy, Fields, StateDict
+from stretto.core.rewind import Rewind
 from stretto.data.batch import own_copy
 from stretto.events import Event, between
 from stretto.models import Models
-from stretto.modules import attributes_restored
 from stretto.objective.objective import ForwardAndLoss, Objective
 from stretto.objective.watching import Watch, watching
-from stretto.optim.buffers import buffers_untouched
 from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
-from stretto.seeding import GlobalGenerators
 from stretto.state import Current, Logger, Plugin, RunState
 from stretto.step.batches import Filler
 from stretto.step.inputs import show_outputs
@@ -30,38 +26,21 @@ T = TypeVar("T")
 _UP_TO_THE_LOSS = between(Event.BEFORE_FORWARD, Event.BEFORE_LOSS)
 
 
-def plugin_mark(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> Callable[[], None]:
-    """Returns what puts back these plug-ins' state and random streams, and forgets what is logged from now on."""
-    states = copy.deepcopy([plugin.state_dict() for plugin in plugins])
-    streams = saved.streams.state_dict(own=True) | saved.streams.state_dict(own=False)
-    rewind_log = logger._mark()
-
-    def rewind() -> None:
-        saved.streams.load_state_dict(streams)
-        for plugin, state in zip(plugins, states, strict=True):
-            plugin.load_state_dict(copy.deepcopy(state))
-        rewind_log()
-
-    return rewind
+def plugin_copies(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> list[Copy]:
+    """For a `Rewind`: the state of these plug-ins, the random streams of all, and what has been logged so far."""
+    return [*map(StateDict, plugins), saved.streams.copy(), logger._copy()]
 
 
 @contextmanager
-def leaving_no_trace(models: Models, parallel: Strategy, seed: int | None = None) -> Iterator[None]:
-    """Afterwards buffers, modules' attributes and modes, and every generator are as they were.
-
-    Without a `seed` the passes inside draw what the next real ones will.
-    """
-    generators = GlobalGenerators(parallel.device)
-    with ExitStack() as held:
-        held.callback(generators.restore, generators.capture())
-        if seed is not None:
-            generators.seed(seed)
-        held.enter_context(attributes_restored(models.values()))
-        held.enter_context(buffers_untouched(models))
-        held.callback(parallel.release)
-        held.callback((own := _OwnGenerators()).rewind)
-        held.enter_context(own)
-        yield
+def leaving_no_trace(
+    models: Models, parallel: Strategy, seed: int | None = None, others: Callable[[], list[Copy]] = list
+) -> Iterator[None]:
+    """Undoes all that the passes inside change. Without a `seed`, they draw what the next real passes will."""
+    with Rewind(models.values(), device=parallel.device, others=others).undoing(seed, any_generator=True):
+        try:
+            yield
+        finally:
+            parallel.release()
 
 
 class Needs(NamedTuple):
@@ -97,14 +76,17 @@ class Trials:
     def traceless(self, seed: int | None = None, shaped: bool = True) -> Iterator[None]:
         """As `leaving_no_trace`, and the State and the algorithms that took part are put back too."""
         saved, current = self._saved, self._current
-        with ExitStack() as held:
-            for name in ("batch", "outputs", "loss"):
-                held.callback(setattr, current, name, getattr(current, name))
-            shapers = self._shapers if shaped else []
-            held.callback(plugin_mark([saved.algorithms[name] for name in shapers], saved, self._logger))
-            held.enter_context(self._plugins.without_callbacks(only=shapers))
-            held.enter_context(leaving_no_trace(saved.models, self.parallel, seed))
-            held.enter_context(torch.set_grad_enabled(self.needs.gradients))
+        shapers = self._shapers if shaped else []
+
+        def others() -> list[Copy]:
+            plugins = plugin_copies([saved.algorithms[name] for name in shapers], saved, self._logger)
+            return [Fields(current, "batch", "outputs", "loss"), *plugins]
+
+        with (
+            self._plugins.without_callbacks(only=shapers),
+            leaving_no_trace(saved.models, self.parallel, seed, others),
+            torch.set_grad_enabled(self.needs.gradients),
+        ):
             yield
 
     def run(
@@ -134,22 +116,3 @@ class Trials:
         for _ in range(fillers):
             idle(batches[-1] if batches else self._filler.batch)
         return results
-
-
-class _OwnGenerators(TorchFunctionMode):
-    """Notes the state of each generator that a function is handed, before its first draw."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._states: dict[torch.Generator, Tensor] = {}
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if kwargs and (generator := kwargs.get("generator")) is not None and generator not in self._states:
-            self._states[generator] = generator.get_state()
-        return func(*args, **kwargs or {})
-
-    def rewind(self) -> None:
-        for generator, state in self._states.items():
-            generator.set_state(state)

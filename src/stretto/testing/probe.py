@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from stretto.access import Access
+from stretto.core.copies import same
 from stretto.events import Event
 from stretto.plugins.audit import changed, fingerprints
 from stretto.plugins.views import extended
@@ -80,7 +81,7 @@ def _noting_draws(model: nn.Module, device: torch.device, usage: Usage) -> Itera
 
     def before_forward(module: nn.Module, *_: object) -> None:
         if module is model:
-            usage.drew_globally |= not generators.hold(contents)
+            usage.drew_globally |= not same(generators.capture(), contents)
 
     def after_forward(module: nn.Module, *_: object) -> None:
         nonlocal contents
@@ -90,4 +91,4 @@ def _noting_draws(model: nn.Module, device: torch.device, usage: Usage) -> Itera
     # Not hooks on the model itself, which an algorithm that copies the model would take along.
     with register_module_forward_pre_hook(before_forward), register_module_forward_hook(after_forward):
         yield
-    usage.drew_globally |= not generators.hold(contents)
+    usage.drew_globally |= not same(generators.capture(), contents)

@@ -218,7 +218,7 @@ class _Walk:
             if value.size <= _LARGEST and value.flags.writeable:
                 self.arrays.append(_Array(path, value))
         elif isinstance(value, _GENERATORS):
-            self.generators.append(value)
+            self.generators.append((None, f"at {path}", value))
         elif isinstance(value, FunctionType):
             self._function(value)
         elif isinstance(value, MethodType | staticmethod | classmethod):

@@ -1,6 +1,5 @@
 """Records some work, and finds the Python in it that a replay would skip."""
 
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -9,12 +8,12 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 
 from stretto.callers import call_users, is_users, line_of
-from stretto.optim.traces import rewind_of
-from stretto.seeding import GlobalGenerators
+from stretto.core.copies import Generators
+from stretto.core.rewind import Rewind
+from stretto.seeding import CPU
 from stretto.step.replay.attributes import Attributes
 from stretto.step.replay.capturing import GeneratorStuckError
 from stretto.step.replay.graphs import Graph
@@ -47,7 +46,13 @@ class Recorder:
         return self._record(nullcontext())
 
     def _record(self, watch: Any) -> tuple[Graph, HostNumbers, Any]:
-        graph, draws = self.new_graph(), _HostDraws(self.attributes.generators)
+        graph = self.new_graph()
+        draws = Rewind(device=CPU, others=lambda: [Generators(self.attributes.generators)]).mark()
+
+        def has_drawn() -> bool:
+            """A draw from torch's generator on the host is an operation, and is seen as one."""
+            return any(change.name != "torch" for change in draws.changed())
+
         numbers = HostNumbers(self.room, self.earlier_numbers)
         try:
             result = graph.record(partial(self._run, numbers, watch))
@@ -58,12 +63,12 @@ class Recorder:
                 raise
             failure = f"recording failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise Obstacle(str(error) if isinstance(error, Obstacle) else failure + _raised_at(error)) from None
-        name, drew = self.attributes.changed(), draws.happened()
+        name, drew = self.attributes.changed(), has_drawn()
         if name is None and not drew:
             return graph, numbers, result
         changes_again = self.attributes.restore()
         draws.restore()
-        line = self._line_where(draws.happened if drew else changes_again)
+        line = self._line_where(has_drawn if drew else changes_again)
         self.attributes.restore()
         draws.restore()
         raise Obstacle(("it draws from the host's generator" if drew else f"it changes {name}") + line)
@@ -101,30 +106,6 @@ class Recorder:
         with suppress(Exception):
             self.new_graph().record(partial(self._run, HostNumbers(self.room), following()))
         return found[0] if found else ""
-
-
-class _HostDraws:
-    """Python's and NumPy's generators. A draw from torch's on the host is an operation, and is seen as one."""
-
-    def __init__(self, own: list[Any]) -> None:
-        self._globals, self._own = GlobalGenerators(), own
-        self._contents, self._rewinds, self._states = self._globals.capture(), list(map(rewind_of, own)), self._read()
-
-    def happened(self) -> bool:
-        return not self._globals.hold_on_host(self._contents) or self._read() != self._states
-
-    def restore(self) -> None:
-        self._globals.restore(self._contents)
-        for rewind in self._rewinds:
-            rewind()
-
-    def _read(self) -> list[object]:
-        return [
-            each.getstate()
-            if isinstance(each, random.Random)
-            else str(each.bit_generator.state if isinstance(each, np.random.Generator) else each.get_state())
-            for each in self._own
-        ]
 
 
 class _NotedCounts(Counts):

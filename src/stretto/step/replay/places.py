@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto.core.copies import is_writable
 from stretto.core.trees import Layout, Structure, flatten
 from stretto.data import batch as batches
 from stretto.data.targets import Share
 from stretto.objective.counting import Terms
 from stretto.objective.weighting import Totals
-from stretto.optim.buffers import is_writable
 from stretto.step.replay.operations import Obstacle
 from stretto.torch_private.tensors import version
 from stretto.varying import varying
