@@ -1,4 +1,7 @@
-"""Checksums of contents. A tensor's version counter won't do: `.data`, NumPy and fused kernels all get past it."""
+"""Checksums that show whether tensors have changed.
+
+A tensor's version counter can't show that, because writes through `.data`, NumPy or a fused kernel don't raise it.
+"""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -31,7 +34,7 @@ def checksums(values: Iterable[Any]) -> list[object]:
 
 
 class _Reading:
-    """Makes checksums, which are complete after `finish`."""
+    """Computes checksums. Those of tensors on a GPU are filled in by `finish`."""
 
     def __init__(self) -> None:
         self._devices: dict[torch.device, _DeviceSums] = {}

@@ -1,4 +1,4 @@
-"""The modules of a run, and their weights under names without the wrappers that `torch.compile` puts into them."""
+"""The modules of a run (the model, a loss module and companions), and copies of their weights."""
 
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
@@ -21,21 +21,21 @@ class Models(Mapping[str, nn.Module]):
     def __init__(
         self, model: nn.Module, loss: object = None, companions: Mapping[str, nn.Module] | None = None
     ) -> None:
-        self.main, self._modules = model, {"": model}
+        self.main, self._by_prefix = model, {"": model}
         self.companions = MappingProxyType(dict(companions or {}))
         if isinstance(loss, nn.Module) and all(loss is not module for module in model.modules()):
-            self._modules["<loss>"] = loss
+            self._by_prefix["<loss>"] = loss
         self.companions_by_prefix = {f"<companion {name}>": module for name, module in self.companions.items()}
-        self._modules |= self.companions_by_prefix
+        self._by_prefix |= self.companions_by_prefix
 
     def __getitem__(self, prefix: str) -> nn.Module:
-        return self._modules[prefix]
+        return self._by_prefix[prefix]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
+        return iter(self._by_prefix)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(self._by_prefix)
 
     def parameter_names(self) -> dict[Tensor, str]:
         """Every parameter, under the first name that it has."""
@@ -48,7 +48,7 @@ class Models(Mapping[str, nn.Module]):
 
 def all_weights(models: Mapping[str, nn.Module]) -> dict[str, Any]:
     """The `plain_weights` of every module, after its prefix."""
-    return {prefix + name: each for prefix, module in models.items() for name, each in plain_weights(module).items()}
+    return {prefix + name: value for prefix, module in models.items() for name, value in plain_weights(module).items()}
 
 
 def whole_weights(model: nn.Module, keep: bool = True) -> dict[str, Any]:
@@ -62,4 +62,6 @@ def whole_weights(model: nn.Module, keep: bool = True) -> dict[str, Any]:
         if isinstance(tensor, Tensor) and (identity := shards.identity(tensor)) not in copies:
             gathered = shards.whole(tensor)
             copies[identity] = gathered.to("cpu", copy=True) if keep else None
-    return {name: copies[shards.identity(each)] if isinstance(each, Tensor) else each for name, each in weights.items()}
+    return {
+        name: copies[shards.identity(value)] if isinstance(value, Tensor) else value for name, value in weights.items()
+    }

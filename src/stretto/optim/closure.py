@@ -18,6 +18,7 @@ class _NonFiniteError(Exception):
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's `step` can't be called without a closure."""
     closure = inspect.signature(getattr(type(optimizer), "step", optimizer.step)).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
@@ -26,11 +27,11 @@ def step_with_closure(optimizer: Optimizer, loss: Callable[[bool], Any], is_fini
     """Make the update, or leave the weights and the optimizer as they were. Returns whether it was made.
 
     Args:
-        loss: Gives the loss, and leaves the gradients. It is told whether those that are there still hold.
-        is_finite: Screens them.
+        loss: Returns the loss and fills in the gradients. Its argument says whether the present ones are still valid.
+        is_finite: Returns whether those gradients are finite.
     """
-    held = [each for group in optimizer.param_groups for each in group["params"]]
-    weights = [each.detach().clone() for each in held]
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    weights = [parameter.detach().clone() for parameter in held]
     state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
     calls, made = count(), False
 
@@ -44,7 +45,10 @@ def step_with_closure(optimizer: Optimizer, loss: Callable[[bool], Any], is_fini
     try:
         with suppress(_NonFiniteError):
             optimizer.step(closure)
-            made = all(bool((each.isfinite() | ~old.isfinite()).all()) for each, old in zip(held, weights, strict=True))
+            made = all(
+                bool((parameter.isfinite() | ~old.isfinite()).all())
+                for parameter, old in zip(held, weights, strict=True)
+            )
     finally:
         if not made:
             with torch.no_grad():

@@ -36,7 +36,7 @@ class DeviceScaler(LossScaler):
         """Turn loss scaling on or off. The count of discarded steps carries over."""
         if scaling == self.scaling:
             return
-        half = [name for each, name in parameters.items() if each.requires_grad and each.dtype is torch.float16]
+        half = [name for weight, name in parameters.items() if weight.requires_grad and weight.dtype is torch.float16]
         if scaling and half:
             raise ConfigError(
                 f'precision="fp16" needs fp32 weights to unscale gradients into, but {half[0]} is float16. '

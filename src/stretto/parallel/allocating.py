@@ -10,12 +10,15 @@ from stretto.torch_private.modules import replace_tensors
 
 
 def allocate(model: nn.Module, device: torch.device, chosen: Callable[[Tensor], bool] = lambda _: True) -> None:
-    """Give those on the meta device memory, but no values. Of a sharded one it is this process's part."""
+    """Give memory, but no values, to the tensors on the meta device. A sharded tensor gets this rank's shard."""
     move_empty(model, device, lambda tensor: tensor.is_meta and chosen(tensor))
 
 
 def move_empty(model: nn.Module, device: torch.device, chosen: Callable[[Tensor], bool]) -> None:
-    """Unlike after `to_empty`, each tensor is the object that it was, so ties and optimizers' references hold."""
+    """Move the chosen tensors to `device` without their values.
+
+    Unlike after `to_empty`, each tensor stays the same Python object, so tied weights and optimizers still refer to it.
+    """
 
     def moved(tensor: Tensor) -> Tensor:
         if tensor.device == device or not chosen(tensor):

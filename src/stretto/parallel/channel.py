@@ -1,4 +1,4 @@
-"""How processes agree: small exchanges on the CPU, which never make a host wait for its device."""
+"""How ranks agree on something: small collectives on the CPU, which never make a host wait for its GPU."""
 
 import pickle
 import traceback
@@ -24,7 +24,7 @@ class Channel:
         self.size: int = 1 if group is None else dist.get_world_size(group)
 
     def exchange(self, numbers: Sequence[float]) -> list[list[float]]:
-        """For each of `numbers`, every process's value of it, in one collective."""
+        """Send `numbers` to all ranks in one collective. Returns, for each number, a list of every rank's value."""
         if self._group is None:
             return [[number] for number in numbers]
         # Each sends to all at once. That is one trip, where gloo's all_reduce and all_gather go round a ring.
@@ -43,7 +43,7 @@ class Channel:
         return values
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
-        """Do `work` everywhere and gather the results. If it fails anywhere, it raises everywhere."""
+        """Run `work` on every rank and gather the results. If it raises on any rank, this raises on all."""
         if self._group is None:
             return [work()]
         try:
@@ -55,15 +55,15 @@ class Channel:
         for _, failure in outcomes:
             if failure is not None:
                 raise failure
-        return [each for each, _ in outcomes]
+        return [value for value, _ in outcomes]
 
     def on_first(self, work: Callable[[], T]) -> T:
-        """Do `work` on the first process, and give all its result or its error."""
+        """Run `work` on rank 0 only. Every rank gets its result, or raises its error."""
         return self.on_each(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
 
 def _portable(error: Exception, rank: int) -> Exception:
-    """`error` in a form that is sure to survive the trip to another process."""
+    """`error` itself if another rank is sure to be able to unpickle it, and otherwise its traceback as an error."""
     if isinstance(error, StrettoError) or type(error).__module__ == "builtins":
         with suppress(Exception):
             pickle.loads(pickle.dumps(error))

@@ -25,8 +25,10 @@ _ROLL_CALL_SECONDS, _POLL_SECONDS = 3.0, 0.05
 _MOST_NAMED = 8
 
 
-class Failures:
-    """The first process to know the cause posts a notice, and the others raise that.
+class FailureReporter:
+    """Makes every rank raise the real cause of a failure, in place of a broken connection.
+
+    The first rank to know the cause posts a notice in the store, and the other ranks raise that notice.
 
     Args:
         groups: The run's gloo groups. They are held weakly, so that they can be closed.
@@ -42,7 +44,7 @@ class Failures:
         self._verdict: str | None = None
 
     def add(self, groups: Sequence[Any]) -> None:
-        """Further gloo groups in which a process may be waiting."""
+        """Register more gloo groups in which a rank may be waiting when another fails."""
         self._groups.update(groups)
 
     @contextmanager
@@ -70,7 +72,7 @@ class Failures:
             self._posted |= self._post(text) == text
 
     def _post(self, text: str) -> str:
-        """Returns the notice that stands, which is the first."""
+        """Post `text` unless a notice is there already. Returns the notice that is there afterwards."""
         notice: bytes = _ask(lambda store: store.compare_set(self._notice, "", text))
         return notice.decode()
 
@@ -78,15 +80,15 @@ class Failures:
         for group in self._groups:
             _hang_up(group)
         try:
-            return self._call_the_roll()
+            return self._find_absent_ranks()
         except (RuntimeError, TimeoutError):
             return self._lost(
                 f"the store that the processes met at, so look first at {self._named([0])}, where it usually lives. "
                 "A process or its launcher"
             )
 
-    def _call_the_roll(self) -> str:
-        """Each process that has lost touch says so. Those that don't are the ones that were lost."""
+    def _find_absent_ranks(self) -> str:
+        """Each rank that has lost its connection says so in the store. The ranks that stay silent are the lost ones."""
         _ask(lambda store: store.append(self._present, f"{self._rank} "))
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         while not _ask(lambda store: store.check([self._notice])):

@@ -20,7 +20,7 @@ _splitting_hooks: WeakKeyDictionary[nn.Module, set[int]] = WeakKeyDictionary()
 
 @contextmanager
 def splitting(model: nn.Module) -> Iterator[None]:
-    """The hooks that are added inside it serve tensor parallelism, and rest while the model is gathered."""
+    """Records the hooks that tensor parallelism adds inside it, so that `gathered` can turn them off."""
     before = {module: _hook_ids(module) for module in model.modules()}
     yield
     _splitting_hooks.update({module: new for module, old in before.items() if (new := _hook_ids(module) - old)})
@@ -36,8 +36,8 @@ def is_gathered(module: nn.Module) -> bool:
 
 @contextmanager
 def gathered(roots: Iterable[nn.Module]) -> Iterator[None]:
-    """Inside it the parameters are whole and FSDP is idle. All processes must enter it together. It can be nested."""
-    modules = [each for root in roots for each in root.modules() if not is_gathered(each)]
+    """Inside it the parameters are whole and FSDP's hooks are off. All ranks must enter it. It can be nested."""
+    modules = [module for root in roots for module in root.modules() if not is_gathered(module)]
     with ExitStack() as held:
         held.enter_context(torch.no_grad())  # Nothing would reduce the gradients.
         held.callback(_gathered.difference_update, modules)
@@ -60,6 +60,7 @@ def gathered(roots: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _join(held: ExitStack, module: nn.Module) -> None:
+    """Undo tensor parallelism for one module, until `held` is closed."""
     for kind in FORWARD_HOOKS:
         kept = [(key, hook) for key, hook in getattr(module, kind).items() if key not in _splitting_hooks[module]]
         _set_for_now(held, module, kind, OrderedDict(kept))

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from stretto import cuda
 from stretto.errors import ConfigError
 from stretto.parallel.channel import Channel
-from stretto.parallel.failures import Failures
+from stretto.parallel.failures import FailureReporter
 from stretto.parallel.leaving import close_at_exit, close_with
 from stretto.parallel.rendezvous import make_default_group, make_group
 from stretto.parallel.shards import is_sharded
@@ -31,7 +31,10 @@ def process_count() -> int:
 
 
 class Grouped(Strategy):
-    """Several processes. The run has groups of its own, so it can't get in the way of the user's collectives."""
+    """The base of the strategies for several ranks.
+
+    The run has process groups of its own, so that its collectives can't get mixed up with the user's.
+    """
 
     _channel_type = Channel
 
@@ -50,7 +53,7 @@ class Grouped(Strategy):
         self.topology = Topology(rank, size, data_rank=rank, data_size=size)
         close_with(self, own)
         on_gloo = [*own, self.group] if device.type == "cpu" else own
-        self._failures = Failures(on_gloo, self.background.gather(socket.gethostname()), timeout)
+        self._failures = FailureReporter(on_gloo, self.background.gather(socket.gethostname()), timeout)
         self.pulse = self._failures.pulse
 
     def total_over_processes(self, tensor: Tensor) -> Tensor:
@@ -71,8 +74,8 @@ class Grouped(Strategy):
     def reporting_failures(self) -> AbstractContextManager[None]:
         return self._failures.reported()
 
-    def _equalise(self, modules: Mapping[str, nn.Module]) -> None:
-        """Give all the first process's weights, one tensor at a time, wherever they lie."""
+    def _broadcast_weights(self, modules: Mapping[str, nn.Module]) -> None:
+        """Give every rank the parameters and buffers of rank 0, one tensor at a time, on whatever device they are."""
         tensors: dict[str, Tensor] = {}
         for prefix, module in modules.items():
             tensors.update((*module.named_parameters(prefix), *module.named_buffers(prefix)))
@@ -84,7 +87,9 @@ class Grouped(Strategy):
                 )
         shapes = self.channel.gather({name: tensor.shape for name, tensor in tensors.items()})
         for name, tensor in tensors.items():
-            alike = all(each.get(name) == tensor.shape for each in shapes)  # A cache may have grown apart.
+            alike = all(
+                rank_shapes.get(name) == tensor.shape for rank_shapes in shapes
+            )  # A cache may have grown apart.
             if alike and tensor.layout is torch.strided and not is_sharded(tensor) and not tensor.is_meta:
                 received = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
                 self.follow_leader(received)
@@ -93,13 +98,14 @@ class Grouped(Strategy):
 
 
 def device_group(device: torch.device, timeout: timedelta, teams: list[list[int]] | None = None) -> Any:
-    """The group of all processes or, if they are divided into `teams`, of this one's. All must call it.
+    """The process group of all ranks or, if they are divided into `teams`, of this rank's team.
 
-    One serves all of a script's Trainers. NCCL's holds device memory, and a sharded model outlives its Trainer.
+    All ranks must call it. A script's Trainers share these groups, because an NCCL group holds GPU memory and a sharded
+    model outlives its Trainer.
     """
     teams = teams if teams and teams[1:] else None
     purpose = f"stretto:{device.type}:{timeout.total_seconds():.0f}" + (f":{teams[0]}" if teams else "")
-    group = next((each for each in open_groups() if each.group_desc == purpose), None)
+    group = next((known for known in open_groups() if known.group_desc == purpose), None)
     if group is None:
         for ranks in teams or [list(range(dist.get_world_size()))]:
             made = make_group(device, timeout, "gloo" if device.type == "cpu" else None, purpose, ranks)

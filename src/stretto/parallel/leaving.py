@@ -13,26 +13,26 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stretto.torch_private.distributed import groups_of_mesh, open_groups
 
-_made: weakref.WeakSet[Any] = weakref.WeakSet()
+_own_groups: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def close_at_exit(group: Any) -> None:
-    _made.add(group)
+    _own_groups.add(group)
 
 
 def close_with(owner: object, groups: Iterable[Any]) -> None:
-    """Each holds threads and sockets, of which a sweep over many Trainers would run out."""
+    """Close `groups` when `owner` is collected. Otherwise a sweep of many Trainers would run out of sockets."""
     for group in groups:
         close_at_exit(group)
         weakref.finalize(owner, _close, weakref.ref(group)).atexit = False
 
 
 def _close(reference: weakref.ref[Any]) -> None:
-    if (group := reference()) in _made and group in open_groups():
+    if (group := reference()) in _own_groups and group in open_groups():
         dist.destroy_process_group(group)
 
 
-def _leave() -> None:
+def _close_all_at_exit() -> None:
     """Join gloo's threads while Python still runs.
 
     Such a thread lets go of a collective's tensors just after it has answered, and needs the GIL for that. If it gets
@@ -40,9 +40,9 @@ def _leave() -> None:
     own destructor joins the threads, and `destroy_process_group` doesn't run it while a Trainer or a sharded model
     refers to the group. So those references are cut.
     """
-    if not _made or hasattr(sys, "last_value"):  # After an uncaught error, some collectives will never finish.
+    if not _own_groups or hasattr(sys, "last_value"):  # After an uncaught error, some collectives will never finish.
         return
-    groups = list(_made)
+    groups = list(_own_groups)
     for group in reversed(open_groups()):  # The default group is the first, and takes all others with it.
         _close(weakref.ref(group))
     for fields in _fields_with(groups):
@@ -58,6 +58,7 @@ def _fields_with(groups: list[Any]) -> Iterator[dict[str, Any]]:
         yield holder if type(holder) is dict else getattr(holder, "__dict__", {})
 
 
-atexit.register(_leave)  # On import, so that it comes after the script's own handlers, which may use a Trainer.
+# It is registered on import, so that it runs after the script's own handlers, which may use a Trainer.
+atexit.register(_close_all_at_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_made.clear)  # A loader's forked worker collects garbage too.
+    os.register_at_fork(after_in_child=_own_groups.clear)  # A loader's forked worker collects garbage too.

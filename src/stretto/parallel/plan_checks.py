@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from stretto.errors import ConfigError
 from stretto.parallel.channel import Channel
 from stretto.parallel.shards import local
-from stretto.parallel.tensor_parallel import closes, generator_of, opens
+from stretto.parallel.tensor_parallel import generator_of, splits_output, takes_split_input
 
 _TOLERANCE = 0.02
 
@@ -26,11 +26,15 @@ SplitLayers = dict[str, tuple[nn.Module, Any]]
 def check_outputs(
     layers: SplitLayers, mesh: DeviceMesh, device: torch.device, channel: Channel, run_pass: Callable[[], None]
 ) -> None:
-    """Compare what reaches the row-wise layers with what does when the column-wise ones give all their features."""
-    if not any(closes(style) for _, style in layers.values()):
+    """Raise if the split model computes something else than the whole one. A wrong plan often raises nothing.
+
+    It runs the model twice. In the second run the column-wise layers gather all their features, and the row-wise layers
+    must still get the same inputs.
+    """
+    if not any(takes_split_input(style) for _, style in layers.values()):
         return
-    apart, joined = (_Inputs(mesh, device, joins).of(layers, run_pass) for joins in (False, True))
-    wrong = [name for name in apart if name in joined and _differ(apart[name], joined[name])]
+    apart, joined = (_RowwiseInputs(mesh, device, joins).of(layers, run_pass) for joins in (False, True))
+    wrong = [name for name in apart if name in joined and _differ_beyond_rounding(apart[name], joined[name])]
     for name in (name for names in channel.gather(wrong) for name in names):
         raise ConfigError(
             f"Split by Mesh's plan, the model computes something else: the input of {name} is not what it is with "
@@ -40,12 +44,15 @@ def check_outputs(
         )
 
 
-def _differ(first: Tensor, second: Tensor) -> bool:
+def _differ_beyond_rounding(first: Tensor, second: Tensor) -> bool:
     return first.shape != second.shape or bool((first - second).norm() > _TOLERANCE * second.norm())
 
 
-class _Inputs:
-    """This process's part of the input of each kind of row-wise layer, until a draw that depends on the split."""
+class _RowwiseInputs:
+    """Records this rank's part of the input to each kind of row-wise layer.
+
+    It stops at the first random draw between two split layers, because such a draw depends on the split.
+    """
 
     def __init__(self, mesh: DeviceMesh, device: torch.device, joins: bool) -> None:
         self._mesh, self._generator, self._joins = mesh, generator_of(device), joins
@@ -56,9 +63,9 @@ class _Inputs:
     def of(self, layers: SplitLayers, run_pass: Callable[[], None]) -> dict[str, Tensor]:
         with ExitStack() as hooks:
             for name, (layer, style) in layers.items():
-                if opens(style):
+                if splits_output(style):
                     hooks.enter_context(layer.register_forward_hook(partial(self._after, style)))
-                elif closes(style):
+                elif takes_split_input(style):
                     before = partial(self._before, name, style)
                     hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True))
             run_pass()
@@ -82,9 +89,9 @@ class _Inputs:
 
 
 def check_gradients(unsplit: Mapping[str, Tensor], channel: Channel, peers: int) -> None:
-    """What the plan doesn't split must get one gradient where the data is the same, or its copies drift apart."""
-    gradients = [None if each.grad is None else local(each.grad) for each in unsplit.values()]
-    norms = channel.exchange([0 if each is None else each.float().norm().item() for each in gradients])
+    """Raise if ranks with the same data got different gradients for an unsplit parameter, whose copies would drift."""
+    gradients = [None if parameter.grad is None else local(parameter.grad) for parameter in unsplit.values()]
+    norms = channel.exchange([0 if gradient is None else gradient.float().norm().item() for gradient in gradients])
     # A gradient that is zero but for rounding may differ by any factor.
     noise = 1e-6 * max(filter(math.isfinite, (0, *map(max, norms))))
     for name, row in zip(unsplit, norms, strict=True):

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 
 class Beat(NamedTuple):
-    """
+    """One rank's heartbeat.
+
     Attributes:
         stamp: Differs from one beat to the next, for as long as the process runs at all.
-        advances: Grows whenever its work does.
-        waits_for: In words. Empty while it advances.
+        advances: A count that grows whenever the rank makes progress.
+        waits_for: What the rank is waiting for, in words. It is empty while the rank makes progress.
     """
 
     stamp: float
@@ -20,10 +21,10 @@ class Beat(NamedTuple):
 
 
 class Pulse:
-    """Both methods raise RuntimeError or TimeoutError if the store is lost."""
+    """Posts this rank's heartbeat and reads the others'. A lost store raises RuntimeError or TimeoutError."""
 
     def __init__(self, name: str, rank: int, hosts: Sequence[str], ask: Callable[[Callable[[Any], Any]], Any]) -> None:
-        self._keys = [f"stretto/pulse/{name}/{each}" for each in range(len(hosts))]
+        self._keys = [f"stretto/pulse/{name}/{peer}" for peer in range(len(hosts))]
         self._rank, self.hosts, self._ask = rank, hosts, ask
 
     def post(self, advances: int, waits_for: str) -> None:

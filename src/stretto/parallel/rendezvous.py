@@ -24,7 +24,10 @@ _POLL_SECONDS = 0.01
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:
-    """For work that uses the store. If its host goes silent, torch waits for ever and no signal handler runs."""
+    """Run `work` in a thread, and raise TimeoutError after `seconds`.
+
+    Use it for requests to the store. If the store's host goes silent, torch waits for ever and no signal handler runs.
+    """
     outcome: Future[T] = Future()
 
     def attempt() -> None:
@@ -42,7 +45,7 @@ def within(seconds: float, work: Callable[[], T]) -> T:
 
 
 def make_default_group(device: torch.device, timeout: timedelta) -> None:
-    """From the launcher's environment."""
+    """Make torch's default process group from the launcher's environment variables."""
     try:
         store, rank, size = _meet(device, timeout, lambda: next(rendezvous("env://", timeout=timeout)))
     except ValueError as error:
@@ -87,7 +90,7 @@ def _meet(device: torch.device, timeout: timedelta, step: Callable[[], T]) -> T:
 
 
 def _ask_for_name(store: Any, rank: int, timeout: timedelta) -> str:
-    """This attempt's name. The question is new, so the answer can't be one that an earlier attempt left."""
+    """Ask rank 0 for the name of this start of the job. The key is new, so no earlier start can have answered it."""
     question = uuid.uuid4().hex
     store.set(f"stretto/question/{rank}", question)
     store.wait([f"stretto/answer/{question}"], timeout)
@@ -97,7 +100,7 @@ def _ask_for_name(store: Any, rank: int, timeout: timedelta) -> str:
 
 
 def _hand_out_name(store: Any, size: int, timeout: timedelta) -> str:
-    """Answer the questions, old ones too, until every other process has heard."""
+    """On rank 0, name this start of the job, and answer the other ranks until all have the name."""
     name, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
     answered: set[bytes] = set()
     while (heard := store.add(f"stretto/{name}/heard", 0)) < size - 1:

@@ -26,7 +26,7 @@ BUCKET_BYTES = 25 * 2**20
 
 
 class _Bucket:
-    """Gradients that travel together, followed by a count for each of the processes that had one."""
+    """Gradients that are reduced in one collective. After them come counts of the ranks that had each gradient."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
@@ -73,7 +73,7 @@ class _Bucket:
 
 
 @dataclass
-class _Layout:
+class _BucketPlan:
     """The buckets of one phase, for as long as the same parameters are `trainable`."""
 
     trainable: list[bool] = field(default_factory=list)
@@ -87,40 +87,45 @@ class _Layout:
 
 
 class Replicated(Grouped):
+    """The strategy for `DDP`: every rank holds the whole model, and the gradients are summed in buckets."""
+
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         super().__init__(device, timeout)
         self._parameters: list[Tensor] = []
         self._sparse: list[Tensor] = []
-        self._layouts: defaultdict[str | None, _Layout] = defaultdict(_Layout)
-        self._layout = self._layouts[None]
+        self._plans: defaultdict[str | None, _BucketPlan] = defaultdict(_BucketPlan)
+        self._plan = self._plans[None]
         self._sent = 0
         self._armed = False
 
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
         members = [member for module in modules.values() for member in module.modules()]
-        self._parameters = list(dict.fromkeys(each for module in modules.values() for each in module.parameters()))
+        self._parameters = list(
+            dict.fromkeys(parameter for module in modules.values() for parameter in module.parameters())
+        )
         if any(map(is_sharded, self._parameters)):
             raise ConfigError('The model is already sharded, so it can\'t be replicated. Pass parallel="fsdp".')
-        self._equalise(modules)
+        self._broadcast_weights(modules)
         super().place(modules)
-        self._sparse = [m.weight for m in members if isinstance(m, (nn.Embedding, nn.EmbeddingBag)) and m.sparse]
+        embeddings = [member for member in members if isinstance(member, (nn.Embedding, nn.EmbeddingBag))]
+        self._sparse = [table.weight for table in embeddings if table.sparse]
         self.lockstep = any(isinstance(member, nn.SyncBatchNorm) for member in members)
         return {}
 
     def begin_phase(self, name: str | None) -> None:
-        self._layout = self._layouts[name]
+        self._plan = self._plans[name]
 
     def before_microbatch(self, last: bool) -> None:
         if last:
-            self._arrange()
+            self._fill_buckets()
         self._armed = last
 
     @torch.no_grad()
     def finish_gradients(self) -> None:
-        self._arrange()
-        for bucket in self._layout.buckets[self._sent :]:
+        self._fill_buckets()
+        for bucket in self._plan.buckets[self._sent :]:
             bucket.send(self.group)
-        for bucket in self._layout.buckets:
+        for bucket in self._plan.buckets:
             bucket.receive()
         self._sent, self._armed = 0, False
         for parameter in self._sparse:
@@ -128,42 +133,42 @@ class Replicated(Grouped):
                 parameter.grad = parameter.grad.to_sparse(1)
 
     def close(self) -> None:
-        for layout in self._layouts.values():
-            layout.clear()
+        for plan in self._plans.values():
+            plan.clear()
         self._sent, self._armed = 0, False
 
-    def _arrange(self) -> None:
-        """Fill buckets in about the order that the backward pass reaches the parameters, anew if any were frozen."""
-        layout, trainable = self._layout, [parameter.requires_grad for parameter in self._parameters]
-        if trainable == layout.trainable:
+    def _fill_buckets(self) -> None:
+        """Fill buckets in about the order of the backward pass. It is done again when the trainable set changes."""
+        plan, trainable = self._plan, [parameter.requires_grad for parameter in self._parameters]
+        if trainable == plan.trainable:
             return
-        layout.clear()
-        layout.trainable = trainable
+        plan.clear()
+        plan.trainable = trainable
         filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
         for parameter in reversed(self._parameters):
             if parameter.requires_grad:
                 members, size = filling.pop(parameter.dtype, ([], 0))
                 members.append(parameter)
                 if (size := size + parameter.nbytes) >= BUCKET_BYTES:
-                    layout.buckets.append(_Bucket(members))
+                    plan.buckets.append(_Bucket(members))
                 else:
                     filling[parameter.dtype] = members, size
-        layout.buckets += [_Bucket(members) for members, _ in filling.values()]
+        plan.buckets += [_Bucket(members) for members, _ in filling.values()]
         # The last bucket has nothing to overlap with, and a model with collectives of its own must not be interleaved.
-        for index, bucket in enumerate([] if self.lockstep else layout.buckets[:-1]):
-            hook = partial(self._on_gradient, layout, index)
-            layout.hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket.parameters]
+        for index, bucket in enumerate([] if self.lockstep else plan.buckets[:-1]):
+            hook = partial(self._on_gradient, plan, index)
+            plan.hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket.parameters]
 
-    def _on_gradient(self, layout: _Layout, index: int, parameter: Tensor) -> None:
-        if not self._armed or layout is not self._layout:
+    def _on_gradient(self, plan: _BucketPlan, index: int, parameter: Tensor) -> None:
+        if not self._armed or plan is not self._plan:
             return
         if index < self._sent:
             raise ConfigError(
                 "A parameter got a second gradient after its first was sent to the other processes, as happens when "
                 "reentrant activation checkpointing meets a shared layer. Pass use_reentrant=False."
             )
-        layout.buckets[index].ready.add(parameter)
+        plan.buckets[index].ready.add(parameter)
         # Always in bucket order, which is the same everywhere whatever each process's graph is like.
-        while len((bucket := layout.buckets[self._sent]).ready) == len(bucket.parameters):
+        while len((bucket := plan.buckets[self._sent]).ready) == len(bucket.parameters):
             bucket.send(self.group)
             self._sent += 1

@@ -23,29 +23,30 @@ from stretto.parallel.options import Mesh, mesh_shape
 from stretto.parallel.shards import is_sharded
 from stretto.parallel.strategy import Topology
 from stretto.parallel.tensor_parallel import choose_styles, split
-from stretto.parallel.usage import Usage
+from stretto.parallel.usage import ParameterUsage
 from stretto.torch_private.fsdp import GatherPrecision, end_forward, passes_ended
 from stretto.torch_private.modules import own_buffers
 
 _CHOOSE = 'Pass parallel=FSDP(blocks=...) with only modules that {}, or use "ddp".'
 
 
-class _RouteChannel(Channel):
-    """Sends with each exchange a checksum of the blocks that have run.
+class _BlockOrderChannel(Channel):
+    """Sends with each exchange a checksum of the blocks that have run, and raises if the ranks disagree.
 
-    A gather carries no name. Processes that run different blocks of one size would get each other's rows, and no error.
+    An all-gather doesn't say which block it is for. Ranks that run different blocks of the same size would get each
+    other's rows, and no error.
     """
 
-    _route = 0
+    _block_order = 0
 
-    def passing(self, block: int, module: nn.Module, *_: object) -> None:
+    def note_block(self, block: int, module: nn.Module, *_: object) -> None:
         if not is_gathered(module):
-            self._route = (self._route * 1_000_003 + block + 1) % (2**31 - 1)
+            self._block_order = (self._block_order * 1_000_003 + block + 1) % (2**31 - 1)
 
     def exchange(self, numbers: Sequence[float]) -> list[list[float]]:
-        route, self._route = self._route, 0
-        *answers, routes = super().exchange([*numbers, route])
-        if len(set(routes)) > 1:
+        own_order, self._block_order = self._block_order, 0
+        *answers, orders = super().exchange([*numbers, own_order])
+        if len(set(orders)) > 1:
             raise ConfigError(
                 "The processes ran different FSDP blocks, as with experts or layers that are skipped at random, so "
                 f"they mixed up their weights. {_CHOOSE.format('every pass runs')}"
@@ -54,9 +55,11 @@ class _RouteChannel(Channel):
 
 
 class Sharded(Grouped):
+    """The strategy for `FSDP` and `Mesh`: every rank holds a shard of each parameter."""
+
     sharded = lockstep = True
-    channel: _RouteChannel
-    _channel_type = _RouteChannel
+    channel: _BlockOrderChannel
+    _channel_type = _BlockOrderChannel
 
     def __init__(self, device: torch.device, options: Mesh) -> None:
         self.mesh_shape = mesh_shape(options, process_count())
@@ -78,30 +81,34 @@ class Sharded(Grouped):
         before = _named_parameters(modules)
         _check_can_shard(before, modules.get("<loss>"), self._sizes)
         self._mesh = self._make_mesh()
-        self._equalise(modules)
+        self._broadcast_weights(modules)
         for prefix, module in modules.items():
             if prefix == "<loss>":
                 super().place({prefix: module})
             else:
                 self._shard(module, prefix)
-        self._units = [each for root in modules.values() for each in root.modules() if isinstance(each, FSDPModule)]
+        self._units = [
+            module for root in modules.values() for module in root.modules() if isinstance(module, FSDPModule)
+        ]
         self.release()
         after = _named_parameters(modules)
-        self._whole = [each for each in after.values() if not is_sharded(each)]
+        self._whole = [parameter for parameter in after.values() if not is_sharded(parameter)]
         if self.topology.peers > 1:
-            self._unsplit = {name: each for name, each in after.items() if "tensor" not in _mesh_sizes(each)}
-        self._usage = Usage(after, self._units)
+            self._unsplit = {
+                name: parameter for name, parameter in after.items() if "tensor" not in _mesh_sizes(parameter)
+            }
+        self._usage = ParameterUsage(after, self._units)
         return {parameter: after[name] for name, parameter in before.items() if after[name] is not parameter}
 
     def _make_mesh(self) -> DeviceMesh:
         ranks = torch.arange(self.channel.size, device="cpu").view(*self._sizes.values())
         teams = [ranks.movedim(dim, -1).reshape(-1, size).tolist() for dim, size in enumerate(ranks.shape)]
-        groups = [device_group(self.device, self._options.patience, each) for each in teams]
+        groups = [device_group(self.device, self._options.patience, team) for team in teams]
         self._failures.add(groups if self.device.type == "cpu" else [])
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(self._sizes))
 
     def _shard(self, model: nn.Module, prefix: str) -> None:
-        """Each module that can be called from outside is a root of FSDP's."""
+        """Apply tensor parallelism and FSDP. Each module that can be called from outside becomes an FSDP root."""
         mesh, is_main = self._mesh, not prefix
         roots, blocks = list(dict.fromkeys(entry_points(model))), choose_blocks(model, self._options.blocks, is_main)
         if (peers := self.topology.peers) > 1:
@@ -111,16 +118,16 @@ class Sharded(Grouped):
                 for name, style in styles.items():
                     self._split[f"{prefix}.{name}".lstrip(".")] = model.get_submodule(name), style
             mesh = mesh[tuple(self._sizes)[:-1]]
-        holders = Counter(each for root in roots for each in root.parameters())
+        holders = Counter(parameter for root in roots for parameter in root.parameters())
         # A scalar has no rows to cut, and no one root could gather what belongs to none or to several.
-        whole = {each for each in model.parameters() if not each.ndim or holders[each] != 1}
+        whole = {parameter for parameter in model.parameters() if not parameter.ndim or holders[parameter] != 1}
         allocate(model, self.device, whole.__contains__)
-        for each in whole:
-            each.data = each.data.to(self.device)
+        for parameter in whole:
+            parameter.data = parameter.data.to(self.device)
         for root in roots:
             if not isinstance(root, FSDPModule):  # Otherwise the user, or an earlier Trainer, has done it.
-                inner = [each for each in root.modules() if each in blocks and each is not root]
-                units = [each for each in (*reversed(inner), root) if not isinstance(each, FSDPModule)]
+                inner = [module for module in root.modules() if module in blocks and module is not root]
+                units = [module for module in (*reversed(inner), root) if not isinstance(module, FSDPModule)]
                 for unit in units:
                     fully_shard(unit, mesh=mesh, ignored_params=whole)
                 GatherPrecision(root, units, self.device)
@@ -169,11 +176,13 @@ class Sharded(Grouped):
 
     def _average_whole_gradients(self) -> None:
         """Do for the parameters that every process holds whole what FSDP does for the rest."""
-        if trained := [each for each in self._whole if each.requires_grad]:
-            own = [torch.zeros_like(each) if each.grad is None else each.grad for each in trained]
-            means = self.total(torch.cat([each.flatten() for each in own])) / self.gradient_factor
-            for each, gradient, mean in zip(trained, own, means.split([each.numel() for each in own]), strict=True):
-                each.grad = gradient.copy_(mean.view_as(gradient))
+        if trained := [parameter for parameter in self._whole if parameter.requires_grad]:
+            own = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in trained]
+            means = self.total(torch.cat([parameter.flatten() for parameter in own])) / self.gradient_factor
+            for parameter, gradient, mean in zip(
+                trained, own, means.split([parameter.numel() for parameter in own]), strict=True
+            ):
+                parameter.grad = gradient.copy_(mean.view_as(gradient))
 
     def release(self) -> None:
         # The root stays gathered after a forward pass, and until then `model.parameters()` gives temporary copies.
@@ -194,7 +203,7 @@ class Sharded(Grouped):
         watched = [] if self._hooks else self._units  # The calls nest, and the outermost does the watching.
         for number, unit in enumerate(watched):
             self._hooks.append(
-                unit.register_forward_pre_hook(torch.compiler.disable(partial(self.channel.passing, number)))
+                unit.register_forward_pre_hook(torch.compiler.disable(partial(self.channel.note_block, number)))
             )
         with super().reporting_failures():
             try:
@@ -214,9 +223,11 @@ class Sharded(Grouped):
 
 def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
     names = {
-        each: name for prefix, root in reversed(list(modules.items())) for name, each in root.named_parameters(prefix)
+        parameter: name
+        for prefix, root in reversed(list(modules.items()))
+        for name, parameter in root.named_parameters(prefix)
     }
-    return {name: each for each, name in names.items()}
+    return {name: parameter for parameter, name in names.items()}
 
 
 def _mesh_sizes(parameter: Any) -> dict[str, int]:
@@ -225,7 +236,7 @@ def _mesh_sizes(parameter: Any) -> dict[str, int]:
 
 
 def _lies_on(parameter: Any, sizes: Mapping[str, int]) -> bool:
-    """Whether it is cut as this run would cut it: by the user's `fully_shard`, or by an earlier Trainer."""
+    """Whether a parameter that the user or an earlier Trainer has sharded is sharded as this run would do it."""
     if len(sizes) == 1:
         return parameter.device_mesh.shape == (sizes["shard"],) and bool(parameter.placements[0].is_shard(0))
     return _mesh_sizes(parameter) in (sizes, {name: size for name, size in sizes.items() if name != "tensor"})

@@ -1,4 +1,4 @@
-"""Tensors that are spread over processes, each of which holds some boxes. Any other tensor is its own whole shard."""
+"""Works with DTensors, of which each rank holds a shard. A plain tensor counts as its own only shard."""
 
 import logging
 import math
@@ -33,14 +33,14 @@ def is_sharded(tensor: object) -> bool:
 
 
 def boxes(tensor: Any) -> list[Box]:
-    """Where this process's numbers lie in the whole tensor. A ValueError if they are no part of it."""
+    """Where this rank's shard lies in the whole tensor. Raises ValueError if it is no slice, as a partial sum isn't."""
     mesh, cuts = tensor.device_mesh, [list[tuple[int, int, int]]() for _ in tensor.shape]
     for placement, count, index in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
         if hasattr(placement, "dim"):
             cuts[placement.dim].append((int(getattr(placement, "split_factor", 1)), count, index))
         elif not placement.is_replicate():
             raise ValueError(f"its placement is {placement!r}")
-    runs = [_runs(size, tuple(each)) for size, each in zip(tensor.shape, cuts, strict=True)]
+    runs = [_runs(size, tuple(dim_cuts)) for size, dim_cuts in zip(tensor.shape, cuts, strict=True)]
     found = [Box(*([run[field] for run in corner] for field in range(3))) for corner in product(*runs)]
     if sum(math.prod(box.sizes) for box in found) != local(tensor).numel():
         raise ValueError(f"its local shape {tuple(local(tensor).shape)} doesn't follow from {tensor.placements}")
@@ -76,9 +76,13 @@ def is_first_replica(tensor: Any) -> bool:
 
 
 def groups_cutting(tensor: Any, first_dim: int = 0) -> list[Any]:
-    """The process groups over which it is cut, in its dimensions from `first_dim` on."""
+    """The process groups over which the tensor is sharded, in its dimensions from `first_dim` on."""
     placements = enumerate(tensor.placements if is_sharded(tensor) else ())
-    return [tensor.device_mesh.get_group(axis) for axis, each in placements if getattr(each, "dim", -1) >= first_dim]
+    return [
+        tensor.device_mesh.get_group(axis)
+        for axis, placement in placements
+        if getattr(placement, "dim", -1) >= first_dim
+    ]
 
 
 def block(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
@@ -94,7 +98,7 @@ def from_local(own: Tensor, like: Any) -> Tensor:
 
 
 def shard_like(like: Tensor, tensor: Tensor) -> Tensor:
-    """This process's part of a whole `tensor`."""
+    """This rank's shard of a whole `tensor`, as a DTensor that is sharded as `like` is."""
     own = tensor.new_empty(local(like).shape)
     for box in boxes(like):
         block(own, box.local_offsets, box.sizes).copy_(block(tensor, box.offsets, box.sizes))
@@ -102,7 +106,7 @@ def shard_like(like: Tensor, tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All the parts. Every process must call it."""
+    """The whole tensor, gathered from all ranks. Every rank must call it."""
     if not is_sharded(tensor):
         return tensor.detach()  # type: ignore[no-any-return]
     log = logging.getLogger(REDISTRIBUTE_LOGGER)
@@ -119,11 +123,11 @@ def _is_no_advice(record: logging.LogRecord) -> bool:
 
 
 class WholeNumbers(TorchFunctionMode):
-    """Inside it `weight.norm().item()` is the whole tensor's. torch would give that of this process's rows."""
+    """Inside it, `weight.norm().item()` gives the whole tensor's norm. torch would give that of this rank's shard."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_read = getattr(func, "__name__", "") in _READS and is_sharded(args[0])
-        if is_read and any(each.is_partial() for each in args[0].placements):
+        if is_read and any(placement.is_partial() for placement in args[0].placements):
             args = whole(args[0]), *args[1:]
         return func(*args, **(kwargs or {}))
 

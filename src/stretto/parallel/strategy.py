@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Topology:
-    """Where a process stands. Files and messages go by its `rank`; batches and random draws go by its `data_rank`.
+    """A process's place in the job. Files and messages go by `rank`; batches and random draws go by `data_rank`.
 
     Attributes:
         rank, size: Its number among all the processes, and how many they are.
@@ -31,16 +31,17 @@ class Topology:
 
     @property
     def peers(self) -> int:
-        """How many processes take each share. They are neighbours, and split layers between them."""
+        """The tensor-parallel size: how many neighbouring ranks take the same data and split layers between them."""
         return self.size // self.data_size
 
     def per_share(self, per_process: Sequence[T]) -> list[T]:
-        """Of one value from each process, one for each share of the data."""
+        """Given a value for each rank, keep one for each data-parallel rank."""
         return list(per_process[:: self.peers])
 
 
 class Strategy:
-    """
+    """What the step and the loop ask of a way to spread a model over ranks. This base class is for one process.
+
     Attributes:
         channel: For the training thread's agreements.
         background: For those of the thread that writes checkpoints.
@@ -75,30 +76,33 @@ class Strategy:
         return {}
 
     def check_plan(self, run_pass: Callable[[], None]) -> None:
-        """Raise if split layers change the model. `run_pass` must leave no trace, and draw alike each time."""
+        """Raise if tensor parallelism changes the model's results.
+
+        `run_pass` must leave the model unchanged, and draw the same random numbers each time.
+        """
 
     def begin_phase(self, name: str | None) -> None:
-        """Each phase trains parameters of its own."""
+        """Called before a phase's passes, because each phase trains parameters of its own."""
 
     def before_microbatch(self, last: bool) -> None:
-        """Whole gradients are reduced in the last microbatch of a step, and sharded ones in each."""
+        """Called before each microbatch. DDP reduces gradients in a step's last one, and FSDP in every one."""
 
     def filling(self) -> AbstractContextManager[None]:
-        """Inside it, a pass is run only for its collectives."""
+        """Inside it, a rank with no data runs a pass only to take part in the collectives."""
         return nullcontext()
 
     def finish_gradients(self) -> None:
         """Leave the sum over all processes in the gradients."""
 
     def release(self) -> None:
-        """Return the model to its resting state, after a forward pass with no backward pass."""
+        """Shard the model again after a forward pass that no backward pass follows."""
 
     def gathered(self, modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
         """Inside it the modules are whole, so that each process can call them as often as it likes."""
         return nullcontext()
 
     def close(self) -> None:
-        """Let go of what training needed. The next step takes it up again."""
+        """Free the hooks and buffers that training needed. The next step makes them again."""
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over the shares of the data, on the device. Processes that take the same share count once."""
@@ -119,7 +123,7 @@ class Strategy:
         return flag
 
     def follow_leader(self, tensor: Tensor) -> None:
-        """Overwrite `tensor` with the leader's."""
+        """Overwrite `tensor` with its value on the rank `leader`."""
 
     def reporting_failures(self) -> AbstractContextManager[None]:
         """Inside it, one process's error becomes what the others raise when they lose touch with it."""

@@ -57,16 +57,17 @@ def choose_styles(model: nn.Module, plan: Mapping[str, Any] | None, size: int, i
             f"Mesh(tensor={size}) needs a plan, and {type(model).__name__} has no tp_plan of its own. Pass one such as "
             "plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
         )
-    if any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
         raise ConfigError(f"SyncBatchNorm would count each sample {size} times. Use another norm, or tensor=1.")
     styles = {name: _as_style(name, style) for name, style in chosen.items()}
-    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for name, style in styles.items():
         if isinstance(style, (ColwiseParallel, RowwiseParallel)):
             _check_layer(model, name, style, size, uses)
-    if any(map(opens, styles.values())) and not any(map(closes, styles.values())):
+    if any(map(splits_output, styles.values())) and not any(map(takes_split_input, styles.values())):
+        first = next(name for name, style in styles.items() if splits_output(style))
         raise ConfigError(
-            f"The plan leaves each process a part of {next(n for n in styles if opens(styles[n]))}'s output, and no "
+            f"The plan leaves each process a part of {first}'s output, and no "
             "layer joins them. Make the next layer 'rowwise', or this one 'colwise_gather_output'."
         )
     return styles
@@ -81,7 +82,7 @@ def _matches(model: nn.Module, pattern: str) -> Iterator[str]:
 
 
 def _own_plan(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The outermost `tp_plan`s, less embeddings and head. These are often tied, and the loss takes whole logits."""
+    """The outermost `tp_plan`s, without embeddings and the head. Those are often tied, and a loss needs all logits."""
     adapter = adapter_for(module)
     if plan := adapter.tensor_parallel_plan(module):
         head = adapter.head(module)
@@ -111,47 +112,51 @@ def _check_layer(model: nn.Module, name: str, style: Any, size: int, uses: Mappi
     if not isinstance(layer, (nn.Linear, nn.Embedding)) or not is_plain:
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
         raise ConfigError(f"The plan splits {name}, a {kind}, but only a plain Linear or Embedding can be. {_REMEDY}")
-    if any(uses[each] > 1 for each in layer.parameters()):
+    if any(uses[parameter] > 1 for parameter in layer.parameters()):
         raise ConfigError(f"The plan splits {name}, whose weight is tied to another's. {_REMEDY}")
-    if not (opens(style) or closes(style)):
+    if not (splits_output(style) or takes_split_input(style)):
         return
-    width = layer.weight.shape[0 if isinstance(layer, nn.Linear) and opens(style) else 1]
+    width = layer.weight.shape[0 if isinstance(layer, nn.Linear) and splits_output(style) else 1]
     head = getattr(model.get_submodule(name.rpartition(".")[0]), "head_dim", None)
     count, what = (width // head, "head(s)") if isinstance(head, int) and not width % head else (width, "features")
     if count % size:
         raise ConfigError(f"{name} has {count} {what}, which {size} processes can't share. Choose a tensor= that can.")
 
 
-def opens(style: Any) -> bool:
+def splits_output(style: Any) -> bool:
     """Whether each process goes on with its own part of the layer's output features."""
     return isinstance(style, ColwiseParallel) and style.use_local_output and style.output_layouts[0].is_shard()
 
 
-def closes(style: Any) -> bool:
+def takes_split_input(style: Any) -> bool:
+    """Whether the layer expects each rank to hold only its own part of the input features."""
     return isinstance(style, RowwiseParallel) and style.input_layouts[0].is_shard()
 
 
 def split(
     model: nn.Module, styles: Styles, mesh: DeviceMesh, device: torch.device, blocks: Container[nn.Module]
 ) -> None:
-    """The processes must hold the same weights already."""
-    draws, ends = _OwnDraws(mesh.get_local_rank(), device), [name for name in styles if closes(styles[name])]
+    """Apply `styles` to the model's layers. The ranks must hold the same weights already."""
+    draws, ends = (
+        _PerRankRandomness(mesh.get_local_rank(), device),
+        [name for name in styles if takes_split_input(styles[name])],
+    )
     enter, leave = torch.compiler.disable(draws.enter), torch.compiler.disable(draws.leave)
     with splitting(model):
         for name, style in styles.items():
             layer = model.get_submodule(name)
-            trained = [each.requires_grad for each in layer.parameters()]
+            trained = [parameter.requires_grad for parameter in layer.parameters()]
             parallelize_module(layer, mesh, style, src_data_rank=None)
-            for each, was_trained in zip(layer.parameters(), trained, strict=True):  # Some styles thaw them.
-                each.requires_grad_(was_trained)
-            if opens(style):
+            for parameter, was_trained in zip(layer.parameters(), trained, strict=True):  # Some styles thaw them.
+                parameter.requires_grad_(was_trained)
+            if splits_output(style):
                 layer.register_forward_hook(enter)
-            elif closes(style):
+            elif takes_split_input(style):
                 layer.register_forward_pre_hook(leave)
             if layer in blocks:  # Its output is a view, from which FSDP's hook is easily lost.
                 layer.register_forward_hook(lambda _layer, _inputs, output: tree_map_only(Tensor, Tensor.clone, output))
         # A pass can end between the two layers: by an error, or as activation checkpointing stops early.
-        for holder in {_holder(model, name, ends) for name in styles if opens(styles[name])}:
+        for holder in {_holder(model, name, ends) for name in styles if splits_output(styles[name])}:
             holder.register_forward_hook(leave, always_call=True)
 
 
@@ -164,7 +169,7 @@ def _holder(model: nn.Module, name: str, ends: list[str]) -> nn.Module:
     return model
 
 
-class _OwnDraws:
+class _PerRankRandomness:
     """Gives each process random numbers of its own, from a column-wise layer to the row-wise one after it.
 
     Elsewhere the processes hold the same activations, and must drop the same. In between they hold different heads or

@@ -21,15 +21,16 @@ from stretto.torch_private.modules import own_parameters
 from stretto.torch_private.tensors import tree_leaves
 
 
-class Usage:
-    """
+class ParameterUsage:
+    """Tracks which parameters get a gradient in a step, and gives zeros to the others so that FSDP sends them.
+
     Attributes:
-        filling: Whether this pass is a filler's, whose gradients count for nothing even if they are not finite.
+        filling: Whether this pass runs only for its collectives. Its gradients are then zeroed, even non-finite ones.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], units: list[nn.Module]) -> None:
         self._names, self._shards = list(parameters), list(parameters.values())
-        self._whole = {number: each for number, each in enumerate(self._shards) if not is_sharded(each)}
+        self._whole = {number: parameter for number, parameter in enumerate(self._shards) if not is_sharded(parameter)}
         numbers = {shard: number for number, shard in enumerate(self._shards)}
         self._slots = {
             unit: [(module, name, numbers[shard]) for module, name, shard in _own_parameters(unit)] for unit in units
@@ -45,7 +46,9 @@ class Usage:
         if not self._hooks:  # Ahead of FSDP's own hook, which puts the shards back.
             hook = torch.compiler.disable(self._after_forward)
             self._hooks = [unit.register_forward_hook(hook, prepend=True) for unit in self._slots]
-        self._watch_gradients({number: each for number, each in self._whole.items() if each.requires_grad})
+        self._watch_gradients(
+            {number: parameter for number, parameter in self._whole.items() if parameter.requires_grad}
+        )
         if not self._in_passes:
             for number, shard in enumerate(self._shards):
                 if shard.requires_grad and number not in self._guards and number not in self._whole:
@@ -53,8 +56,8 @@ class Usage:
         self._in_passes = True
 
     def check_all_were_sent(self) -> None:
-        for number, (each, _) in self._watched.items():
-            if each.grad is not None and number not in self._whole:
+        for number, (parameter, _) in self._watched.items():
+            if parameter.grad is not None and number not in self._whole:
                 raise ConfigError(
                     f"FSDP never saw the gradient of {self._names[number]}, because the loss uses no tensor that it "
                     "found among the model's outputs. Have forward return what the loss needs as tensors, alone or in "
@@ -62,7 +65,7 @@ class Usage:
                 )
 
     def drop_unused(self, total: Callable[[Tensor], Tensor], device: torch.device) -> None:
-        """What no process used keeps no gradient, as in one process, so that it isn't decayed."""
+        """Drop the gradients of parameters that no rank used. As in one process, they then get no weight decay."""
         absent = [n for n, shard in enumerate(self._shards) if n not in self._used and shard.requires_grad]
         users = torch.ones(len(self._shards), dtype=torch.int32, device=device)
         for number in absent:
@@ -77,9 +80,9 @@ class Usage:
     def close(self) -> None:
         for hook in (*self._hooks, *self._guards.values(), *(hook for _, hook in self._watched.values())):
             hook.remove()
-        for number, (each, _) in self._watched.items():
+        for number, (parameter, _) in self._watched.items():
             if number not in self._whole:
-                each.grad = None  # What a failed step has left would be sent with the next one's.
+                parameter.grad = None  # What a failed step has left would be sent with the next one's.
         self._hooks, self._guards, self._watched = [], {}, {}
         self._used, self._travels_with, self._in_passes = set(), {}, False
 
@@ -91,7 +94,11 @@ class Usage:
                 "so the gradients would be wrong. Return a tuple or a dict, or upgrade to torch 2.13."
             )
         gathered = {number: own_parameters(module)[name] for module, name, number in self._slots[unit]}
-        trained = {number: each for number, each in gathered.items() if each is not None and each.requires_grad}
+        trained = {
+            number: parameter
+            for number, parameter in gathered.items()
+            if parameter is not None and parameter.requires_grad
+        }
         self._watch_gradients(trained)
         # The loss may reach them by another way than the entries: a distribution, an attribute, or a root's layer.
         self._travels_with.update(dict.fromkeys(trained, list(trained.values())))  # noqa: RUF024 (one list)
@@ -99,9 +106,9 @@ class Usage:
             entry.register_hook(partial(_start_from_zero, list(trained.values())))
 
     def _watch_gradients(self, trained: Mapping[int, Tensor]) -> None:
-        for number, each in trained.items():  # A gathered parameter is made anew when its precision changes.
-            if number not in self._watched or self._watched[number][0] is not each:
-                self._watched[number] = each, each.register_hook(partial(self._on_gradient, number))
+        for number, parameter in trained.items():  # A gathered parameter is made anew when its precision changes.
+            if number not in self._watched or self._watched[number][0] is not parameter:
+                self._watched[number] = parameter, parameter.register_hook(partial(self._on_gradient, number))
 
     def _on_gradient(self, number: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is not None and (others := self._travels_with.get(number)):
@@ -134,8 +141,10 @@ def _start_from_zero(parameters: list[Tensor], _gradient: Tensor) -> None:
 
 
 def _own_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Those that are gathered with `module`, and not with a block inside it."""
-    yield from ((module, name, each) for name, each in module.named_parameters(recurse=False) if is_sharded(each))
+    """The sharded parameters that are gathered with `module`, and not with a block inside it."""
+    yield from (
+        (module, name, parameter) for name, parameter in module.named_parameters(recurse=False) if is_sharded(parameter)
+    )
     for child in module.children():
         if not isinstance(child, FSDPModule):
             yield from _own_parameters(child)
