@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stretto.core.json_values import as_json
 from stretto.redaction import redact
 from stretto.schedules import ComposableScheduler, Schedule
 from stretto.schedules.torch_schedulers import arguments_of
@@ -25,33 +25,28 @@ def plain(value: Any) -> Any:
 
     Secrets are left out.
     """
-    return redact(_plain(value))
+    return redact(as_json(value, _described))
 
 
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, (bool, int)) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    if isinstance(value, (str, float, Time)):
+def _described(value: Any, path: str) -> Any:
+    """What stands for a value that JSON can't hold."""
+    if isinstance(value, str | Time):
         return str(value)
+    if value is None or isinstance(value, int | float | Mapping | list | tuple):
+        return value
+    if isinstance(value, Tensor) and value.numel() > 16:
+        return f"tensor{tuple(value.shape)}"
     if hasattr(value, "tolist") and not isinstance(value, type):
-        return (
-            f"tensor{tuple(value.shape)}"
-            if isinstance(value, Tensor) and value.numel() > 16
-            else _plain(value.tolist())
-        )
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
-    if isinstance(value, (set, frozenset)):
-        return sorted(map(_plain, value), key=str)
+        return _described(value.tolist(), path)
+    if isinstance(value, set | frozenset):
+        return sorted(as_json(list(value), _described), key=str)
     if isinstance(value, partial):
-        return {"function": _plain(value.func), "args": _plain(value.args), **_plain(value.keywords)}
+        return {"function": value.func, "args": value.args, **value.keywords}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-        return {"class": type(value).__name__, **_plain(fields)}
+        return {"class": type(value).__name__, **fields}
     if isinstance(value, Schedule):
-        return {"class": type(value).__name__, **{key: _plain(x) for key, x in vars(value).items() if key[0] != "_"}}
+        return {"class": type(value).__name__, **{key: item for key, item in vars(value).items() if key[0] != "_"}}
     if inspect.isroutine(value) or isinstance(value, type):
         return value.__name__
     return str(value) if type(value).__module__ in ("datetime", "pathlib", "torch") else type(value).__name__

@@ -1,6 +1,5 @@
 """The Trainer's arguments, checked and put in one form."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from stretto.checkpoint import Checkpoints
+from stretto.core.json_values import as_json
 from stretto.data import BatchSpec
 from stretto.errors import ConfigError
 from stretto.integrations.tokenizers import Tokenizer
@@ -148,22 +148,22 @@ def checked_config(config: Any) -> dict[str, Any]:
     """A copy that JSON holds exactly, so that any change shows on a resume."""
     if not isinstance(config, Mapping | None):
         raise ConfigError(f"config must be a dict, but got a {type(config).__name__}. Pass vars(...) or asdict(...).")
-    return dict(_as_json(config or {}, "config"))
+    return dict(as_json(config or {}, _config_value, "config"))
 
 
-def _as_json(value: Any, path: str) -> Any:
+def _config_value(value: Any, path: str) -> Any:
     if isinstance(value, Enum | np.generic):
-        return _as_json(value.value if isinstance(value, Enum) else value.item(), path)
-    if isinstance(value, os.PathLike) or (isinstance(value, float) and not math.isfinite(value)):
+        return _config_value(value.value if isinstance(value, Enum) else value.item(), path)
+    if isinstance(value, os.PathLike):
         return str(value)
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
         if not all(isinstance(key, str | int) for key in value) or len(set(map(str, value))) < len(value):
             raise ConfigError(f"{path} has the keys {list(value)!r}. Use distinct strings.")
-        return {str(key): _as_json(item, f"{path}[{key!r}]") for key, item in value.items()}
+        return value
     if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return [_as_json(item, f"{path}[{index}]") for index, item in enumerate(value)]
+        return list(value)
     raise ConfigError(f"{path} is a {type(value).__name__}, which is no JSON. Give text, a number, a list or a dict.")
 
 

@@ -1,6 +1,5 @@
 """What `log_images` and `log_table` take, checked and put in one form. Tensors stay on their device."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stretto.core.json_values import as_json
 from stretto.errors import ConfigError
 
 MOST_IMAGES = 256
@@ -23,7 +23,7 @@ class Media(NamedTuple):
     items: list[Any]
 
     def on_host(self) -> "Media":
-        read = _plain if self.kind == "table" else lambda image: image.cpu().numpy()
+        read = _row_on_host if self.kind == "table" else lambda image: image.cpu().numpy()
         return self._replace(items=[read(item) for item in self.items])
 
 
@@ -80,28 +80,21 @@ def _as_bytes(image: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 def _copied(cell: Any, name: str, column: Any) -> Any:
-    """Its owner may write to it before the table is written."""
-    if isinstance(cell, np.ndarray | np.generic):
-        cell = cell.tolist()
-    if cell is None or isinstance(cell, str | int | float):
-        return cell
-    if isinstance(cell, Tensor) and not cell.is_complex():
-        return cell.detach().clone()
-    if isinstance(cell, Mapping):
-        return {str(key): _copied(item, name, column) for key, item in cell.items()}
-    if isinstance(cell, list | tuple):
-        return [_copied(item, name, column) for item in cell]
-    raise ConfigError(
-        f"The table {name!r} has a {type(cell).__name__} under {column!r}. Log text, numbers, lists or dicts."
-    )
+    """Its owner may write to it before the table is written. Tensors stay on their device until the log reads them."""
+
+    def copy(value: Any, path: str) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.tolist()
+        if value is None or isinstance(value, str | int | float | Mapping | list | tuple):
+            return value
+        if isinstance(value, Tensor) and not value.is_complex():
+            return value.detach().clone()
+        raise ConfigError(
+            f"The table {name!r} has a {type(value).__name__} under {column!r}. Log text, numbers, lists or dicts."
+        )
+
+    return as_json(cell, copy)
 
 
-def _plain(value: Any) -> Any:
-    """As strict JSON can hold it."""
-    if isinstance(value, Tensor):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+def _row_on_host(row: Any) -> Any:
+    return as_json(row, lambda value, path: value.tolist() if isinstance(value, Tensor) else value)
