@@ -6,6 +6,11 @@ import pytest
 import torch
 
 from stretto.checkpoint.manifest import FORMAT
+from stretto.checkpoint.migrate import migrate
+from stretto.checkpoint.reader import open_checkpoint
+from stretto.parallel import Channel
+from stretto.reporting.describe import plain
+from stretto.storage import Place
 from tests.fixtures.recipe import STOP, make_run, outcome
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -19,3 +24,20 @@ def test_a_run_stored_in_each_format_resumes(tmp_path, version):
     assert (trainer.state.step, outcome(trainer, run_dir)) == (STOP, expected["saved"])
     trainer.fit()
     torch.testing.assert_close(outcome(trainer, run_dir), expected["finished"], rtol=1e-4, atol=1e-5)
+
+
+def test_migrating_format_1_gives_every_entry_that_is_saved_today(tmp_path):
+    def entries(run_dir):
+        with open_checkpoint(Place.of(max((run_dir / "checkpoints").glob("ba*")), "run_dir"), Channel()) as checkpoint:
+            training, process = checkpoint.read("training"), checkpoint.read_own(0)
+        inner = [training[key] for key in ("clock", "data", "data_lead", "log")]
+        return [set(state) for state in (training, process, training["optimizers"][0], *inner)]
+
+    make_run(tmp_path, STOP).fit()
+    assert entries(FIXTURES / "format-1" / "run") == entries(tmp_path)
+
+
+def test_a_lambda_that_was_stored_by_its_names_is_no_changed_loss():
+    trees = json.loads((FIXTURES / "format-2/run/checkpoints/ba000000000004/state.json").read_text())
+    trees["training"]["experiment"]["loss"] = ["a lambda of F, mse_loss, 2", "mse_loss"]
+    assert migrate(trees)["training"]["experiment"]["loss"] == plain([lambda: None, torch.nn.functional.mse_loss])
