@@ -15,7 +15,7 @@ from torch import nn
 from stretto import Event
 from stretto.data.batch import Upload
 from stretto.parallel import replicated
-from stretto.parallel.group import Grouped
+from stretto.parallel.strategy import Grouped
 from stretto.step.step import Step
 from tests import simulator
 from tests.gpu import GPU, needs_simulator

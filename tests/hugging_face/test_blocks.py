@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from stretto.functional import apply_activation_checkpointing
-from stretto.parallel.blocks import choose_blocks
+from stretto.parallel.sharded import choose_blocks
 from stretto.step.blocks import repeated_blocks
 
 SIZES = {"vocab_size": 16, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -14,8 +14,7 @@ from torch.overrides import TorchFunctionMode
 from stretto import cuda
 from stretto.device_queue import DeviceQueue
 from stretto.errors import CheckpointError, ConfigError, StateAccessError
-from stretto.optim.device_scale import DeviceScaler
-from stretto.optim.scaler import LossScaleOptions, LossScaler, LossScaleState
+from stretto.optim.scaler import DeviceScaler, LossScaleOptions, LossScaler, LossScaleState
 from tests.gpu import DEVICES, GPU
 
 INF, NAN = math.inf, math.nan

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from stretto import ConfigError, Event, StrettoError
-from stretto.parallel import DDP, rendezvous
+from stretto.parallel import DDP, groups
 from tests.processes import Died, _loopback_store, outcomes_on, rank, run_on
 from tests.support import Watch, make_trainer
 
@@ -60,7 +60,7 @@ def freeze_the_stores_host(when):
     if when == "in a step":
         fit_with(freeze, timeout="3sec")
     make_trainer(parallel=DDP(timeout="3sec"))
-    rendezvous.STORE_SECONDS = 0
+    groups.STORE_SECONDS = 0
     freeze()
     make_trainer(parallel=DDP(timeout="1sec"))
 

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from stretto import ConfigError, Loader, StateAccessError
 from stretto.parallel import FSDP
-from stretto.parallel.blocks import choose_blocks
+from stretto.parallel.sharded import choose_blocks
 from tests.parallel.workloads import Tagger, assert_close, by_hand, fitted, in_batches, sentences, sgd, token_loss
 from tests.processes import outcomes_on, rank, run_on
 from tests.support import batches, make_trainer, mlp, samples

@@ -15,8 +15,8 @@ from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.objective.counting import Counting, Terms
 from stretto.objective.parts import WHOLE, name_of, parts_of, trained_parts, value_of, weight_of
-from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.gradients import Gradients
+from stretto.optim.scaler import DeviceScaler
 from stretto.parallel import Strategy
 from stretto.schedules import Schedule
 from stretto.state.logger import Logged

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.core.copies import identical, is_writable
+from stretto.torch_private.modules import own_buffers, unsaved_buffers
+from stretto.torch_private.tensors import foreach_copy_
 
 
-class _Block:
+class _FlatCopy:
     """Flat copies of the buffers of one dtype and device, so that a few kernels serve however many they are."""
 
     def __init__(self, names: list[str], buffers: list[Tensor], is_saved: bool) -> None:
@@ -23,37 +25,37 @@ class _Block:
             for flat in (self._before, self._after)
         )
         inexact = self._before.is_floating_point() or self._before.is_complex()
-        self._spoilt = torch.zeros_like(self._before, dtype=torch.bool) if inexact else None
+        self._non_finite = torch.zeros_like(self._before, dtype=torch.bool) if inexact else None
 
     def fits(self) -> bool:
         """False after a buffer was resized in place, as quantization observers do on their first batch."""
         return [buffer.shape for buffer in self.buffers] == self._shapes
 
     def save(self) -> None:
-        torch._foreach_copy_(self.before, self.buffers)
+        foreach_copy_(self.before, self.buffers)
 
     def screen(self) -> Tensor | None:
         """Whether an element has become non-finite. One that already was, as in an attention mask, doesn't count."""
-        if self._spoilt is None:
+        if self._non_finite is None:
             return None
         before, after = self._before, self._after
-        torch._foreach_copy_(self._after_views, self.buffers)
-        spoilt = (after - after).ne(0) & (after != before) & (before == before)
-        self._spoilt |= spoilt
-        return spoilt.any()
+        foreach_copy_(self._after_views, self.buffers)
+        non_finite = (after - after).ne(0) & (after != before) & (before == before)
+        self._non_finite |= non_finite
+        return non_finite.any()
 
     def keep_if(self, finite: Tensor, share: Callable[[Tensor], None] | None) -> None:
-        torch._foreach_copy_(self._after_views, self.buffers)
+        foreach_copy_(self._after_views, self.buffers)
         torch.where(finite.to(self._after.device), self._after, self._before, out=self._after)
         if share is not None and self._is_saved:  # The others are constants, or caches whose size may differ.
             share(self._after)
-        torch._foreach_copy_(self.buffers, self._after_views)
+        foreach_copy_(self.buffers, self._after_views)
 
     def take_non_finite(self) -> list[str]:
-        if self._spoilt is None:
+        if self._non_finite is None:
             return []
-        flags = torch.stack([part.any() for part in self._spoilt.split(self._sizes)]).tolist()
-        self._spoilt.zero_()
+        flags = torch.stack([part.any() for part in self._non_finite.split(self._sizes)]).tolist()
+        self._non_finite.zero_()
         return [name for name, flag in zip(self.names, flags, strict=True) if flag]
 
 
@@ -78,46 +80,46 @@ class BufferGuard:
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self.places = _places(modules)
-        self._unsaved = {key for key, (module, name) in _owners(modules) if name in module._non_persistent_buffers_set}
+        self._unsaved = {key for key, (module, name) in _owners(modules) if name in unsaved_buffers(module)}
         self._seen: list[Tensor | None] = []
-        self.blocks: list[_Block] = []
+        self.blocks: list[_FlatCopy] = []
 
     def __bool__(self) -> bool:
         return bool(self.places)
 
     @torch.no_grad()
     def save(self) -> None:
-        self._follow(in_step=False)
+        self._track_reassigned(in_step=False)
         for block in self.blocks:
             block.save()
 
     @torch.no_grad()
     def screen(self, finite: Tensor) -> Tensor:
-        """`finite`, made false if the step has spoilt a buffer."""
-        self._follow()
+        """`finite`, made false if the step has made a buffer non-finite."""
+        self._track_reassigned()
         for block in self.blocks:
-            if (spoilt := block.screen()) is not None:
-                finite = finite & ~spoilt.to(finite.device)
+            if (non_finite := block.screen()) is not None:
+                finite = finite & ~non_finite.to(finite.device)
         return finite
 
     @torch.no_grad()
     def keep_if(self, finite: Tensor, share: Callable[[Tensor], None] | None = None) -> None:
         """Undo the step's changes unless `finite`. `share` then makes the persistent buffers equal on all processes."""
-        self._follow()
+        self._track_reassigned()
         for block in self.blocks:
             block.keep_if(finite, share)
 
     def take_non_finite(self) -> list[str]:
-        """The buffers that have been spoilt since the last call. It reads the device."""
+        """The buffers that have become non-finite since the last call. It reads the device."""
         return [name for block in self.blocks for name in block.take_non_finite()]
 
-    def _follow(self, in_step: bool = True) -> None:
+    def _track_reassigned(self, in_step: bool = True) -> None:
         """Track buffers that were assigned anew, as in `self.mean = 0.9 * self.mean + ...`, or have just been made."""
         now = [holder.get(name) for holder, name in self.places.values()]
-        if identical(now, self._seen) and all(map(_Block.fits, self.blocks)):
+        if identical(now, self._seen) and all(map(_FlatCopy.fits, self.blocks)):
             return
         if in_step and self._seen:
-            now = self._unshare(now)
+            now = self._copy_reassigned(now)
         self._seen = [None if buffer is None or is_lazy(buffer) else buffer for buffer in now]
         kinds: dict[object, dict[str, Tensor]] = {}
         for name, buffer in zip(self.places, self._seen, strict=True):
@@ -130,14 +132,14 @@ class BufferGuard:
             names, buffers = list(named), list(named.values())
             block = known.get((tuple(names), _layout(buffers)))
             if block is None:
-                block = _Block(names, buffers, is_saved=names[0] not in self._unsaved)
+                block = _FlatCopy(names, buffers, is_saved=names[0] not in self._unsaved)
                 for name, buffer, copy in zip(names, buffers, block.before, strict=True):
                     earlier = saved.get(name, buffer)
                     copy.copy_(earlier if earlier.shape == buffer.shape else buffer)
             block.buffers = buffers
             self.blocks.append(block)
 
-    def _unshare(self, now: list[Tensor | None]) -> list[Tensor | None]:
+    def _copy_reassigned(self, now: list[Tensor | None]) -> list[Tensor | None]:
         """Give reassigned buffers memory of their own: after `self.last = x`, restoring would overwrite the batch."""
         copies: dict[int, Tensor] = {}
         for (holder, name), buffer, earlier in zip(self.places.values(), now, self._seen, strict=True):
@@ -151,14 +153,14 @@ class BufferGuard:
 def _owners(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
     for prefix, root in modules.items():
         for path, module in root.named_modules(prefix=prefix):
-            for name in module._buffers.keys():  # noqa: SIM118 (TorchScript's can't be iterated)
+            for name in own_buffers(module).keys():  # noqa: SIM118 (TorchScript's can't be iterated)
                 yield f"{path}.{name}".lstrip("."), (module, name)
 
 
 def _places(modules: Mapping[str, nn.Module]) -> dict[str, tuple[dict[str, Tensor | None] | _ScriptBuffers, str]]:
     """For each buffer's full name, what holds it and its name there."""
     return {
-        key: (module._buffers if isinstance(module._buffers, dict) else _ScriptBuffers(module), name)
+        key: (own_buffers(module) if isinstance(own_buffers(module), dict) else _ScriptBuffers(module), name)
         for key, (module, name) in _owners(modules)
     }
 

@@ -87,7 +87,7 @@ class FusedStep:
         unsafe = [group for group in self.optimizer.param_groups if kernels.cannot_fuse(self.optimizer, group)]
         for group in unsafe:
             group["fused"] = False
-        sharded = any(is_sharded(each) for group in self.optimizer.param_groups for each in group["params"])
+        sharded = any(is_sharded(weight) for group in self.optimizer.param_groups for weight in group["params"])
         try:
             with WholeNumbers() if sharded else nullcontext():
                 self.optimizer.step()

@@ -1,4 +1,4 @@
-"""The gate: a step is screened on the device, and a non-finite one changes nothing."""
+"""The gate checks a step for non-finite values on the device, and lets only a finite step change anything."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from stretto.models import Models
 from stretto.optim.buffers import BufferGuard
 from stretto.optim.closure import needs_closure, step_with_closure
-from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.fused import FusedStep
 from stretto.optim.gradients import Gradients, norm_limit
 from stretto.optim.half_weights import HalfWeights
+from stretto.optim.scaler import DeviceScaler
 from stretto.parallel import Strategy
 
 
@@ -29,7 +29,7 @@ class LateWrites(Enum):
 
 
 class Verdict(NamedTuple):
-    """Where the gate stands in one update.
+    """The gate's state in the middle of one update. A replayed CUDA graph saves it and puts it back.
 
     Attributes:
         unfused: The optimizers that have yet to make their own steps.
@@ -65,7 +65,7 @@ class Gate:
         device = parallel.device
         self._models, self.scaler, self._parallel, self._late_writes = models, scaler, parallel, late_writes
         self._steps = {optimizer: FusedStep(optimizer, device) for optimizer in optimizers}
-        self._half_weights = {each: HalfWeights(step, parallel.channel) for each, step in self._steps.items()}
+        self._half_weights = {step.optimizer: HalfWeights(step, parallel.channel) for step in self._steps.values()}
         self._with_closure = set(filter(needs_closure, optimizers))
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         self._limits: dict[torch.dtype, Tensor] = {}
@@ -78,7 +78,7 @@ class Gate:
         self.refresh()
 
     def refresh(self) -> None:
-        """Look again at which parameters, buffers and optimizer state there are."""
+        """Find the parameters, buffers and optimizer state again, after something may have replaced them."""
         names = parameter_names(self._models, list(self._steps))
         self.parameters = {name: parameter for parameter, name in names.items()}
         self.gradients = Gradients(self.parameters, self._parallel)
@@ -127,7 +127,7 @@ class Gate:
         self.reasons = {**self.reasons, reason: self.reasons[reason] | when if reason in self.reasons else when.clone()}
 
     def screen_again(self, may_differ: bool = True) -> None:
-        """Screen what algorithms made of the step. They can't save one that has already failed."""
+        """Screen the gradients and buffers after algorithms have changed them. A failed step stays failed."""
         self.finite = self.finite & self._norm_is_finite()
         if self._has_buffers:
             self.finite = self.buffers.screen(self.finite)
@@ -167,7 +167,7 @@ class Gate:
         return overflow
 
     def _agree_on_discards(self) -> Tensor:
-        """A step that is not finite counts as that, whatever else was held against it."""
+        """Agree on whether an algorithm on any rank discarded the step. A non-finite step counts only as that."""
         asked = reduce(torch.logical_or, self.reasons.values(), torch.zeros_like(self.finite))
         dropped = self.finite & ~self._parallel.everywhere(~asked)
         self.finite, self.reasons = self.finite & ~dropped, {"": dropped, **self.reasons}
@@ -184,18 +184,18 @@ class Gate:
             with torch.no_grad():
                 for step in self._unfused:
                     self._half_weights[step.optimizer].update(self.parameters, own_step)
-        for each in self._half_weights.values() if self.gradients.has_half else ():
-            each.check_samples(self.parameters, self.finite)
+        for half_weights in self._half_weights.values() if self.gradients.has_half else ():
+            half_weights.check_samples(self.parameters, self.finite)
 
     def verdict(self) -> Verdict:
         return Verdict(self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons)
 
     def adopt(self, verdict: Verdict) -> None:
-        """Stand where an update that was recorded left the gate."""
+        """Take on the state in which a recorded update left the gate."""
         self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons = verdict
 
     def parts(self) -> tuple[object, ...]:
-        """What holds the gate's own tensors. A recorded update is good only while these are the same."""
+        """The objects that hold the gate's tensors. A recorded update is valid only while they stay the same."""
         return self.gradients, *self.buffers.blocks
 
     def held_for(self, optimizers: Sequence[Optimizer]) -> dict[str, object]:

@@ -29,7 +29,10 @@ class Gradients:
         self.present: list[Tensor] = []
         self._copies: list[int] = []  # Those of `present` that another process holds too, and counts for all.
         is_first = parallel.topology.rank == 0
-        self._counted = [shards.is_first_replica(p) if shards.is_sharded(p) else is_first for p in self._parameters]
+        self._counted = [
+            shards.is_first_replica(parameter) if shards.is_sharded(parameter) else is_first
+            for parameter in self._parameters
+        ]
         self.sparse = False
 
     def clear(self) -> None:
@@ -63,9 +66,10 @@ class Gradients:
             foreach_mul_(self.present, factor)
 
     def norm(self, counts_if: Tensor | None = None) -> Tensor:
-        """The total norm, computed as `clip_grad_norm_` does. The largest of each part is kept, to name it later.
+        """The total norm, computed as `clip_grad_norm_` does.
 
-        They are left out of that where the device boolean `counts_if` is false.
+        Each parameter's largest norm is kept, so that `take_non_finite` can name it. This step's norms are not kept if
+        the device boolean `counts_if` is false.
         """
         values = self.present
         if not values:

@@ -2,7 +2,7 @@
 
 import torch
 
-from stretto.parallel.group import process_count
+from stretto.parallel.groups import process_count
 from stretto.parallel.options import DDP, FSDP, Mesh
 from stretto.parallel.replicated import Replicated
 from stretto.parallel.strategy import Strategy

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stretto.errors import ConfigError
-from stretto.parallel.group import Grouped
 from stretto.parallel.shards import is_sharded
+from stretto.parallel.strategy import Grouped
 from stretto.torch_private.tensors import foreach_copy_
 
 BUCKET_BYTES = 25 * 2**20
@@ -100,9 +100,7 @@ class Replicated(Grouped):
 
     def place(self, modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
         members = [member for module in modules.values() for member in module.modules()]
-        self._parameters = list(
-            dict.fromkeys(parameter for module in modules.values() for parameter in module.parameters())
-        )
+        self._parameters = list(dict.fromkeys(weight for root in modules.values() for weight in root.parameters()))
         if any(map(is_sharded, self._parameters)):
             raise ConfigError('The model is already sharded, so it can\'t be replicated. Pass parallel="fsdp".')
         self._broadcast_weights(modules)

@@ -1,9 +1,10 @@
-"""A mesh of processes: replicas, each sharded by torch's FSDP2, with layers that may be split as well."""
+"""FSDP and meshes: replicas of a model, each sharded by torch's FSDP2, whose layers may be split as well."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,17 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from stretto.errors import ConfigError
+from stretto.integrations.blocks import STACKS, find_blocks, is_in_stack
 from stretto.modules import entry_points
-from stretto.parallel import plan_checks
-from stretto.parallel.allocating import allocate
-from stretto.parallel.blocks import choose_blocks
 from stretto.parallel.channel import Channel
+from stretto.parallel.devices import allocate
 from stretto.parallel.gathering import GatheringMethod, gathered, is_gathered
-from stretto.parallel.group import Grouped, device_group, process_count
-from stretto.parallel.options import Mesh, mesh_shape
+from stretto.parallel.groups import device_group, process_count
+from stretto.parallel.options import Blocks, Mesh, mesh_shape
 from stretto.parallel.shards import is_sharded
-from stretto.parallel.strategy import Topology
-from stretto.parallel.tensor_parallel import choose_styles, split
+from stretto.parallel.strategy import Grouped, Topology
+from stretto.parallel.tensor_parallel import SplitLayers, check_gradients, check_outputs, choose_styles, split
 from stretto.parallel.usage import ParameterUsage
 from stretto.torch_private.fsdp import GatherPrecision, end_forward, passes_ended
 from stretto.torch_private.modules import own_buffers
@@ -68,7 +68,7 @@ class Sharded(Grouped):
         self.topology = Topology(rank, size, data_rank=rank // peers, data_size=size // peers)
         self._options = options
         self._sizes = {name: size for name, size in self.mesh_shape.items() if size > 1 or name == "shard"}
-        self._split: plan_checks.SplitLayers = {}
+        self._split: SplitLayers = {}
         self._unsplit: dict[str, Tensor] = {}
         self._steps = 0
         self._units: list[Any] = []
@@ -87,16 +87,12 @@ class Sharded(Grouped):
                 super().place({prefix: module})
             else:
                 self._shard(module, prefix)
-        self._units = [
-            module for root in modules.values() for module in root.modules() if isinstance(module, FSDPModule)
-        ]
+        self._units = [unit for root in modules.values() for unit in root.modules() if isinstance(unit, FSDPModule)]
         self.release()
         after = _named_parameters(modules)
         self._whole = [parameter for parameter in after.values() if not is_sharded(parameter)]
         if self.topology.peers > 1:
-            self._unsplit = {
-                name: parameter for name, parameter in after.items() if "tensor" not in _mesh_sizes(parameter)
-            }
+            self._unsplit = {name: weight for name, weight in after.items() if "tensor" not in _mesh_sizes(weight)}
         self._usage = ParameterUsage(after, self._units)
         return {parameter: after[name] for name, parameter in before.items() if after[name] is not parameter}
 
@@ -158,7 +154,7 @@ class Sharded(Grouped):
         self._usage.check_all_were_sent()
         self._steps += 1
         if self._unsplit and self._steps.bit_count() == 1:  # In steps 1, 2, 4 and so on.
-            plan_checks.check_gradients(self._unsplit, self.channel, self.topology.peers)
+            check_gradients(self._unsplit, self.channel, self.topology.peers)
         self._average_whole_gradients()
         self._usage.drop_unused(self.total, self.device)
 
@@ -172,16 +168,15 @@ class Sharded(Grouped):
 
     def check_plan(self, run_pass: Callable[[], None]) -> None:
         if self._split:
-            plan_checks.check_outputs(self._split, self._mesh["tensor"], self.device, self.channel, run_pass)
+            check_outputs(self._split, self._mesh["tensor"], self.device, self.channel, run_pass)
 
     def _average_whole_gradients(self) -> None:
         """Do for the parameters that every process holds whole what FSDP does for the rest."""
         if trained := [parameter for parameter in self._whole if parameter.requires_grad]:
             own = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in trained]
             means = self.total(torch.cat([parameter.flatten() for parameter in own])) / self.gradient_factor
-            for parameter, gradient, mean in zip(
-                trained, own, means.split([parameter.numel() for parameter in own]), strict=True
-            ):
+            sizes = [parameter.numel() for parameter in trained]
+            for parameter, gradient, mean in zip(trained, own, means.split(sizes), strict=True):
                 parameter.grad = gradient.copy_(mean.view_as(gradient))
 
     def release(self) -> None:
@@ -254,3 +249,42 @@ def _check_can_shard(parameters: Mapping[str, Tensor], loss: nn.Module | None, s
             raise ConfigError(f'FSDP can\'t cut {name} into rows, because it is not contiguous. Mend it, or use "ddp".')
     if loss is not None and any(parameter.ndim for parameter in loss.parameters()):
         raise ConfigError('FSDP can\'t shard the parameters of a loss module. Keep it as model.loss, or use "ddp".')
+
+
+def choose_blocks(model: nn.Module, blocks: Blocks | None, must_match: bool = True) -> list[nn.Module]:
+    """The modules to shard apart from the root. One that shares a parameter with the outside is left to the root."""
+    if blocks is None:
+        chosen = _default_blocks(model)
+    elif callable(blocks) and not isinstance(blocks, type):
+        chosen = [module for module in model.modules() if blocks(module)]
+    else:
+        kinds = (blocks,) if isinstance(blocks, type) else tuple(blocks)
+        if not all(isinstance(kind, type) for kind in kinds):
+            raise ConfigError(f"FSDP(blocks={blocks!r}) takes module classes, or a function module -> bool.")
+        chosen = [module for module in model.modules() if isinstance(module, kinds)]
+    if not chosen and not must_match:  # A companion may be of another kind than the model.
+        chosen = _default_blocks(model)
+    elif blocks is not None and not chosen:
+        raise ConfigError(f"FSDP(blocks={blocks!r}) matches no module of the model. Name one of its layer classes.")
+    everywhere = _uses(model)
+    return [
+        module
+        for module in dict.fromkeys(chosen)
+        if module is not model and (uses := _uses(module)) and all(everywhere[key] == n for key, n in uses.items())
+    ]
+
+
+def _default_blocks(model: nn.Module) -> list[nn.Module]:
+    # Writing to a block's output can undo FSDP's hook on it.
+    overwritten = {
+        member
+        for stack in model.modules()
+        if isinstance(stack, STACKS)
+        for member, following in pairwise(stack.children())
+        if getattr(following, "inplace", False)
+    }
+    return [block for block in find_blocks(model, is_in_stack) if block not in overwritten]
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))

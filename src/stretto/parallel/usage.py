@@ -33,7 +33,8 @@ class ParameterUsage:
         self._whole = {number: parameter for number, parameter in enumerate(self._shards) if not is_sharded(parameter)}
         numbers = {shard: number for number, shard in enumerate(self._shards)}
         self._slots = {
-            unit: [(module, name, numbers[shard]) for module, name, shard in _own_parameters(unit)] for unit in units
+            unit: [(module, name, numbers[shard]) for module, name, shard in _parameters_of_unit(unit)]
+            for unit in units
         }
         self._used: set[int] = set()
         self._watched: dict[int, tuple[Tensor, Any]] = {}
@@ -46,9 +47,7 @@ class ParameterUsage:
         if not self._hooks:  # Ahead of FSDP's own hook, which puts the shards back.
             hook = torch.compiler.disable(self._after_forward)
             self._hooks = [unit.register_forward_hook(hook, prepend=True) for unit in self._slots]
-        self._watch_gradients(
-            {number: parameter for number, parameter in self._whole.items() if parameter.requires_grad}
-        )
+        self._watch_gradients(_trained(self._whole))
         if not self._in_passes:
             for number, shard in enumerate(self._shards):
                 if shard.requires_grad and number not in self._guards and number not in self._whole:
@@ -93,12 +92,7 @@ class ParameterUsage:
                 f"{type(unit).__name__} returns its tensors in a dataclass, where this torch's FSDP doesn't find them, "
                 "so the gradients would be wrong. Return a tuple or a dict, or upgrade to torch 2.13."
             )
-        gathered = {number: own_parameters(module)[name] for module, name, number in self._slots[unit]}
-        trained = {
-            number: parameter
-            for number, parameter in gathered.items()
-            if parameter is not None and parameter.requires_grad
-        }
+        trained = _trained({number: own_parameters(module)[name] for module, name, number in self._slots[unit]})
         self._watch_gradients(trained)
         # The loss may reach them by another way than the entries: a distribution, an attribute, or a root's layer.
         self._travels_with.update(dict.fromkeys(trained, list(trained.values())))  # noqa: RUF024 (one list)
@@ -129,6 +123,10 @@ class ParameterUsage:
             )
 
 
+def _trained(parameters: Mapping[int, Tensor | None]) -> dict[int, Tensor]:
+    return {number: weight for number, weight in parameters.items() if weight is not None and weight.requires_grad}
+
+
 def _start_from_zero(parameters: list[Tensor], _gradient: Tensor) -> None:
     if torch.is_grad_enabled():
         raise ConfigError(
@@ -140,11 +138,11 @@ def _start_from_zero(parameters: list[Tensor], _gradient: Tensor) -> None:
             parameter.grad = torch.zeros_like(parameter)
 
 
-def _own_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+def _parameters_of_unit(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """The sharded parameters that are gathered with `module`, and not with a block inside it."""
-    yield from (
-        (module, name, parameter) for name, parameter in module.named_parameters(recurse=False) if is_sharded(parameter)
-    )
+    for name, parameter in module.named_parameters(recurse=False):
+        if is_sharded(parameter):
+            yield module, name, parameter
     for child in module.children():
         if not isinstance(child, FSDPModule):
-            yield from _own_parameters(child)
+            yield from _parameters_of_unit(child)

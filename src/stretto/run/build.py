@@ -11,8 +11,8 @@ from stretto.events import Event
 from stretto.integrations.quantized import keep_quantized_layout
 from stretto.models import Models
 from stretto.objective.objective import Objective
-from stretto.optim.device_scale import DeviceScaler
 from stretto.optim.gate import Gate, LateWrites
+from stretto.optim.scaler import DeviceScaler
 from stretto.parallel import Precision, Strategy, on_device
 from stretto.parallel.launch import make_strategy
 from stretto.plugins.assumptions import (

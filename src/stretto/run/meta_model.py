@@ -15,7 +15,7 @@ from stretto.events import Event
 from stretto.models import Models
 from stretto.modules import plain_weights
 from stretto.parallel import Strategy, shards
-from stretto.parallel.allocating import move_empty
+from stretto.parallel.devices import move_empty
 from stretto.plugins.plan import Plan
 from stretto.run.initialisers import Slot, initialise, meta_attributes, slots_of
 from stretto.run.optimizers import drop_meta_state, remake_adagrad_state

@@ -15,7 +15,7 @@ from stretto.checkpoint.writer import Writer
 from stretto.data import Feed
 from stretto.data.workers import Workers
 from stretto.parallel import Strategy
-from stretto.parallel.pulse import Beat
+from stretto.parallel.failures import Beat
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Plugin
 from stretto.storage import Place

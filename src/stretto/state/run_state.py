@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from stretto.data import BatchSpec, Feed
 from stretto.models import Models
 from stretto.optim import Gate
-from stretto.optim.device_scale import DeviceScaler
+from stretto.optim.scaler import DeviceScaler
 from stretto.parallel import Channel, Precision, Topology
 from stretto.schedules import ComposableScheduler
 from stretto.seeding import TrainingStream

@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 
 from stretto.callers import is_users
 from stretto.state import Plugin
+from stretto.torch_private.modules import TABLES
 
 _LARGEST = 1000
 """Of a longer container, such as a vocabulary, only the length is watched. A larger NumPy array is not watched."""
@@ -94,7 +95,7 @@ class _Holder:
         return dict(holder) if isinstance(holder, dict) else dict(enumerate(holder))
 
     def _name(self, key: Any) -> str:
-        if key in ("_modules", "_parameters", "_buffers") or not isinstance(key, str):
+        if key in TABLES or not isinstance(key, str):
             return self.path
         return f"{self.path}.{key}".lstrip(".")
 
