@@ -31,13 +31,13 @@ _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.
 
 
 def is_optimizer(value: object) -> bool:
-    """Whether it has an optimizer's methods, whatever it derives from."""
+    """Whether this object has an optimizer's methods, whatever it derives from."""
     needed = ("param_groups", "state", "step", "state_dict", "load_state_dict")
     return not isinstance(value, type) and all(hasattr(value, name) for name in needed)
 
 
 class Attributes:
-    """Those of one object, and of the helpers inside it.
+    """Saves and restores the attributes of one object, and of the helper objects inside it.
 
     Args:
         others: Objects that are saved in their own right.
@@ -72,7 +72,7 @@ class Attributes:
         return moved
 
     def plain_values(self, portable: Portable) -> dict[Route, Any]:
-        """What `capture` leaves out for as long as it is as it was built."""
+        """Copy the attributes that `capture` leaves out while they are unchanged, so that `reset` can put them back."""
         kept = {route: value for route, value in self._walk() if self._as_built.get(route) is not None}
         names = {route: choice.name for route, choice in self._choices.items()}
         return {route: deepcopy(portable.packed(value)) for route, value in kept.items()} | names

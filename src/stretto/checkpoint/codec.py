@@ -140,7 +140,7 @@ def decode(tree: Any, get: Callable[[Path, str], Tensor], path: Path = ()) -> An
 
 
 def filed_under(path: Path, parameters: Mapping[str, Tensor]) -> Tensor | None:
-    """The parameter whose name is on the way to a value. A tensor of its shape is read back sharded like it."""
+    """The parameter whose name is in a value's path. A tensor of the same shape is read back with its sharding."""
     if path[:1] == ("other_modules",):  # A companion's tensors may have the same names as the model's.
         return parameters.get("".join(path[1:3]))
     return next((parameters[step] for step in reversed(path) if step in parameters), None)

@@ -33,6 +33,6 @@ def describe_pretrained(model: nn.Module, trained: Collection[str]) -> dict[str,
 
 
 def within(module: str, names: Collection[str]) -> list[str]:
-    """Those of a model's tensor names that belong to this submodule, as the submodule knows them."""
+    """The tensor names that belong to this submodule, without the submodule's prefix."""
     prefix = f"{module}." if module else ""
     return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]

@@ -138,7 +138,7 @@ def _of_module(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
 
 
 def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterable[Tensor] = ()) -> dict[str, Any]:
-    """An export's weights, sharded as those of `model` are. Those of its tensors among `into` are overwritten."""
+    """Read an export's weights, sharded like those of `model`. Tensors in `into` are overwritten in place."""
     with source.explaining(f"'{source}' can't be read"):
         folder, names = channel.on_first(lambda: _weight_files(source))
     tensors = plain_weights(model)

@@ -38,7 +38,7 @@ class FrozenFile:
 
 
 def untouched(files: Mapping[str, FrozenFile], folder: Place) -> dict[str, FrozenFile]:
-    """The files that a new checkpoint may list. Shards go together: with one file lost, its tensors are lost."""
+    """The frozen files that a new checkpoint can reuse. If one shard's file has changed, no shard of it is reused."""
     lost = {key for name, file in files.items() if (folder / name).stamp() != file.stamp for key in file.keys}
     while dropped := [name for name, file in files.items() if file.keys & lost]:
         lost = lost.union(*(files[name].keys for name in dropped))
@@ -49,7 +49,7 @@ def untouched(files: Mapping[str, FrozenFile], folder: Place) -> dict[str, Froze
 def worth_sharing(
     weights: Mapping[str, Any], stored: Collection[str], channel: Channel, lasting: Collection[str] = ()
 ) -> dict[str, Tensor]:
-    """By key, the frozen parameters that are `stored` already, and the others too if they merit a file.
+    """The frozen parameters that are already `stored`, and the others too if they are large enough for a file.
 
     The `lasting` tensors count as frozen, and always merit one.
     """

@@ -77,7 +77,7 @@ class FolderLock:
 
 
 class MovedError(CheckpointError):
-    """Whatever is at the run's path now is not this run's to change."""
+    """The run's folder was moved or taken over, so this run must not write to its path any more."""
 
 
 def locked(folder: Place) -> AbstractContextManager[None]:

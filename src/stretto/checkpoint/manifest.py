@@ -29,7 +29,7 @@ class DamagedError(CheckpointError):
 
 
 def new_frozen_name() -> str:
-    """Random, so that no checkpoint, even one that was set aside, lists another file under it."""
+    """A random name for a file of frozen parameters, so that no earlier checkpoint can list the same name."""
     return f"frozen-{uuid.uuid4().hex}.safetensors"
 
 

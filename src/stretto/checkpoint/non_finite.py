@@ -14,7 +14,7 @@ _CHUNK = 2**22
 
 
 def inexact_values(weights: Mapping[str, Any]) -> dict[str, Tensor]:
-    """This process's real numbers of each tensor that could hold a NaN."""
+    """This process's shard of each floating-point tensor. A complex tensor is viewed as real."""
     found = {}
     for name, tensor in weights.items():
         if not isinstance(tensor, Tensor) or is_lazy(tensor) or tensor.is_meta:

@@ -76,7 +76,7 @@ def add_groups(optimizer: Optimizer, saved: Mapping[str, Any], first: int, unhel
 def restore_optimizer(
     optimizer: Optimizer, saved: Mapping[str, Any], portable: Portable, hyperparameters: Collection[str] | None
 ) -> None:
-    """Load the state, and those of the saved hyperparameters that are named (None: all)."""
+    """Load the optimizer's state and the named `hyperparameters`. With None, every hyperparameter is loaded."""
     if saved["class"] != type(optimizer).__name__:
         return
     names = portable.names

@@ -62,7 +62,7 @@ class StoredTensors:
         return shards.from_local(own, like) if is_sharded else own
 
     def matters(self, like: object) -> bool:
-        """Whether `get` gives anything else for it than the whole tensor on the CPU."""
+        """Whether passing this as `like` changes what `get` returns."""
         return shards.is_sharded(like) or id(like) in self._is_read
 
     def assemble(self, key: str, wanted: Sequence[Box], shape: Sequence[int], own: Tensor | None = None) -> Tensor:

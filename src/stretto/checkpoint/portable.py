@@ -21,7 +21,7 @@ def is_wrapper(value: object) -> bool:
 
 
 class Portable:
-    """Turns such values into tagged tuples, and back.
+    """Turns references to parameters, tensor subclasses and device tensors into tagged tuples, and back.
 
     Args:
         names: The name of each trained tensor.

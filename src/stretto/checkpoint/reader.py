@@ -83,7 +83,7 @@ class Checkpoint:
 
     @property
     def pretrained(self) -> dict[str, Any]:
-        """By module name, what `descriptions.py` recorded of the libraries' models in the run."""
+        """By module name, what `describe_pretrained` recorded of the libraries' models in the run."""
         with self._parsing():
             return {name: {"trained": (), **json.loads(text)} for name, text in self._trees["pretrained"].items()}
 
@@ -103,7 +103,7 @@ class Checkpoint:
             return {name: (int(nans), int(others)) for name, (nans, others) in self._trees["non_finite"].items()}
 
     def frozen_files(self) -> dict[str, FrozenFile]:
-        """Those that it lists, for the next checkpoint to list again."""
+        """The files of frozen parameters that this checkpoint lists. The next checkpoint can reuse them."""
         found = {}
         for name in filter(is_frozen, self.manifest.files):
             with self._parsing(), _reading(self.place):
@@ -113,7 +113,7 @@ class Checkpoint:
         return found
 
     def read(self, part: str, parameters: Mapping[str, Tensor] | None = None, into: Iterable[Tensor] = ()) -> Any:
-        """A shared part. A tensor that is filed under the name of a sharded parameter comes sharded like it.
+        """Read a part that all processes share. A tensor stored under a sharded parameter's name gets its sharding.
 
         The parameters among `into` are overwritten at once, and returned.
         """
@@ -128,7 +128,7 @@ class Checkpoint:
             return self._decode(self._trees["training"]["other_modules"].get(name), names, parameters)
 
     def read_own(self, rank: int) -> Any:
-        """What the process of this rank saved of its own."""
+        """Read the state that the process of this rank saved for itself."""
         names = [name for name in self.manifest.files if name == f"{OWN_PART}-{rank:05d}.safetensors"]
         with self._parsing():
             return self._decode(migrate_process(json.loads(self._file(json_name(rank)))), names, {})

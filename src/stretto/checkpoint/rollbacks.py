@@ -38,7 +38,7 @@ class RollbackRecords:
         self._folder, self._checkpoints = run_dir / ROLLBACKS, run_dir / "checkpoints"
 
     def read(self) -> list[dict[str, Any]]:
-        """Oldest first."""
+        """The record of each rollback, oldest first."""
         records: list[dict[str, Any]] = []
         while (file := self._place(len(records) + 1) / _RECORD).is_file():
             try:
@@ -84,7 +84,7 @@ class RollbackRecords:
         _write(folder, {**record, "unfinished": True})
 
     def finish(self, checkpoints: Iterable[str]) -> None:
-        """If the latest rollback has yet to, move aside those of `checkpoints` that follow the one it returns to."""
+        """Move aside the `checkpoints` that the latest rollback abandoned, unless that has been done already."""
         records = self.read()
         if records and records[-1].get("unfinished"):
             folder = self._place(len(records))

@@ -40,7 +40,7 @@ def round_trip(state: Any, parameters: Mapping[str, Tensor]) -> Any:
 
 
 def check_returns(state: Any, parameters: Mapping[str, Tensor], may_be_gathered: bool = False) -> None:
-    """Refuse, by its path, what a resume would not get back as it is."""
+    """Raise, naming its path, if a value would come back from a checkpoint as something else."""
     for path, value in _changed(state, round_trip(state, parameters)):
         if not shards.is_sharded(value) or type(shards.local(value)) not in (Tensor, nn.Parameter):
             kind = type(shards.local(value)).__name__

@@ -74,7 +74,7 @@ class Staged:
         return frozenset(self._frozen.tensors)
 
     def share_frozen(self, weights: Mapping[str, Any], channel: Channel, lasting: Collection[str] = ()) -> None:
-        """Put the frozen ones of `weights`, as they are now, in frozen files, which the next parts then refer to."""
+        """Put the frozen parameters among `weights` in shared files. Parts that are added later refer to those."""
         stored = self._used.union(*(file.keys for file in self._earlier.values()))
         self._shared, new = worth_sharing(weights, stored, channel, lasting), _Part()
         self._used.update(self._shared)

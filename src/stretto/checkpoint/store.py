@@ -37,7 +37,7 @@ class _Summary:
 
 
 class CheckpointStore:
-    """From `clear_leftovers` on it remembers what it holds, so that a save doesn't list or read it all again."""
+    """A run's checkpoints. After `clear_leftovers` their list is cached, so that a save needn't read it again."""
 
     def __init__(self, folder: Place) -> None:
         self.folder = folder
@@ -46,7 +46,7 @@ class CheckpointStore:
 
     @property
     def run_dir(self) -> Place | None:
-        """None if these are copies of checkpoints, away from their run."""
+        """The run's folder, or None if these checkpoints were copied out of it."""
         return self.folder.parent if self.folder.name == "checkpoints" else None
 
     def history(self) -> History:
@@ -67,7 +67,7 @@ class CheckpointStore:
                 return finished
 
     def is_leftover(self, name: str) -> bool:
-        """Whether it is not whole yet, or is being deleted, or is gone."""
+        """Whether this checkpoint is unfinished, is being deleted, or is gone."""
         folder = self.folder / name
         if folder.is_link():  # No save makes a link, or a file under a checkpoint's name.
             return False
@@ -239,5 +239,5 @@ def last_up_to(names: Iterable[str], step: int) -> str | None:
 
 
 def best_of(scores: Mapping[str, float], mode: str) -> str | None:
-    """The name with the best score. Of equals, the first."""
+    """The name with the best score. In a tie, the first one wins."""
     return (min if mode == "min" else max)(scores, key=scores.__getitem__, default=None)

@@ -64,7 +64,7 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
 
 @contextmanager
 def weights_replaced(model: nn.Module, saved: Mapping[str, Any]) -> Iterator[None]:
-    """Inside it, the model holds `saved`. Its own weights wait on the host, and come back to the bit."""
+    """Give the model the `saved` weights inside the block. Its own are kept on the host and restored exactly."""
     own = {name: _set_aside(weight) for name, weight in plain_weights(model).items()}
     try:
         load_weights(model, saved)

@@ -3,7 +3,6 @@
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from stretto.checkpoint.frozen import FrozenFile, untouched
@@ -142,12 +141,13 @@ class Writer:
 
     def _clear_up_after(self, error: Exception) -> Exception:
         """Returns the error to report."""
-        with suppress(Exception):  # What can't be cleared now is cleared by the next fit.
-            try:
-                self._owner.confirm()
-            except MovedError as cause:
-                return cause
+        try:
+            self._owner.confirm()
             self._store.clear_leftovers()
+        except MovedError as cause:
+            return cause
+        except Exception as failure:  # The save's own error is the one to raise, so this one is only noted on it.
+            error.add_note(f"Its files could not be cleared away ({type(failure).__name__}). The next fit does that.")
         return error
 
     def _write_files(self, staged: Staged, folder: Place) -> tuple[dict[str, dict[str, Any]], dict[str, FrozenFile]]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from stretto.access import BATCH_KEYS, MODEL_KEYS, covered
 from stretto.data import Feed
-from stretto.errors import ConfigError, ConflictError
+from stretto.errors import CheckpointError, ConfigError, ConflictError
 from stretto.events import ON_OWN_DATA, REACHED_UNEQUALLY, Event, between
 from stretto.models import Models
 from stretto.optim.gate import held_by
@@ -92,7 +92,7 @@ def check_all_are_reduced(optimizers: Sequence[Optimizer], known: Container[Tens
 
 
 def check_folder_is_shared(channel: Channel, folder: Place) -> None:
-    """Each process writes its part of a checkpoint. On disks of their own, the first save would be the one to fail."""
+    """Refuse a `run_dir` that some process can't see, because the first save would fail there."""
     if channel.size == 1 or (name := channel.on_first(lambda: _leave_mark(folder))) is None:
         return
     try:
@@ -109,7 +109,8 @@ def check_folder_is_shared(channel: Channel, folder: Place) -> None:
 
 def _leave_mark(folder: Place) -> str | None:
     mark = folder / f".shared-{uuid.uuid4().hex}"
-    with suppress(Exception):  # A run may be opened only to read it. If not, fit says why it can't be written.
+    # A run may be opened only to read it. If not, fit says why it can't be written.
+    with suppress(CheckpointError, ConfigError), folder.explaining("run_dir can't be written"):
         folder.make_folder()
         mark.create([b"?"])
         return mark.name

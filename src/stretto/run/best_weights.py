@@ -26,7 +26,7 @@ def open_best(source: Place, channel: Channel) -> Iterator[Checkpoint]:
 
 @contextmanager
 def best_weights(source: Place, models: Models, channel: Channel) -> Iterator[None]:
-    """Inside it, the model has that checkpoint's evaluation weights, and the loss and companions have theirs."""
+    """Load a checkpoint's evaluation weights inside the block, into the model, the loss and the companions."""
     with ExitStack() as held:
         with open_best(source, channel) as checkpoint:
             tensors = {name: plain_weights(module) for name, module in models.items()}

@@ -129,7 +129,7 @@ class Checkpointer:
             self._writer.wait(abandon)
 
     def check_best_metric(self, results: Mapping[str, float] | None, milestone: bool) -> None:
-        """Some results are named only by the first evaluation. A misspelling must not cost the steps before it."""
+        """Raise if the evaluation gave no metric of the name in `best`. It saves first, so that no steps are lost."""
         if (metric := self._policy.best) is not None and results is not None and metric not in results:
             if self._run.trouble.found is None:
                 self.save(None, milestone)

@@ -34,7 +34,7 @@ class FiniteWeights:
         self._applied_before = 0
 
     def begin(self) -> None:
-        """Take what the weights hold now as meant, unless training may have put it there. It reads nothing."""
+        """Allow the weights' present non-finite values, unless training may have made them. It doesn't sync."""
         if self._shapes is None or self._passed_at == self._step:
             weights = all_weights(self._saved.models)
             tensors = inexact_values(weights)
@@ -44,13 +44,13 @@ class FiniteWeights:
         self._passed_at = None
 
     def begin_once(self) -> None:
-        """For a run that may not have trained."""
+        """Call `begin` unless it has been called, as for a run that has not trained."""
         if self._shapes is None:
             self.begin()
             self._passed_at = self._step  # So that `fit` looks again.
 
     def check_training_weights(self, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Between two steps, and once for each. If `meanwhile` reads the device, that one read serves both."""
+        """Check the weights, at most once between two steps. If `meanwhile` reads the device, one read serves both."""
         if self._passed_at == self._step:
             meanwhile()
         else:

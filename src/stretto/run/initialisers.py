@@ -46,7 +46,7 @@ def slots_of(root: nn.Module, prefix: str = "") -> Iterator[Slot]:
 
 
 def meta_attributes(models: Models) -> Iterator[tuple[str, nn.Module, str]]:
-    """Those that are neither parameters nor buffers. One that is computed from parameters is made again in a pass."""
+    """The meta tensors kept in plain attributes, except computed ones, which a forward pass makes again."""
     for prefix, root in models.items():
         for path, module in root.named_modules(prefix=prefix):
             for key, value in vars(module).items():

@@ -44,7 +44,7 @@ class MetaModel:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Until the run is set up they have nothing to lose, so a checkpoint is read straight into them."""
+        """The tensors that came without values. A checkpoint is read straight into them while the run is set up."""
         return [slot.tensor for slot in self._slots]
 
     @contextmanager
@@ -70,7 +70,7 @@ class MetaModel:
 
     @contextmanager
     def filled_once_placed(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-        """Around placing the model. It initialises what no checkpoint is going to fill."""
+        """Place the model inside this block. Afterwards, it initialises the tensors that no checkpoint will fill."""
         if not self._slots:
             yield
             return

@@ -31,7 +31,7 @@ def as_optimizers(given: Any) -> tuple[Optimizer, ...]:
 
 
 def with_modes(optimizers: Sequence[Optimizer]) -> list[Any]:
-    """The schedule-free ones, whose `eval()` moves the weights to those to evaluate, and `train()` back."""
+    """The schedule-free optimizers, whose `eval()` moves the weights to those to evaluate, and `train()` back."""
     return [
         optimizer
         for optimizer in optimizers
@@ -128,7 +128,7 @@ def drop_meta_state(optimizers: Sequence[Optimizer]) -> None:
 
 
 def remake_adagrad_state(optimizers: Sequence[Optimizer]) -> None:
-    """Of torch's optimizers it alone makes its state as it is built."""
+    """Make Adagrad's state again. It is the only torch optimizer that makes its state in its constructor."""
     for optimizer in (candidate for candidate in optimizers if type(candidate) is torch.optim.Adagrad):
         start = optimizer.defaults["initial_accumulator_value"]
         for parameter, state in optimizer.state.items():

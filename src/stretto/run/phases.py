@@ -27,12 +27,12 @@ Groups = list[tuple[Optimizer, ...]]
 
 
 def ready_optimizers(settings: Settings) -> Groups:
-    """Those that the script has made itself."""
+    """For each phase, the optimizers that the script has built itself."""
     return [() if is_factory(each) else as_optimizers(each) for each in _given_optimizers(settings)]
 
 
 def all_optimizers(settings: Settings, ready: Groups, model: nn.Module) -> Groups:
-    """With those that functions make, now that the model is complete."""
+    """For each phase, its optimizers. Factories are called now, because the model is complete."""
     pairs = zip(_given_optimizers(settings), ready, strict=True)
     return [make_optimizers(given, model) if is_factory(given) else made for given, made in pairs]
 
@@ -58,7 +58,7 @@ def check_closures(groups: Groups, parallel: Strategy) -> None:
 
 
 def make_objectives(settings: Settings, plain: Objective, state: State, parallel: Strategy) -> list[Objective]:
-    """One for each phase. `plain` calls the model on the inputs, and takes the `loss`."""
+    """Make each phase's objective. `plain` calls the model on the inputs, and takes the `loss`."""
     view = read_only_view(state, parallel, "An objective")
     return [FunctionObjective(each, plain, view) for each in settings.objectives] or [plain]
 
@@ -87,7 +87,7 @@ def describe_phases(given: Sequence[Phase], groups: Groups) -> list[dict[str, An
 
 
 def settle_companions(companions: Mapping[str, nn.Module], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """Put them in eval mode, without gradients. One that has a part in training is refused, and left as it was."""
+    """Freeze the companions and put them in eval mode. One that takes part in training is refused, unchanged."""
     own = {id(each) for each in (*model.parameters(), *model.buffers())}
     own |= {id(module) for module in model.modules()}
     trained = set(map(id, held_by(*optimizers)))

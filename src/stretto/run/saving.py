@@ -136,7 +136,7 @@ def trained_names(run: Run) -> list[str]:
 
 
 def share_frozen(staged: Staged, run: Run) -> None:
-    """A companion that an algorithm updates is stored with each checkpoint, and any other once, whatever its size."""
+    """Store frozen weights once for all checkpoints. Companions count as frozen unless an algorithm updates them."""
     weights, companions = all_weights(run.saved.models), all_weights(run.saved.models.companions_by_prefix)
     if run.plugins.plan.writers(AFTER_INIT, "companions"):
         weights, companions = {name: weight for name, weight in weights.items() if name not in companions}, {}
@@ -144,7 +144,7 @@ def share_frozen(staged: Staged, run: Run) -> None:
 
 
 def check_storable(run: Run) -> None:
-    """Refuse now, by name, the state that a save would refuse hours from now, or a resume not get back."""
+    """Raise before training if some state could not be saved, or would not come back the same on a resume."""
 
     def check() -> None:
         saved = run.saved
@@ -163,7 +163,7 @@ def check_storable(run: Run) -> None:
 
 @contextmanager
 def put_back(run: Run, twin: Run) -> Iterator[None]:
-    """Afterwards, all that `run` shares with its `twin` is as it was."""
+    """Let `twin` train inside the block, and then restore all that it shares with `run` from a copy in memory."""
     saved, feed = run.saved, run.step.source.feed
     if not feed.can_rewind or any(map(is_lazy, all_weights(saved.models).values())):
         cause = (

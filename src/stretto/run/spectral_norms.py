@@ -33,7 +33,7 @@ class SpectralNorms:
 
     @contextmanager
     def refitted(self) -> Iterator[None]:
-        """Inside it, each layer whose weight has changed since has the singular vectors of the new one."""
+        """Inside the block, each layer whose weight has changed gets the singular vectors of its new weight."""
         with ExitStack() as held:
             present = checksums(layer.matrix for layer in _layers(self._model))
             for layer, before, now in zip(_layers(self._model), self._before, present, strict=False):

@@ -39,7 +39,7 @@ class Moment(NamedTuple):
 
 
 class Trouble(NamedTuple):
-    """`began` is the moment before its first step."""
+    """A reason to roll back. `began` is the moment before the first step that showed it."""
 
     reason: str
     began: Moment
@@ -123,7 +123,7 @@ class TroubleWatch:
         return self._targets[0].step if self._targets else began.step
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Call it once the log has been read."""
+        """The recent losses and the steps to go back to. Call it only after the log has been read."""
         if not self.is_on:
             return None
         self.target()
@@ -138,7 +138,7 @@ class TroubleWatch:
         }
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """With None, or a state that was measured by other times, it begins afresh."""
+        """Begin afresh if `state` is None, or was saved under other `Rollback` times."""
         state = state if state is not None and state["times"] == self._described() else {}
         self._moments = deque(Moment(*moment) for moment in state.get("moments", ()))
         self._targets = deque(Moment(*moment) for moment in state.get("targets", ()))
