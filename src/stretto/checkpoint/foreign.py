@@ -30,6 +30,8 @@ def refuse_foreign_checkpoints(run_dir: Place) -> None:
 
 def _foreign_checkpoints(folder: Place, depth: int = 3) -> Iterator[tuple[Place, str]]:
     for name in folder.names():
-        yield from ((folder / name, trainer) for trainer, pattern in _NAMES.items() if re.fullmatch(pattern, name))
+        for trainer, pattern in _NAMES.items():
+            if re.fullmatch(pattern, name):
+                yield folder / name, trainer
         if depth and _FOLDERS.fullmatch(name):
             yield from _foreign_checkpoints(folder / name, depth - 1)

@@ -19,7 +19,10 @@ from stretto.parallel import shards
 
 
 def round_trip(state: Any, parameters: Mapping[str, Tensor]) -> Any:
-    """`state` as a resume would read it. A tensor that would lose its class or its sharding is an empty stand-in."""
+    """`state` as a resume would read it. A tensor that would lose its class or its sharding is an empty stand-in.
+
+    A file holds a tensor's bits as they are, so tensors are neither copied nor read.
+    """
     tensors: list[Tensor] = []
 
     def put(path: Path, tensor: Tensor) -> str:

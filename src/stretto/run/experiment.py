@@ -28,12 +28,12 @@ _NOT_OF_A_LAYER = {"inplace", "training", "device", "dtype", "in_features", "in_
 
 def describe_experiment(settings: Settings) -> dict[str, Any]:
     return {
-        "loss": [_loss(each) for each in settings.objectives] or _loss(settings.loss),
+        "loss": [_loss(objective) for objective in settings.objectives] or _loss(settings.loss),
         "loss_over": settings.loss_over,
         "train_dataloader": _order(settings.train_dataloader),
         "model": _layers(settings.model),
         "config": _configs(settings.model),
-        "companions": {name: _layers(each) for name, each in settings.companions.items()},
+        "companions": {name: _layers(companion) for name, companion in settings.companions.items()},
     }
 
 
@@ -56,7 +56,9 @@ def warn_of_changes(stored: Mapping[str, Any], present: Mapping[str, Any], sourc
 
 def _loss(loss: Any) -> Any:
     if isinstance(loss, nn.Module):
-        weights = {name: plain(each) for name, each in own_buffers(loss).items() if name in ("weight", "pos_weight")}
+        weights = {
+            name: plain(buffer) for name, buffer in own_buffers(loss).items() if name in ("weight", "pos_weight")
+        }
         return _layers(loss) | weights
     return plain(loss)
 
@@ -80,7 +82,7 @@ def _layers(model: nn.Module) -> dict[str, Any]:
     for name, module in model.named_modules():
         if uncompiled(module) is module:
             kind = getattr(module, "cls_to_become", None) or type(module)
-            kind = next(each for each in kind.__mro__ if "FSDP" not in each.__name__)
+            kind = next(base for base in kind.__mro__ if "FSDP" not in base.__name__)
             kept = {key: vars(module)[key] for key in _arguments(kind) if key in vars(module)}
             options = plain({key: value for key, value in kept.items() if _is_option(value)})
             found[plain_name(name)] = {"class": kind.__name__, **options}
@@ -96,9 +98,9 @@ def _is_option(value: object) -> bool:
 @cache
 def _arguments(kind: type) -> list[str]:
     names: list[str] = []
-    for each in kind.__mro__:
+    for base in kind.__mro__:
         with suppress(KeyError, TypeError, ValueError):  # It has no constructor, or none that Python can read.
-            names += inspect.signature(vars(each)["__init__"]).parameters
+            names += inspect.signature(vars(base)["__init__"]).parameters
     return sorted(set(names) - _NOT_OF_A_LAYER)
 
 

@@ -50,7 +50,7 @@ def meta_attributes(models: Models) -> Iterator[tuple[str, nn.Module, str]]:
     for prefix, root in models.items():
         for path, module in root.named_modules(prefix=prefix):
             for key, value in vars(module).items():
-                if any(isinstance(each, Tensor) and each.is_meta and each.is_leaf for each in tree_leaves(value)):
+                if any(isinstance(leaf, Tensor) and leaf.is_meta and leaf.is_leaf for leaf in tree_leaves(value)):
                     yield path, module, key
 
 
@@ -67,12 +67,14 @@ def initialise(
     everything = {slot.tensor for root in models.values() for slot in slots_of(root)}
     given = everything - empty
     # Nothing trains a companion, so its own random weights are never the ones that were meant.
-    frozen = {each for root in models.companions.values() for each in root.parameters()}
+    frozen = {parameter for root in models.companions.values() for parameter in root.parameters()}
     owners = {slot.module for slot in wanted} | {module for _, module, _ in meta_attributes(models)}
-    members = [each for prefix, root in models.items() for each in _children_first(root, prefix)]
+    members = [member for prefix, root in models.items() for member in _children_first(root, prefix)]
     if loaded:
         inside = {member for owner in owners for member in owner.modules()}
-        members = [each for each in members if each.module in inside or not owners.isdisjoint(each.module.modules())]
+        members = [
+            member for member in members if member.module in inside or not owners.isdisjoint(member.module.modules())
+        ]
     for tensor in empty:
         make_blank(tensor, blank)
     wholes = WholeTensors(everything, given, parallel, blank)
@@ -92,7 +94,9 @@ def initialise(
         kept = given | frozen
         for member in members:
             # A tied weight is drawn by the first module that holds it.
-            tied = {each for each in member.module.parameters(recurse=False) if wholes.is_used(each)} - kept
+            tied = {
+                parameter for parameter in member.module.parameters(recurse=False) if wholes.is_used(parameter)
+            } - kept
             call(member.reset, member, kept | tied if tied else kept, "reset")
         for member in members if init is not None else ():
             call(init, member, given, "init")  # type: ignore[arg-type]

@@ -28,7 +28,7 @@ Groups = list[tuple[Optimizer, ...]]
 
 def ready_optimizers(settings: Settings) -> Groups:
     """For each phase, the optimizers that the script has built itself."""
-    return [() if is_factory(each) else as_optimizers(each) for each in _given_optimizers(settings)]
+    return [() if is_factory(given) else as_optimizers(given) for given in _given_optimizers(settings)]
 
 
 def all_optimizers(settings: Settings, ready: Groups, model: nn.Module) -> Groups:
@@ -47,7 +47,7 @@ def _given_optimizers(settings: Settings) -> list[Any]:
 
 def check_closures(groups: Groups, parallel: Strategy) -> None:
     for group in groups:
-        for kind in (type(each).__name__ for each in group if needs_closure(each)):
+        for kind in (type(optimizer).__name__ for optimizer in group if needs_closure(optimizer)):
             if len(group) > 1:
                 raise ConfigError(
                     f"{kind} runs the model again at other weights, which would change the gradients of the optimizers "
@@ -60,13 +60,13 @@ def check_closures(groups: Groups, parallel: Strategy) -> None:
 def make_objectives(settings: Settings, plain: Objective, state: State, parallel: Strategy) -> list[Objective]:
     """Make each phase's objective. `plain` calls the model on the inputs, and takes the `loss`."""
     view = read_only_view(state, parallel, "An objective")
-    return [FunctionObjective(each, plain, view) for each in settings.objectives] or [plain]
+    return [FunctionObjective(function, plain, view) for function in settings.objectives] or [plain]
 
 
 def make_phases(
     given: Sequence[Phase], objectives: Sequence[Objective], groups: Groups, calls: Callable[[Objective], Calls]
 ) -> list[StepPhase]:
-    turns: list[tuple[Any, ...]] = [(each.name, each.every, each.start) for each in given] or [(None, None, None)]
+    turns: list[tuple[Any, ...]] = [(phase.name, phase.every, phase.start) for phase in given] or [(None, None, None)]
     return [
         StepPhase(objective, calls(objective), optimizers, *turn)
         for objective, optimizers, turn in zip(objectives, groups, turns, strict=True)
@@ -74,13 +74,13 @@ def make_phases(
 
 
 def describe_phases(given: Sequence[Phase], groups: Groups) -> list[dict[str, Any]]:
-    places = {id(each): place for place, each in enumerate(distinct(groups))}
+    places = {id(optimizer): place for place, optimizer in enumerate(distinct(groups))}
     return [
         {
             "name": phase.name,
             "every": str(phase.every),
             "start": None if phase.start is None else str(phase.start),
-            "optimizers": [places[id(each)] for each in group],
+            "optimizers": [places[id(optimizer)] for optimizer in group],
         }
         for phase, group in zip(given, groups, strict=False)
     ]
@@ -88,25 +88,29 @@ def describe_phases(given: Sequence[Phase], groups: Groups) -> list[dict[str, An
 
 def settle_companions(companions: Mapping[str, nn.Module], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     """Freeze the companions and put them in eval mode. One that takes part in training is refused, unchanged."""
-    own = {id(each) for each in (*model.parameters(), *model.buffers())}
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     own |= {id(module) for module in model.modules()}
     trained = set(map(id, held_by(*optimizers)))
-    moving = {shards.identity(each) for each in model.parameters() if each.requires_grad and not each.is_meta}
+    moving = {
+        shards.identity(parameter)
+        for parameter in model.parameters()
+        if parameter.requires_grad and not parameter.is_meta
+    }
     for name, companion in companions.items():
-        for part, each in (*companion.named_modules(), *companion.named_parameters(), *companion.named_buffers()):
-            if id(each) in own:
+        for part, member in (*companion.named_modules(), *companion.named_parameters(), *companion.named_buffers()):
+            if id(member) in own:
                 shared = f"its part {part!r}" if part else "all its weights"
                 raise ConfigError(
                     f"The companion {name!r} shares {shared} with the model, which would be frozen with it. Pass a "
                     "copy.deepcopy of it."
                 )
-            if isinstance(each, Tensor) and shards.identity(each) in moving:
+            if isinstance(member, Tensor) and shards.identity(member) in moving:
                 raise ConfigError(
                     f"The companion {name!r} has {part!r} in the same memory as a parameter that is trained, so it "
                     "would follow the model. load_state_dict(assign=True) and setting .data don't copy. Pass a "
                     "copy.deepcopy of it."
                 )
-            if id(each) in trained:
+            if id(member) in trained:
                 raise ConfigError(
                     f"An optimizer holds {part} of the companion {name!r}, but nothing trains a companion. Make it a "
                     "part of the model, or leave it out of the optimizer."
@@ -116,4 +120,4 @@ def settle_companions(companions: Mapping[str, nn.Module], model: nn.Module, opt
 
 
 def callable_modules(models: Models) -> list[nn.Module]:
-    return [each for root in models.values() for each in entry_points(root)]
+    return [module for root in models.values() for module in entry_points(root)]

@@ -17,24 +17,24 @@ def wake_loaded(model: nn.Module, trained: Collection[Tensor]) -> None:
     Its frozen BatchNorm layers and the frozen models in it stay as they are. Where a BatchNorm layer trains, only the
     user knows whether its statistics should.
     """
-    learning = {each for each in trained if each.requires_grad}.intersection(model.parameters())
+    learning = {parameter for parameter in trained if parameter.requires_grad}.intersection(model.parameters())
     for _, loaded in _sleeping(model):
         if not (learning and adapter_for(loaded).was_loaded(loaded) and learning.issubset(loaded.parameters())):
             continue
-        asleep = [each for each in loaded.modules() if not each.training]
-        if not any(is_batch_norm(each) and learning.intersection(each.parameters()) for each in asleep):
+        asleep = [module for module in loaded.modules() if not module.training]
+        if not any(is_batch_norm(module) and learning.intersection(module.parameters()) for module in asleep):
             loaded.train()
-            for each in asleep:
-                if (is_batch_norm(each) or is_pretrained(each)) and learning.isdisjoint(each.parameters()):
-                    each.eval()
+            for module in asleep:
+                if (is_batch_norm(module) or is_pretrained(module)) and learning.isdisjoint(module.parameters()):
+                    module.eval()
 
 
 def warn_of_training_in_eval_mode(model: nn.Module) -> None:
     """Call it after a step, whose gradients tell a backbone that learns from a teacher that doesn't."""
     for name, loaded in _sleeping(model):
-        if all(each.grad is None for each in loaded.parameters()):
+        if all(parameter.grad is None for parameter in loaded.parameters()):
             continue
-        if any(not each.training and (dropouts(each) or is_batch_norm(each)) for each in loaded.modules()):
+        if any(not module.training and (dropouts(module) or is_batch_norm(module)) for module in loaded.modules()):
             path = f"model.{plain_name(name)}"
             warn(
                 f"{path} is trained in eval mode, as from_pretrained leaves it, so any dropout in it is off and any "
