@@ -56,7 +56,7 @@ class Contents:
 
     def changed_keys(self) -> list[Any]:
         now, saved = _items(self.holder), self.saved
-        return [key for key in now | saved if not _alike(now.get(key, _ABSENT), saved.get(key, _ABSENT))]
+        return [key for key in now | saved if not alike(now.get(key, _ABSENT), saved.get(key, _ABSENT))]
 
     def restore(self) -> None:
         holder, saved = self.holder, self.saved
@@ -89,7 +89,10 @@ class ManyContents:
         if self.are_untouched():
             return []
         changed = [(contents.holder, key) for contents in self._filled for key in contents.changed_keys()]
-        return changed + [(holder, key) for holder in self._empty for key in _items(holder)]
+        changed += [(holder, key) for holder in self._empty for key in _items(holder)]
+        if not changed:  # Equal numbers have replaced some, and the next check can be the quick one again.
+            self._items = list(chain.from_iterable(self._views))
+        return changed
 
     def restore(self) -> None:
         if not self.are_untouched():
@@ -400,7 +403,7 @@ class Fields:
     def changed(self) -> Iterator[Change]:
         for name, value in self._values.items():
             refilled = name in self._contents and self._contents[name].changed_keys()
-            if refilled or not _alike(getattr(self._owner, name), value):
+            if refilled or not alike(getattr(self._owner, name), value):
                 yield Change("state", self._owner, name)
 
     def restore(self) -> None:
@@ -438,12 +441,12 @@ def same(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-def _alike(first: Any, second: Any) -> bool:
+def alike(first: Any, second: Any) -> bool:
     """Whether they are one object, or equal numbers or strings. It never reads a tensor."""
     if first is second or type(first) is not type(second):
         return first is second
     if isinstance(first, tuple):
-        return len(first) == len(second) and all(map(_alike, first, second))
+        return len(first) == len(second) and all(map(alike, first, second))
     return isinstance(first, (*PLAIN, np.generic)) and bool(first == second)
 
 
@@ -452,6 +455,8 @@ def _items(holder: Any) -> dict[Any, Any]:
 
 
 def _refill(holder: MutableMapping[Any, Any], saved: dict[Any, Any]) -> None:
+    if identical([*holder, *holder.values()], [*saved, *saved.values()]):
+        return
     for key in holder.keys() - saved.keys():
         del holder[key]
     holder.update(saved)

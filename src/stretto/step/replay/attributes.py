@@ -1,7 +1,8 @@
-"""The Python values that a recording rests on, and whether any has changed.
+"""The Python values that a recorded CUDA graph depends on, and whether any has changed since it was recorded.
 
-They are all the attributes of the modules, and whatever else the code names: closed-over variables, globals, and the
-attributes of objects that can be reached from those. What this misses, the later comparisons of a step find.
+They are all the attributes of the modules, and whatever else the user's code names: closed-over variables, globals, and
+the attributes of objects that can be reached from those. Only the names in the code are followed, so that an unrelated
+global that changes costs no new recording. What this misses is found when the step is recorded again and compared.
 """
 
 import copy
@@ -9,11 +10,10 @@ import random
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -24,171 +24,122 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from stretto.callers import is_users
+from stretto.core.copies import PLAIN, Contents, ManyContents, alike, same
 from stretto.state import Plugin
 from stretto.torch_private.modules import TABLES
 
 _LARGEST = 1000
 """Of a longer container, such as a vocabulary, only the length is watched. A larger NumPy array is not watched."""
 _ENTRIES = ("forward", "__call__", "__getattr__", "loss", "apply", "step", "backward")
-_PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_ABSENT = object()
 _TRAINS = attrgetter("requires_grad")
 
 
-class _Holder:
-    """A dict, list, set or cell, or some `names` of a dict. Iterating gives its values as they are now."""
+class _Selection(MutableMapping[str, Any]):
+    """Some of the entries of a dict, such as the globals that one function names. Writes go to the dict."""
 
-    def __init__(self, path: str, holder: Any, names: Collection[str] | None = None) -> None:
-        self.path, self._holder, self._names = path, holder, names
-        self._before = self._contents()
+    def __init__(self, entries: dict[str, Any], names: Sequence[str]) -> None:
+        self._entries, self._names = entries, names
 
-    def live(self) -> Iterable[Any]:
-        if self._names is not None or isinstance(self._holder, CellType):
-            return self
-        return self._holder.values() if isinstance(self._holder, dict) else self._holder
+    def __iter__(self) -> Iterator[str]:
+        return filter(self._entries.__contains__, self._names)
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._contents().values())
+    def __len__(self) -> int:
+        return len(list(iter(self)))
 
-    def items(self) -> Iterable[tuple[str, Any]]:
-        return ((self._name(key), value) for key, value in self._before.items())
+    def __getitem__(self, name: str) -> Any:
+        return self._entries[name]
 
-    def changed(self) -> str | None:
-        now, before = self._contents(), self._before
-        differing = (key for key in now | before if not _alike(now.get(key, _ABSENT), before.get(key, _ABSENT)))
-        return next(map(self._name, differing), None)
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._entries[name] = value
 
-    def restore(self) -> None:
-        self._fill(self._before)
-
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        now = self._contents()
-        try:
-            self.restore()
-            yield
-        finally:
-            self._fill(now)
-
-    def _fill(self, before: dict[Any, Any]) -> None:
-        holder = self._holder
-        if isinstance(holder, CellType):
-            holder.cell_contents = before[None]
-        elif isinstance(holder, dict):
-            for key in (holder.keys() if self._names is None else holder.keys() & self._names) - before.keys():
-                del holder[key]
-            holder.update(before)
-            if self._names is None and list(holder) != list(before):  # Layers and hooks run in this order.
-                for key in before:
-                    holder[key] = holder.pop(key)
-        else:
-            holder.clear()
-            (holder.update if isinstance(holder, set) else holder.extend)(before.values())
-
-    def _contents(self) -> dict[Any, Any]:
-        holder = self._holder
-        if isinstance(holder, CellType):
-            return {None: holder.cell_contents}
-        if self._names is not None:
-            return {name: holder[name] for name in self._names if name in holder}
-        return dict(holder) if isinstance(holder, dict) else dict(enumerate(holder))
-
-    def _name(self, key: Any) -> str:
-        if key in TABLES or not isinstance(key, str):
-            return self.path
-        return f"{self.path}.{key}".lstrip(".")
+    def __delitem__(self, name: str) -> None:
+        del self._entries[name]
 
 
-class _Array:
-    """A NumPy array, which may be written in place."""
+class Dependencies:
+    """A copy of what can be reached from the named `roots`, as it is now.
 
-    def __init__(self, path: str, array: np.ndarray[Any, Any]) -> None:
-        self._path, self._array, self._before = path, array, array.copy()
-
-    def changed(self) -> str | None:
-        return None if self._array.tobytes() == self._before.tobytes() else self._path
-
-    def restore(self) -> None:
-        np.copyto(self._array, self._before)
-
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        now = self._array.copy()
-        try:
-            self.restore()
-            yield
-        finally:
-            np.copyto(self._array, now)
-
-
-class Attributes:
-    """Notes what can be reached from the named `roots`, as it is now."""
+    Args:
+        readings: Reads each attribute of the State that is watched if the user's code names it.
+    """
 
     def __init__(self, roots: Mapping[str, Any], readings: Mapping[str, Callable[[], Any]]) -> None:
-        walk = _Walk(roots)
-        self._holders, self._long, self._arrays = walk.holders, walk.long, walk.arrays
-        self._readings = {name: (read, copy.copy(read())) for name, read in readings.items() if name in walk.names}
-        self._live = [holder.live() for holder in self._holders]
-        self._values = list(chain.from_iterable(self._live))
-        self._lengths = [len(each) for _, each in self._long]
-        self._paths, self._tensors = [path for path, _ in walk.tensors], [each for _, each in walk.tensors]
-        self._places = self._tensor_facts()
-        self.generators = walk.generators
+        self._found = found = _Search(roots)
+        self._values = _Values(found)
+        self._readings = {name: (read, copy.copy(read())) for name, read in readings.items() if name in found.names}
+        self._lengths = [len(container) for _, container in found.long]
+        self._tensors = [tensor for _, tensor in found.tensors]
+        self._facts = self._tensor_facts()
+        self.generators = found.generators
 
     def changed(self) -> str | None:
-        """The name of something that is no longer as it was. With no change it runs no Python for each value."""
-        now = list(chain.from_iterable(self._live))
-        if len(now) != len(self._values) or not all(map(is_, now, self._values)):
-            if name := next(filter(None, (holder.changed() for holder in self._holders)), None):
-                return name
-            self._values = now
-        if (facts := self._tensor_facts()) != self._places:
-            rows = zip(self._paths, zip(*facts, strict=True), zip(*self._places, strict=True), strict=True)
-            return next(path for path, fact, earlier in rows if fact != earlier)
-        if not self._long and not self._readings and not self._arrays:
-            return None
-        written = filter(None, map(_Array.changed, self._arrays))
-        longer = (path for (path, each), length in zip(self._long, self._lengths, strict=True) if len(each) != length)
-        others = (f"state.{name}" for name, (read, before) in self._readings.items() if read() != before)
-        return next(chain(written, longer, others), None)
+        """The name of something that is no longer as it was."""
+        if name := self._values.changed():
+            return name
+        if (facts := self._tensor_facts()) != self._facts:
+            rows = zip(self._found.tensors, zip(*facts, strict=True), zip(*self._facts, strict=True), strict=True)
+            return next(path for (path, _), fact, earlier in rows if fact != earlier)
+        for (path, container), length in zip(self._found.long, self._lengths, strict=True):
+            if len(container) != length:
+                return path
+        return next((f"state.{name}" for name, (read, before) in self._readings.items() if read() != before), None)
 
-    def restore(self) -> Callable[[], object]:
-        """Take back what has changed. Returns a quick test of whether the first of those things changes again."""
-        changed = self._changed_holders()
-        for holder in changed:
-            holder.restore()
-        for (_, each), length in zip(self._long, self._lengths, strict=True):
-            if isinstance(each, list):
-                del each[length:]
-        return changed[0].changed if changed else self.changed
+    def restore(self) -> None:
+        self._values.restore()
+        for (_, container), length in zip(self._found.long, self._lengths, strict=True):
+            if isinstance(container, list):
+                del container[length:]
 
     @contextmanager
-    def rewound(self) -> Iterator[bool]:
-        """Inside it, the values are those that were noted. It gives False if some of them can't be put back."""
+    def revisited(self) -> Iterator[bool]:
+        """Inside it, the values are those that were copied. It gives False if some of them can't be put back."""
         with ExitStack() as held:
-            for holder in self._changed_holders():
-                held.enter_context(holder.rewound())
-            for tensor, trained in zip(self._tensors, self._places[1], strict=True):
+            held.callback(_Values(self._found).restore)
+            self._values.restore()
+            for tensor, trained in zip(self._tensors, self._facts[1], strict=True):
                 if tensor.is_leaf and tensor.requires_grad != trained:
                     tensor.requires_grad_(trained)
                     held.callback(tensor.requires_grad_, not trained)
             yield self.changed() is None
 
-    def _changed_holders(self) -> list[_Holder | _Array]:
-        holders: list[_Holder | _Array] = [*self._holders, *self._arrays]
-        return [holder for holder in holders if holder.changed()]
-
     def _tensor_facts(self) -> tuple[list[int], list[bool]]:
         return list(map(Tensor.data_ptr, self._tensors)), list(map(_TRAINS, self._tensors))
 
 
-class _Walk:
+class _Values:
+    """A copy of the containers, closed-over variables and NumPy arrays that a search has found."""
+
+    def __init__(self, found: "_Search") -> None:
+        self._paths = {id(holder): path for path, holder in found.holders}
+        self._contents = ManyContents(holder for _, holder in found.holders)
+        self._cells = [(name, cell, cell.cell_contents) for name, cell in found.cells]
+        self._arrays = [(path, array, array.copy()) for path, array in found.arrays]
+
+    def changed(self) -> str | None:
+        for holder, key in self._contents.changed_keys():
+            return _path_to(self._paths[id(holder)], key)
+        for name, cell, saved in self._cells:
+            if not alike(cell.cell_contents, saved):
+                return name
+        return next((path for path, array, saved in self._arrays if not same(array, saved)), None)
+
+    def restore(self) -> None:
+        self._contents.restore()
+        for _, cell, saved in self._cells:
+            cell.cell_contents = saved
+        for _, array, values in self._arrays:
+            np.copyto(array, values)
+
+
+class _Search:
+    """Finds all that can be reached from `roots`, each with the path by which a message names it."""
+
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self.holders: list[_Holder] = []
+        self.holders: list[tuple[str, Any]] = []
+        self.cells: list[tuple[str, CellType]] = []
         self.long: list[tuple[str, Sized]] = []
         self.tensors: list[tuple[str, Tensor]] = []
-        self.arrays: list[_Array] = []
+        self.arrays: list[tuple[str, np.ndarray[Any, Any]]] = []
         self.generators: list[Any] = []
         self.names: set[str] = set(_ENTRIES)
         self._seen: dict[int, Any] = {}
@@ -204,10 +155,10 @@ class _Walk:
         for path, owner, followed in self._by_name:
             if isinstance(owner, type):  # Its attributes are read through instances, and can't be put back by a dict.
                 continue
-            self.holders.append(_Holder(path, vars(owner), sorted(followed)))
+            self.holders.append((path, _Selection(vars(owner), sorted(followed))))
 
     def _visit(self, path: str, value: Any) -> None:
-        if isinstance(value, _PLAIN) or id(value) in self._seen:
+        if isinstance(value, PLAIN) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
@@ -217,8 +168,8 @@ class _Walk:
             self._container(path, value)
         elif isinstance(value, np.ndarray):
             if value.size <= _LARGEST and value.flags.writeable:
-                self.arrays.append(_Array(path, value))
-        elif isinstance(value, _GENERATORS):
+                self.arrays.append((path, value))
+        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
             self.generators.append((None, f"at {path}", value))
         elif isinstance(value, FunctionType):
             self._function(value)
@@ -243,9 +194,9 @@ class _Walk:
         if isinstance(value, Optimizer):
             for group in value.param_groups:  # The rate enters as a tensor.
                 self._seen[id(group)] = group
-                self._hold(_Holder(f"{path}.param_groups", group, [name for name in group if name != "lr"]))
+                self._hold(f"{path}.param_groups", _Selection(group, [name for name in group if name != "lr"]))
         if isinstance(value, nn.Module | Optimizer | Plugin):
-            self._hold(_Holder(path, vars(value)))
+            self._hold(path, vars(value))
         elif isinstance(value, SimpleNamespace | Namespace) or _is_users_module(type(value).__module__):
             self._by_name.append((path, value, set()))
 
@@ -253,9 +204,9 @@ class _Walk:
         if len(value) > _LARGEST and not isinstance(next(iter(value)), Tensor):
             self.long.append((path, value))
         elif isinstance(value, tuple):
-            self._waiting += ((path, each) for each in value)
+            self._waiting += ((path, item) for item in value)
         else:
-            self._hold(_Holder(path, value))
+            self._hold(path, value)
 
     def _function(self, function: FunctionType) -> None:
         self._waiting.append(("", vars(function).get("__wrapped__")))
@@ -263,15 +214,20 @@ class _Walk:
             return
         names = set(_names_in(function.__code__))
         self.names |= names
-        self._hold(_Holder("", function.__globals__, sorted(names & function.__globals__.keys())))
+        self._hold("", _Selection(function.__globals__, sorted(names & function.__globals__.keys())))
         self._waiting.append((function.__name__, function.__defaults__))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if cell != CellType():  # An empty one has not been assigned yet.
-                self._hold(_Holder(name, cell))
+                self.cells.append((name, cell))
+                self._waiting.append((name, cell.cell_contents))
 
-    def _hold(self, holder: _Holder) -> None:
-        self.holders.append(holder)
-        self._waiting += holder.items()
+    def _hold(self, path: str, holder: Any) -> None:
+        self.holders.append((path, holder))
+        self._waiting += ((_path_to(path, key), value) for key, value in Contents(holder).saved.items())
+
+
+def _path_to(path: str, key: Any) -> str:
+    return path if not isinstance(key, str) or key in TABLES else f"{path}.{key}".lstrip(".")
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -286,11 +242,3 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def _is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
     return name == "__main__" if file is None else is_users(file)
-
-
-def _alike(first: Any, second: Any) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, tuple):
-        return len(first) == len(second) and all(map(_alike, first, second))
-    return isinstance(first, (*_PLAIN, np.generic)) and bool(first == second)

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from stretto.callers import call_users, is_users, line_of
-from stretto.core.copies import Generators
-from stretto.core.rewind import Rewind
-from stretto.seeding import CPU
-from stretto.step.replay.attributes import Attributes
+from stretto.core.copies import Generators, same
+from stretto.seeding import GlobalGenerators
+from stretto.step.replay.attributes import Dependencies
 from stretto.step.replay.capturing import GeneratorStuckError
 from stretto.step.replay.graphs import Graph
 from stretto.step.replay.operations import Obstacle, Operations, Trace
@@ -29,7 +28,7 @@ class Recorder:
 
     work: Callable[[], Any]
     new_graph: Callable[[], Graph]
-    attributes: Attributes
+    dependencies: Dependencies
     room: Room
     counts: Counts
     earlier_numbers: Sequence[Any] = ()
@@ -46,31 +45,34 @@ class Recorder:
         return self._record(nullcontext())
 
     def _record(self, watch: Any) -> tuple[Graph, HostNumbers, Any]:
-        graph = self.new_graph()
-        draws = Rewind(device=CPU, others=lambda: [Generators(self.attributes.generators)]).mark()
+        graph, host = self.new_graph(), GlobalGenerators()
+        states, own = host.capture(), Generators(self.dependencies.generators)
 
         def has_drawn() -> bool:
-            """A draw from torch's generator on the host is an operation, and is seen as one."""
-            return any(change.name != "torch" for change in draws.changed())
+            """From Python or NumPy. A draw from torch's generator on the host is an operation, and is seen as one."""
+            now = host.capture()
+            return now.python != states.python or not same(now.numpy, states.numpy) or any(own.changed())
+
+        def restore() -> None:
+            self.dependencies.restore()
+            host.restore(states)
+            own.restore()
 
         numbers = HostNumbers(self.room, self.earlier_numbers)
         try:
             result = graph.record(partial(self._run, numbers, watch))
         except Exception as error:
-            self.attributes.restore()
-            draws.restore()
+            restore()
             if isinstance(error, GeneratorStuckError):  # An eager step would fail too.
                 raise
             failure = f"recording failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise Obstacle(str(error) if isinstance(error, Obstacle) else failure + _raised_at(error)) from None
-        name, drew = self.attributes.changed(), has_drawn()
+        name, drew = self.dependencies.changed(), has_drawn()
         if name is None and not drew:
             return graph, numbers, result
-        changes_again = self.attributes.restore()
-        draws.restore()
-        line = self._line_where(has_drawn if drew else changes_again)
-        self.attributes.restore()
-        draws.restore()
+        restore()
+        line = self._line_where(has_drawn if drew else self.dependencies.changed)
+        restore()
         raise Obstacle(("it draws from the host's generator" if drew else f"it changes {name}") + line)
 
     def _run(self, numbers: HostNumbers, watch: Any) -> Any:
@@ -103,7 +105,7 @@ class Recorder:
             finally:
                 sys.settrace(earlier)
 
-        with suppress(Exception):
+        with suppress(RuntimeError):  # If this capture fails, the warning only lacks its line number.
             self.new_graph().record(partial(self._run, HostNumbers(self.room), following()))
         return found[0] if found else ""
 

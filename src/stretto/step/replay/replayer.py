@@ -26,7 +26,7 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Algorithm, Current, Logger, RunState
 from stretto.state.logger import Logged
 from stretto.step.inputs import StepInputs, StepPhase
-from stretto.step.replay.attributes import Attributes
+from stretto.step.replay.attributes import Dependencies
 from stretto.step.replay.capturing import as_if_capturing
 from stretto.step.replay.graphs import Graph, Graphs, borrowed
 from stretto.step.replay.operations import Obstacle
@@ -255,7 +255,7 @@ class Replayer(Runner):
         }
         speaks = self._parallel.topology.rank == 0
         note_step = partial(StepValues.of, saved, self._current, self._gate, phase.calls, phase.optimizers)
-        return Stretch(name, work, keep, lambda: Attributes(roots(), readings), note_step, pool, saved.clock, speaks)
+        return Stretch(name, work, keep, lambda: Dependencies(roots(), readings), note_step, pool, saved.clock, speaks)
 
     def _record_passes(self, phase: StepPhase, inputs: Any) -> _Passed:
         current, (microbatches, totals) = self._current, inputs

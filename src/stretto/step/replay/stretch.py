@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from stretto.errors import StrettoError
-from stretto.step.replay.attributes import Attributes
+from stretto.step.replay.attributes import Dependencies
 from stretto.step.replay.graphs import Graph, Graphs
 from stretto.step.replay.inspection import Recorder
 from stretto.step.replay.operations import Obstacle, Trace
@@ -74,7 +74,7 @@ class Stretch(Generic[T]):
         name: str,
         work: Callable[[Any], T],
         keep: Callable[[T, Graph], T],
-        note: Callable[[], Attributes],
+        note: Callable[[], Dependencies],
         note_step: Callable[[], StepValues],
         pool: Pool,
         clock: Clock,
@@ -85,7 +85,7 @@ class Stretch(Generic[T]):
         self._stale: str | None = None
         self._recordings: dict[Hashable, Recording[T]] = {}
         self._sightings = Counter[Hashable]()
-        self._attributes: Attributes | None = None
+        self._dependencies: Dependencies | None = None
         self._calls = self._replays = self._resting_until = self._wasted = 0
         self._why_eager: str | None = None
         self.generation = 0
@@ -138,7 +138,7 @@ class Stretch(Generic[T]):
     def clear(self) -> None:
         self._recordings.clear()
         self._sightings.clear()
-        self._attributes = None
+        self._dependencies = None
         self.generation += 1
 
     def explain(self) -> str | None:
@@ -151,7 +151,7 @@ class Stretch(Generic[T]):
         return self._clock.timer.counts.batch + 1
 
     def _recording(self, key: Hashable, given: Given) -> Recording[T] | None:
-        if self._attributes is not None and (name := self._attributes.changed()) is not None:
+        if self._dependencies is not None and (name := self._dependencies.changed()) is not None:
             replays = sum(each.replays for each in self._recordings.values())
             self.retire()
             self._count_loss(replays, f"{name} keeps changing")
@@ -185,7 +185,7 @@ class Stretch(Generic[T]):
         return recorded < MOST and self._sightings[key] > (1 if recorded < AT_ONCE else WORTH_IT)
 
     def _record(self, given: Given) -> Recording[T]:
-        self._attributes = self._attributes or self._note()
+        self._dependencies = self._dependencies or self._note()
         places, step_values = Places(given), self._note_step()
         recorder = self._recorder(places, Room(self._pool.graphs.device))
         trace = recorder.inspect()
@@ -196,8 +196,8 @@ class Stretch(Generic[T]):
         """Compare outside the recording's own step. All that is watched is put back, so only the rest can differ."""
         if recording.replayed_at <= recording.checked_at or not recording.step_values.can_be_restored():
             return
-        assert self._attributes is not None
-        with recording.step_values.restored(), self._attributes.rewound() as is_comparable:
+        assert self._dependencies is not None
+        with recording.step_values.restored(), self._dependencies.revisited() as is_comparable:
             if is_comparable:
                 self._compare(recording, recording.numbers.inputs)
                 recording.checked_at = recording.replayed_at
@@ -222,9 +222,9 @@ class Stretch(Generic[T]):
         raise StrettoError(self._stale)
 
     def _recorder(self, places: Places, room: Room, earlier_numbers: Sequence[Any] = ()) -> Recorder:
-        assert self._attributes is not None
+        assert self._dependencies is not None
         work = partial(places.call, self._work)
-        return Recorder(work, self._pool.new_graph, self._attributes, room, self._clock.timer.counts, earlier_numbers)
+        return Recorder(work, self._pool.new_graph, self._dependencies, room, self._clock.timer.counts, earlier_numbers)
 
     def _count_loss(self, replays: int, why: str) -> None:
         """A change now and then only costs a new recording."""
