@@ -40,13 +40,15 @@ def own_attributes(tree):
 
 
 def attributes_and_texts(tree):
-    """Each attribute of another's object, and each text, which might be passed to `getattr`."""
+    """Each attribute of another's object, and each text or keyword, which might name one."""
     own = set(own_attributes(tree))
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and node not in own:
             yield node, node.attr
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in own:
             yield node, node.value
+        elif isinstance(node, ast.keyword) and node.arg:
+            yield node, node.arg
 
 
 def wrapped_names():
@@ -93,6 +95,7 @@ def private_uses(source):
         "module._backward_hooks",
         "class Layer(nn.Module): get = lambda self: self._buffers",
         "getattr(tensor, '_base')",
+        "vars(loader).update(_iterator=None)",
         "unit._get_fsdp_state()",
         "sys.modules['torch._anything']",
     ],

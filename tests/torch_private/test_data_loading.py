@@ -1,5 +1,6 @@
 """These fail when torch changes something private about its DataLoader."""
 
+import copy
 import json
 
 import pytest
@@ -17,6 +18,8 @@ def test_a_worker_is_listed_sends_its_error_whole_and_can_be_shut_down():
     loader = DataLoader(["[1,"], batch_size=None, collate_fn=json.loads, worker_init_fn=send_errors_whole, **options)
     iterator = iter(loader)
     assert data_loading.persistent_iterator(loader) is iterator
+    data_loading.drop_persistent_iterator(twin := copy.copy(loader))
+    assert iterator not in vars(twin).values()
     (worker,) = data_loading.worker_processes(iterator)
     with pytest.raises(json.JSONDecodeError) as raised:
         next(iterator)

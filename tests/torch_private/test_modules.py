@@ -28,6 +28,14 @@ def test_the_base_classes_cover_their_layers():
     assert all(issubclass(kind, modules.LossBase) for kind in (nn.MSELoss, nn.CrossEntropyLoss))
 
 
+def test_attention_is_initialised_by_one_of_the_reset_methods():
+    attention = nn.MultiheadAttention(2, 1)
+    nn.init.zeros_(attention.in_proj_weight)
+    (reset,) = [getattr(attention, name) for name in modules.RESET_METHODS if hasattr(attention, name)]
+    reset()
+    assert attention.in_proj_weight.all()
+
+
 def test_hooks_are_listed_and_can_be_dropped_from_a_shallow_copy():
     layer, calls = nn.Linear(1, 1), []
 

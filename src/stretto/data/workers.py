@@ -32,6 +32,7 @@ from stretto.data.order import Indices
 from stretto.data.reading import SampleReader
 from stretto.seeding import GlobalGenerators
 from stretto.torch_private.data_loading import (
+    drop_persistent_iterator,
     pin_memory,
     send_errors_whole,
     shut_down_workers,
@@ -113,7 +114,8 @@ def iterate_afresh(loader: DataLoader[Any], pin: bool) -> Iterator[Any]:
     """One pass over a stock loader that depends only on the dataset and on torch's global generator."""
     own = copy.copy(loader)
     # Workers that persisted would carry their generators from one epoch into the next, which no replay could repeat.
-    vars(own).update(persistent_workers=False, _iterator=None, generator=None, in_order=True, pin_memory=pin)
+    drop_persistent_iterator(own)
+    vars(own).update(persistent_workers=False, generator=None, in_order=True, pin_memory=pin)
     if pin:
         own.collate_fn = partial(_pinnable, own.collate_fn)
     return Workers(own) if own.num_workers else iter(own)

@@ -16,7 +16,7 @@ from stretto.parallel import Strategy
 from stretto.run.settings import Settings
 from stretto.run.whole_tensors import WholeTensors, make_blank
 from stretto.seeding import GlobalGenerators, derive_seed
-from stretto.torch_private.modules import own_buffers, own_parameters, plain_name, uncompiled
+from stretto.torch_private.modules import RESET_METHODS, own_buffers, own_parameters, plain_name, uncompiled
 from stretto.torch_private.tensors import tree_leaves
 
 _Initialiser = Callable[[nn.Module], object]
@@ -125,7 +125,7 @@ def _children_first(root: nn.Module, prefix: str) -> Iterator[_Member]:
             yield from visit(child, f"{name}.{key}".lstrip("."), of_library, in_adapter or key in adapters)
 
         def reset(module: nn.Module) -> None:
-            for method in () if in_adapter else ("reset_parameters", "_reset_parameters"):
+            for method in () if in_adapter else RESET_METHODS:
                 if hasattr(type(module), method):
                     getattr(module, method)()
                     break

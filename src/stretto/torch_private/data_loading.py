@@ -27,6 +27,11 @@ def persistent_iterator(loader: DataLoader[Any]) -> object:
     return loader._iterator
 
 
+def drop_persistent_iterator(loader: DataLoader[Any]) -> None:
+    """For a shallow copy of a DataLoader, so that it doesn't share the original's workers."""
+    loader._iterator = None
+
+
 def worker_processes(iterator: Any) -> list[Any]:
     return list(iterator._workers)
 

@@ -21,6 +21,9 @@ PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 """The attributes in which a module keeps the hooks that run before and after `forward`, by their handles' ids."""
 
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
+"""The methods that initialise torch's layers. MultiheadAttention and Transformer have only the private one."""
+
 EXTRA_STATE = "_extra_state"
 """The key under which a `state_dict` holds what `get_extra_state` returned."""
 
