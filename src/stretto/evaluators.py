@@ -91,10 +91,10 @@ class Generate:
 
     def _everyones_answers(self, model: nn.Module, state: State) -> list[_Answer]:
         """In the loader's order."""
-        topology = state._around.topology
+        topology = state._context.topology
         with closing(self._open(topology.data_rank, topology.data_size)) as feed:
             own = [[] if batch is None else self._answers(model, batch, state) for batch in _batches(feed)]
-        shares = list(dict(state._around.channel.gather((topology.data_rank, own))).values())
+        shares = list(dict(state._context.channel.gather((topology.data_rank, own))).values())
         if not feed.shared and all(_prompts(share) == _prompts(own) for share in shares):
             shares = shares[:1]  # Nothing shares out a list, so each process had all of it.
         answers = [each for batches in zip_longest(*shares) for batch in batches for each in batch or ()]

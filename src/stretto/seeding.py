@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stretto import cuda
+from stretto.events import IN_EVALUATION, ON_OWN_DATA, Event
 from stretto.torch_private.tensors import mps_generator
 
 CPU = torch.device("cpu")
@@ -182,3 +183,42 @@ def repeatable_rnn_dropout(roots: Iterable[nn.Module], device: torch.device) -> 
 def _reseed_cudnn(layer: nn.RNNBase, _inputs: object) -> None:
     if layer.training and layer.dropout:
         cuda.runtime.set_rng_state(cuda.runtime.get_rng_state())
+
+
+class Streams:
+    """Each plug-in's own generators, which it gets as `state.rng`. It has three, which are called lanes.
+
+    Where a process works on its own share of the data it has its own lane. Elsewhere all processes draw the same
+    numbers, so a random change to the weights keeps them equal. Evaluation has a lane apart, so that evaluating more
+    often shifts nothing.
+    """
+
+    def __init__(self, seed: int, rank: int) -> None:
+        self._seed, self._rank = seed, rank
+        self._generators: dict[tuple[str, str], torch.Generator] = {}
+
+    def generator(self, owner: str, event: Event) -> torch.Generator:
+        lane = "data" if event in ON_OWN_DATA else "eval" if event in IN_EVALUATION else "shared"
+        if (owner, lane) not in self._generators:
+            self._generators[owner, lane] = torch.Generator().manual_seed(self._seed_of(owner, lane, step=0))
+        return self._generators[owner, lane]
+
+    def reseed(self, step: int) -> None:
+        for (owner, lane), generator in self._generators.items():
+            generator.manual_seed(self._seed_of(owner, lane, step))
+
+    def named(self) -> dict[str, torch.Generator]:
+        return {f"{owner}:{lane}": generator for (owner, lane), generator in self._generators.items()}
+
+    def state_dict(self, own: bool) -> dict[str, Tensor]:
+        """The states of the lanes that are this process's own, or of those that all processes share."""
+        lanes = self._generators.items()
+        return {f"{owner}:{lane}": stream.get_state() for (owner, lane), stream in lanes if (lane == "data") == own}
+
+    def load_state_dict(self, states: Mapping[str, Tensor]) -> None:
+        for (owner, lane), generator in self._generators.items():
+            if (state := states.get(f"{owner}:{lane}")) is not None:
+                generator.set_state(state)
+
+    def _seed_of(self, owner: str, lane: str, step: int) -> int:
+        return derive_seed(self._seed, owner, lane, self._rank if lane == "data" else 0, step)

@@ -1,7 +1,7 @@
 """Host numbers that change from step to step, such as a rate, in a step that is being recorded for replay.
 
 Such a number stands in for a float. Arithmetic on it stays on the host and is done again before each replay, so it
-rounds as it always does. Where it meets a tensor it is read from a place on the device, and where Python branches on
+rounds as it always does. Where it meets a tensor it is read from a scalar on the device, and where Python branches on
 it, the recording holds only while the answer stays the same.
 """
 
@@ -20,7 +20,7 @@ from stretto.callers import users_line
 from stretto.torch_private.optimizers import FUSED_ADAGRAD, FUSED_PREFIX
 from stretto.torch_private.tensors import tree_map_only
 
-_PLACES = 4096
+_MOST_SCALARS = 4096
 _in_force: ContextVar["HostNumbers | None"] = ContextVar("host numbers", default=None)
 
 
@@ -41,13 +41,13 @@ def plain(value: Any) -> Any:
     return value.value if type(value) is Varying else value
 
 
-class Room:
-    """Places on the device. They are made before a recording, which would otherwise use them for other things."""
+class DeviceScalars:
+    """Device memory for varying numbers. It is allocated before a recording, so that the graph can't reuse it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.adds_alike = device, _adds_alike(device)
         kinds = (torch.float32, torch.float64, torch.int64)
-        self.places = {dtype: torch.ones(_PLACES, dtype=dtype, device=device) for dtype in kinds}
+        self.by_dtype = {dtype: torch.ones(_MOST_SCALARS, dtype=dtype, device=device) for dtype in kinds}
 
 
 class HostNumbers:
@@ -60,8 +60,8 @@ class HostNumbers:
         inputs: The numbers that the step read from outside while it was recorded, in order.
     """
 
-    def __init__(self, room: Room, earlier: Sequence[Any] = ()) -> None:
-        self.room, self._earlier = room, earlier
+    def __init__(self, scalars: DeviceScalars, earlier: Sequence[Any] = ()) -> None:
+        self.scalars, self._earlier = scalars, earlier
         self.inputs: list[Any] = []
         self._steps: list[tuple[Callable[[], Any], Varying | tuple[object, str]]] = []
         self._placed: dict[torch.dtype, list[Varying]] = {}
@@ -97,10 +97,10 @@ class HostNumbers:
 
     def place(self, number: "Varying", dtype: torch.dtype) -> Tensor | None:
         placed = self._placed.setdefault(dtype, [])
-        if len(placed) == _PLACES:
+        if len(placed) == _MOST_SCALARS:
             return None
         placed.append(number)
-        return self.room.places[dtype][len(placed) - 1]
+        return self.scalars.by_dtype[dtype][len(placed) - 1]
 
     def refresh(self) -> str | None:
         """Work out this step's numbers, and send them to the device. Returns why the recording fails them, if so."""
@@ -110,10 +110,10 @@ class HostNumbers:
             elif compute() != outcome[0]:
                 return outcome[1]
         for dtype, placed in self._placed.items():
-            if (values := [each.value for each in placed]) != self._sent.get(dtype):
-                self._sent[dtype], places = values, self.room.places[dtype]
-                sent = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=cuda.is_gpu(places.device))
-                places[: len(values)].copy_(sent, non_blocking=True)
+            if (values := [number.value for number in placed]) != self._sent.get(dtype):
+                self._sent[dtype], memory = values, self.scalars.by_dtype[dtype]
+                sent = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=cuda.is_gpu(memory.device))
+                memory[: len(values)].copy_(sent, non_blocking=True)
         return None
 
 
@@ -141,7 +141,7 @@ def _comparison(operation: Callable[[Any, Any], Any]) -> Callable[["Varying", An
 
 
 class Varying:
-    """It is no float, so nothing can take its value unnoticed."""
+    """Stands in for a float during a recording. It does not subclass float, so no code can read it unnoticed."""
 
     __slots__ = ("numbers", "value")
 
@@ -180,7 +180,7 @@ class Varying:
     ) -> Any:
         name, options = func.__name__, dict(kwargs or {})
         if name.startswith(FUSED_PREFIX) and type(rate := options.get("lr")) is Varying:
-            on_cpu = rate.numbers.room.device.type == "cpu"  # Its kernels work with the rate as a double.
+            on_cpu = rate.numbers.scalars.device.type == "cpu"  # Its kernels work with the rate as a double.
             if name == FUSED_ADAGRAD and not on_cpu:  # CUDA's keeps a number as a double, but a tensor is float32.
                 return func(*args, **options | {"lr": rate.fixed()})
             return func(*args, **options | {"lr": rate.on_device(torch.float64 if on_cpu else torch.float32)})
@@ -188,7 +188,7 @@ class Varying:
             return _with_tensor(_OPERATIONS[name], *args)
         if name == "mul_" and args[0].dtype in _WIDE:
             return args[0].mul_(args[1].on_device(args[0].dtype))
-        if name == "add_" and type(alpha := options.get("alpha")) is Varying and alpha.numbers.room.adds_alike:
+        if name == "add_" and type(alpha := options.get("alpha")) is Varying and alpha.numbers.scalars.adds_alike:
             factor = alpha.on_device(torch.float32) if args[0].dtype is torch.float32 else None
             if isinstance(factor, Tensor):
                 return args[0].addcmul_(args[1].float(), factor)
@@ -211,12 +211,12 @@ def _with_tensor(operation: Callable[[Any, Any], Any], left: Any, right: Any) ->
         return tensor.reciprocal() * number
     dtype = torch.result_type(tensor, number.value)
     is_exact = operation in (operator.add, operator.sub) and dtype in _WIDE
-    if tensor.device != number.numbers.room.device or not (
+    if tensor.device != number.numbers.scalars.device or not (
         is_exact or (operation is operator.mul and dtype.is_floating_point) or _are_counts(operation, tensor, number)
     ):
-        return operation(*(number.fixed() if each is number else each for each in (left, right)))
+        return operation(*(number.fixed() if operand is number else operand for operand in (left, right)))
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    pair = (number.on_device(wide) if each is number else each.to(wide) for each in (left, right))
+    pair = (number.on_device(wide) if operand is number else operand.to(wide) for operand in (left, right))
     return operation(*pair).to(dtype)
 
 

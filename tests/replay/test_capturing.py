@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from stretto import StrettoError
 from stretto.cuda import is_capturing
 from stretto.schedules import Cosine
-from stretto.step.replay.capturing import as_if_capturing
+from stretto.step.replay.graphs import as_if_capturing
 from tests.gpu import GPU
 from tests.replay.runs import assert_replays_alike, replays, trained
 from tests.replay.test_skipped_python import assert_warns_once

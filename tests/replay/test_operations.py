@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stretto.step.replay.operations import Obstacle, Operations
+from stretto.step.replay.recorder import Obstacle, Operations
 
 KEPT = torch.zeros(())
 

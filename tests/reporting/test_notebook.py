@@ -10,7 +10,7 @@ from stretto import Event
 from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp
 
 def dawdle(state):
-    while state.step == 3 and not state._around.requests.signal:
+    while state.step == 3 and not state._context.requests.signal:
         time.sleep(0.01)
 
 def build(**arguments):

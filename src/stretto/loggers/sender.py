@@ -242,7 +242,7 @@ class TrackerLogger(Callback):
 
     def init(self, state: State, logger: Logger) -> None:
         self._logged = 0
-        self._run_dir = state._around.run_dir  # It refuses writes once another run has taken the folder over.
+        self._run_dir = state._context.run_dir  # It refuses writes once another run has taken the folder over.
         same_name = [callback for callback in state.callbacks if callback.name == self.name]
         number = f"-{same_name.index(self) + 1}" if same_name[0] is not self else ""
         file_name = re.sub(r"[^\w-]", "_", self.name) + f"{number}.json"

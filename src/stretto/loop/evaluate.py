@@ -22,7 +22,7 @@ from stretto.step.trials import plugin_copies
 def evaluate_loaders(run: Run, loaders: Any, weights: Weights = None) -> dict[str, float]:
     """Evaluate outside the fit loop: on `loaders`, or by default on the run's own."""
     feeds = (
-        run.around.eval_feeds
+        run.context.eval_feeds
         if loaders is None
         else open_eval_feeds(loaders, run.settings.seed, run.settings.batch_spec, run.parallel)
     )

@@ -23,7 +23,7 @@ def run_evaluators(run: Run, interruptible: bool) -> dict[str, float]:
     parallel, models, results = run.parallel, run.saved.models, dict[str, float]()
     view = read_only_view(run.state, parallel, "An evaluator")
     for name, evaluator in run.settings.evaluators.items():
-        if interruptible and any(parallel.channel.exchange([run.around.requests.signal])[0]):
+        if interruptible and any(parallel.channel.exchange([run.context.requests.signal])[0]):
             raise Interrupted
         seed = derive_seed(run.settings.seed, f"evaluator {name}", parallel.topology.rank)
         run.current.samples = 1

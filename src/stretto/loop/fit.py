@@ -37,7 +37,7 @@ def _fit_once(run: Run, checkpointer: Checkpointer | None) -> bool:
             _train(run, checkpointer)
         if checkpointer is None or not checkpointer.is_rolling_back:
             return False
-        return not run.around.requests.share_signal(run.parallel.channel)
+        return not run.context.requests.share_signal(run.parallel.channel)
 
 
 def _train(run: Run, checkpointer: Checkpointer | None) -> None:
@@ -58,7 +58,7 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
         if run.pending is not None:  # An exception or a signal cut it short.
             run.pending.saved &= checkpointer is not None and checkpointer.saved_step == first_step - 1
             if run.pending.stop is not None:
-                run.around.requests.stop = run.pending.stop
+                run.context.requests.stop = run.pending.stop
             over = _after_step(run, checkpointer) or over
         while not over:
             run.pending = None
@@ -85,7 +85,7 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
         run.pending = None
     if not run.finished:
         run.progress.note(
-            f"Stopped after step {saved.clock.timer.counts.batch}. {why_stopped(run.around.requests)}".strip()
+            f"Stopped after step {saved.clock.timer.counts.batch}. {why_stopped(run.context.requests)}".strip()
         )
     fire(Event.FIT_END)
     if run.pending is None:
@@ -103,7 +103,7 @@ def _intervals(run: Run, checkpointer: Checkpointer | None) -> Intervals:
 
 def _start(run: Run) -> bool:
     """Fire FIT_START. Returns whether it asked to stop: a run that stopped early must not gain a step on each rerun."""
-    requests = run.around.requests
+    requests = run.context.requests
     earlier = requests.stop
     run.plugins.fire(Event.FIT_START)
     asked = run.parallel.channel.gather(requests.stop if earlier is None else None)
@@ -137,7 +137,7 @@ def _after_failure(run: Run, error: BaseException) -> None:
     results = None
     if run.pending is not None:
         results, run.pending.unheeded = run.pending.unheeded, None
-        run.pending.stop = run.around.requests.stop if isinstance(error, CheckpointError) else None
+        run.pending.stop = run.context.requests.stop if isinstance(error, CheckpointError) else None
     with suppress(Exception):  # The first error is the one to report.
         if run.parallel.topology.size == 1:
             _write_provisional_line(run, results)
@@ -244,7 +244,7 @@ def _end_periods(run: Run, pending: PendingWork) -> None:
 
 def _evaluate_if_due(run: Run, pending: PendingWork, interval: Interval, can_postpone: bool) -> bool:
     """Also takes in the requests. Returns whether one is to stop."""
-    requests, channel = run.around.requests, run.parallel.channel
+    requests, channel = run.context.requests, run.parallel.channel
     asked = requests.take(channel)
     pending.save_due |= asked.checkpoint
     if run.settings.evaluates:
@@ -266,7 +266,7 @@ def _evaluate(run: Run, can_postpone: bool) -> dict[str, float] | None:
     """Results that make a plug-in raise, as pruning a search does, are still shown. The next `fit` takes them back."""
     earlier = run.saved.eval_metrics
     try:
-        return (evaluate_unless_signalled if can_postpone else evaluate)(run, run.around.eval_feeds)
+        return (evaluate_unless_signalled if can_postpone else evaluate)(run, run.context.eval_feeds)
     except BaseException:
         if run.saved.eval_metrics is not earlier and run.pending is not None:
             run.pending.unheeded = run.saved.eval_metrics

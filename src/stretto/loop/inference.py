@@ -57,7 +57,7 @@ def _batches(
         had_data |= batch is not None
         run.stall.advance()
         if together or parallel.sharded or interruptible:
-            own = [over, batch is not None, filler.batch is None, run.around.requests.signal]
+            own = [over, batch is not None, filler.batch is None, run.context.requests.signal]
             ended, has_data, lacks_filler, signals = channel.exchange(own)
             if interruptible and any(signals):
                 raise Interrupted

@@ -18,14 +18,14 @@ from stretto.run.run import Run
 from stretto.run.train_mode import wake_loaded
 from stretto.seeding import repeatable_rnn_dropout
 from stretto.state import RunState
-from stretto.state.requests import Requests
+from stretto.state.run_state import Requests
 from stretto.time import Clock
 
 
 @contextmanager
 def fitting(run: Run) -> Iterator[None]:
     """Surrounds all the sessions of one `fit`, so that a signal to any process, at any moment, ends it on all."""
-    requests, parallel = run.around.requests, run.parallel
+    requests, parallel = run.context.requests, run.parallel
     require_training_arguments(run.saved, "fit")
     _refuse_outer_autocast()
     with ExitStack() as held:
@@ -129,10 +129,10 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
             files.close("failed", f"{type(error).__name__}: {error}", timer.state_dict())
         files.abandon()
         raise
-    if checkpointer.is_rolling_back and not run.around.requests.signal:
+    if checkpointer.is_rolling_back and not run.context.requests.signal:
         files.close("running", None, timer.state_dict())
         return
-    status, reason = ("finished", "max_duration") if run.finished else ("stopped", why_stopped(run.around.requests))
+    status, reason = ("finished", "max_duration") if run.finished else ("stopped", why_stopped(run.context.requests))
     files.close(status, reason, timer.state_dict())
 
 
@@ -140,7 +140,7 @@ def _tidy(run: Run) -> None:
     run.parallel.close()
     run.step.gate.undo()
     run.step.runner.release()
-    run.around.requests.stop = run.current.recompute = None
-    for feed in (run.saved.feed, *run.around.eval_feeds.values()):
+    run.context.requests.stop = run.current.recompute = None
+    for feed in (run.saved.feed, *run.context.eval_feeds.values()):
         if feed is not None:
             feed.close()

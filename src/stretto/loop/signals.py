@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from stretto.state.requests import Requests
+from stretto.state.run_state import Requests
 
 _SECONDS_TO_REACT = 2.0
 

@@ -17,7 +17,7 @@ _WITH_GRADIENTS = between(Event.BEFORE_FORWARD, Event.BEFORE_STEP)
 
 def fingerprints(state: State, event: Event, skipped: Iterable[str] = ()) -> dict[str, Any]:
     """A checksum for each key of the State but the `skipped` ones, and one for `"time"`. It takes a view too."""
-    state = State(state._saved, state._current, state._around)
+    state = State(state._saved, state._current, state._context)
     skipped = set(skipped)
     if event not in _WITH_GRADIENTS:  # They are cleared before they are next used.
         skipped.add("gradients")
@@ -86,7 +86,7 @@ _CONTENTS: dict[str, Callable[[State], Any]] = {
     "optimizer.state": _optimizer_state,
     "augmentation": _augmentation,
     "train_batch_size": lambda state: state.train_batch_size,
-    "eval_batch_size": lambda state: [feed.batch_size for feed in state._around.eval_feeds.values()],
+    "eval_batch_size": lambda state: [feed.batch_size for feed in state._context.eval_feeds.values()],
     "grad_accum": lambda state: state.grad_accum,
     "max_duration": lambda state: str(state.max_duration),
     "precision": lambda state: state.precision,

@@ -87,7 +87,7 @@ def read_only_view(state: State, parallel: Strategy, reader: str) -> State:
 def extended(state: State, members: dict[str, Any]) -> State:
     """The same run, through a subclass that has these `members`."""
     kind = type("StateView", (type(state),), {"__slots__": (), **members})
-    view: State = kind(state._saved, state._current, state._around)
+    view: State = kind(state._saved, state._current, state._context)
     return view
 
 

@@ -20,7 +20,7 @@ from stretto.plugins.listing import PluginList
 from stretto.plugins.plan import Plan
 from stretto.run.description import differences, spelt
 from stretto.run.settings import Settings
-from stretto.state import Surroundings
+from stretto.state import RunContext
 from stretto.storage import Place
 
 _WITH_STEP_LOSS = between(Event.BEFORE_STEP, Event.BATCH_END)
@@ -142,9 +142,9 @@ def check_same(channel: Channel, facts: Mapping[str, Any]) -> None:
         )
 
 
-def shared_facts(plan: Plan, models: Models, feed: Feed | None, around: Surroundings) -> dict[str, Any]:
+def shared_facts(plan: Plan, models: Models, feed: Feed | None, context: RunContext) -> dict[str, Any]:
     """What the processes must agree on. Callbacks may differ, and so may the length of an iterable."""
-    feeds = {"train_dataloader": feed, **around.eval_feeds}
+    feeds = {"train_dataloader": feed, **context.eval_feeds}
     tensors = [
         f"{name} {tuple(tensor.shape)} {tensor.dtype}{' trainable' * tensor.requires_grad}"
         for prefix, module in models.items()
@@ -153,8 +153,8 @@ def shared_facts(plan: Plan, models: Models, feed: Feed | None, around: Surround
     ]
     own_sizes = {"train_batch_size", "eval_batch_size"} if not all(f and f.shared for f in feeds.values()) else set()
     return {
-        **{key: value for key, value in around.description.items() if key not in {"callbacks", *own_sizes}},
-        "run_dir": None if around.run_dir is None else str(around.run_dir),
+        **{key: value for key, value in context.description.items() if key not in {"callbacks", *own_sizes}},
+        "run_dir": None if context.run_dir is None else str(context.run_dir),
         "plan": plan.explain({}).splitlines(),
         "tensors": tensors,
         "loaders": sorted(name for name, feed in feeds.items() if feed is not None),

@@ -44,10 +44,9 @@ from stretto.run.trouble import TroubleWatch
 from stretto.run.warm_start import warm_start
 from stretto.schedules import LearningRates
 from stretto.schedules.rates import scheduled_hyperparameters
-from stretto.seeding import TrainingStream
-from stretto.state import Callback, Current, Logger, RunState, State, Surroundings
+from stretto.seeding import Streams, TrainingStream
+from stretto.state import Callback, Current, Logger, RunContext, RunState, State
 from stretto.state.snapshots import Snapshots
-from stretto.state.streams import Streams
 from stretto.step.batches import BatchSource
 from stretto.step.extra_passes import ExtraPasses
 from stretto.step.repeats import warn_of_split_batch_norm
@@ -99,10 +98,10 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     check_writes_take_effect(plan, saved.feed, objective.in_forward)
     check_writes_fit_batches(plan, settings.batch_spec, objective.over_batch)
     source = BatchSource(saved.feed, saved.clock, current, objective, plan, parallel)
-    around = _surroundings(
+    context = _surroundings(
         settings, saved, plan, ExtraPasses(current, saved, parallel), objective.ignore_index, parallel
     )
-    state = State(saved, current, around)
+    state = State(saved, current, context)
     objectives = phases.make_objectives(settings, objective, state, parallel)
     current.objective = objectives[0] if len(objectives) == 1 else None
     plugins = Dispatcher(listed, plan, state, parallel, logger, settings.audit)
@@ -110,12 +109,12 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
         source.measure_epoch()
 
     experiment = describe_experiment(settings)
-    groups = _initialise(settings, saved, ready, around, plugins, parallel, meta)
+    groups = _initialise(settings, saved, ready, context, plugins, parallel, meta)
 
     # What needs the finished model and its optimizers.
     rates = LearningRates(saved.schedulers, saved.optimizers, saved.clock)
     if saved.feed is not None and saved.clock.max_duration is not None:
-        check_times(settings, saved.clock, saved.feed, around.eval_feeds, parallel.topology.data_size)
+        check_times(settings, saved.clock, saved.feed, context.eval_feeds, parallel.topology.data_size)
         if saved.optimizers:
             rates.check(has_evaluation=settings.evaluates)
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
@@ -132,7 +131,7 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
         meta=meta,
         saved=saved,
         current=current,
-        around=around,
+        context=context,
         state=state,
         parallel=parallel,
         plugins=plugins,
@@ -143,7 +142,7 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
         finite=FiniteWeights(saved, results, channel),
         log=log,
         trouble=trouble,
-        files=None if settings.run_dir is None or channel.rank else RunFiles(settings.run_dir, around.description),
+        files=None if settings.run_dir is None or channel.rank else RunFiles(settings.run_dir, context.description),
         progress=progress,
         stall=StallWatch(settings.stall, saved.clock, parallel),
     )
@@ -202,9 +201,9 @@ def _initial_state(
 
 def _surroundings(
     settings: Settings, saved: RunState, plan: Plan, passes: ExtraPasses, ignore_index: int, parallel: Strategy
-) -> Surroundings:
+) -> RunContext:
     eval_feeds = open_eval_feeds(settings.eval_dataloader, settings.seed, settings.batch_spec, parallel)
-    return Surroundings(
+    return RunContext(
         device=settings.device,
         topology=parallel.topology,
         channel=parallel.channel,
@@ -224,7 +223,7 @@ def _initialise(
     settings: Settings,
     saved: RunState,
     ready: phases.Groups,
-    around: Surroundings,
+    context: RunContext,
     plugins: Dispatcher,
     parallel: Strategy,
     meta: MetaModel,
@@ -234,7 +233,7 @@ def _initialise(
     with saved.randomness:
         with meta.refusing_values(plan):
             plugins.fire(Event.INIT)
-        agreement.check_same(channel, agreement.shared_facts(plan, models, saved.feed, around))
+        agreement.check_same(channel, agreement.shared_facts(plan, models, saved.feed, context))
         with meta.filled_once_placed(saved.optimizers):
             rebind(saved.optimizers, parallel.place(models))
         groups = phases.all_optimizers(settings, ready, models.main)
@@ -246,9 +245,9 @@ def _initialise(
     agreement.check_no_lone_passes(plan, parallel)
     check_hyperparameters(plan, saved.optimizers)
     move_state(saved.optimizers)
-    described = around.description["optimizers"] = describe_optimizers(saved.optimizers, saved.schedulers, models.main)
-    around.description["phases"] = phases.describe_phases(settings.phases, groups)
-    agreement.check_same(channel, {"optimizers": described, "phases": around.description["phases"]})
+    described = context.description["optimizers"] = describe_optimizers(saved.optimizers, saved.schedulers, models.main)
+    context.description["phases"] = phases.describe_phases(settings.phases, groups)
+    agreement.check_same(channel, {"optimizers": described, "phases": context.description["phases"]})
     saved.scaler.switch(saved.precision is Precision.FP16, names)
     return groups
 

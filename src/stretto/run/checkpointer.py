@@ -183,7 +183,7 @@ class Checkpointer:
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
         }
         self._in_store(lambda: self._records.add(record, b"" if run.files is None else run.files.lines_after(target)))
-        self.is_rolling_back, run.around.requests.rollback = True, False  # A late request is for the same trouble.
+        self.is_rolling_back, run.context.requests.rollback = True, False  # A late request is for the same trouble.
         self._finish_rollback()
         if run.files is not None:
             run.files.note_rollback(record)
@@ -202,7 +202,7 @@ class Checkpointer:
         if newest is None or facts.get("status") not in ("running", "failed"):
             return
         if isinstance(settings := facts.get("settings"), dict) and (
-            settings.get("checkpoints") == self._run.around.description["checkpoints"]
+            settings.get("checkpoints") == self._run.context.description["checkpoints"]
         ):
             self._store.prune(self._policy, newest, self._rollback_target() if self._run.trouble.is_on else None)
 
@@ -212,7 +212,7 @@ class Checkpointer:
 
     def _guarded_settings(self) -> dict[str, Any]:
         """Those that make a run one experiment, as they are after a trip through JSON."""
-        return dict(json.loads(json.dumps({key: self._run.around.description[key] for key in GUARDED})))
+        return dict(json.loads(json.dumps({key: self._run.context.description[key] for key in GUARDED})))
 
     def _refuse_another_experiment(self, earlier: Mapping[str, Any]) -> None:
         changes = guarded_changes(earlier, self._guarded_settings())

@@ -45,7 +45,7 @@ class Optimizers(Stateful):
         if "optimizer" in resume.reset:
             return
         portable, rescheduled = _portable(run), is_rescheduled(run, state, resume)
-        described = zip(state["settings"]["optimizers"], run.around.description["optimizers"], strict=False)
+        described = zip(state["settings"]["optimizers"], run.context.description["optimizers"], strict=False)
         entries = zip(run.saved.optimizers, self._attributes, state["optimizers"], described, strict=False)
         for optimizer, attributes, entry, (before, now) in entries:
             if _may_add_groups(run):
@@ -87,7 +87,7 @@ class Optimizers(Stateful):
         for optimizer in self.with_inner(run):
             optimizer.state.clear()
         if _may_add_groups(run):
-            for optimizer, built in zip(run.saved.optimizers, run.around.description["optimizers"], strict=True):
+            for optimizer, built in zip(run.saved.optimizers, run.context.description["optimizers"], strict=True):
                 del optimizer.param_groups[len(built["groups"]) :]
 
 
@@ -173,7 +173,7 @@ def is_rescheduled(run: Run, state: StateDict, resume: Resume) -> bool:
 def _has_new_rates(run: Run, state: StateDict) -> bool:
     before, now = (
         [[group.get("lr") for group in optimizer["groups"]] for optimizer in settings["optimizers"]]
-        for settings in (state["settings"], run.around.description)
+        for settings in (state["settings"], run.context.description)
     )
     return before != now
 

@@ -113,22 +113,22 @@ class WritableSettings(Stateful):
     """
 
     def state_dict(self, run: Run) -> StateDict:
-        return {"current_settings": writable_settings(run.saved, run.around.eval_feeds)}
+        return {"current_settings": writable_settings(run.saved, run.context.eval_feeds)}
 
     def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
-        after_init = writable_settings(run.saved, run.around.eval_feeds)
+        after_init = writable_settings(run.saved, run.context.eval_feeds)
         for key, value in state["current_settings"].items():
             given = state["settings"][key]
             # It may have come back to the script's value, from which INIT has now moved it again.
             moved = value != given or (value != after_init[key] and "algorithms" not in resume.changes)
-            if moved and self._may_change(run, key) and given == run.around.description[key]:
+            if moved and self._may_change(run, key) and given == run.context.description[key]:
                 setattr(run.state, key, value)
 
     def mark(self, run: Run) -> Callable[[], None]:
-        marked = writable_settings(run.saved, run.around.eval_feeds)
+        marked = writable_settings(run.saved, run.context.eval_feeds)
 
         def go_back() -> None:
-            for key, value in writable_settings(run.saved, run.around.eval_feeds).items():
+            for key, value in writable_settings(run.saved, run.context.eval_feeds).items():
                 if value != marked[key] and self._may_change(run, key):
                     setattr(run.state, key, marked[key])
 
@@ -136,7 +136,7 @@ class WritableSettings(Stateful):
 
     @staticmethod
     def _may_change(run: Run, key: str) -> bool:
-        return bool(run.plugins.plan.writers(Event, key)) or run.around.description[key] == "auto"
+        return bool(run.plugins.plan.writers(Event, key)) or run.context.description[key] == "auto"
 
 
 class Trainable(Stateful):
@@ -284,7 +284,7 @@ class Script(Stateful):
         self._experiment = experiment
 
     def state_dict(self, run: Run) -> StateDict:
-        return {"settings": run.around.description, "experiment": self._experiment}
+        return {"settings": run.context.description, "experiment": self._experiment}
 
     def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
         if run.saved.optimizers and run.parallel.topology.rank == 0:

@@ -16,7 +16,7 @@ from stretto.run.meta_model import MetaModel
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
 from stretto.run.trouble import TroubleWatch
-from stretto.state import Current, Logger, RunState, State, Surroundings
+from stretto.state import Current, Logger, RunContext, RunState, State
 from stretto.state.snapshots import Snapshots
 from stretto.step.step import Step
 from stretto.storage import Place
@@ -65,7 +65,7 @@ class PendingWork:
 class Run:
     """
     Attributes:
-        state: The public face of `saved`, `current` and `around`.
+        state: The public face of `saved`, `current` and `context`.
         objective: Calls the model on a batch's inputs, for metrics and prediction. With a `loss`, it is the step's too.
         files: None without a `run_dir`, and on every process but the first.
         parts: What a checkpoint saves besides the model's weights, by name.
@@ -76,7 +76,7 @@ class Run:
     meta: MetaModel
     saved: RunState
     current: Current
-    around: Surroundings
+    context: RunContext
     state: State
     parallel: Strategy
     plugins: Dispatcher

@@ -79,7 +79,7 @@ def _allowed_changes(
     run: Run, settings: Mapping[str, Any], source: Place, allow_changes: bool, reset: Collection[str]
 ) -> set[str]:
     """The names of the settings that have changed since the save. It raises if the script has not allowed that."""
-    changes = guarded_changes(settings, run.around.description) if run.saved.optimizers else {}
+    changes = guarded_changes(settings, run.context.description) if run.saved.optimizers else {}
     allowed = [pattern for name, pattern in _RESET_SETTINGS.items() if name in reset]
     lines = [line for lines in changes.values() for line in lines]
     refused = "".join(f"\n  {line}" for line in lines if not any(re.match(pattern, line) for pattern in allowed))
@@ -172,7 +172,7 @@ def put_back(run: Run, twin: Run) -> Iterator[None]:
         raise ConfigError(f"The Trainer could not be put back as it is, because {cause}. Use stretto diagnose.")
     check_storable(run)
     with ExitStack() as held:
-        for holder in (run.current, run.around.requests):
+        for holder in (run.current, run.context.requests):
             held.callback(_assign, holder, copy.copy(holder))
         held.callback(setattr, feed, "keep_state", feed.keep_state)
         held.callback(feed.mark_source())
@@ -181,7 +181,7 @@ def put_back(run: Run, twin: Run) -> Iterator[None]:
         held.callback(mark(run))  # A checkpoint leaves out what is still as it was built.
         held.enter_context(Rewind(saved.models.values()).undoing())  # And what no checkpoint holds.
         feed.keep_state = True
-        _assign(run.around.requests, type(run.around.requests)())
+        _assign(run.context.requests, type(run.context.requests)())
         yield
 
 

@@ -2,8 +2,8 @@
 
 from stretto.state.logger import Logger
 from stretto.state.run_state import Current as Current
+from stretto.state.run_state import RunContext as RunContext
 from stretto.state.run_state import RunState as RunState
-from stretto.state.run_state import Surroundings as Surroundings
 from stretto.state.state import Algorithm, Callback, Chain, State
 from stretto.state.state import Plugin as Plugin
 

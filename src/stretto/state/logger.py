@@ -125,7 +125,7 @@ class Logger:
         """
         require("PIL", "images", "log_images")
         media = Media(name, "images", self._step(), as_images(name, images))
-        if sum(len(each.items) for each in self._media if each[:3] == media[:3]) <= MOST_IMAGES:
+        if sum(len(earlier.items) for earlier in self._media if earlier[:3] == media[:3]) <= MOST_IMAGES:
             self._add_media(media)
 
     def log_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:

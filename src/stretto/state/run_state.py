@@ -1,8 +1,8 @@
-"""The plain data behind `State`, by how long it lasts. The trainer works on it directly, users through the State."""
+"""The plain data behind `State`, grouped by how long it lasts. The trainer works on it directly."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,11 +14,61 @@ from stretto.optim import Gate
 from stretto.optim.scaler import DeviceScaler
 from stretto.parallel import Channel, Precision, Topology
 from stretto.schedules import ComposableScheduler
-from stretto.seeding import TrainingStream
-from stretto.state.requests import Requests
-from stretto.state.streams import Streams
+from stretto.seeding import Streams, TrainingStream
 from stretto.storage import Place
 from stretto.time import Clock
+
+
+class Asked(NamedTuple):
+    """What all processes are to do at the end of this step."""
+
+    stop: bool = False
+    evaluation: bool = False
+    checkpoint: bool = False
+    signalled: bool = False
+    rollback: bool = False
+
+
+_NOTHING = Asked()
+
+
+@dataclass(slots=True)
+class Requests:
+    """What any thread of this process has asked for, and the loop has not yet acted on."""
+
+    stop: str | None = None
+    evaluation: bool = False
+    checkpoint: bool = False
+    rollback: bool = False
+    signal: int = 0
+
+    def share_signal(self, channel: Channel) -> bool:
+        """Give every process the signal that any has had. Returns whether there is one, which is the same for all."""
+        (signals,) = channel.exchange([self.signal])
+        if signal := int(max(signals)):
+            self.signal = signal
+        return bool(signal)
+
+    def take(self, channel: Channel, earlier: Asked = _NOTHING) -> Asked:
+        """Agree on the requests. Each is read once, since another thread or a signal may set it at any moment."""
+        stop, evaluation, checkpoint, signal = self.stop is not None, self.evaluation, self.checkpoint, self.signal
+        if evaluation:
+            self.evaluation = False
+        if checkpoint:
+            self.checkpoint = False
+        if rollback := self.rollback:
+            self.rollback = False
+        if channel.size > 1:
+            *flags, signals = channel.exchange([stop, evaluation, checkpoint, rollback, signal])
+            (stop, evaluation, checkpoint, rollback), signal = map(any, flags), int(max(signals))
+            if stop:
+                self.stop = next(filter(None, channel.gather(self.stop)), "")
+            if signal:
+                self.signal = signal
+        if not (stop or evaluation or checkpoint or rollback or signal):
+            return earlier
+        checkpoint, rollback = checkpoint or earlier.checkpoint, rollback or earlier.rollback
+        return Asked(stop or bool(signal), evaluation, checkpoint, bool(signal), rollback)
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -80,7 +130,7 @@ class Passes(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Surroundings:
+class RunContext:
     """What the script and the launcher give a run each time that it is built."""
 
     device: torch.device

@@ -108,6 +108,8 @@ class Snapshots:
                 "thread while fit is running."
             )
         weights = {
-            name: each for name, each in whole_weights(self._saved.models.main).items() if isinstance(each, Tensor)
+            name: weight
+            for name, weight in whole_weights(self._saved.models.main).items()
+            if isinstance(weight, Tensor)
         }
         return Snapshot(self._saved.clock.timer.get_timestamp(), weights)

@@ -24,7 +24,7 @@ from stretto.optim import LossScaler
 from stretto.parallel import Precision, autocast, resolve_precision
 from stretto.schedules import ComposableScheduler
 from stretto.state.logger import Logger
-from stretto.state.run_state import Current, RunState, Surroundings
+from stretto.state.run_state import Current, RunContext, RunState
 from stretto.time import Clock, Time, TimeLike, Timer, Timestamp, TimeUnit, parse_time
 
 T = TypeVar("T")
@@ -37,13 +37,13 @@ class ReadOnlyError(StateAccessError, AttributeError):
 class State:
     """The settings, time, batch and optimizers of a run. What has no access key is read-only."""
 
-    __slots__ = ("_around", "_current", "_saved")
+    __slots__ = ("_context", "_current", "_saved")
     _saved: RunState
     _current: Current
-    _around: Surroundings
+    _context: RunContext
 
-    def __init__(self, saved: RunState, current: Current, around: Surroundings) -> None:
-        for name, part in (("_saved", saved), ("_current", current), ("_around", around)):
+    def __init__(self, saved: RunState, current: Current, context: RunContext) -> None:
+        for name, part in (("_saved", saved), ("_current", current), ("_context", context)):
             object.__setattr__(self, name, part)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -74,7 +74,7 @@ class State:
     @property
     def device(self) -> torch.device:
         """Where this process keeps the model and its batches."""
-        return self._around.device
+        return self._context.device
 
     @property
     def train_batch_size(self) -> int | None:
@@ -90,13 +90,13 @@ class State:
     @property
     def eval_batch_size(self) -> int | None:
         """The global batch size of the first evaluation loader. Assigning sets it for all."""
-        return next((feed.batch_size for feed in self._around.eval_feeds.values()), None)
+        return next((feed.batch_size for feed in self._context.eval_feeds.values()), None)
 
     @eval_batch_size.setter
     def eval_batch_size(self, size: int) -> None:
-        if not self._around.eval_feeds:
+        if not self._context.eval_feeds:
             raise ConfigError("eval_batch_size can't be set, because there is no eval_dataloader. Pass one.")
-        for feed in self._around.eval_feeds.values():
+        for feed in self._context.eval_feeds.values():
             feed.batch_size = count(size, "eval_batch_size")
 
     @property
@@ -138,7 +138,7 @@ class State:
 
     @precision.setter
     def precision(self, precision: Precision | str) -> None:
-        resolved = resolve_precision(precision, self._around.device)
+        resolved = resolve_precision(precision, self._context.device)
         self._saved.scaler.switch(resolved is Precision.FP16, self._saved.models.parameter_names())
         self._saved.precision = resolved
 
@@ -152,17 +152,17 @@ class State:
     @property
     def ignore_index(self) -> int:
         """The target value that the loss leaves out."""
-        return self._around.ignore_index
+        return self._context.ignore_index
 
     @property
     def run_dir(self) -> str | None:
         """The run's folder, as an absolute path or a URL."""
-        return None if (folder := self._around.run_dir) is None else folder.location
+        return None if (folder := self._context.run_dir) is None else folder.location
 
     @property
     def settings(self) -> dict[str, Any]:
         """A copy of the script's settings as `run.json` has them. The optimizers' are added after `INIT`."""
-        return copy.deepcopy(self._around.description)
+        return copy.deepcopy(self._context.description)
 
     # Time
 
@@ -234,7 +234,7 @@ class State:
     @property
     def targets(self) -> Any:
         """The second of a pair; of a dict or a dataclass, the field called `labels`, `targets`..."""
-        find = self._around.batch_spec.targets
+        find = self._context.batch_spec.targets
         return self._part("targets") if find is None or self._current.batch is None else find(self._current.batch)
 
     @targets.setter
@@ -280,11 +280,11 @@ class State:
 
     def compute_loss(self, batch: Any) -> Tensor:
         """The summed loss of `batch`, from a forward pass that fires no events and changes no buffers."""
-        return self._around.passes.loss(batch)
+        return self._context.passes.loss(batch)
 
     def compute_sample_losses(self, batch: Any) -> Tensor:
         """Each sample's loss, from a pass with no gradient, events or changes to buffers. One with no terms gets 0."""
-        return self._around.passes.sample_losses(batch)
+        return self._context.passes.sample_losses(batch)
 
     # Optimization
 
@@ -355,7 +355,7 @@ class State:
     @property
     def weight_facts(self) -> frozenset[str]:
         """The facts about parameters and buffers that hold after every step, and that `eval_weights` must keep."""
-        return self._around.weight_facts
+        return self._context.weight_facts
 
     # Data
 
@@ -367,12 +367,12 @@ class State:
     @property
     def train_dataloader(self) -> Any:
         """The Trainer's argument, as given."""
-        return self._around.train_dataloader
+        return self._context.train_dataloader
 
     @property
     def eval_dataloader(self) -> Any:
         """The Trainer's argument, as given."""
-        return self._around.eval_dataloader
+        return self._context.eval_dataloader
 
     @property
     def augmentation(self) -> Callable[[Any], Any] | None:
@@ -408,37 +408,37 @@ class State:
     @property
     def rank(self) -> int:
         """This process's number, from 0."""
-        return self._around.topology.rank
+        return self._context.topology.rank
 
     @property
     def world_size(self) -> int:
         """How many processes train together."""
-        return self._around.topology.size
+        return self._context.topology.size
 
     def request_stop(self, reason: str = "") -> None:
         """End `fit` after this step or, at `FIT_START`, before the first. The run can be carried on."""
-        self._around.requests.stop = str(reason)
+        self._context.requests.stop = str(reason)
 
     def request_eval(self) -> None:
         """Evaluate after this step."""
-        self._around.requests.evaluation = True
+        self._context.requests.evaluation = True
 
     def request_checkpoint(self) -> None:
         """Save after this step, if the run has a `run_dir`."""
-        self._around.requests.checkpoint = True
+        self._context.requests.checkpoint = True
 
     def request_rollback(self) -> None:
         """Roll back after this step, as if trouble had begun with it. It needs `Checkpoints(rollback=...)`."""
-        if self._around.description["checkpoints"]["rollback"] is None:
+        if self._context.description["checkpoints"]["rollback"] is None:
             raise ConfigError(
                 "state.request_rollback() was called, but the run keeps nothing to go back to. Give the Trainer a "
                 "run_dir and checkpoints=Checkpoints(rollback=Rollback())."
             )
-        self._around.requests.rollback = True
+        self._context.requests.rollback = True
 
     def _lasting(self, value: T) -> T:
-        for each in self._current.borrowed:
-            if each is value:
+        for borrowed in self._current.borrowed:
+            if borrowed is value:
                 return batches.own_copy(value)  # type: ignore[no-any-return]
         return value
 
@@ -515,11 +515,15 @@ class Chain:
     """Algorithms that run in the order given wherever they share an event, unless that breaks a required fact."""
 
     def __init__(self, *algorithms: Algorithm | Chain) -> None:
-        for each in algorithms:
-            if not isinstance(each, (Algorithm, Chain)):
-                raise ConfigError(f"Chain takes Algorithm instances, but got {each!r}. Write Chain(A(...), B(...)).")
+        for algorithm in algorithms:
+            if not isinstance(algorithm, (Algorithm, Chain)):
+                raise ConfigError(
+                    f"Chain takes Algorithm instances, but got {algorithm!r}. Write Chain(A(...), B(...))."
+                )
         self.algorithms: tuple[Algorithm, ...] = tuple(
-            member for each in algorithms for member in (each.algorithms if isinstance(each, Chain) else (each,))
+            member
+            for algorithm in algorithms
+            for member in (algorithm.algorithms if isinstance(algorithm, Chain) else (algorithm,))
         )
 
     def __repr__(self) -> str:

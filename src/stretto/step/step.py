@@ -175,7 +175,7 @@ class Update:
 
 
 class Runner:
-    """Runs each stretch of the step as it is written. `replay/` has the one that records them.
+    """Runs each segment of the step as it is written. `replay/` has the one that records them.
 
     Attributes:
         note: What to say as training starts.

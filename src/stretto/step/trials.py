@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from stretto.access import BATCH_KEYS
-from stretto.core.copies import Copy, Fields, StateDict
+from stretto.core.copies import Copy, Fields, Generators, StateDict
 from stretto.core.rewind import Rewind
 from stretto.data.batch import own_copy
 from stretto.events import Event, between
@@ -28,7 +28,8 @@ _UP_TO_THE_LOSS = between(Event.BEFORE_FORWARD, Event.BEFORE_LOSS)
 
 def plugin_copies(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> list[Copy]:
     """For a `Rewind`: the state of these plug-ins, the random streams of all, and what has been logged so far."""
-    return [*map(StateDict, plugins), saved.streams.copy(), logger._copy()]
+    streams = Generators((saved.streams, name, stream) for name, stream in saved.streams.named().items())
+    return [*map(StateDict, plugins), streams, logger._copy()]
 
 
 @contextmanager

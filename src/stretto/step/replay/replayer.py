@@ -1,4 +1,4 @@
-"""Replays a phase in three stretches: the passes, the screen with the fused update, and each other optimizer's step.
+"""Replays a phase in three segments: the passes, the screen with the fused update, and each other optimizer's step.
 
 Each can fall back to eager by itself. Between them come the collectives, and the one read that an optimizer off the
 fused path needs.
@@ -26,12 +26,10 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Algorithm, Current, Logger, RunState
 from stretto.state.logger import Logged
 from stretto.step.inputs import StepInputs, StepPhase
-from stretto.step.replay.attributes import Dependencies
-from stretto.step.replay.capturing import as_if_capturing
-from stretto.step.replay.graphs import Graph, Graphs, borrowed
-from stretto.step.replay.operations import Obstacle
-from stretto.step.replay.step_values import StepValues
-from stretto.step.replay.stretch import Pool, Recording, Stretch
+from stretto.step.replay.dependencies import Dependencies, StepValues
+from stretto.step.replay.graphs import Graph, Graphs, as_if_capturing, borrowed
+from stretto.step.replay.recorder import Obstacle
+from stretto.step.replay.segment import GraphPool, Recording, Segment
 from stretto.step.step import Passes, Runner, Update
 from stretto.torch_private import optimizers as kernels
 from stretto.varying import plain, varying
@@ -57,21 +55,21 @@ class _Updated(NamedTuple):
 
 
 @dataclass
-class _Stretches:
+class _Segments:
     """Those of one phase. The later ones read what `latest` wrote, so they last only as long as its `generation`."""
 
-    passes: Stretch[_Passed]
-    update: Stretch[_Updated]
-    own_steps: dict[Optimizer, Stretch[None]]
+    passes: Segment[_Passed]
+    update: Segment[_Updated]
+    own_steps: dict[Optimizer, Segment[None]]
     generation: int = 0
     latest: Recording[_Passed] | None = None
 
-    def all(self) -> list[Stretch[Any]]:
+    def all(self) -> list[Segment[Any]]:
         return [self.passes, self.update, *self.own_steps.values()]
 
 
 class Replayer(Runner):
-    """Replays each stretch that has a recording, and runs the others as they are written.
+    """Replays each segment that has a recording, and runs the others as they are written.
 
     Args:
         repeats: Whether an algorithm or an optimizer may run a step's passes again, which would overwrite the first.
@@ -93,32 +91,32 @@ class Replayer(Runner):
         self._current: Current = passes.current
         self._gate: Gate = passes.gate
         self._parallel, self._is_alone = passes.parallel, passes.parallel.topology.size == 1
-        self._pools = Pool(graphs), Pool(graphs), Pool(graphs)
-        self._phases = {phase.name: self._stretches(phase) for phase in phases}
+        self._pools = GraphPool(graphs), GraphPool(graphs), GraphPool(graphs)
+        self._phases = {phase.name: self._segments(phase) for phase in phases}
         self._in_passes, self._in_update = self._untraceable(IN_MICROBATCH), self._untraceable([Event.BEFORE_STEP])
         self._audited = True
         self._finished: list[Tensor | None] = []
 
     def passes(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
-        stretches = self._phases[phase.name]
-        stretches.latest, current, saved = None, self._current, self._saved
+        segments = self._phases[phase.name]
+        segments.latest, current, saved = None, self._current, self._saved
         current.outputs = current.loss = None
         self._gate.gradients.clear()
         if (why := self._passes_obstacle() or phase.calls.needs_python) is not None:
-            stretches.passes.give_up(why)
+            segments.passes.give_up(why)
             return super().passes(phase, inputs)
-        if inputs.microbatches and self._is_warm(stretches.passes, phase):
+        if inputs.microbatches and self._is_warm(segments.passes, phase):
             key = saved.precision, phase.calls.variant
-            stretches.latest = stretches.passes.replay(key, (inputs.microbatches, inputs.totals))
-        if stretches.generation != stretches.passes.generation:
-            stretches.generation = stretches.passes.generation
-            for each in stretches.all()[1:]:
-                each.retire()
-        if stretches.latest is None:
+            segments.latest = segments.passes.replay(key, (inputs.microbatches, inputs.totals))
+        if segments.generation != segments.passes.generation:
+            segments.generation = segments.passes.generation
+            for segment in segments.all()[1:]:
+                segment.retire()
+        if segments.latest is None:
             with self._graphs.warming_up(), as_if_capturing():
                 return super().passes(phase, inputs)
 
-        losses, outputs, gradients, logs = stretches.latest.result
+        losses, outputs, gradients, logs = segments.latest.result
         losses = losses.mapped(plain)
         self._set_gradients(gradients)
         self._log(logs)
@@ -130,14 +128,14 @@ class Replayer(Runner):
         return losses
 
     def update(self, phase: StepPhase) -> Tensor:
-        stretches, gate = self._phases[phase.name], self._gate
+        segments, gate = self._phases[phase.name], self._gate
         recording = None
         if not self._is_alone:
-            stretches.update.give_up("it talks to other processes", expected=True)
-        elif stretches.latest is not None and self._in_update is not None:
-            stretches.update.give_up(self._in_update)
-        elif stretches.latest is not None:
-            recording = stretches.update.replay((stretches.latest, gate.parts(), _tensor_rates(phase.optimizers)))
+            segments.update.give_up("it talks to other processes", expected=True)
+        elif segments.latest is not None and self._in_update is not None:
+            segments.update.give_up(self._in_update)
+        elif segments.latest is not None:
+            recording = segments.update.replay((segments.latest, gate.parts(), _tensor_rates(phase.optimizers)))
         if recording is None:
             return self._update(phase)
         found_inf, verdict, gradients, logs = recording.result
@@ -149,36 +147,36 @@ class Replayer(Runner):
         return found_inf
 
     def own_step(self, phase: StepPhase, step: FusedStep) -> None:
-        stretches, optimizer = self._phases[phase.name], step.optimizer
-        if (stretch := stretches.own_steps.get(optimizer)) is None:
-            stretch = stretches.own_steps[optimizer] = self._own_stretch(phase, step)
-        if stretches.latest is not None and all(map(is_, self._gradients(), self._finished)):
+        segments, optimizer = self._phases[phase.name], step.optimizer
+        if (segment := segments.own_steps.get(optimizer)) is None:
+            segment = segments.own_steps[optimizer] = self._own_segment(phase, step)
+        if segments.latest is not None and all(map(is_, self._gradients(), self._finished)):
             if kernels.is_observed(optimizer):
-                stretch.give_up("it has hooks, or its step is wrapped")
-            elif stretch.replay((stretches.latest, _tensor_rates([optimizer]))) is not None:
+                segment.give_up("it has hooks, or its step is wrapped")
+            elif segment.replay((segments.latest, _tensor_rates([optimizer]))) is not None:
                 return
         with self._graphs.warming_up():
             step.own_step()
 
     def verify(self) -> None:
-        for stretches in self._phases.values():
-            for stretch in stretches.all():
-                stretch.verify()
+        for segments in self._phases.values():
+            for segment in segments.all():
+                segment.verify()
 
     def release(self) -> None:
         current, self._finished = self._current, []
-        if any(current.outputs is each for each in current.borrowed):  # They would keep the whole pool.
+        if any(current.outputs is value for value in current.borrowed):  # They would keep the whole pool.
             current.outputs = own_copy(current.outputs)
         current.borrowed = ()
-        for stretches in self._phases.values():
-            stretches.latest = None
-            for each in stretches.all():
-                each.clear()
+        for segments in self._phases.values():
+            segments.latest = None
+            for segment in segments.all():
+                segment.clear()
         for pool in self._pools:
             pool.release()
 
     def explain(self) -> list[str]:
-        lines = [line for each in self._phases.values() for line in map(Stretch.explain, each.all()) if line]
+        lines = [line for segments in self._phases.values() for line in map(Segment.explain, segments.all()) if line]
         if not lines:
             obstacles = {"the passes": self._passes_obstacle(), "the update": self._in_update}
             lines = [
@@ -191,12 +189,12 @@ class Replayer(Runner):
             return "FSDP and SyncBatchNorm talk to other processes inside them"
         return "an algorithm or an optimizer runs them again within a step" if self._repeats else self._in_passes
 
-    def _is_warm(self, stretch: Stretch[_Passed], phase: StepPhase) -> bool:
+    def _is_warm(self, segment: Segment[_Passed], phase: StepPhase) -> bool:
         if self._audited:  # The audit reads checksums in a plug-in's first calls.
             left = self._plugins.audits_left([*IN_MICROBATCH, *[Event.BEFORE_STEP] * (self._in_update is None)])
             self._audited = left > 0
             if left == math.inf:
-                stretch.give_up('audit="strict" reads the device round every plug-in')
+                segment.give_up('audit="strict" reads the device round every plug-in')
         is_learning = phase.calls.is_watching or not phase.objective.counting.settled
         return not (self._audited or is_learning or self._logger.history is not None)
 
@@ -213,40 +211,42 @@ class Replayer(Runner):
 
     # What is recorded.
 
-    def _stretches(self, phase: StepPhase) -> _Stretches:
+    def _segments(self, phase: StepPhase) -> _Segments:
         whose = "the" if phase.name is None else f"the {phase.name} phase's"
 
         def in_passes() -> dict[str, Any]:
             models = {name or "model": module for name, module in self._saved.models.items()}
             return (
-                models | {"loss": phase.objective.code} | {each.name: each for each in self._plugins.at(IN_MICROBATCH)}
+                models
+                | {"loss": phase.objective.code}
+                | {plugin.name: plugin for plugin in self._plugins.at(IN_MICROBATCH)}
             )
 
         def in_update() -> dict[str, Any]:
-            plugins = {each.name: each for each in self._plugins.at([Event.BEFORE_STEP])}
+            plugins = {plugin.name: plugin for plugin in self._plugins.at([Event.BEFORE_STEP])}
             return plugins | self._gate.held_for(phase.optimizers)
 
-        return _Stretches(
-            self._stretch(
+        return _Segments(
+            self._segment(
                 phase, f"{whose} passes", partial(self._record_passes, phase), _borrow, in_passes, self._pools[0]
             ),
-            self._stretch(
+            self._segment(
                 phase, f"{whose} update", partial(self._record_update, phase), _own, in_update, self._pools[1]
             ),
             {},
         )
 
-    def _own_stretch(self, phase: StepPhase, step: FusedStep) -> Stretch[None]:
+    def _own_segment(self, phase: StepPhase, step: FusedStep) -> Segment[None]:
         def work(_: None) -> None:
             with _varying_rates([step.optimizer]):
                 step.own_step()
 
         name = type(step.optimizer).__name__
-        return self._stretch(phase, f"{name}'s step", work, _own, lambda: {name: step.optimizer}, self._pools[2])
+        return self._segment(phase, f"{name}'s step", work, _own, lambda: {name: step.optimizer}, self._pools[2])
 
-    def _stretch(
-        self, phase: StepPhase, name: str, work: Any, keep: Any, roots: Callable[[], dict[str, Any]], pool: Pool
-    ) -> Stretch[Any]:
+    def _segment(
+        self, phase: StepPhase, name: str, work: Any, keep: Any, roots: Callable[[], dict[str, Any]], pool: GraphPool
+    ) -> Segment[Any]:
         saved = self._saved
         readings = {
             "eval_metrics": lambda: saved.eval_metrics,
@@ -255,7 +255,7 @@ class Replayer(Runner):
         }
         speaks = self._parallel.topology.rank == 0
         note_step = partial(StepValues.of, saved, self._current, self._gate, phase.calls, phase.optimizers)
-        return Stretch(name, work, keep, lambda: Dependencies(roots(), readings), note_step, pool, saved.clock, speaks)
+        return Segment(name, work, keep, lambda: Dependencies(roots(), readings), note_step, pool, saved.clock, speaks)
 
     def _record_passes(self, phase: StepPhase, inputs: Any) -> _Passed:
         current, (microbatches, totals) = self._current, inputs
@@ -299,10 +299,10 @@ class Replayer(Runner):
     def _log(self, logs: _Logs) -> None:
         for name, value in logs.pending.items():
             self._logger.pending[name] = _copy(value)
-        self._logger.means += [each._replace(value=_copy(each.value), terms=_copy(each.terms)) for each in logs.means]
+        self._logger.means += [mean._replace(value=_copy(mean.value), terms=_copy(mean.terms)) for mean in logs.means]
 
     def _gradients(self) -> list[Tensor | None]:
-        return [each.grad for each in self._gate.parameters.values()]
+        return [parameter.grad for parameter in self._gate.parameters.values()]
 
     def _set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         for parameter, gradient in zip(self._gate.parameters.values(), gradients, strict=True):
@@ -344,7 +344,12 @@ def _tensor_rates(optimizers: Sequence[Optimizer]) -> tuple[int | None, ...]:
 
 @contextmanager
 def _varying_rates(optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    groups = [group for each in optimizers for group in each.param_groups if isinstance(group.get("lr"), int | float)]
+    groups = [
+        group
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        if isinstance(group.get("lr"), int | float)
+    ]
     rates = [group["lr"] for group in groups]
     stand_ins = [varying(partial(group.__getitem__, "lr")) for group in groups]
     for group, rate in zip(groups, stand_ins, strict=True):

@@ -1,4 +1,4 @@
-"""One stretch of the step, and when to run it eagerly, record it, replay it and check it."""
+"""A part of the step that has CUDA graphs of its own, and when to run it eagerly, record it, replay it or check it."""
 
 import warnings
 from collections import Counter
@@ -8,14 +8,12 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from stretto.errors import StrettoError
-from stretto.step.replay.attributes import Dependencies
+from stretto.step.replay.dependencies import Dependencies, StepValues
 from stretto.step.replay.graphs import Graph, Graphs
-from stretto.step.replay.inspection import Recorder
-from stretto.step.replay.operations import Obstacle, Trace
-from stretto.step.replay.places import Given, Places
-from stretto.step.replay.step_values import StepValues
+from stretto.step.replay.recorder import Obstacle, Recorder, Trace
+from stretto.step.replay.static_inputs import FlatInputs, StaticInputs
 from stretto.time import Clock
-from stretto.varying import HostNumbers, Room
+from stretto.varying import DeviceScalars, HostNumbers
 
 T = TypeVar("T")
 
@@ -26,8 +24,8 @@ _FIRST_CHECK, _LONGEST_GAP = 8, 4096
 _ENOUGH_TO_JUDGE = 256
 
 
-class Pool:
-    """The memory that some stretches share, because no result of one is needed after another has run."""
+class GraphPool:
+    """The memory that some segments share, because no result of one is needed after another has run."""
 
     def __init__(self, graphs: Graphs) -> None:
         self.graphs = graphs
@@ -39,14 +37,15 @@ class Pool:
 
 @dataclass(eq=False)
 class Recording(Generic[T]):
-    """
+    """One CUDA graph, with its inputs, its result and what is needed to check it.
+
     Attributes:
         checked_at: The last step in which the graph was known to do what the step's Python does.
         replayed_at: The last step that it was replayed in.
     """
 
     graph: Graph
-    places: Places
+    static_inputs: StaticInputs
     numbers: HostNumbers
     trace: Trace
     result: T
@@ -58,15 +57,18 @@ class Recording(Generic[T]):
     misses: int = 0
 
 
-class Stretch(Generic[T]):
-    """The choice never changes a result, since an eager run and a replay do the same. So none of it is saved.
+class Segment(Generic[T]):
+    """A part of the step with one recording for each layout of its inputs.
+
+    An eager run and a replay give the same result, so a checkpoint holds nothing about which was chosen.
 
     Args:
         name: What it is called in `explain()` and in a warning.
-        work: The stretch, from inputs to a result. It leaves the run's own objects as they were.
-        keep: Makes of that result what is held beside the graph.
-        note: Notes the attributes that the work rests on.
-        note_step: Notes the trainer's own values that it rests on.
+        work: The segment, from inputs to a result. It leaves the run's own objects as they were.
+        keep: Turns that result into what the recording stores.
+        note: Copies the user's Python values that the work depends on.
+        note_step: Copies the trainer's own values that it depends on.
+        speaks: Whether this process gives the warning when the segment has to run eagerly.
     """
 
     def __init__(
@@ -76,7 +78,7 @@ class Stretch(Generic[T]):
         keep: Callable[[T, Graph], T],
         note: Callable[[], Dependencies],
         note_step: Callable[[], StepValues],
-        pool: Pool,
+        pool: GraphPool,
         clock: Clock,
         speaks: bool,
     ) -> None:
@@ -91,13 +93,13 @@ class Stretch(Generic[T]):
         self.generation = 0
 
     def replay(self, key: Hashable, inputs: Any = None) -> Recording[T] | None:
-        """Replay the recording for `key` and the layout of `inputs`. None if the caller must run the stretch itself."""
+        """Replay the recording for `key` and the layout of `inputs`. None if the caller must run the segment itself."""
         self._calls += 1
         if self._calls <= self._resting_until:
             return None
         try:
-            given = Given(inputs)
-            recording = self._recording((key, given.layout), given)
+            flat = FlatInputs(inputs)
+            recording = self._recording((key, flat.layout), flat)
         except Obstacle as obstacle:
             # It may pass, as a warm-up does, so it is tried again when the run is twice as old.
             self.retire()
@@ -110,7 +112,7 @@ class Stretch(Generic[T]):
             return None
         recording.graph.replay()
         recording.replayed_at = self._step
-        recording.places.give_back(given)
+        recording.static_inputs.copy_back(flat)
         recording.replays, self._replays, self._why_eager = recording.replays + 1, self._replays + 1, None
         return recording
 
@@ -150,15 +152,15 @@ class Stretch(Generic[T]):
     def _step(self) -> int:
         return self._clock.timer.counts.batch + 1
 
-    def _recording(self, key: Hashable, given: Given) -> Recording[T] | None:
+    def _recording(self, key: Hashable, flat: FlatInputs) -> Recording[T] | None:
         if self._dependencies is not None and (name := self._dependencies.changed()) is not None:
-            replays = sum(each.replays for each in self._recordings.values())
+            replays = sum(recording.replays for recording in self._recordings.values())
             self.retire()
             self._count_loss(replays, f"{name} keeps changing")
         if (recording := self._recordings.get(key)) is not None:
-            recording.places.load(given)
+            recording.static_inputs.load(flat)
         elif self._is_worth_recording(key):
-            recording = self._recordings[key] = self._record(given)
+            recording = self._recordings[key] = self._record(flat)
         else:
             return None
         if (why := recording.numbers.refresh()) is not None:
@@ -184,13 +186,13 @@ class Stretch(Generic[T]):
         recorded = len(self._recordings)
         return recorded < MOST and self._sightings[key] > (1 if recorded < AT_ONCE else WORTH_IT)
 
-    def _record(self, given: Given) -> Recording[T]:
+    def _record(self, flat: FlatInputs) -> Recording[T]:
         self._dependencies = self._dependencies or self._note()
-        places, step_values = Places(given), self._note_step()
-        recorder = self._recorder(places, Room(self._pool.graphs.device))
+        static_inputs, step_values = StaticInputs(flat), self._note_step()
+        recorder = self._recorder(static_inputs, DeviceScalars(self._pool.graphs.device))
         trace = recorder.inspect()
         graph, numbers, result = recorder.record()
-        return Recording(graph, places, numbers, trace, self._keep(result, graph), step_values, self._step)
+        return Recording(graph, static_inputs, numbers, trace, self._keep(result, graph), step_values, self._step)
 
     def _verify(self, recording: Recording[T]) -> None:
         """Compare outside the recording's own step. All that is watched is put back, so only the rest can differ."""
@@ -203,8 +205,8 @@ class Stretch(Generic[T]):
                 recording.checked_at = recording.replayed_at
 
     def _compare(self, recording: Recording[T], earlier_numbers: Sequence[Any] = ()) -> None:
-        """Record the stretch again. Going back can't mend a difference, since the unseen value would not go back."""
-        recorder = self._recorder(recording.places, recording.numbers.room, earlier_numbers)
+        """Record the segment again. Going back can't mend a difference, since the unseen value would not go back."""
+        recorder = self._recorder(recording.static_inputs, recording.numbers.scalars, earlier_numbers)
         try:
             difference = recorder.inspect().differs_from(recording.trace)
         except Obstacle as obstacle:
@@ -221,10 +223,14 @@ class Stretch(Generic[T]):
         )
         raise StrettoError(self._stale)
 
-    def _recorder(self, places: Places, room: Room, earlier_numbers: Sequence[Any] = ()) -> Recorder:
+    def _recorder(
+        self, static_inputs: StaticInputs, scalars: DeviceScalars, earlier_numbers: Sequence[Any] = ()
+    ) -> Recorder:
         assert self._dependencies is not None
-        work = partial(places.call, self._work)
-        return Recorder(work, self._pool.new_graph, self._dependencies, room, self._clock.timer.counts, earlier_numbers)
+        work = partial(static_inputs.call, self._work)
+        return Recorder(
+            work, self._pool.new_graph, self._dependencies, scalars, self._clock.timer.counts, earlier_numbers
+        )
 
     def _count_loss(self, replays: int, why: str) -> None:
         """A change now and then only costs a new recording."""

@@ -12,6 +12,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -25,7 +26,9 @@ from torch.optim import Optimizer
 
 from stretto.callers import is_users
 from stretto.core.copies import PLAIN, Contents, ManyContents, alike, same
-from stretto.state import Plugin
+from stretto.optim.gate import Gate
+from stretto.state import Current, Plugin, RunState
+from stretto.step.compiled import Calls
 from stretto.torch_private.modules import TABLES
 
 _LARGEST = 1000
@@ -242,3 +245,55 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def _is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
     return name == "__main__" if file is None else is_users(file)
+
+
+_OF_THE_STEP = ("outputs", "loss", "samples", "phase", "objective", "borrowed")
+_OF_THE_RUN = ("precision", "grad_accum", "eval_metrics")
+
+
+@dataclass(frozen=True)
+class StepValues:
+    """The trainer's own values that a segment reads, as they were in one step, so that it can be recorded again."""
+
+    attributes: list[tuple[object, str, Any]]
+    rates: list[tuple[dict[str, Any], Any]]
+    grad_enabled: bool
+
+    @classmethod
+    def of(
+        cls, saved: RunState, current: Current, gate: Gate, calls: Calls, optimizers: Sequence[Optimizer]
+    ) -> "StepValues":
+        places: list[tuple[object, str]] = [
+            (owner, name) for owner in (gate, gate.gradients, calls) for name in vars(owner)
+        ]
+        places += [(current, name) for name in _OF_THE_STEP] + [(saved, name) for name in _OF_THE_RUN]
+        places += [(parameter, "grad") for parameter in gate.parameters.values()]
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups if "lr" in group]
+        return cls._read(places, groups)
+
+    def can_be_restored(self) -> bool:
+        """A gradient no longer fits a parameter that has been resized or cast."""
+        gradients = ((owner, value) for owner, _, value in self.attributes if isinstance(owner, torch.Tensor))
+        return all(grad is None or (grad.shape, grad.dtype) == (owner.shape, owner.dtype) for owner, grad in gradients)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        now = self._read([(owner, name) for owner, name, _ in self.attributes], [group for group, _ in self.rates])
+        try:
+            self._write()
+            yield
+        finally:
+            now._write()
+
+    @classmethod
+    def _read(cls, places: list[tuple[object, str]], groups: list[dict[str, Any]]) -> "StepValues":
+        attributes = [(owner, name, getattr(owner, name)) for owner, name in places]
+        return cls(attributes, [(group, group["lr"]) for group in groups], torch.is_grad_enabled())
+
+    def _write(self) -> None:
+        for owner, name, value in self.attributes:
+            if getattr(owner, name) is not value:
+                setattr(owner, name, value)
+        for group, rate in self.rates:
+            group["lr"] = rate
+        torch.set_grad_enabled(self.grad_enabled)

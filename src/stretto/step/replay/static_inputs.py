@@ -1,4 +1,4 @@
-"""A step's inputs as a layout, which chooses the recording, and the tensors and numbers that are copied into it."""
+"""A CUDA graph reads its inputs from fixed addresses. This copies each step's tensors and numbers to them."""
 
 from collections.abc import Hashable, Iterator
 from enum import Enum
@@ -14,7 +14,7 @@ from stretto.data import batch as batches
 from stretto.data.targets import Share
 from stretto.objective.counting import Terms
 from stretto.objective.weighting import Totals
-from stretto.step.replay.operations import Obstacle
+from stretto.step.replay.recorder import Obstacle
 from stretto.torch_private.tensors import version
 from stretto.varying import varying
 
@@ -24,8 +24,11 @@ _PLAIN = (type(None), bool, int, float, str, bytes, frozenset, Enum, torch.dtype
 _ALIGNMENT = 256
 
 
-class Given:
-    """Raises an `Obstacle` if `value` holds what can't be looked into."""
+class FlatInputs:
+    """One step's inputs, split into tensors, varying numbers, and a `layout` that chooses the recording.
+
+    It raises an `Obstacle` if `value` holds an object that can't be looked into.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -54,32 +57,32 @@ def _varying_leaves(structure: Structure) -> list[bool]:
     return [any(step in _VARYING.items() for step in route) for route in Layout(structure).routes()]
 
 
-class Places:
-    """Where one recording finds its inputs."""
+class StaticInputs:
+    """The tensors and numbers from which one recording reads its inputs."""
 
-    def __init__(self, given: Given) -> None:
-        self._tensors = list(map(_place_like, given.tensors))
-        self._numbers = given.numbers
-        self._shape = _filled(given.value, iter(self._tensors), None)  # It holds on to no batch.
+    def __init__(self, flat: FlatInputs) -> None:
+        self._tensors = list(map(_static_like, flat.tensors))
+        self._numbers = flat.numbers
+        self._shape = _filled(flat.value, iter(self._tensors), None)  # It holds on to no batch.
         self._written: list[int] = []
-        self.load(given)
+        self.load(flat)
 
-    def load(self, given: Given) -> None:
-        self._numbers = given.numbers
-        for place, tensor in zip(self._tensors, given.tensors, strict=True):
-            place.copy_(tensor, non_blocking=True)
+    def load(self, flat: FlatInputs) -> None:
+        self._numbers = flat.numbers
+        for static, tensor in zip(self._tensors, flat.tensors, strict=True):
+            static.copy_(tensor, non_blocking=True)
 
-    def give_back(self, given: Given) -> None:
+    def copy_back(self, flat: FlatInputs) -> None:
         """Pass on what the step wrote into its batch."""
         for index in self._written:
-            given.tensors[index].copy_(self._tensors[index])
+            flat.tensors[index].copy_(self._tensors[index])
 
     def call(self, work: Any) -> Any:
         """`work` on the inputs as a recording sees them."""
-        versions = [version(each) for each in self._tensors]
+        versions = [version(tensor) for tensor in self._tensors]
         numbers = (varying(partial(self._number, index)) for index in range(len(self._numbers)))
         result = work(_filled(self._shape, map(Tensor.detach, self._tensors), numbers))
-        self._written = [index for index, each in enumerate(self._tensors) if version(each) != versions[index]]
+        self._written = [index for index, tensor in enumerate(self._tensors) if version(tensor) != versions[index]]
         return result
 
     def _number(self, index: int) -> float:
@@ -87,7 +90,7 @@ class Places:
 
 
 def _filled(tree: Any, tensors: Iterator[Tensor], numbers: Iterator[float] | None) -> Any:
-    """`tree` with these tensors in place of its own and, if they are given, these numbers for its varying ones."""
+    """`tree` with these tensors in static of its own and, if they are given, these numbers for its varying ones."""
     leaves, layout = flatten(tree)
     for position, varies in enumerate(_varying_leaves(layout.structure)):
         if isinstance(leaves[position], Tensor):
@@ -97,7 +100,7 @@ def _filled(tree: Any, tensors: Iterator[Tensor], numbers: Iterator[float] | Non
     return layout.unflatten(leaves)
 
 
-def _place_like(tensor: Tensor) -> Tensor:
+def _static_like(tensor: Tensor) -> Tensor:
     """With its strides and its alignment, by which kernels are chosen."""
     if not tensor.numel() or not is_writable(tensor):
         return torch.empty_like(tensor)
