@@ -279,7 +279,7 @@ class State:
         self._current.loss = loss
 
     def compute_loss(self, batch: Any) -> Tensor:
-        """The summed loss of `batch`, from a forward pass that fires no events and changes no buffers."""
+        """The summed loss of `batch`, from a forward pass that fires no events and leaves the model as it was."""
         return self._context.passes.loss(batch)
 
     def compute_sample_losses(self, batch: Any) -> Tensor:
