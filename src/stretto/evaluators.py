@@ -70,34 +70,36 @@ class Generate:
             raise ConfigError("Generate reads its prompts in each evaluation, but got an iterator. Pass a Loader.")
 
     def __call__(self, model: nn.Module, state: State, logger: Logger) -> float | dict[str, float] | None:
-        answers = self._everyones_answers(submodule(model, self.module), state)
+        answers = self._gather_answers(submodule(model, self.module), state)
         if state.rank != 0:
             return None
-        scored = self.score([each.text for each in answers], [each.sample for each in answers])
+        scored = self.score([answer.text for answer in answers], [answer.sample for answer in answers])
         named = scored if isinstance(scored, Mapping) else {"score": scored}
         scores = {name: _numbers(value, len(answers)) for name, value in named.items()}
         rows = [
             {key: cell for key, cell in sample.items() if _is_plain(cell)}
             | {"generated": text}
-            | {name: each[index] for name, each in scores.items() if isinstance(each, list)}
+            | {name: value[index] for name, value in scores.items() if isinstance(value, list)}
             for index, (text, sample) in enumerate(answers[: self.rows])
         ]
         logger.log_table(self.table, rows)
-        means = {name: math.fsum(each) / len(each) if isinstance(each, list) else each for name, each in scores.items()}
+        means = {
+            name: math.fsum(value) / len(value) if isinstance(value, list) else value for name, value in scores.items()
+        }
         return means if isinstance(scored, Mapping) else means["score"]
 
     def _open(self, rank: int, size: int) -> Feed:
         return open_feed(keeping_samples(self.prompts), seed=0, name="Generate's prompts", rank=rank, world_size=size)
 
-    def _everyones_answers(self, model: nn.Module, state: State) -> list[_Answer]:
-        """In the loader's order."""
+    def _gather_answers(self, model: nn.Module, state: State) -> list[_Answer]:
+        """Generate on every process, and return all the answers in the loader's order."""
         topology = state._context.topology
         with closing(self._open(topology.data_rank, topology.data_size)) as feed:
             own = [[] if batch is None else self._answers(model, batch, state) for batch in _batches(feed)]
         shares = list(dict(state._context.channel.gather((topology.data_rank, own))).values())
         if not feed.shared and all(_prompts(share) == _prompts(own) for share in shares):
             shares = shares[:1]  # Nothing shares out a list, so each process had all of it.
-        answers = [each for batches in zip_longest(*shares) for batch in batches for each in batch or ()]
+        answers = [answer for batches in zip_longest(*shares) for batch in batches for answer in batch or ()]
         if not answers:
             raise DataError(feed.why_empty())
         return answers
@@ -115,22 +117,22 @@ class Generate:
         return [_Answer(text, samples[index * len(samples) // len(texts)]) for index, text in enumerate(texts)]
 
     def _encoded(self, drawn: Any, side: str) -> tuple[dict[str, Any], list[_Sample]]:
-        """The model's inputs, and for each row its other fields and its prompt."""
+        """The model's inputs, and a dict for each row that holds its prompt and its other fields."""
         batch, tokenizer = drawn.batch if type(drawn) is Collated else drawn, self.tokenizer
         names = {*tokenizer.model_input_names, "attention_mask"}
         samples = [
-            host_copy({key: each for key, each in sample.items() if key not in names}) for sample in _samples(drawn)
+            host_copy({key: value for key, value in sample.items() if key not in names}) for sample in _samples(drawn)
         ]
         if not (isinstance(batch, Mapping) and "input_ids" in batch):
             if not all(isinstance(sample.get("prompt"), str) for sample in samples):
                 raise _no_prompts(batch)
             batch = tokenizer(
-                [each["prompt"] for each in samples], padding=True, padding_side=side, return_tensors="pt"
+                [sample["prompt"] for sample in samples], padding=True, padding_side=side, return_tensors="pt"
             )
         if not isinstance(batch["input_ids"], Tensor) or batch["input_ids"].shape[:-1] != (len(samples),):
             raise _no_prompts(batch)
         prompts = tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True)
-        inputs = {key: each for key, each in batch.items() if key in names}
+        inputs = {key: value for key, value in batch.items() if key in names}
         return inputs, [{"prompt": prompt} | sample for prompt, sample in zip(prompts, samples, strict=True)]
 
 
@@ -141,13 +143,13 @@ def _batches(feed: Feed) -> Iterator[Any]:
 
 
 def _samples(drawn: Any) -> list[Mapping[str, Any]]:
-    """As the dataset gave them, where that is known: collation turns a list of right answers on its side."""
+    """A batch's samples, as the dataset gave them if possible, because collation transposes a list of answers."""
     batch = drawn.batch if type(drawn) is Collated else drawn
     samples = drawn.samples if type(drawn) is Collated else batch
-    if isinstance(samples, list | tuple) and all(isinstance(each, Mapping | str) for each in samples):
-        return [{"prompt": each} if isinstance(each, str) else each for each in samples]
+    if isinstance(samples, list | tuple) and all(isinstance(sample, Mapping | str) for sample in samples):
+        return [{"prompt": sample} if isinstance(sample, str) else sample for sample in samples]
     columns = batch.values() if isinstance(batch, Mapping) else ()
-    if not all(isinstance(each, list | tuple | Tensor) for each in columns) or len(set(map(len, columns))) != 1:
+    if not all(isinstance(column, list | tuple | Tensor) for column in columns) or len(set(map(len, columns))) != 1:
         raise _no_prompts(batch)
     return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
 
@@ -160,7 +162,7 @@ def _no_prompts(batch: Any) -> DataError:
 
 
 def _prompts(share: Sequence[Sequence[_Answer]]) -> list[Any]:
-    return [each.sample["prompt"] for batch in share for each in batch]
+    return [answer.sample["prompt"] for batch in share for answer in batch]
 
 
 def _check_padding(inputs: Mapping[str, Tensor], pad: int) -> None:
@@ -175,7 +177,7 @@ def _check_padding(inputs: Mapping[str, Tensor], pad: int) -> None:
 
 
 def _numbers(value: Any, count: int) -> float | list[float]:
-    """One for all the texts, or one for each."""
+    """Check that a score is one number for all the texts or a number for each, and convert it to floats."""
     value = _listed(value)
     if isinstance(value, Real):
         return float(value)

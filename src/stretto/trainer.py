@@ -13,7 +13,7 @@ from stretto.checkpoint import Checkpoints
 from stretto.data import BatchSpec
 from stretto.diagnosis import Diagnosis
 from stretto.diagnosis.rerun import diagnose
-from stretto.integrations.tokenizers import Tokenizer
+from stretto.integrations.transformers import Tokenizer
 from stretto.loop.evaluate import evaluate_loaders
 from stretto.loop.fit import fit
 from stretto.loop.metrics import checked_metrics

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 from stretto import Event, Loader
 from stretto import algorithms as a
-from stretto.functional import onednn_linear
+from stretto.functional import layers
 from stretto.schedules import Linear
 from tests.networks import Residual, seeded
 from tests.support import Watch, make_trainer
@@ -110,7 +110,7 @@ def stop_after(*steps):
 
 def outcome(trainer):
     """Fit, and give the training weights and the evaluation's results, which show the evaluation weights."""
-    with mock.patch.object(onednn_linear, "_SMALLEST", 0):  # Otherwise it leaves layers this small alone.
+    with mock.patch.object(layers, "_SMALLEST", 0):  # Otherwise it leaves layers this small alone.
         trainer.fit()
     results = {name: torch.tensor(value) for name, value in trainer.state.eval_metrics.items()}
     return dict(trainer.snapshot().weights) | results

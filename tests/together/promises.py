@@ -15,7 +15,7 @@ import torch
 
 from stretto import Callback, Event, StrettoError
 from stretto.callbacks import GradientMonitor
-from stretto.functional import onednn_linear
+from stretto.functional import layers
 from stretto.torch_private import compiler as dynamo
 from tests.processes import run_on
 from tests.replay import stand_in
@@ -77,7 +77,7 @@ def _check_here(c, folder):
 def _surroundings(c):
     with ExitStack() as held:
         held.enter_context(warnings.catch_warnings(action="ignore"))
-        held.enter_context(mock.patch.object(onednn_linear, "_SMALLEST", 0))  # Or it leaves such small layers alone.
+        held.enter_context(mock.patch.object(layers, "_SMALLEST", 0))  # Or it leaves such small layers alone.
         if c.compile:
             held.callback(torch.compiler.reset)
         if c.compile == "aot_eager":

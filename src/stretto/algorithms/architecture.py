@@ -11,8 +11,8 @@ from stretto.functional import (
     apply_stochastic_depth,
 )
 from stretto.functional.chunked_loss import apply_chunked_loss
-from stretto.functional.ghost_batch_norm import checked_size
-from stretto.functional.submodules import Selection, checked
+from stretto.functional.layers import checked_size
+from stretto.functional.wrapping import Selection, checked
 from stretto.state import Logger
 
 

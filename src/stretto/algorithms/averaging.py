@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from stretto import Access, Event, State, arguments
-from stretto.algorithms.clipping import PARTLY_BOUNDED
 from stretto.algorithms.parts import check_part, restrict
+from stretto.algorithms.stability import PARTLY_BOUNDED
 from stretto.functional.averaging import averaged_weights, update_average
 from stretto.modules import submodule
 from stretto.plugins.eval_weights import _Average
@@ -31,7 +31,9 @@ class _Updates:
         self.made: Tensor | None = None
 
     def before_step(self, state: State) -> None:
-        self._under_way = any(each.grad is not None for each in submodule(state.model, self._module).parameters())
+        self._under_way = any(
+            parameter.grad is not None for parameter in submodule(state.model, self._module).parameters()
+        )
 
     def after_step(self, state: State) -> None:
         if self._under_way:
@@ -39,7 +41,7 @@ class _Updates:
             self.made = applied.clone() if self.made is None else self.made.to(applied.device) | applied
 
     def take(self, state: State) -> Tensor | None:
-        """Since the last call: None if no update was tried, and else a device boolean."""
+        """Whether an update was applied since the last call, as a boolean tensor. It is None if none was tried."""
         self.after_step(state)  # In case a failure at AFTER_STEP came first.
         made, self.made = self.made, None
         return None if made is None else made.to(state.device)

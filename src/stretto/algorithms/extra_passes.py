@@ -5,8 +5,7 @@ from torch import Tensor
 
 from stretto import Access, Algorithm, ConflictError, Event, State, arguments
 from stretto.functional import select_by_loss
-from stretto.functional.adversarial import adversarial_inputs, checked_attack
-from stretto.functional.sharpness import ascended_weights
+from stretto.functional.extra_passes import adversarial_inputs, ascended_weights, checked_attack
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_span
 
@@ -119,7 +118,9 @@ class SAM(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         # An optimizer may hold more than the model's, such as a loss module's, and the norm counts those too.
-        held = [each for optimizer in state.optimizers for group in optimizer.param_groups for each in group["params"]]
+        held = [
+            weight for optimizer in state.optimizers for group in optimizer.param_groups for weight in group["params"]
+        ]
         parameters = dict.fromkeys([*state.model.parameters(), *held])
         with ascended_weights(parameters, self.rho, norm=state.gradient_norm):
             state.recompute_gradients()

@@ -31,8 +31,8 @@ class HyperparameterSchedule(Algorithm):
             )
         schedule = Cosine() if schedule is None else schedule
         items = tuple(schedule) if isinstance(schedule, Sequence) else (schedule,)
-        self._schedules = {index: each for index, each in enumerate(items) if each is not None}
-        if not self._schedules or not all(isinstance(each, Schedule) for each in self._schedules.values()):
+        self._schedules = {index: item for index, item in enumerate(items) if item is not None}
+        if not self._schedules or not all(isinstance(item, Schedule) for item in self._schedules.values()):
             raise ConfigError(
                 f"HyperparameterSchedule needs a schedule from stretto.schedules, such as Linear(1, 0.5), "
                 f"not {schedule!r}."
@@ -85,7 +85,9 @@ class HyperparameterSchedule(Algorithm):
 
     def _groups(self, state: State) -> list[tuple[dict[str, Any], list[float]]]:
         """Each group that has the hyperparameter, with the value that it had when it was first seen."""
-        groups = [group for each in state.optimizers for group in each.param_groups if self.hyperparameter in group]
+        groups = [
+            group for optimizer in state.optimizers for group in optimizer.param_groups if self.hyperparameter in group
+        ]
         self._initial += [self._numbers(group[self.hyperparameter]) for group in groups[len(self._initial) :]]
         return list(zip(groups, self._initial, strict=True))
 

@@ -28,7 +28,7 @@ def check_part(algorithm: Algorithm, kind: type, state: State) -> None:
     for other in state.algorithms:
         if other is not algorithm and isinstance(other, kind):
             theirs = submodule(state.model, getattr(other, "module", None))
-            if shared := next((name for name, each in theirs.named_parameters() if each in own), None):
+            if shared := next((name for name, weight in theirs.named_parameters() if weight in own), None):
                 raise ConflictError(
                     f"{algorithm.name} and {other.name} both act on the parameter {shared}.\n"
                     "Give them modules that share none."

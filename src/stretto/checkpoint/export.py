@@ -19,10 +19,8 @@ from stretto.checkpoint.saved_folder import replacing, stored_files
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
 from stretto.integrations import ADAPTERS, adapter_for, exporter_for
-from stretto.integrations.adapter import Description, UnknownModelError, compare
-from stretto.integrations.merging import merged
-from stretto.integrations.peft import ADAPTER_FILE
-from stretto.integrations.tokenizers import write_files
+from stretto.integrations.adapter import Description, UnknownModelError, compare, write_files
+from stretto.integrations.peft import ADAPTER_FILE, merged
 from stretto.modules import plain_weights
 from stretto.parallel import Channel, shards
 from stretto.storage import Place

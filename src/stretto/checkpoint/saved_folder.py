@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from stretto.errors import CheckpointError, warn
+from stretto.integrations.adapter import files_in, write_files
 from stretto.integrations.peft import is_blank_card
-from stretto.integrations.tokenizers import files_in, write_files
 from stretto.storage import SET_ASIDE, Place
 
 RECORD = ".stretto-files.json"

@@ -73,7 +73,7 @@ def _best_name(folder: RunFolder) -> str:
 def _export(source: Place, run_dir: Place, target: Place, module: str, merge: bool) -> None:
     from stretto.checkpoint.export import export_described, exportable_weights
     from stretto.checkpoint.reader import open_checkpoint
-    from stretto.integrations.merging import no_adapter
+    from stretto.integrations.peft import no_adapter
     from stretto.parallel import Channel
 
     with open_checkpoint(source, Channel()) as checkpoint:

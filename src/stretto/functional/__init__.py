@@ -1,21 +1,16 @@
 """The training methods as plain functions, for any loop."""
 
 from stretto.functional.activation_checkpointing import apply_activation_checkpointing
-from stretto.functional.adversarial import adversarial_inputs
 from stretto.functional.averaging import averaged_weights, update_average
-from stretto.functional.blur_pool import apply_blur_pool
+from stretto.functional.branches import apply_squeeze_excite, apply_stochastic_depth
 from stretto.functional.channels_last import apply_channels_last
-from stretto.functional.ghost_batch_norm import apply_ghost_batch_norm
+from stretto.functional.extra_passes import adversarial_inputs, ascended_weights, select_by_loss
 from stretto.functional.gradients import clip_gradient_values, clip_gradients_adaptively
-from stretto.functional.hard_samples import select_by_loss
 from stretto.functional.images import colout, cutout, resize_images
+from stretto.functional.layers import apply_blur_pool, apply_ghost_batch_norm, apply_onednn_linear
 from stretto.functional.mixing import cutmix, mixup, smooth_labels
-from stretto.functional.onednn_linear import apply_onednn_linear
 from stretto.functional.randaugment import rand_augment
 from stretto.functional.sequences import truncate_sequences
-from stretto.functional.sharpness import ascended_weights
-from stretto.functional.squeeze_excite import apply_squeeze_excite
-from stretto.functional.stochastic_depth import apply_stochastic_depth
 from stretto.functional.surgery import replace_modules
 
 __all__ = [

@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stretto.core.rewind import Mark, Rewind
-from stretto.functional.submodules import Selection, inside, report, select
-from stretto.functional.wrapping import Level, Wrapper, runs, wrap
+from stretto.functional.wrapping import Level, Selection, Wrapper, inside, report, runs, select, wrap
 from stretto.integrations.blocks import NEVER_CALLED, find_blocks, holds_layers
 from stretto.integrations.transformers import has_history, is_cache
 from stretto.seeding import CPU
@@ -34,7 +33,7 @@ def apply_activation_checkpointing(model: nn.Module, modules: Selection | None =
     if modules is None:
         chosen = _default_wrappers(model)
     else:
-        chosen = {block: _Checkpointed() for each in select(model, modules) for block in _callable_parts(each)}
+        chosen = {block: _Checkpointed() for named in select(model, modules) for block in _callable_parts(named)}
     for module, wrapper in chosen.items():
         wrap(module, wrapper)
     return report(

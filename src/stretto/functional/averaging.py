@@ -89,11 +89,11 @@ def _move(averages: list[Tensor], weights: list[Tensor], share: float | Tensor) 
     if weights[0].dtype is first.dtype:
         foreach_lerp_(averages, weights, [share] * len(averages) if first.is_cpu else _spread(share, averages))
         return
-    for each, weight in zip(averages, weights, strict=True):  # Widened one at a time, to spare memory.
-        each.lerp_(weight.to(each.dtype), share)
+    for average, weight in zip(averages, weights, strict=True):  # Widened one at a time, to spare memory.
+        average.lerp_(weight.to(average.dtype), share)
 
 
 def _spread(share: Tensor, like: list[Tensor]) -> list[Tensor]:
-    """`share` in the layout of each, as views of one buffer. Only with equal layouts is a foreach call one launch."""
+    """Views of one buffer filled with `share`, laid out as `like` are. A foreach call then needs only one launch."""
     filled = share.expand(max(map(Tensor.numel, like))).contiguous()
-    return [filled.as_strided(each.shape, each.stride()) for each in like]
+    return [filled.as_strided(average.shape, average.stride()) for average in like]

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from stretto.core.trees import map_tensors, tensors_in
-from stretto.functional.submodules import report
-from stretto.functional.wrapping import Level, Wrapper, wrap
+from stretto.functional.wrapping import Level, Wrapper, report, wrap
 from stretto.torch_private.modules import own_parameters
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
@@ -32,7 +31,7 @@ def apply_channels_last(model: nn.Module, optimizers: Optimizer | Iterable[Optim
         The names of the convolutions.
     """
     optimizers = (optimizers,) if isinstance(optimizers, Optimizer) else tuple(optimizers)
-    layers = [each for each in model.modules() if isinstance(each, _CONVOLUTIONS) and _has_plain_weight(each)]
+    layers = [module for module in model.modules() if isinstance(module, _CONVOLUTIONS) and _has_plain_weight(module)]
     for layer in layers:
         _lay_out(layer.weight, optimizers)
     if layers:

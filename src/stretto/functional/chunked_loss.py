@@ -39,7 +39,7 @@ def _find_head(model: nn.Module, name: str | None) -> nn.Module:
     head = adapter_for(model).head(model) if name is None else dict(model.named_modules()).get(name)
     if head is not None and isinstance(base_layer(head), nn.Linear):
         return head
-    last = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)][-1:]
+    last = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)][-1:]
     problem = "can't tell which layer gives the logits" if name is None else f"found no nn.Linear called {name!r}"
     fix = f'Name it, as in ChunkedLoss(head="{last[0]}").' if last else "The model has no nn.Linear, so remove it."
     raise ConfigError(f"ChunkedLoss {problem}. {fix}")
@@ -63,7 +63,7 @@ class _Deferring(Wrapper):
         return DeferredLogits(hidden, _Recipe(self, dtype, (), no_rows, hidden.ndim - 1))
 
     def project(self, rows: Tensor, dtype: torch.dtype | None) -> Tensor:
-        if any(is_sharded(each) for each in self.module.parameters()):
+        if any(is_sharded(parameter) for parameter in self.module.parameters()):
             raise ConfigError(
                 "ChunkedLoss needs the head's weights when the loss is taken, but FSDP has sharded them again by then. "
                 "Pass parallel=FSDP(blocks=...) with blocks that leave the head out, and leave it out of a Mesh's plan."
@@ -78,8 +78,8 @@ class _Recipe:
     """How rows of hidden states become rows of logits.
 
     Attributes:
-        no_rows: The logits of no rows, which tell their width and type.
-        axis: Where the classes are.
+        no_rows: The logits of an empty batch, which give the number of classes and the dtype.
+        axis: The dimension that holds the classes.
     """
 
     def __init__(
@@ -156,7 +156,7 @@ class DeferredLogits:
         return self._of(self.hidden.flatten(start_dim, end_dim))
 
     def permute(self, *dims: Any) -> "DeferredLogits":
-        order = [each % self.hidden.ndim for each in (dims[0] if isinstance(dims[0], (tuple, list)) else dims)]
+        order = [dim % self.hidden.ndim for dim in (dims[0] if isinstance(dims[0], (tuple, list)) else dims)]
         return self._of(self.hidden.permute(order), order.index(self.recipe.axis))
 
     def transpose(self, dim0: int, dim1: int) -> "DeferredLogits":
@@ -168,8 +168,8 @@ class DeferredLogits:
         ndim, parts = self.hidden.ndim, index if isinstance(index, tuple) else (index,)
         if self._classes_last and isinstance(index, Tensor) and (index.ndim if index.dtype == torch.bool else 1) < ndim:
             return self._of(self.hidden[index])
-        if self._classes_last and all(each is ... or isinstance(each, (int, slice)) for each in parts):
-            if parts[-1] is ... or (len(parts) < ndim and not any(each is ... for each in parts)):
+        if self._classes_last and all(part is ... or isinstance(part, (int, slice)) for part in parts):
+            if parts[-1] is ... or (len(parts) < ndim and not any(part is ... for part in parts)):
                 return self._of(self.hidden[parts])
             if isinstance(parts[-1], slice):
                 return self._of(self.hidden[(*parts[:-1], slice(None))])._then(operator.getitem, (..., parts[-1]))
@@ -245,7 +245,7 @@ class DeferredLogits:
             if name.endswith("_") or options.get("inplace"):
                 raise _written_in_place()
         args, options = tree_map_only(
-            cls, partial(cls._whole, use=name), (args, options), is_leaf=lambda each: isinstance(each, cls)
+            cls, partial(cls._whole, use=name), (args, options), is_leaf=lambda value: isinstance(value, cls)
         )
         return func(*args, **options)
 
@@ -288,12 +288,12 @@ class DeferredLogits:
         return self._rows().chunk(self.recipe.head.chunks)
 
     def _of(self, hidden: Tensor, axis: int | None = None) -> "DeferredLogits":
-        """The same of other rows."""
+        """Deferred logits that apply the same operations to other hidden states."""
         old, axis = self.recipe, hidden.ndim - 1 if axis is None else axis
         return DeferredLogits(hidden, _Recipe(old.head, old.dtype, old.steps, old.no_rows, axis))
 
     def _then(self, function: Callable[..., Tensor], *others: Any) -> "DeferredLogits":
-        """With one more operation, which treats every row alike."""
+        """These logits with one more deferred operation, which must treat every row alike."""
         old = self.recipe
         no_rows, steps = function(old.no_rows, *others).detach(), (*old.steps, (function, others))
         return DeferredLogits(self.hidden, _Recipe(old.head, old.dtype, steps, no_rows, old.axis))
@@ -326,7 +326,7 @@ class DeferredLogits:
 
 register_pytree_node(
     DeferredLogits,
-    lambda each: ([each.hidden], each.recipe),
+    lambda logits: ([logits.hidden], logits.recipe),
     lambda values, recipe: DeferredLogits(next(iter(values)), recipe),
 )
 

@@ -69,13 +69,13 @@ def widened(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def tensor_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """The Euclidean norm of each, stacked. If they are sharded, every process must call it."""
-    values = (each.coalesce().values() if each.is_sparse else local(each) for each in tensors)
-    norms = torch.stack([torch.linalg.vector_norm(widened(each)) for each in values])
-    cuts = [groups_cutting(each) for each in tensors]
-    for group in dict.fromkeys(group for each in cuts for group in each):  # One message for each.
+    """The Euclidean norms of the tensors, as one vector. If they are sharded, every process must call it."""
+    values = (tensor.coalesce().values() if tensor.is_sparse else local(tensor) for tensor in tensors)
+    norms = torch.stack([torch.linalg.vector_norm(widened(tensor)) for tensor in values])
+    cuts = [groups_cutting(tensor) for tensor in tensors]
+    for group in dict.fromkeys(group for groups in cuts for group in groups):  # One all-reduce for each group.
         totals = norms.square()
         dist.all_reduce(totals, group=group)
         totals.sqrt_()
-        norms = torch.stack([(totals if group in each else norms)[index] for index, each in enumerate(cuts)])
+        norms = torch.stack([(totals if group in groups else norms)[index] for index, groups in enumerate(cuts)])
     return norms

@@ -71,7 +71,7 @@ def cutmix(
 
 
 def _checked(targets: Any, inputs: Tensor, method: str) -> Tensor:
-    """A tensor with the targets' shape."""
+    """Check that there is a target for each sample, and return a tensor that has the targets' shape."""
     plain = targets.shares[0].indices if isinstance(targets, WeightedTargets) else targets
     if not isinstance(plain, Tensor) or plain.shape[:1] != inputs.shape[:1]:
         raise DataError(

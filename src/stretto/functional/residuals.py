@@ -1,20 +1,25 @@
-"""Finding residual branches: the F of `x + F(x)`, or of `W x + F(x)` where the shortcut is a projection."""
+"""Finds residual branches, by tracing each block's forward pass with no data.
 
+A branch is the F of `x + F(x)`, or of `W x + F(x)` where the shortcut is a projection.
+"""
+
+import copy
+import inspect
 import operator
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.fx import Node
 from torch.nn import functional as F
 
-from stretto.functional.submodules import inside
-from stretto.functional.tracing import trace
-from stretto.functional.wrapping import runs
+from stretto.functional.wrapping import inside, runs
 from stretto.modules import BATCH_NORMS, CONVOLUTIONS
-from stretto.torch_private.modules import own_children, own_parameters
+from stretto.torch_private.modules import BUFFERS, CHILDREN, PARAMETERS, drop_hooks, own_children, own_parameters
 
 _SUMS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _PRODUCTS = (operator.mul, operator.imul, torch.mul, "mul")
@@ -35,7 +40,7 @@ def branch_ends(model: nn.Module, scope: Iterable[nn.Module]) -> dict[nn.Module,
     Scaling such a layer's output scales its branch and nothing else. Where that can't be shown, there is no entry.
     """
     places = Counter(child for parent in model.modules() for child in own_children(parent).values())
-    blocks = [each for each in inside(scope) if own_children(each) and not runs(each, nn.Sequential)]
+    blocks = [module for module in inside(scope) if own_children(module) and not runs(module, nn.Sequential)]
     ends = {end: block for block in blocks for end in _ends_in(block) if places[end] == 1}
     return {module: ends[module] for module in model.modules() if module in ends}
 
@@ -71,14 +76,15 @@ def _end_of(branch: Node, shortcut: Node) -> Node | None:
 def _last_call(node: Node, body: set[Node]) -> Node | None:
     """Go back from the sum to a module's call, through operations that pass a factor on and feed nothing else."""
     while node in body and sum(not _is_shape_only(user) for user in node.users) == 1:
-        sources = [each for each in node.all_input_nodes if each in body]
+        sources = [source for source in node.all_input_nodes if source in body]
         if _module(node) is not None and type(_module(node)) not in _SCALING_MODULES:
             return node
         if len(sources) != 1:
             break
         if _is_first_item(node) and _module(sources[0]) is not None:  # As of attention's (output, weights).
             others = [user for user in sources[0].users if user is not node]
-            return sources[0] if all(e.target is operator.getitem and e.args[1] in (1, 2) for e in others) else None
+            take_other_items = all(user.target is operator.getitem and user.args[1] in (1, 2) for user in others)
+            return sources[0] if take_other_items else None
         if not _passes_factor(node):
             break
         node = sources[0]
@@ -98,17 +104,17 @@ def _passes_factor(node: Node) -> bool:
 
 
 def _upstream(node: Node) -> set[Node]:
-    """`node` and all whose values reach it."""
+    """`node` and every node whose value it depends on."""
     found, waiting = set(), [node]
     while waiting:
-        if (each := waiting.pop()) not in found:
-            found.add(each)
-            waiting += () if _is_shape_only(each) else each.all_input_nodes
+        if (source := waiting.pop()) not in found:
+            found.add(source)
+            waiting += () if _is_shape_only(source) else source.all_input_nodes
     return found
 
 
 def _depth(node: Node) -> int:
-    """The layers of weights in a call. A table, such as of positions, is none: it isn't a function of the stream."""
+    """How many weight matrices a call applies. An embedding table doesn't count, since it transforms no input."""
     return 0 if _module(node) is None else sum(map(_has_matrix, _module(node).modules()))
 
 
@@ -137,3 +143,64 @@ def _is_first_item(node: Node) -> bool:
 
 def _module(node: Node) -> Any:
     return node.meta.get("module")
+
+
+def trace(module: nn.Module) -> fx.Graph | None:
+    """The training pass with default arguments, or None if its course depends on the data.
+
+    Each call of a submodule is one node, with the module in `meta["module"]`; only Sequentials are opened.
+    `fx.symbolic_trace` won't do: it runs the module itself, which would keep any attribute that the pass assigns.
+    """
+    if not runs(module, type(module)):
+        return None
+    tracer = _Tracer(fx.Graph())
+    try:
+        parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+        required = [
+            tracer.create_proxy("placeholder", parameter.name, (), {})
+            for index, parameter in enumerate(parameters)
+            if index == 0
+            or (parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
+        ]
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            outputs = type(module).forward(_stand_in(module, tracer), *required)
+        tracer.graph.output(tracer.create_arg(outputs))
+    except Exception:  # The pass is the user's code, and may raise anything when it meets a symbol.
+        return None
+    return tracer.graph
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    def create_arg(self, a: Any) -> Any:
+        try:
+            return super().create_arg(a)
+        except NotImplementedError:  # A tensor or another object that doesn't depend on the inputs.
+            return None
+
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if runs(module, nn.Identity):
+            return args[0]
+        proxy = self.create_proxy("call_function", nn.Module.__call__, args, kwargs, name="module")
+        proxy.node.meta["module"] = module
+        return proxy
+
+
+def _stand_in(module: nn.Module, tracer: _Tracer) -> nn.Module:
+    """A shallow copy with no hooks, whose tensors are symbols and whose calls are only recorded."""
+    stand_in = object.__new__(type(module))
+    fields = vars(stand_in)
+    for name, value in vars(module).items():
+        fields[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    fields["training"] = True
+    drop_hooks(stand_in)
+    for table in (PARAMETERS, BUFFERS):
+        fields[table] = {
+            name: None if tensor is None else tracer.create_proxy("placeholder", "constant", (), {})
+            for name, tensor in fields[table].items()
+        }
+    fields[CHILDREN] = {
+        name: None if child is None else _stand_in(child, tracer) for name, child in own_children(module).items()
+    }
+    opened = runs(module, nn.Sequential)
+    fields["forward"] = partial(type(module).forward, stand_in) if opened else partial(tracer.call, module)
+    return stand_in

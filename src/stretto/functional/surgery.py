@@ -36,8 +36,10 @@ def replace_modules(
     """
     places = _places(model, replacements)
     optimizers = (optimizers,) if isinstance(optimizers, Optimizer) else tuple(optimizers)
-    owners: _Owners = {p: (each, group) for each in optimizers for group in each.param_groups for p in group["params"]}
-    labels = _labels(optimizers)
+    owners: _Owners = {
+        p: (optimizer, group) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
+    }
+    old_names = _parameter_names(optimizers)
     before = dict.fromkeys(model.parameters())
     named = {old: dict(old.named_parameters()) for old in replacements}
     for parent, name, old in places:
@@ -51,21 +53,21 @@ def replace_modules(
                 continue
             same_name = named[old].get(name)
             relatives = [same_name] if same_name is not None else list(named[old].values()) or list(before)
-            held = [each for each in relatives if each in owners]
+            held = [candidate for candidate in relatives if candidate in owners]
             if not held:  # The user keeps this part of the model out of training.
                 continue
-            relative = next((each for each in held if (each.ndim > 1) == (parameter.ndim > 1)), held[0])
+            relative = next((candidate for candidate in held if (candidate.ndim > 1) == (parameter.ndim > 1)), held[0])
             optimizer, group = owners[parameter] = owners[relative]
             state = None
             if relative is same_name and relative in gone:
                 state = _inherited(optimizer.state.get(relative), relative, parameter, resize_state)
-                group["params"].insert([id(each) for each in group["params"]].index(id(relative)), parameter)
+                group["params"].insert([id(candidate) for candidate in group["params"]].index(id(relative)), parameter)
             else:
                 group["params"].append(parameter)
             if state := state or _first_state(optimizer, parameter):
                 optimizer.state[parameter] = state
     for optimizer in optimizers:
-        _tidy(optimizer, gone, labels | names)
+        _forget_removed(optimizer, gone, old_names | names)
 
 
 def _places(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> list[tuple[nn.Module, str, nn.Module]]:
@@ -84,7 +86,7 @@ def _places(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> li
 
 
 def _inherited(state: dict[str, Any] | None, old: Tensor, new: Tensor, resize: Resize | None) -> dict[str, Any] | None:
-    """`old`'s optimizer state made fit for `new`, or None if any of it can't be."""
+    """The optimizer state of `old`, resized for `new`. It is None if some of it can't be resized."""
     inherited = dict(state or {})
     for key, value in inherited.items():
         if old.shape != new.shape and isinstance(value, Tensor) and value.ndim:
@@ -103,13 +105,13 @@ def _first_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
     return {"step": step, "sum": torch.full_like(parameter, start)}
 
 
-def _labels(optimizers: Iterable[Optimizer]) -> dict[Tensor, str]:
+def _parameter_names(optimizers: Iterable[Optimizer]) -> dict[Tensor, str]:
     """The names that optimizers built from `named_parameters()` keep beside their parameters."""
-    groups = [group for each in optimizers for group in each.param_groups if "param_names" in group]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups if "param_names" in group]
     return {p: name for group in groups for p, name in zip(group["params"], group["param_names"], strict=True)}
 
 
-def _tidy(optimizer: Optimizer, gone: set[Tensor], names: Mapping[Tensor, str]) -> None:
+def _forget_removed(optimizer: Optimizer, gone: set[Tensor], names: Mapping[Tensor, str]) -> None:
     for parameter in gone:
         optimizer.state.pop(parameter, None)
     for group in optimizer.param_groups:

@@ -3,8 +3,7 @@
 from torch import nn
 
 from stretto.integrations.adapter import ModelAdapter
-from stretto.integrations.libraries import WHOLE_MODELS
-from stretto.integrations.peft import Peft
+from stretto.integrations.peft import WHOLE_MODELS, Peft
 from stretto.integrations.sentence_transformers import SentenceTransformers
 
 ADAPTERS: dict[str, ModelAdapter] = {

@@ -1,5 +1,6 @@
 """`ModelAdapter`: what Stretto needs to know of one library's models."""
 
+import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -110,7 +111,7 @@ class ModelAdapter:
         twin.save_pretrained(str(folder))
 
     def load(self, model: nn.Module, folder: Path) -> nn.Module | None:
-        """What the library's own loader makes of a folder that `model` was saved to. None if it has no loader."""
+        """Load a folder that `model` was saved to, with the library's own loader. Returns None if it has none."""
         loader = getattr(own_class(model), "from_pretrained", None)
         return None if loader is None else loader(str(folder))
 
@@ -123,11 +124,11 @@ class ModelAdapter:
         return None
 
     def describe(self, model: Any) -> Description:
-        """What each checkpoint records of the model."""
+        """The description of the model that each checkpoint stores."""
         return {"library": self.library}
 
     def lasting_files(self, model: nn.Module) -> dict[str, bytes]:
-        """What `export_described` needs that is too large for each checkpoint. The run's folder holds it once."""
+        """Files for `export_described` that are too large for every checkpoint. The run's folder stores them once."""
         return {}
 
     def rebuild(self, description: Description, kind: type | None = None) -> nn.Module:
@@ -187,6 +188,7 @@ def rebuilding() -> Iterator[None]:
 
 
 def compare(written: Weights, read: Weights) -> None:
+    """Raise a `CheckpointError` unless the weights that were read back have the bits of those that were written."""
     for name in sorted(written.keys() | read.keys()):
         if name not in written or name not in read or not _same(written[name], read[name]):
             raise misread(name)
@@ -204,3 +206,20 @@ def misread(name: str) -> CheckpointError:
         f"The export was read back and {name} differs, so it was not kept. Check the disk. Or, if an algorithm changed "
         "the layers of a Hugging Face model, which from_pretrained can't rebuild, export to a .safetensors file."
     )
+
+
+def saved_files(save: Callable[[Path], object]) -> dict[str, bytes]:
+    """What `save` writes into an empty folder, by path within it."""
+    with tempfile.TemporaryDirectory(prefix="stretto-") as folder:
+        save(Path(folder))
+        return {name: Path(folder, name).read_bytes() for name in files_in(Path(folder))}
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)

@@ -59,7 +59,7 @@ def documents_apart(models: Iterable[nn.Module]) -> Iterator[None]:
     with ExitStack() as hooks:
         for module in (module for model in models for module in model.modules()):
             names = forward_arguments(module)
-            if "use_cache" in names and not any(type(each) is _NoCache for each in forward_pre_hooks(module)):
+            if "use_cache" in names and not any(type(hook) is _NoCache for hook in forward_pre_hooks(module)):
                 hooks.enter_context(module.register_forward_pre_hook(_NoCache(names, warned), with_kwargs=True))
         yield
 
@@ -125,7 +125,7 @@ def _why_not_apart(model: Any, positions: Tensor, given: Mapping[str, Any], has_
     if given.get("seq_idx") is None and given.get("cu_seq_lens_q") is None:
         if _CARRYING_LAYERS.intersection(getattr(model.config.get_text_config(), "layer_types", None) or ()):
             return "has recurrent or convolutional layers, which run on across the joins. Pad the documents instead."
-        if not any("position_ids" in forward_arguments(each) for each in model.modules()):
+        if not any("position_ids" in forward_arguments(module) for module in model.modules()):
             return "doesn't read position_ids. Pad the documents instead."
     is_flash = "flash" in str(getattr(model.config, "_attn_implementation", None))
     if is_flash and positions.ndim > 1 and positions.shape[-2] > 1 and given.get("cu_seq_lens_q") is None:
@@ -143,7 +143,7 @@ def _why_not_apart(model: Any, positions: Tensor, given: Mapping[str, Any], has_
 
 def _drops_cache(model: nn.Module) -> bool:
     """With its own activation checkpointing, a model that is training makes no cache whatever it is asked."""
-    return model.training and any(vars(each).get("gradient_checkpointing") for each in model.modules())
+    return model.training and any(vars(module).get("gradient_checkpointing") for module in model.modules())
 
 
 def _may_be_packed(positions: Tensor) -> bool:

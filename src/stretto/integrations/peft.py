@@ -1,6 +1,10 @@
-"""Models with PEFT adapters: a `PeftModel`, or a model of transformers or diffusers that holds adapters itself."""
+"""Exports and merges models with PEFT adapters.
+
+Such a model is a `PeftModel`, or a model of transformers or diffusers that holds adapters itself.
+"""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -10,12 +14,28 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from stretto.errors import CheckpointError, listed
+from stretto.errors import CheckpointError, ConfigError, listed
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, Weights, compare, is_pretrained
 from stretto.integrations.diffusers import Diffusers, save_lora
-from stretto.integrations.libraries import base_adapter, base_adapter_named
-from stretto.integrations.twin import twin_of
-from stretto.torch_private.modules import uncompiled
+from stretto.integrations.quantized import dequantized, quantized_names
+from stretto.integrations.timm import Timm
+from stretto.integrations.transformers import Transformers
+from stretto.integrations.twin import own_class, twin_of
+from stretto.modules import plain_weights
+from stretto.torch_private.modules import plain_name, uncompiled
+
+WHOLE_MODELS = (Transformers(), Diffusers(), Timm(), ModelAdapter())
+"""The adapters of the libraries whose models are saved whole. A PEFT model is built on one of these."""
+
+
+def base_adapter(model: nn.Module) -> ModelAdapter:
+    """The adapter for the model's own class, whether or not the model holds PEFT's layers."""
+    return next((adapter for adapter in WHOLE_MODELS if adapter.accepts(model)), ModelAdapter())
+
+
+def base_adapter_named(library: str) -> ModelAdapter:
+    return {adapter.library: adapter for adapter in WHOLE_MODELS}[library]
+
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -46,7 +66,7 @@ class Peft(ModelAdapter):
         return base_adapter(model).read_weights(model, folder)
 
     def export(self, model: nn.Module, weights: Weights, trained: Collection[str], folder: Path) -> None:
-        """The adapters without their base, but with those of its tensors that training can change."""
+        """Write the adapters, and those tensors of the base model that training can change."""
         from peft import get_peft_model_state_dict
 
         twin = twin_of(model, weights)
@@ -128,7 +148,7 @@ def adapter_children(module: nn.Module) -> Collection[str]:
 
 
 def _save(twin: Any, folder: Path) -> dict[str, Path]:
-    """Returns the file of each adapter that was saved."""
+    """Save the adapters with the library's own method, and return the file of each."""
     for config in twin.peft_config.values():  # A set would be written in an order that differs between processes.
         vars(config).update({key: sorted(value) for key, value in vars(config).items() if isinstance(value, set)})
     if not is_wrapped(twin) and Diffusers().accepts(twin):
@@ -176,3 +196,70 @@ def is_blank_card(text: str) -> bool:
         _, template, rest = text.partition(ModelCard.from_template(ModelCardData()).text.strip())
         return bool(template) and re.fullmatch(r"\s*### Framework versions\s+(- PEFT \S+\s*)+", rest) is not None
     return False
+
+
+def check_mergeable(model: Any) -> None:
+    if not Peft().accepts(model):
+        inside = next((plain_name(name) for name, part in model.named_modules() if Peft().accepts(part)), None)
+        raise no_adapter(inside)
+    if any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise ConfigError("A learnt prompt is no change to the base's weights, so it can't be merged. Export it as is.")
+    if not hasattr(model, "merge_and_unload"):
+        raise ConfigError(
+            "Only a PeftModel can be merged. Wrap the model with get_peft_model, in place of add_adapter."
+        )
+
+
+def no_adapter(inside: str | None) -> ConfigError:
+    fix = "Export it without merging" if inside is None else f"Choose the module {inside!r}, which has one"
+    return ConfigError(f"There is no adapter to merge: this is no PEFT model. {fix}.")
+
+
+def merged(model: nn.Module, weights: Weights) -> tuple[dict[str, Any], nn.Module]:
+    """The weights of the base with the active adapters folded in, and that base. It uses `weights` up.
+
+    A quantized base comes back unquantized, because rounding the sum to 4 or 8 bits would lose much of the training.
+    """
+    check_mergeable(model)
+    if is_quantized := bool(quantized_names(weights)):
+        try:
+            model = Peft().rebuilt_for(Peft().describe(model), weights, own_class(base_of(model)))
+        except UnknownModelError as error:
+            raise ConfigError(
+                "A quantized base is merged by building it again from its config, which doesn't give this model's "
+                "layers. Export the adapter, and merge that into the unquantized base."
+            ) from error
+        weights = dequantized(weights, model)
+    twin = twin_of(model, weights)
+    if is_quantized:
+        _forget_quantization(base_of(twin))
+    _untie_adapted_layers(twin)
+    base = twin.merge_and_unload()
+    return plain_weights(base), base
+
+
+def _forget_quantization(base: Any) -> None:
+    if isinstance(base.config, dict):  # A diffusers model's is a frozen dict.
+        base._internal_dict = type(base.config)({k: v for k, v in base.config.items() if k != "quantization_config"})
+    else:
+        vars(base.config).pop("quantization_config", None)
+
+
+def _untie_adapted_layers(model: Any) -> None:
+    """Merging into an output layer would otherwise change the embeddings that it is tied to as well."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    holders = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    for layer in [module.get_base_layer() for module in model.modules() if isinstance(module, BaseTunerLayer)]:
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            if holders[parameter] > 1:
+                setattr(layer, name, nn.Parameter(parameter.clone(), requires_grad=False))
+                if name == "weight" and _is_embedding(model, layer):
+                    model.config.tie_word_embeddings = False
+
+
+def _is_embedding(model: Any, layer: nn.Module) -> bool:
+    if not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        return False
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return any(end is not None and layer in end.modules() for end in ends)

@@ -18,9 +18,10 @@ from stretto.integrations.adapter import (
     compare,
     derives_from,
     rebuilding,
+    saved_files,
+    write_files,
 )
-from stretto.integrations.tokenizers import saved_files, without_call_state, write_files
-from stretto.integrations.transformers import Transformers
+from stretto.integrations.transformers import Transformers, without_call_state
 from stretto.integrations.twin import own_class, twin_of
 from stretto.modules import plain_weights
 from stretto.torch_private.modules import plain_name, uncompiled

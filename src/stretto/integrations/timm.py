@@ -15,8 +15,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, Weights, compare, rebuilding
-from stretto.integrations.tokenizers import saved_files, write_files
+from stretto.integrations.adapter import (
+    Description,
+    ModelAdapter,
+    UnknownModelError,
+    Weights,
+    compare,
+    rebuilding,
+    saved_files,
+    write_files,
+)
 from stretto.integrations.twin import own_class, twin_of
 from stretto.modules import plain_weights
 from stretto.torch_private.modules import plain_name

@@ -23,14 +23,14 @@ def compute_together(metric: Any, gather: Callable[[Any], list[Any]], has_data: 
 
     `gather` takes a value from this process, and returns the values of all the processes that read different data.
     """
-    members: list[Any] = [each for each in nn.Module.modules(metric) if hasattr(each, "_reductions")]
-    own = [{name: getattr(each, name) for name in (*each._reductions, "_update_count")} for each in members]
+    members: list[Any] = [module for module in nn.Module.modules(metric) if hasattr(module, "_reductions")]
+    own = [{name: getattr(member, name) for name in (*member._reductions, "_update_count")} for member in members]
     sent = _copied_to(torch.device("cpu"), own) if has_data else None
     shares = [share for share in gather(sent) if share is not None]
     with ExitStack() as held:
         for member, states in zip(members, zip(*shares, strict=True), strict=True):
-            merged = {name: _merged([each[name] for each in states], how) for name, how in member._reductions.items()}
-            merged |= {"_update_count": sum(each["_update_count"] for each in states), "_to_sync": False}
+            merged = {name: _merged([state[name] for state in states], how) for name, how in member._reductions.items()}
+            merged |= {"_update_count": sum(state["_update_count"] for state in states), "_to_sync": False}
             for name, value in _copied_to(member.device, merged).items():
                 held.callback(setattr, member, name, getattr(member, name))
                 setattr(member, name, value)

@@ -1,4 +1,4 @@
-"""Models of Hugging Face transformers."""
+"""The models, key-value caches and tokenizers of Hugging Face transformers."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -20,6 +20,7 @@ from stretto.integrations.adapter import (
     compare,
     derives_from,
     rebuilding,
+    saved_files,
 )
 from stretto.integrations.packing import forward_arguments
 from stretto.integrations.twin import own_class
@@ -147,3 +148,28 @@ def _library_class(description: Description) -> Any:
 
 def _without_implementations(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: settings[key] for key in settings if "attn_impl" not in key and "experts_impl" not in key}
+
+
+class Tokenizer(Protocol):
+    """A Hugging Face tokenizer or processor."""
+
+    def save_pretrained(self, save_directory: str, /) -> object: ...
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    return saved_files(lambda folder: without_call_state(tokenizer).save_pretrained(str(folder)))
+
+
+def without_call_state(tokenizer: Any) -> Any:
+    """A fast tokenizer keeps the padding and truncation of its last call, and would save them. This copy has none."""
+    backend = _backend(tokenizer)
+    if backend is None or (backend.padding is None and backend.truncation is None):
+        return tokenizer
+    backend = _backend(tokenizer := deepcopy(tokenizer))
+    backend.no_padding()
+    backend.no_truncation()
+    return tokenizer
+
+
+def _backend(tokenizer: Any) -> Any:
+    return getattr(getattr(tokenizer, "tokenizer", tokenizer), "backend_tokenizer", None)

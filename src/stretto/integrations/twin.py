@@ -19,7 +19,7 @@ from stretto.torch_private.modules import (
 )
 
 _CONFIGURATIONS = ("config", "generation_config", "peft_config", "_internal_dict")
-"""Attributes that saving writes to."""
+"""Saving writes to these attributes, so the twin gets copies of them."""
 _NOT_COPIED = ("forward", "hf_device_map", "_hf_hook", "_weight_conversions")
 """A wrapped `forward` is bound to the original. The others say how the original was loaded, and from what names."""
 

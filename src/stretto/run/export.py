@@ -8,8 +8,8 @@ from stretto.checkpoint.export import export_model, exportable_weights, model_fi
 from stretto.checkpoint.policy import no_best
 from stretto.checkpoint.saved_folder import store_files, stored_files
 from stretto.errors import ConfigError, warn
-from stretto.integrations.merging import check_mergeable
-from stretto.integrations.tokenizers import tokenizer_files
+from stretto.integrations.peft import check_mergeable
+from stretto.integrations.transformers import tokenizer_files
 from stretto.models import whole_weights
 from stretto.modules import submodule
 from stretto.parallel import Channel

@@ -16,7 +16,7 @@ from stretto.checkpoint import Checkpoints
 from stretto.core.json_values import as_json
 from stretto.data import BatchSpec
 from stretto.errors import ConfigError
-from stretto.integrations.tokenizers import Tokenizer
+from stretto.integrations.transformers import Tokenizer
 from stretto.modules import entry_points
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Mesh, Precision

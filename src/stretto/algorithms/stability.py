@@ -1,8 +1,8 @@
-"""Clipping the gradients before a step, or the weights after it."""
+"""Keeps training stable, by clipping gradients or weights, and by discarding steps whose loss or gradient spikes."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -59,28 +59,29 @@ class GradientClipping(Algorithm):
                 state.scale_gradients(self._factor(state.gradient_norm))
             else:
                 groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
-                self._clip_each([parameter for group in groups for parameter in group["params"]])
+                self._clip_separately([parameter for group in groups for parameter in group["params"]])
 
     def _clip_part(self, module: str, state: State, logger: Logger) -> None:
         parameters = list(submodule(state.model, module).parameters())
-        if not (gradients := [each.grad for each in parameters if each.grad is not None]):  # Another phase's turn.
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not gradients:  # Another phase trains this module.
             return
         norm = torch.linalg.vector_norm(tensor_norms(gradients))
         logger.log_metrics({f"gradient_norm/{module}": norm})
         if self.mode != "norm":
-            self._clip_each(parameters)
+            self._clip_separately(parameters)
             return
         factor = self._factor(norm)
-        for gradient in (each for each in gradients if each.is_sparse):
-            gradient.mul_(factor)
-        if dense := [local(each) for each in gradients if not each.is_sparse]:
+        for sparse in (gradient for gradient in gradients if gradient.is_sparse):
+            sparse.mul_(factor)
+        if dense := [local(gradient) for gradient in gradients if not gradient.is_sparse]:
             foreach_mul_(dense, factor)
 
     def _factor(self, norm: Tensor) -> Tensor:
         # The 1e-6 is clip_grad_norm_'s, so that the two agree to the bit.
         return torch.clamp(self.max_norm / (norm + 1e-6), max=1.0)
 
-    def _clip_each(self, parameters: Sequence[Tensor]) -> None:
+    def _clip_separately(self, parameters: Sequence[Tensor]) -> None:
         if self.max_norm < math.inf:
             (clip_gradient_values if self.mode == "value" else clip_gradients_adaptively)(parameters, self.max_norm)
 
@@ -121,3 +122,59 @@ class WeightClipping(Algorithm):
                 for parameter in submodule(state.model, self.module).parameters():
                     if parameter.is_floating_point():
                         parameter.clamp_(self._low, self._high)
+
+
+_ROUNDING = 1e-4
+"""The smallest standard deviation, as a share of the mean. Without it, rounding in a constant would be a spike."""
+
+
+class SkipSpikes(Algorithm):
+    """Discards a step whose loss, or gradient norm before clipping, is `sigmas` deviations above the window's mean.
+
+    Each phase has its own window, of steps that were kept, and judges once that is half full. When half of the last
+    `window` steps have been spikes, the new level is taken to last, and the window starts afresh.
+    """
+
+    access = {Event.INIT: Access(), Event.BEFORE_STEP: Access(reads={"loss", "gradients"}, writes={"step"})}
+    traceable = True
+
+    def __init__(self, window: int = 128, sigmas: float = 6) -> None:
+        self.window = arguments.count(window, "SkipSpikes' window")
+        self.sigmas = arguments.positive(sigmas, "SkipSpikes' sigmas")
+        if self.window < 4:
+            raise ConfigError(f"SkipSpikes' window={window} is too short to have a spread. Use at least 4.")
+        self._rows: dict[str, Tensor] = {}  # By phase: losses, norms, and which steps were spikes. NaN is no entry.
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event is Event.INIT:
+            self._rows = {}
+            return
+        rows = self._rows_of(state.phase or "", state.device)
+        kept, flags = rows[:2], rows[2]
+        now = torch.stack([state.loss.to(rows), state.raw_gradient_norm.to(rows)])
+        mean = kept.nanmean(1)
+        spread = (kept - mean[:, None]).square().nanmean(1).sqrt().maximum(mean.abs() * _ROUNDING)
+        spikes = (now > mean + self.sigmas * spread) & (kept[0].isfinite().sum() >= self.window // 2)
+        state.discard_step(spikes[0], "loss spike")
+        state.discard_step(spikes[1], "gradient spike")
+
+        is_sound = now.isfinite().all() & state.step_applied
+        is_spike = spikes.any() & is_sound
+        kept.copy_(torch.cat([kept[:, 1:], now[:, None]], dim=1).where(is_sound & ~is_spike, kept))
+        flags.copy_(torch.cat([flags[1:], is_spike[None]]))
+        rows.masked_fill_(flags.nansum() >= self.window // 2, torch.nan)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"windows": dict(self._rows)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._rows = {phase: rows.clone() for phase, rows in state["windows"].items()}
+
+    def _rows_of(self, phase: str, device: torch.device) -> Tensor:
+        rows = self._rows.get(phase)
+        if rows is None or rows.device != device or rows.shape[1] != self.window:
+            earlier, rows = rows, torch.full((3, self.window), torch.nan, dtype=torch.float32, device=device)
+            if earlier is not None:  # From a checkpoint, perhaps with another window.
+                rows[:, -earlier.shape[1] :] = earlier[:, -self.window :]
+            self._rows[phase] = rows
+        return rows

@@ -1,4 +1,8 @@
-"""Channel gates (Hu et al., "Squeeze-and-Excitation Networks", 2018)."""
+"""Methods that scale the output of each residual branch: stochastic depth, and squeeze-and-excitation gates.
+
+They are from Huang et al., "Deep Networks with Stochastic Depth", 2016, and Hu et al., "Squeeze-and-Excitation
+Networks", 2018.
+"""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -8,11 +12,80 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stretto import arguments
+from stretto import ConfigError, arguments
 from stretto.functional.residuals import branch_ends
-from stretto.functional.submodules import Selection, report, select
 from stretto.functional.surgery import replace_modules
-from stretto.functional.wrapping import Level, Wrapper, wrap
+from stretto.functional.wrapping import Level, Selection, Wrapper, report, select, wrap
+
+
+def apply_stochastic_depth(
+    model: nn.Module,
+    drop_rate: float = 0.2,
+    per_sample: bool = True,
+    modules: Selection | None = None,
+    branches: Selection | None = None,
+) -> list[str]:
+    """In training mode, zero branch l of L with probability p = drop_rate * l / L, and else divide it by 1 - p.
+
+    So evaluation is the plain model's. The masks come from torch's global generator, as dropout's do, which is the one
+    that activation checkpointing and `torch.compile` know how to replay.
+
+    Args:
+        model: It is changed in place.
+        drop_rate: The probability for the last branch.
+        per_sample: Whether to draw for each index of the first dimension, or once for the batch, as the paper does.
+            It is once for the batch anyway in a block that holds a layer with `batch_first=False`.
+        modules: The classes or name patterns of the modules to look for residual blocks in. By default, the model.
+        branches: In place of that search, the modules whose outputs you know to be added to a shortcut.
+
+    Returns:
+        The names of the modules whose outputs are dropped.
+    """
+    arguments.share(drop_rate, "StochasticDepth's drop_rate")
+    if branches is not None and modules is not None:
+        raise ConfigError("StochasticDepth takes modules (where to search) or branches (what to drop). Pass only one.")
+    if branches is None:
+        ends = branch_ends(model, select(model, modules))
+    else:
+        ends = dict.fromkeys(select(model, branches), model)
+    for index, (end, block) in enumerate(ends.items(), start=1):
+        batch_first = all(getattr(module, "batch_first", True) for module in block.modules())
+        wrap(end, _Dropped(drop_rate * index / len(ends), per_sample and batch_first))
+    return report(
+        model,
+        ends,
+        "StochasticDepth found nothing to drop: no forward pass could be shown to compute x + F(x). If the model has "
+        'residual blocks, name the last module of each F, as in StochasticDepth(branches="blocks.*.mlp").',
+    )
+
+
+class _Dropped(Wrapper):
+    """The branch still runs, so every process takes the same course and nothing is read from the device."""
+
+    level = Level.DROP
+
+    def __init__(self, rate: float, per_sample: bool) -> None:
+        self.rate, self.per_sample = rate, per_sample
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.inner(*args, **kwargs)
+        if not self.module.training or not self.rate:
+            return outputs
+        if isinstance(outputs, Tensor):
+            return self._drop(outputs)
+        if type(outputs) not in (tuple, list):
+            raise ConfigError(
+                f"StochasticDepth can't drop the {type(outputs).__name__} that {type(self.module).__name__} returns. "
+                "Pass branches=... with modules that return a tensor, or a tuple that starts with one."
+            )
+        return type(outputs)([self._drop(outputs[0]), *outputs[1:]])
+
+    def _drop(self, branch: Tensor) -> Tensor:
+        shape = (branch.shape[0], *[1] * (branch.ndim - 1)) if self.per_sample else ()
+        kept = torch.rand(shape, device=branch.device) >= self.rate
+        # The factor stays a number: rounded to bf16 it would bias the branch by up to 0.4%.
+        return (branch * kept).div_(1 - self.rate)
+
 
 _MIN_HIDDEN = 8
 
@@ -43,7 +116,9 @@ def apply_squeeze_excite(
     """
     arguments.count(reduction, "SqueezeExcite's reduction")
     arguments.count(min_channels, "SqueezeExcite's min_channels")
-    layers = [e for scope in select(model, modules) for e in _sites(model, scope) if _channels(e) >= min_channels]
+    layers = [
+        site for scope in select(model, modules) for site in _sites(model, scope) if _channels(site) >= min_channels
+    ]
     gates: dict[nn.Module, nn.Module] = {}
     for layer in layers:
         if not hasattr(layer, "squeeze_excite"):
@@ -65,7 +140,7 @@ def _sites(model: nn.Module, scope: nn.Module) -> list[nn.Module]:
     if _channels(scope):
         return [scope]
     ends = [end for end in branch_ends(model, [scope]) if _channels(end)]
-    return ends or [each for each in scope.modules() if isinstance(each, nn.Conv2d)]
+    return ends or [module for module in scope.modules() if isinstance(module, nn.Conv2d)]
 
 
 def _channels(layer: nn.Module) -> int:
@@ -77,7 +152,7 @@ def _channels(layer: nn.Module) -> int:
 
 def _nearest_parameters(model: nn.Module, layer: nn.Module) -> list[nn.Parameter]:
     """A trainable matrix and vector from the layer or else from around it. In a frozen model, any parameter."""
-    around = [module for module in model.modules() if any(each is layer for each in module.modules())]
+    around = [module for module in model.modules() if any(member is layer for member in module.modules())]
     nearest: dict[bool, nn.Parameter] = {}
     for parameter in chain.from_iterable(module.parameters() for module in reversed(around)):
         if parameter.requires_grad:
