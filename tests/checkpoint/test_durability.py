@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from stretto import Callback, CheckpointError, Checkpoints, StrettoError, storage
-from stretto.checkpoint import host_memory
+from stretto.checkpoint import staging
 from stretto.reporting import files
 from stretto.storage import Place
 from tests.checkpoint.runs import after_step, assert_resumes, facts, folder, make_run, saved_steps, unbroken
@@ -163,13 +163,13 @@ def test_a_stalled_writer_records_the_values_at_the_time_of_the_save(tmp_path, m
 
 
 def test_all_saves_share_one_copy_of_the_state_which_ends_with_fit(tmp_path, monkeypatch):
-    blocks, allocate = [], host_memory._allocate
+    blocks, allocate = [], staging._allocate
 
     def watched(size):
         blocks.append(weakref.ref(block := allocate(size)))
         return block
 
-    monkeypatch.setattr(host_memory, "_allocate", watched)
+    monkeypatch.setattr(staging, "_allocate", watched)
     (trainer := make_run(tmp_path, every="1ba", keep=None)).fit()
     assert [block() for block in blocks] == [None] * 3  # The weights, the training state and the process's own.
     for step in range(1, trainer.state.step + 1):
@@ -177,7 +177,7 @@ def test_all_saves_share_one_copy_of_the_state_which_ends_with_fit(tmp_path, mon
 
 
 def test_the_copy_grows_with_the_state():
-    memory = host_memory.HostMemory()
+    memory = staging.HostMemory()
     for length in (0, 3, 10**5, 7):
         tensors = {
             "flags": torch.ones(length, dtype=torch.bool),
@@ -189,7 +189,7 @@ def test_the_copy_grows_with_the_state():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can keep memory out of a fork")
 def test_a_forked_worker_does_not_inherit_the_copy():
-    copy = host_memory.HostMemory().copy("part", {"seven": torch.tensor(7)})["seven"]
+    copy = staging.HostMemory().copy("part", {"seven": torch.tensor(7)})["seven"]
     worker = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(copy.item()))
     worker.start()
     worker.join()

@@ -12,9 +12,8 @@ from safetensors.torch import load, save
 from stretto import Callback, CheckpointError, Time, Timestamp
 from stretto.checkpoint import tensor_file
 from stretto.checkpoint.codec import decode, encode
-from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.reader import open_tensors
-from stretto.checkpoint.staging import Staged
+from stretto.checkpoint.staging import HostMemory, Staged
 from stretto.checkpoint.tensor_file import safetensors_chunks
 from tests.checkpoint.runs import make_run
 from tests.support import assert_same_bits

@@ -10,9 +10,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from stretto import CheckpointError
 from stretto.checkpoint import reader
-from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.reader import open_tensors
-from stretto.checkpoint.staging import Staged
+from stretto.checkpoint.staging import HostMemory, Staged
 from tests.processes import rank, run_on
 from tests.support import assert_same_bits
 

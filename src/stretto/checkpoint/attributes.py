@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from stretto.checkpoint.codec import encode
-from stretto.checkpoint.portable import Portable
+from stretto.checkpoint.optimizer_state import Portable
 from stretto.errors import CheckpointError, listed, warn
 from stretto.torch_private.optimizers import is_torchs_attribute
 

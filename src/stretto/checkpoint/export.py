@@ -1,7 +1,7 @@
 """Weights for use outside the run: writing an export, checking it, and reading one."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -12,19 +12,18 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from stretto.checkpoint import codec
-from stretto.checkpoint.downloads import fetched_together
-from stretto.checkpoint.non_finite import count_non_finite, inexact_values
-from stretto.checkpoint.reader import Checkpoint, open_tensors
+from stretto.checkpoint.reader import Checkpoint, fetched_together, open_tensors
 from stretto.checkpoint.saved_folder import replacing, stored_files
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
+from stretto.checkpoint.weights import count_non_finite, inexact_values
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
 from stretto.integrations import ADAPTERS, adapter_for, exporter_for
-from stretto.integrations.adapter import Description, UnknownModelError, compare, write_files
+from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, compare, write_files
 from stretto.integrations.peft import ADAPTER_FILE, merged
 from stretto.modules import plain_weights
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
-from stretto.torch_private.modules import plain_name
+from stretto.torch_private.modules import plain_name, uncompiled
 
 _SUFFIX = ".safetensors"
 _OTHER_VALUES = "stretto.values"
@@ -210,3 +209,31 @@ def _as_tensors(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str
     for name, tensor in tensors.items():
         check_storable(tensor, name)
     return tensors, others
+
+
+def library_models(model: nn.Module) -> Iterator[tuple[str, nn.Module, ModelAdapter]]:
+    """Each module that a library would save, with its name. The whole model's name is empty."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if uncompiled(module) is module and (adapter := exporter_for(module)) is not None:
+            yield plain_name(name), module, adapter
+
+
+def describe_pretrained(model: nn.Module, trained: Collection[str]) -> dict[str, str]:
+    """The part `pretrained` of a checkpoint: by module name, a `Description` as JSON text."""
+    found = {}
+    for name, module, adapter in library_models(model):
+        try:
+            description = dict(adapter.describe(module))
+            if "adapters" in description:  # Any other folder holds all the weights.
+                description["trained"] = within(name, trained)
+            found[name] = json.dumps(description, default=sorted)
+        except (AttributeError, TypeError, ValueError):
+            # A run must not lose its checkpoints over a config that isn't the usual kind, or that JSON can't hold.
+            found[name] = json.dumps(ModelAdapter().describe(module))
+    return found
+
+
+def within(module: str, names: Collection[str]) -> list[str]:
+    """The tensor names that belong to this submodule, without the submodule's prefix."""
+    prefix = f"{module}." if module else ""
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]

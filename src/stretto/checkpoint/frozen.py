@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stretto.checkpoint.portable import is_wrapper
+from stretto.checkpoint.optimizer_state import is_wrapper
 from stretto.checksums import checksums
 from stretto.parallel import Channel, shards
 from stretto.storage import Place

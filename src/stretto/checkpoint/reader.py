@@ -1,26 +1,89 @@
-"""Opens a checkpoint, once it has verified, and puts its tensors together from however many shards."""
+"""Downloads, verifies and opens a checkpoint on every process, and reads its parts."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stretto.checkpoint import codec
-from stretto.checkpoint.downloads import LocalFiles, fetched_together
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.manifest import MANIFEST, DamagedError, Manifest, folder_of, is_frozen
 from stretto.checkpoint.migrate import migrate, migrate_process
-from stretto.checkpoint.pieces import StoredTensors
 from stretto.checkpoint.staging import OWN_PART, json_name
 from stretto.checkpoint.store import CheckpointStore
+from stretto.checkpoint.tensor_file import StoredTensors
 from stretto.errors import CheckpointError
 from stretto.parallel import Channel
 from stretto.storage import Place
+
+T = TypeVar("T")
+
+
+class LocalFiles(NamedTuple):
+    """
+    Attributes:
+        folder: A local folder with all the files, except those that don't exist.
+        share: The names that this process should verify, so that each copy of a file is verified once.
+    """
+
+    folder: Path
+    share: Sequence[str]
+
+
+@contextmanager
+def fetched_together(source: Place, names: Sequence[str], channel: Channel) -> Iterator[LocalFiles]:
+    """`Place.fetched`, called by all processes together. If a download fails on one, all raise a CheckpointError.
+
+    The processes of a host each download a share of the files. Then each links all of them into a temporary folder of
+    its own, so that it can remove its folder without waiting for the others.
+    """
+    if source.remote is None or not names:
+        yield LocalFiles(Path(source.path), names[channel.rank :: channel.size])
+        return
+
+    def on_each(work: Callable[[], T]) -> list[T]:
+        def explained() -> T:
+            fix = "Mend that, and run again. Downloads go to the temporary folder, which TMPDIR sets."
+            with source.explaining(f"'{source}' can't be read", fix):
+                return work()
+
+        return channel.on_each(explained)
+
+    with ExitStack() as held:
+        folders = on_each(lambda: held.enter_context(tempfile.TemporaryDirectory(prefix="stretto-")))
+        own, neighbours = Path(folders[channel.rank]), _neighbours(folders, channel)
+        share = names[neighbours.index(channel.rank) :: len(neighbours)]
+        with ExitStack() as downloading:
+            downloads = on_each(lambda: downloading.enter_context(source.fetched(share)))
+            on_each(lambda: _link([downloads[rank] for rank in neighbours], own))
+        yield LocalFiles(own, share)
+
+
+def _neighbours(folders: Sequence[str], channel: Channel) -> list[int]:
+    """The ranks that can read each other's temporary `folders`. Containers may share a host name and not a disk."""
+    hosts = channel.gather(socket.gethostname())
+    visible = {
+        rank for rank, folder in enumerate(folders) if hosts[rank] == hosts[channel.rank] and os.access(folder, os.R_OK)
+    }
+    return [rank for rank, seen in enumerate(channel.gather(visible)) if seen == visible]
+
+
+def _link(downloads: Sequence[Path], target: Path) -> None:
+    for file in (file for folder in downloads for file in folder.iterdir()):
+        try:
+            os.link(file, target / file.name)
+        except OSError:  # The file system has no hard links, or the processes' temporary folders are on different ones.
+            shutil.copyfile(file, target / file.name)
+
 
 ATTEMPTS = 5
 """How often a reader turns to a newer checkpoint of a live run, because the last was pruned under it."""

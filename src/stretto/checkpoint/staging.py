@@ -1,20 +1,60 @@
-"""A consistent copy of a run's state, taken on the training thread, for another thread to write."""
+"""Copies a run's state into host memory on the training thread, so that another thread can write it."""
 
 import json
+import mmap
+import sys
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stretto.checkpoint.codec import Path, encode
 from stretto.checkpoint.frozen import FrozenFile, worth_sharing
-from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.manifest import MILESTONE, new_frozen_name
-from stretto.checkpoint.pieces import place_of
-from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
+from stretto.checkpoint.tensor_file import check_storable, place_of, safetensors_chunks
 from stretto.parallel import Channel, shards
 from stretto.storage import SizedChunks
+
+_ALIGNMENT = 64
+_MADV_WIPEONFORK = 18  # Linux's, which Python has no name for.
+
+
+class HostMemory:
+    """Blocks that are kept from one save to the next, since touching new pages takes far longer than the copy."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[str, Tensor] = {}
+
+    def copy(self, name: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Contiguous copies of `tensors`. They overwrite those that were last made under this name."""
+        sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors.values()]
+        if name not in self._blocks or len(self._blocks[name]) < sum(sizes):
+            self._blocks.pop(name, None)
+            # Room for state that grows a little at each save. Pages that are never touched take no memory.
+            self._blocks[name] = _allocate(sum(sizes) + sum(sizes) // 16 + mmap.PAGESIZE)
+        places = self._blocks[name][: sum(sizes)].split(sizes)
+        return {
+            key: place[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+            for (key, tensor), place in zip(tensors.items(), places, strict=True)
+        }
+
+    def release(self) -> None:
+        self._blocks.clear()
+
+
+def _allocate(size: int) -> Tensor:
+    if sys.platform != "linux":
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Huge pages fill faster. And a forked loader worker would hold on to each page that the next save overwrites.
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with suppress(OSError):
+            block.madvise(advice)
+    return torch.frombuffer(block, dtype=torch.uint8)
+
 
 OWN_PART = "process"
 """The part that differs between processes. Of the others, the first process writes all that is not sharded."""

@@ -1,5 +1,11 @@
-"""A model's weights under plain names, whatever it was compiled with, and back."""
+"""Checks a model's stored weights and loads them, whatever the model was compiled with.
 
+A `state_dict` may have extra entries that are neither parameters nor buffers, such as a quantized layer's scales. Such
+a tensor is restored in place. If the module makes it anew for each `state_dict`, it can't be restored, and so must not
+change.
+"""
+
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -10,12 +16,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.checkpoint.codec import encode
-from stretto.checkpoint.extra_entries import fixed_entries, load_entries
 from stretto.checksums import checksum
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, listed
 from stretto.modules import plain_weights
 from stretto.parallel import shards
-from stretto.torch_private.modules import own_buffers, plain_name
+from stretto.torch_private.modules import EXTRA_STATE, copy_versions, own_buffers, plain_name
+from stretto.torch_private.tensors import sparse_values
 
 _MOST_LISTED = 12
 
@@ -104,3 +110,124 @@ def _same(first: Tensor, second: Tensor) -> bool:
 def _contents(value: Any) -> Any:
     """What a checkpoint keeps of a value, in a form that can be compared."""
     return encode(value, lambda _, tensor: repr(checksum(tensor.cpu().flatten())), strides=False)
+
+
+def load_entries(model: nn.Module, values: Mapping[str, Any]) -> None:
+    """A strict `load_state_dict`, from plain names, which also restores the tensors that the model doesn't take."""
+    present = model.state_dict(keep_vars=True)
+    state = {name: values[plain_name(name)] for name in present}
+    left_over, missing = _offer(model, present, state)
+    if unknown := [*missing, *(name for name in left_over if name not in present)]:
+        raise CheckpointError(
+            f"The model's state_dict() and load_state_dict() disagree about {listed(unknown)}, so its weights can't "
+            "be restored. Make model.load_state_dict(model.state_dict()) work."
+        )
+    for name in left_over:
+        if isinstance(present[name], Tensor):
+            present[name].detach().copy_(state[name])
+
+
+def fixed_entries(model: nn.Module) -> list[str]:
+    """The names of the entries that nothing can restore. They are found by giving the model its own state."""
+    present = model.state_dict(keep_vars=True)
+    extras = _extras(model, present)
+    if not extras or any(map(is_lazy, present.values())):
+        return []
+    copies = {
+        name: value.detach().clone() if isinstance(value, Tensor) else deepcopy(value) for name, value in extras.items()
+    }
+    state = {name: value for name, value in present.items() if not _is_extra_state(model, name)} | copies
+    left_over, _ = _offer(model, present, state)
+    held = _held(model)
+    return [name for name in left_over if name in extras and name not in held]
+
+
+def check_restorable(model: nn.Module) -> None:
+    """Refuse an entry that can't be restored and that training may change. One that describes frozen weights passes."""
+    for name in fixed_entries(model):
+        if all(parameter.requires_grad for parameter in _owner(model, name).parameters(recurse=False)):
+            raise CheckpointError(
+                f"The model's state_dict() has {plain_name(name)}, which its load_state_dict() doesn't take back, so "
+                "the run could not resume. Keep that value in a buffer, or give its module get_extra_state() and "
+                "set_extra_state(). Without a run_dir nothing is saved, and it can stay."
+            )
+
+
+def _offer(model: nn.Module, present: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Load `state`. Returns the names that the model didn't take, and those that it missed."""
+
+    def load(withheld: set[str]) -> tuple[list[str], list[str]]:
+        offered = OrderedDict((name, value) for name, value in state.items() if name not in withheld)
+        copy_versions(present, offered)
+        missing, unexpected = model.load_state_dict(offered, strict=False) or ((), ())
+        return [*unexpected, *withheld], [name for name in missing if name not in withheld]
+
+    try:
+        return load(set())
+    except RuntimeError:
+        # A module may reject its own entry outright, as an 8-bit layer does once a forward pass has moved its scales.
+        if not (held := _held(model)):
+            raise
+        return load(held)
+
+
+def _extras(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    registered = set(map(id, (*model.parameters(), *model.buffers())))
+    return {
+        name: value for name, value in state.items() if id(value) not in registered and not _is_extra_state(model, name)
+    }
+
+
+def _held(model: nn.Module) -> set[str]:
+    """The extra entries that are the model's own memory, which two calls of `state_dict` both refer to."""
+    first, second = _extras(model, model.state_dict(keep_vars=True)), model.state_dict(keep_vars=True)
+    return {
+        name
+        for name, value in first.items()
+        if isinstance(value, Tensor) and shards.identity(value) == shards.identity(second[name])
+    }
+
+
+def _is_extra_state(model: nn.Module, name: str) -> bool:
+    """Whether torch itself gives this entry back to its module."""
+    if name.rpartition(".")[2] != EXTRA_STATE:
+        return False
+    return type(_owner(model, name)).set_extra_state is not nn.Module.set_extra_state
+
+
+def _owner(module: nn.Module, name: str) -> nn.Module:
+    """The innermost module on the way to an entry."""
+    for step in name.split(".")[:-1]:
+        if not isinstance(child := getattr(module, step, None), nn.Module):
+            break
+        module = child
+    return module
+
+
+_CHUNK = 2**22
+
+
+def inexact_values(weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    """This process's shard of each floating-point tensor. A complex tensor is viewed as real."""
+    found = {}
+    for name, tensor in weights.items():
+        if not isinstance(tensor, Tensor) or is_lazy(tensor) or tensor.is_meta:
+            continue
+        own = shards.local(tensor)
+        if type(own).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # A wrapper, such as a quantized weight.
+            continue
+        own = sparse_values(own.detach()) if own.is_sparse else own.detach()
+        own = torch.view_as_real(own.resolve_conj()) if own.is_complex() else own
+        if own.is_floating_point() and own.layout is torch.strided and not own.is_nested:
+            found[name] = own
+    return found
+
+
+def count_non_finite(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The NaNs and the infinities, counted on the device, in pieces so as to need little memory."""
+    counts = []
+    for chunk in values.reshape(-1).split(_CHUNK):
+        chunk = chunk.bfloat16() if chunk.element_size() == 1 else chunk  # float8 has few operations.
+        counts.append(torch.stack([chunk.isnan().count_nonzero(), chunk.isinf().count_nonzero()]))
+    nans, infinities = torch.stack(counts).sum(0)
+    return nans, infinities

@@ -1,4 +1,4 @@
-"""Writes staged checkpoints in the background, one at a time, and brings errors back to the training thread."""
+"""Writes staged checkpoints in the background, one at a time, and writes damaged frozen files again."""
 
 import hashlib
 import threading
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 from stretto.checkpoint.frozen import FrozenFile, untouched
 from stretto.checkpoint.lock import MovedError
-from stretto.checkpoint.manifest import Manifest, folder_of, is_frozen
+from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of, is_frozen
 from stretto.checkpoint.owner import Owner
 from stretto.checkpoint.policy import Checkpoints
-from stretto.checkpoint.staging import Staged
+from stretto.checkpoint.staging import HostMemory, Staged
 from stretto.checkpoint.store import CheckpointStore
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, warn
 from stretto.parallel import Channel
 from stretto.storage import Place, SizedChunks, is_full
 
@@ -186,3 +186,37 @@ class Writer:
         explained = CheckpointError(f"{what}: {error}. Earlier checkpoints are whole. {fix} and run again to resume.")
         explained.__cause__ = error
         return explained
+
+
+def mend_frozen(store: CheckpointStore, name: str, share: Callable[[Staged], None], channel: Channel) -> bool:
+    """Whether any process could mend a frozen file of the checkpoint `name`. `share` stages one as a save does."""
+
+    def contents() -> Iterable[bytes | memoryview]:
+        return next(chunks for file, chunks in staged.files() if is_frozen(file))
+
+    def mend() -> bool:
+        digest = hashlib.sha256()
+        for chunk in contents() if staged.frozen_keys else ():
+            digest.update(chunk)
+        for file in (file for file in frozen if manifest.files[file]["sha256"] == digest.hexdigest()):
+            try:
+                with store.folder.fetched([file]) as local:
+                    manifest.verify(local, [file])
+            except DamagedError as error:
+                place = store.folder / file
+                kept = f" The damaged file is '{store.set_aside(file)}'." if place.exists() or place.is_link() else ""
+                place.create(contents())
+                warn(
+                    f"{error}. It was written again from the script's base, which matches its checksum.{kept}",
+                    RuntimeWarning,
+                )
+                return True
+        return False
+
+    with store.folder.explaining(f"The frozen parameters in '{store.folder}' can't be mended"):
+        manifest = channel.on_first(lambda: Manifest.read(store.folder / name))
+        if not (frozen := list(filter(is_frozen, manifest.files))):
+            return False
+        staged = Staged(channel.rank, HostMemory())
+        share(staged)
+        return any(channel.on_each(mend))

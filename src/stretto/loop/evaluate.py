@@ -12,8 +12,8 @@ from stretto.loop.evaluators import run_evaluators
 from stretto.loop.inference import Interrupted
 from stretto.loop.metrics import Tally
 from stretto.loop.scoring import LoaderScores
-from stretto.run.eval_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feeds
+from stretto.run.modes import Weights, evaluation_mode
 from stretto.run.run import Run
 from stretto.state.logger import merged
 from stretto.step.trials import plugin_copies

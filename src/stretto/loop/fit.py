@@ -9,9 +9,9 @@ from stretto.events import Event, between
 from stretto.loop.evaluate import evaluate, evaluate_unless_signalled
 from stretto.loop.session import fitting, session, why_stopped
 from stretto.run.checkpointer import Checkpointer
+from stretto.run.modes import warn_of_training_in_eval_mode
 from stretto.run.run import Intervals, PendingWork, Run
 from stretto.run.saving import check_storable
-from stretto.run.train_mode import warn_of_training_in_eval_mode
 from stretto.state import Algorithm, Callback
 from stretto.time import Interval
 

@@ -10,8 +10,8 @@ from stretto.data.batch import host_copy
 from stretto.data.rows import RowsError, join_rows
 from stretto.integrations.transformers import is_cache
 from stretto.loop.inference import own_batches
-from stretto.run.eval_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feed
+from stretto.run.modes import Weights, evaluation_mode
 from stretto.run.run import Run
 
 

@@ -14,8 +14,8 @@ from stretto.optim.gate import held_by
 from stretto.parallel import on_device
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.export import store_export_files
+from stretto.run.modes import wake_loaded
 from stretto.run.run import Run
-from stretto.run.train_mode import wake_loaded
 from stretto.seeding import repeatable_rnn_dropout
 from stretto.state import RunState
 from stretto.state.run_state import Requests

@@ -30,18 +30,17 @@ from stretto.reporting.progress import Display
 from stretto.run import agreement, phases
 from stretto.run.build_step import StepParts, build_step
 from stretto.run.checkpointer import Checkpointer
-from stretto.run.description import describe_arguments, describe_optimizers
-from stretto.run.experiment import describe_experiment
+from stretto.run.description import describe_arguments, describe_experiment, describe_optimizers
 from stretto.run.feeds import check_times, open_eval_feeds, open_train_feed
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.meta_model import MetaModel
-from stretto.run.optimizers import check_coverage, move_state, rebind
 from stretto.run.parts import make_parts
+from stretto.run.phases import check_coverage, move_state, rebind
+from stretto.run.rollback import TroubleWatch
 from stretto.run.run import Run
+from stretto.run.saving import warm_start
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
-from stretto.run.trouble import TroubleWatch
-from stretto.run.warm_start import warm_start
 from stretto.schedules import LearningRates
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.seeding import Streams, TrainingStream

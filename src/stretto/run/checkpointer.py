@@ -10,24 +10,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 from stretto.checkpoint import Checkpoints
-from stretto.checkpoint.foreign import refuse_foreign_checkpoints
 from stretto.checkpoint.frozen import untouched
-from stretto.checkpoint.host_memory import HostMemory
 from stretto.checkpoint.manifest import DamagedError
-from stretto.checkpoint.mending import mend_frozen
 from stretto.checkpoint.owner import Owner
 from stretto.checkpoint.policy import no_best, unknown_best
 from stretto.checkpoint.reader import ATTEMPTS, Checkpoint, open_checkpoint
 from stretto.checkpoint.rollbacks import RollbackRecords
-from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to, step_of
-from stretto.checkpoint.writer import Writer
+from stretto.checkpoint.staging import HostMemory
+from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to, refuse_foreign_checkpoints, step_of
+from stretto.checkpoint.writer import Writer, mend_frozen
 from stretto.errors import CheckpointError, NonFiniteError, StrettoError, warn
 from stretto.reporting.history import FACTS, recorded_facts
 from stretto.run.description import GUARDED, guarded_changes
+from stretto.run.rollback import NON_FINITE
 from stretto.run.run import Run
-from stretto.run.saving import check_storable, mark, restore, share_frozen, stage
-from stretto.run.trouble import NON_FINITE
-from stretto.run.warm_start import warm_start
+from stretto.run.saving import check_storable, mark, restore, share_frozen, stage, warm_start
 from stretto.storage import Place
 from stretto.time import parse_time
 

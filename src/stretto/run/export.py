@@ -3,8 +3,14 @@
 import os
 from typing import Any, Literal
 
-from stretto.checkpoint.descriptions import library_models, within
-from stretto.checkpoint.export import export_model, exportable_weights, model_files_folder, tokenizer_folder
+from stretto.checkpoint.export import (
+    export_model,
+    exportable_weights,
+    library_models,
+    model_files_folder,
+    tokenizer_folder,
+    within,
+)
 from stretto.checkpoint.policy import no_best
 from stretto.checkpoint.saved_folder import store_files, stored_files
 from stretto.errors import ConfigError, warn
@@ -13,9 +19,8 @@ from stretto.integrations.transformers import tokenizer_files
 from stretto.models import whole_weights
 from stretto.modules import submodule
 from stretto.parallel import Channel
-from stretto.run.best_weights import open_best
 from stretto.run.checkpointer import Checkpointer
-from stretto.run.eval_mode import evaluation_mode
+from stretto.run.modes import evaluation_mode, open_best
 from stretto.run.run import Run
 from stretto.run.saving import trained_names
 from stretto.storage import Place, is_read_only

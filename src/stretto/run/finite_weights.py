@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stretto.checkpoint.non_finite import count_non_finite, inexact_values
+from stretto.checkpoint.weights import count_non_finite, inexact_values
 from stretto.device_queue import DeviceQueue
 from stretto.errors import NonFiniteError, listed
 from stretto.models import all_weights

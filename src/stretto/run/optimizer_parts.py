@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stretto.checkpoint.attributes import Attributes
-from stretto.checkpoint.optimizer_state import add_groups, capture_optimizer, restore_optimizer, sharing_kept
-from stretto.checkpoint.portable import Portable
+from stretto.checkpoint.optimizer_state import Portable, add_groups, capture_optimizer, restore_optimizer, sharing_kept
 from stretto.errors import listed, warn
 from stretto.events import Event
 from stretto.optim.gate import held_by, parameter_names

@@ -13,10 +13,9 @@ from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.errors import raised_by
 from stretto.events import AFTER_INIT, Event
 from stretto.modules import plain_weights
-from stretto.run.description import writable_settings
-from stretto.run.experiment import warn_of_changes
+from stretto.run.description import warn_of_changes, writable_settings
+from stretto.run.feeds import saved_in_mid_epoch
 from stretto.run.optimizer_parts import LooseTensors, Optimizers, Schedulers, is_rescheduled, tensor_names
-from stretto.run.positions import saved_in_mid_epoch
 from stretto.run.run import PendingWork, Resume, Run, StateDict, Stateful
 from stretto.step.batches import Lead
 from stretto.torch_private.modules import plain_name

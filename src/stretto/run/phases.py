@@ -1,12 +1,14 @@
-"""From the `Phase`s, or the one loss or objective, that a script gives to the phases of its step."""
+"""Makes the phases of a run's step, each with its objective and its optimizers, from what the script gives."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stretto.errors import ConfigError
+from stretto.checkpoint.attributes import is_optimizer
+from stretto.errors import ConfigError, warn
 from stretto.models import Models
 from stretto.modules import entry_points
 from stretto.objective.function import FunctionObjective
@@ -14,9 +16,9 @@ from stretto.objective.objective import Objective
 from stretto.optim.closure import needs_closure
 from stretto.optim.gate import held_by
 from stretto.parallel import Strategy, shards
+from stretto.parallel.shards import shard_like
 from stretto.phase import Phase
 from stretto.plugins.views import read_only_view
-from stretto.run.optimizers import as_optimizers, is_factory, make_optimizers
 from stretto.run.settings import Settings
 from stretto.state import State
 from stretto.step.compiled import Calls
@@ -121,3 +123,128 @@ def settle_companions(companions: Mapping[str, nn.Module], model: nn.Module, opt
 
 def callable_modules(models: Models) -> list[nn.Module]:
     return [module for root in models.values() for module in entry_points(root)]
+
+
+def is_factory(given: Any) -> bool:
+    return callable(given) and not is_optimizer(given)
+
+
+def as_optimizers(given: Any) -> tuple[Optimizer, ...]:
+    optimizers = () if given is None else tuple(given) if isinstance(given, (tuple, list)) else (given,)
+    for optimizer in optimizers:
+        if not is_optimizer(optimizer):
+            raise ConfigError(
+                f"optimizers takes torch optimizers, or a function that makes them from the model, not {optimizer!r}. "
+                "Write, for example, optimizers=torch.optim.AdamW(model.parameters())."
+            )
+    for optimizer in with_modes(optimizers):
+        optimizer.train()
+    return optimizers
+
+
+def with_modes(optimizers: Sequence[Optimizer]) -> list[Any]:
+    """The schedule-free optimizers, whose `eval()` moves the weights to those to evaluate, and `train()` back."""
+    return [
+        optimizer
+        for optimizer in optimizers
+        if all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+    ]
+
+
+def make_optimizers(factory: Any, model: nn.Module) -> tuple[Optimizer, ...]:
+    if isinstance(factory, type):
+        raise ConfigError(
+            f"optimizers={factory.__name__} is a class. "
+            f"Write optimizers=lambda model: {factory.__name__}(model.parameters(), lr=...)."
+        )
+    optimizers = as_optimizers(factory(model))
+    if not optimizers:
+        raise ConfigError("The function given as optimizers returned none. Return an optimizer, or a list of them.")
+    return optimizers
+
+
+def check_coverage(phases: Sequence[Sequence[Optimizer]], names: Mapping[Tensor, str]) -> None:
+    """Refuse optimizers that overlap in a phase, are stale or miss the model, and warn of parameters in none."""
+    held = {parameter for optimizers in phases for parameter in _held_once(optimizers, names)}
+    idle = [name for parameter, name in names.items() if parameter.requires_grad and parameter not in held]
+    if idle and not held <= names.keys():
+        raise ConfigError(
+            f"No optimizer holds {', '.join(idle)}, while one holds parameters that are not the model's, as when a "
+            "layer is replaced after the optimizer is built. Pass optimizers=lambda model: ..., or call "
+            "requires_grad_(False) on what is meant to be frozen."
+        )
+    if held and idle:
+        warn(
+            f"No optimizer holds {', '.join(idle)}, which will not be trained. If a layer was added after the "
+            "optimizer was built, pass optimizers=lambda model: ...; if it is meant to be frozen, call "
+            "requires_grad_(False) on it.",
+            stacklevel=6,
+        )
+
+
+def _held_once(optimizers: Sequence[Optimizer], names: Mapping[Tensor, str]) -> list[Tensor]:
+    owners: dict[Tensor, Optimizer] = {}
+    for optimizer in optimizers:
+        kind = type(optimizer).__name__
+        held = held_by(optimizer)
+        if not any(parameter in names for parameter in held):
+            raise ConfigError(
+                f"{kind} holds none of the model's parameters, so nothing would be learnt. Build it after the model "
+                f"is complete, or pass optimizers=lambda model: {kind}(model.parameters(), ...)."
+            )
+        for parameter in held:
+            if parameter in owners:
+                raise ConfigError(
+                    f"{names.get(parameter, 'A parameter')} is held twice, by {type(owners[parameter]).__name__} and "
+                    f"by {kind}, so it would be updated twice. Give each parameter to one optimizer, once."
+                )
+            owners[parameter] = optimizer
+    return list(owners)
+
+
+def rebind(optimizers: tuple[Optimizer, ...], replaced: Mapping[Tensor, Tensor]) -> None:
+    """Point optimizers at the sharded parameters that have taken the place of theirs, and shard their state alike."""
+    for optimizer in optimizers if replaced else ():
+        for group in optimizer.param_groups:
+            group["params"][:] = [replaced.get(parameter, parameter) for parameter in group["params"]]
+        for old in [parameter for parameter in optimizer.state if parameter in replaced]:
+            optimizer.state[replaced[old]] = {
+                key: shard_like(replaced[old], value) if getattr(value, "shape", None) == old.shape else value
+                for key, value in optimizer.state.pop(old).items()
+            }
+
+
+def move_state(optimizers: tuple[Optimizer, ...]) -> None:
+    """State made before the model moved, such as Adagrad's sums, follows its parameter."""
+    for optimizer in optimizers:
+        stranded = (
+            isinstance(value, Tensor) and value.ndim and value.device != parameter.device
+            for parameter, state in optimizer.state.items()
+            for value in (state.values() if isinstance(parameter, Tensor) and isinstance(state, dict) else ())
+        )
+        if any(stranded):
+            optimizer.load_state_dict(optimizer.state_dict())
+
+
+def drop_meta_state(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            for key in [key for key, value in state.items() if isinstance(value, Tensor) and value.is_meta]:
+                if type(optimizer) is not torch.optim.Adagrad:
+                    kind = type(optimizer).__name__
+                    raise ConfigError(
+                        f"{kind} made its state {key!r} on the meta device, so it has no values. Pass "
+                        f"optimizers=lambda model: {kind}(model.parameters(), ...)."
+                    )
+                state[key] = None
+
+
+def remake_adagrad_state(optimizers: Sequence[Optimizer]) -> None:
+    """Make Adagrad's state again. It is the only torch optimizer that makes its state in its constructor."""
+    for optimizer in (candidate for candidate in optimizers if type(candidate) is torch.optim.Adagrad):
+        start = optimizer.defaults["initial_accumulator_value"]
+        for parameter, state in optimizer.state.items():
+            if state["sum"] is None:
+                state["sum"] = torch.full_like(parameter, complex(start, start) if parameter.is_complex() else start)
+            if state["step"] is None:
+                state["step"] = torch.zeros((), device=parameter.device if optimizer.defaults["fused"] else "cpu")

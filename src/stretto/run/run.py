@@ -13,9 +13,9 @@ from stretto.reporting.log import TrainingLog
 from stretto.reporting.progress import Display
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.meta_model import MetaModel
+from stretto.run.rollback import TroubleWatch
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
-from stretto.run.trouble import TroubleWatch
 from stretto.state import Current, Logger, RunContext, RunState, State
 from stretto.state.snapshots import Snapshots
 from stretto.step.step import Step

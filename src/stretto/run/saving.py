@@ -10,16 +10,16 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from stretto.checkpoint import codec
-from stretto.checkpoint.descriptions import describe_pretrained
-from stretto.checkpoint.extra_entries import check_restorable
+from stretto.checkpoint import Checkpoints, codec
+from stretto.checkpoint.codec import check_returns, round_trip
+from stretto.checkpoint.export import describe_pretrained, read_export, tokenizer_folder
 from stretto.checkpoint.frozen import FrozenFile
-from stretto.checkpoint.host_memory import HostMemory
-from stretto.checkpoint.manifest import Manifest
-from stretto.checkpoint.reader import Checkpoint
-from stretto.checkpoint.round_trip import check_returns, round_trip
-from stretto.checkpoint.staging import OWN_PART, Staged
-from stretto.checkpoint.weights import check_weights, load_weights
+from stretto.checkpoint.manifest import DamagedError, Manifest
+from stretto.checkpoint.reader import Checkpoint, locate, open_newest
+from stretto.checkpoint.saved_folder import stored_files
+from stretto.checkpoint.staging import OWN_PART, HostMemory, Staged
+from stretto.checkpoint.store import CheckpointStore
+from stretto.checkpoint.weights import check_restorable, check_weights, load_weights
 from stretto.core.rewind import Rewind
 from stretto.errors import CheckpointError, ConfigError
 from stretto.events import AFTER_INIT
@@ -27,8 +27,8 @@ from stretto.models import all_weights
 from stretto.modules import plain_weights
 from stretto.parallel import shards
 from stretto.run.description import guarded_changes
-from stretto.run.eval_mode import evaluation_mode, has_eval_weights
-from stretto.run.positions import find_position, saved_peers
+from stretto.run.feeds import find_position, saved_peers
+from stretto.run.modes import evaluation_mode, has_eval_weights
 from stretto.run.run import Resume, Run
 from stretto.storage import Place
 from stretto.torch_private.modules import plain_name
@@ -219,3 +219,41 @@ class _InMemory(Checkpoint):
         if like is not None:
             self._tensors[key] = shards.from_local(own.to(like.device), like), None
         return self._tensors[key][0]
+
+
+def warm_start(run: Run, policy: Checkpoints) -> Place | None:
+    """Act on `start_from` or `weights_from`. Returns the checkpoint that the run now continues, if it does."""
+    model, channel = run.saved.models.main, run.parallel.channel
+    argument = "start_from" if policy.start_from is not None else "weights_from"
+    if getattr(policy, argument) is None:
+        return None
+    given = Place.of(getattr(policy, argument), argument)
+    place, tensors = channel.on_first(lambda: locate(given)), plain_weights(model)
+    if place is None and argument == "start_from":
+        raise CheckpointError(
+            f"There is no checkpoint at start_from='{given}'. Name a checkpoint folder or a run_dir; for an export, "
+            "use weights_from."
+        )
+    if place is None:
+        load_weights(model, check_weights(model, read_export(given, model, channel, run.meta.tensors), given))
+        return None
+    try:
+        with open_newest(given, place, channel) as checkpoint:
+            place = checkpoint.place
+            if argument == "weights_from":
+                weights = checkpoint.read(checkpoint.evaluation_part, tensors, run.meta.tensors)
+                load_weights(model, check_weights(model, weights, place))
+                return None
+            restore(run, checkpoint, policy.allow_changes, policy.reset)
+    except DamagedError as error:
+        raise CheckpointError(f"{argument}='{place}' is damaged: {error}. Name another checkpoint.") from None
+    store = CheckpointStore(place.parent)
+    with place.explaining(f"The run at start_from='{given}' can't be read"):
+        if "data" not in policy.reset:
+            run.step.source.skips = channel.on_first(store.history).skips
+        if run.settings.tokenizer is None and (run_dir := store.run_dir) is not None:
+            run.inherited_tokenizer = channel.on_first(lambda: stored_files(tokenizer_folder(run_dir)))
+    run.trouble.load_state_dict(None)  # The steps that it could go back to are the other run's.
+    if run.files is not None:
+        run.files.length = 0
+    return place
