@@ -9,7 +9,7 @@ import pytest
 
 from stretto import Callback, CheckpointError, ConfigError
 from stretto.checkpoint.lock import locked
-from stretto.reporting.liveness import is_locked
+from stretto.reporting.history import is_locked
 from stretto.storage import Place
 from tests.checkpoint.runs import after_step, assert_resumes, live_run, make_run, wait_for_saves
 

@@ -10,7 +10,7 @@ import torch
 from stretto import Callback, CheckpointError, Checkpoints, Rollback
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.loggers import CSVLogger
-from stretto.reporting import liveness
+from stretto.reporting import files
 from stretto.run import checkpointer
 from stretto.storage import Place
 from tests.checkpoint.object_store import WRITES, Bucket
@@ -89,7 +89,7 @@ def test_the_heartbeat_stops_a_predecessor_that_has_no_save_due(bucket, monkeypa
         assert looked.acquire(timeout=60) and looked.acquire(timeout=60)  # By the second, the first has been heeded.
 
     looked = threading.Semaphore(0)
-    monkeypatch.setattr(liveness, "_SECONDS_BETWEEN_BEATS", 0.01)
+    monkeypatch.setattr(files, "_SECONDS_BETWEEN_BEATS", 0.01)
     monkeypatch.setattr(checkpointer, "_SECONDS_BETWEEN_LOOKS", 0)
     first = make_run(bucket.url, every="9ba", callbacks=[after_step(2, lose_and_wait)])
     with pytest.raises(CheckpointError, match="taken over"):

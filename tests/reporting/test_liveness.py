@@ -6,7 +6,7 @@ import pytest
 from stretto import Event
 from stretto.cli.report.runs import read_runs
 from stretto.cli.run_folder import RunFolder
-from stretto.reporting import files, liveness
+from stretto.reporting import files, history
 from stretto.storage import Place
 from tests.support import Watch, make_trainer
 
@@ -25,13 +25,13 @@ def test_a_run_is_running_while_it_lives_and_killed_once_it_is_gone(tmp_path, mo
     assert (while_alive, statuses(run_dir)) == ({"running"}, {"finished"})
     facts.replace(last_word)
     assert statuses(run_dir) == {"running" if remote else "killed"}
-    monkeypatch.setattr(liveness, "_LONGEST_SILENCE", timedelta(0))
+    monkeypatch.setattr(history, "_LONGEST_SILENCE", timedelta(0))
     assert statuses(run_dir) == {"killed"}
 
 
 def test_the_heartbeat_goes_on_during_a_long_step_and_ends_with_the_fit(tmp_path, monkeypatch):
     run_dir, now, beats = f"memory://{tmp_path.name}/run", files._now, threading.Semaphore(0)
-    monkeypatch.setattr(liveness, "_SECONDS_BETWEEN_BEATS", 0.01)
+    monkeypatch.setattr(files, "_SECONDS_BETWEEN_BEATS", 0.01)
     monkeypatch.setattr(files, "_now", lambda: "2000-01-01T00:00:00+00:00")
 
     def long_step(state):

@@ -12,8 +12,7 @@ from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
-from stretto.reporting.history import FACTS, METRICS, as_object, recorded_text
-from stretto.reporting.liveness import current_facts
+from stretto.reporting.history import FACTS, METRICS, as_object, current_facts, recorded_text
 from stretto.storage import Place
 
 _RECENT_LINES = 100

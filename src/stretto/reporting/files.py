@@ -1,11 +1,11 @@
-"""`run.json` and `metrics.jsonl`."""
+"""Writes a run's records: `run.json` and `metrics.jsonl`."""
 
 import json
 import os
 import platform
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from typing import Any, BinaryIO
@@ -13,13 +13,14 @@ from typing import Any, BinaryIO
 import torch
 
 from stretto import __version__
-from stretto.errors import warn
+from stretto.errors import CheckpointError, warn
 from stretto.redaction import redact
 from stretto.reporting.history import (
     FACTS,
     METRICS,
     PARTS,
     as_object,
+    is_locked,
     media_of,
     part_name,
     recorded_blocks,
@@ -27,10 +28,28 @@ from stretto.reporting.history import (
     recorded_lines,
     recorded_text,
 )
-from stretto.reporting.liveness import Heartbeat, is_locked
 from stretto.storage import ROLLBACKS, SET_ASIDE, Place
 
 _encode = json.JSONEncoder(allow_nan=False).encode
+_SECONDS_BETWEEN_BEATS = 60.0
+
+
+class _Heartbeat:
+    """Calls `beat` on a thread of its own, so that a long step or evaluation doesn't pass for a kill."""
+
+    def __init__(self, beat: Callable[[], None]) -> None:
+        self._beat, self._stopped = beat, threading.Event()
+        self._thread = threading.Thread(target=self._work, name="stretto-heartbeat", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _work(self) -> None:
+        while not self._stopped.wait(_SECONDS_BETWEEN_BEATS):
+            with suppress(CheckpointError):  # If the storage stays down, the next save says so.
+                self._beat()
 
 
 class RunFiles:
@@ -47,7 +66,7 @@ class RunFiles:
         self._folder, self._settings = folder, settings
         self._facts: dict[str, Any] = {}
         self._metrics: BinaryIO | None = None
-        self._heartbeat: Heartbeat | None = None
+        self._heartbeat: _Heartbeat | None = None
         self._changing_facts = threading.Lock()
         self._uploaded = 0
         self._unsent = b""  # The whole log, if the last `fit` could not upload all of it.
@@ -94,7 +113,7 @@ class RunFiles:
             self.length = found
             self._metrics.truncate(self.length)
         if beat is not None:
-            self._heartbeat = Heartbeat(lambda: self._write_facts(heartbeat=_now()))
+            self._heartbeat = _Heartbeat(lambda: self._write_facts(heartbeat=_now()))
 
     def write(self, line: Mapping[str, Any]) -> None:
         assert self._metrics is not None
@@ -161,7 +180,7 @@ class RunFiles:
                 self._metrics.close()
 
     def confirm_finished(self, progress: Mapping[str, Any]) -> None:
-        """Mend the facts of a run that was killed between its last checkpoint and its last word."""
+        """Mark a run as finished if it was killed after its last checkpoint, before it could say so itself."""
         self._facts = self._read_facts()
         if self._facts.get("status") != "finished":
             with self._writing():

@@ -1,10 +1,13 @@
-"""Reads a run's records back, while it is still writing them too."""
+"""Reads a run's records and its status, without torch. The run may still be writing them, or may have been killed."""
 
+import errno
 import json
 import math
 import re
+import sys
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Any, BinaryIO
 
 from stretto.redaction import redact
@@ -18,14 +21,16 @@ NON_FINITE = "non-finite"
 PARTS = "metrics-parts"
 """Remote storage can't append. During a fit the log goes on here, in files named for the byte that they begin at."""
 
+_LONGEST_SILENCE = timedelta(minutes=10)  # Enough for a few failed writes, and for clocks that disagree.
+
 
 def open_to_read(file: Place) -> BinaryIO:
-    """A stream, so that a long log is never held whole."""
+    """Opens a file as a stream, so that a long log is never held whole in memory."""
     return open(file.path, "rb") if file.remote is None else file.remote.open(file.path, "rb")
 
 
 def recorded_facts(run_dir: Place) -> dict[str, Any]:
-    """`run.json`. Nothing, if it is lost or damaged."""
+    """The contents of `run.json`, or an empty dict if it is lost or damaged."""
     with suppress(FileNotFoundError):
         return dict(redact(as_object((run_dir / FACTS).read())))  # Earlier releases recorded secrets.
     return {}
@@ -161,3 +166,33 @@ def _parsed(text: bytes) -> dict[str, Any] | None:
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
     return line  # type: ignore[no-any-return]
+
+
+def is_locked(run_dir: Place) -> bool | None:
+    """Whether a run holds the folder's lock, or None where there are no locks."""
+    if run_dir.remote is not None or sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        with open((run_dir / ".lock").path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # A run that starts just now waits until it is closed.
+    except BlockingIOError:
+        return True
+    except OSError as error:
+        return False if error.errno == errno.ENOENT else None
+    return False
+
+
+def current_facts(run_dir: Place) -> dict[str, Any]:
+    """`run.json`, with the status `killed` if it says `running` and the run is gone."""
+    was_locked, facts = is_locked(run_dir), recorded_facts(run_dir)
+    if facts.get("status") != "running":
+        return facts
+    with suppress(KeyError, TypeError, ValueError):
+        if datetime.now(UTC) - datetime.fromisoformat(facts["heartbeat"]) > _LONGEST_SILENCE:
+            return facts | {"status": "killed", "reason": f"it has given no sign of life since {facts['heartbeat']}"}
+        return facts
+    if was_locked is False and is_locked(run_dir) is False:  # Before and after, or it may just have begun or ended.
+        return facts | {"status": "killed", "reason": "no process holds the run, and it left no last word"}
+    return facts

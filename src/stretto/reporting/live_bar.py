@@ -14,7 +14,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from stretto.reporting.readout import Progress, discarded_text, evaluation_text, redrawing, training_text
+from stretto.reporting.readout import Progress, Readout, discarded_text, evaluation_text, redrawing, training_text
 from stretto.time import Clock
 
 _SECONDS_BETWEEN_FRAMES = 0.25
@@ -35,7 +35,7 @@ class LiveBar(Progress):
         self._drawing = False
 
     def __enter__(self) -> Self:
-        super().__enter__()
+        self._readout = Readout(self._clock)
         # Rich's own thread cannot be joined, and its own redirection reads a flushed print as markup.
         live = Live(
             self._frame(), console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False

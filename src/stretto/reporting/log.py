@@ -83,7 +83,7 @@ class TrainingLog:
         """Queue this process's share of a step's loss, the global batch's terms and samples, and the loss's parts."""
         values, labels = [found_inf, terms, 0.0 if loss is None else loss, *reasons.values()], []
         if parts or self._logger.means:
-            means = [*(each._replace(name=_prefix(phase) + each.name) for each in parts), *self._logger._take_means()]
+            means = [*(part._replace(name=_prefix(phase) + part.name) for part in parts), *self._logger._take_means()]
             values, labels = values + _numbers(means), _labels(means)
         number = self._saved.clock.timer.counts.batch + 1
         self.results.put(values, partial(self._receive, number, phase or "", samples, labels, [*reasons]))
@@ -205,24 +205,25 @@ class TrainingLog:
         self.results.read()
         together = self._has_unsettled_steps
         steps, self._steps, self._has_unsettled_steps = self._steps, [], False
-        media, self._logger._media = [each.on_host() for each in self._logger._media], []
+        media, self._logger._media = [item.on_host() for item in self._logger._media], []
         own = steps, dict(zip(latest, logged, strict=False)), _read(_labels(means), logged[len(latest) :]), media
         everyone = self._channel.gather(own) if together else [own]
         shares = self._topology.per_share(everyone)
         peers = self._topology.peers
-        for alike in zip(*(each for each, *_ in everyone), strict=True):
-            step = alike[0]
-            self._count(step, sorted({reason for each in alike for reason in each.reasons}) if step.discarded else ())
-            total = sum([each.loss for each in alike]) / peers  # Any one of them may have met a NaN.
+        for by_rank in zip(*(rank_steps for rank_steps, *_ in everyone), strict=True):
+            step = by_rank[0]
+            reasons = sorted({reason for result in by_rank for reason in result.reasons}) if step.discarded else []
+            self._count(step, reasons)
+            total = sum([result.loss for result in by_rank]) / peers  # Any one of them may have met a NaN.
             loss = Logged(f"{_prefix(step.phase)}loss", total, step.terms, step.samples)
-            self._add([loss] + [mean for each in alike[::peers] for mean in each.means], step.discarded)
+            self._add([loss] + [mean for result in by_rank[::peers] for mean in result.means], step.discarded)
             self._watch_for_no_terms(step, loss)
             if self._observe is not None:
                 self._observe(step.number, step.phase, float(loss.value) if step.terms else None, step.non_finite)
         self._add([mean for _, _, later, _ in everyone for mean in later], discarded=False)
         for _, values, *_ in reversed(everyone):  # Where processes log under one name, the first one's value stands.
             self._latest.update(values)
-        self._media += self._media_files.add([each for *_, each in shares])
+        self._media += self._media_files.add([rank_media for *_, rank_media in shares])
         if any(step.non_finite for step in steps):
             own_names = self._gate.take_non_finite()
             found = [name for names in self._channel.gather(own_names) for name in names]
@@ -285,11 +286,11 @@ def _prefix(phase: str | None) -> str:
 
 
 def _labels(means: Sequence[Logged]) -> list[tuple[str, int]]:
-    return [(each.name, each.fallback) for each in means]
+    return [(mean.name, mean.fallback) for mean in means]
 
 
 def _numbers(means: Sequence[Logged]) -> list[float | Tensor]:
-    return [number for each in means for number in (each.value, each.terms)]
+    return [number for mean in means for number in (mean.value, mean.terms)]
 
 
 def _read(labels: Sequence[tuple[str, int]], numbers: Sequence[float]) -> list[Logged]:

@@ -14,6 +14,7 @@ from stretto.errors import safe_message
 from stretto.reporting.readout import (
     Line,
     Progress,
+    Readout,
     discarded_text,
     evaluation_text,
     joined,
@@ -68,7 +69,7 @@ class _PlainLines(Progress):
     """For log files. Prints the first metrics line, each evaluation, the final state and a line every few seconds."""
 
     def __enter__(self) -> Self:
-        super().__enter__()
+        self._readout = Readout(self._clock)
         self._next_line_at = -math.inf
         self._shown_batch = self._clock.timer.counts.batch
         return self
@@ -98,7 +99,7 @@ class _NotebookBar(Progress):
     """One output of the cell, replaced in place. As plain HTML it needs no widgets, and is saved with the page."""
 
     def __enter__(self) -> Self:
-        super().__enter__()
+        self._readout = Readout(self._clock)
         self._id, self._shown = uuid.uuid4().hex, ""
         self._show(final=False)
         self._stack.enter_context(redrawing(lambda: self._show(final=False), _SECONDS_BETWEEN_FRAMES))

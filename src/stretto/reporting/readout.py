@@ -29,7 +29,6 @@ class Progress:
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        self._readout = Readout(self._clock)
         return self
 
     def __exit__(self, *exception: object) -> None:

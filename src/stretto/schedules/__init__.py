@@ -1,7 +1,5 @@
 """Learning-rate schedules: pure multipliers of time, and an adapter for torch's schedulers."""
 
-from stretto.schedules.composable import ComposableScheduler
-from stretto.schedules.composable import as_schedulers as as_schedulers
 from stretto.schedules.multipliers import (
     Constant,
     Cosine,
@@ -14,7 +12,9 @@ from stretto.schedules.multipliers import (
     Step,
     WarmupStableDecay,
 )
+from stretto.schedules.rates import ComposableScheduler
 from stretto.schedules.rates import LearningRates as LearningRates
+from stretto.schedules.rates import as_schedulers as as_schedulers
 
 __all__ = [
     "ComposableScheduler",

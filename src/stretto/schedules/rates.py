@@ -1,19 +1,101 @@
-"""`LearningRates`: sets each parameter group's rate from a run's schedulers."""
+"""Applies a run's schedulers: `ComposableScheduler` wraps each one, and `LearningRates` sets the groups' rates."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from stretto.errors import CheckpointError, ConfigError
 from stretto.schedules import torch_schedulers
-from stretto.schedules.composable import ComposableScheduler
-from stretto.time import Clock
-from stretto.time.since import ClockSince
+from stretto.schedules.multipliers import Schedule
+from stretto.schedules.torch_schedulers import is_stepped
+from stretto.time import Clock, TimeLike, parse_time
+from stretto.time.clock import ClockSince
 from stretto.torch_private.optimizers import last_rates, mark_stepped
+
+
+class ComposableScheduler:
+    """Adapts a torch scheduler, which is stepped after each `"batch"` or `"epoch"` and moves only its own optimizer.
+
+    It advances from the start of the run, on discarded steps too. `warmup` multiplies the rate that it gives, and the
+    scheduler never sees the product. `ReduceLROnPlateau` is stepped with the evaluation metric `monitor`, at those of
+    its intervals that have a new one.
+
+    Any object with an `optimizer` and a `step` will do. One whose `step` needs the count, as timm's does, is told it.
+
+    A pure `Schedule` can be wrapped as well. It takes no interval and applies to every optimizer.
+    """
+
+    def __init__(
+        self,
+        scheduler: LRScheduler | Schedule | Any,
+        interval: Literal["batch", "epoch"] | None = None,
+        warmup: TimeLike | None = None,
+        *,
+        monitor: str = "eval/loss",
+    ) -> None:
+        if isinstance(scheduler, Schedule):
+            if interval is not None:
+                raise ConfigError(f"{scheduler!r} is a function of time and takes no interval. Leave it out.")
+        elif not is_stepped(scheduler):
+            name = scheduler.__name__ if isinstance(scheduler, type) else None
+            found = f"the class {name}: call it, as in {name}(...)" if name else type(scheduler).__name__
+            raise ConfigError(
+                "A scheduler is a schedule from stretto.schedules, such as Cosine(), or a torch scheduler in a "
+                f"ComposableScheduler, but got {found}."
+            )
+        elif interval not in ("batch", "epoch"):
+            given = "" if interval is None else f", and {interval!r} is not an interval"
+            raise ConfigError(
+                f"{type(scheduler).__name__} does not say whether it counts batches or epochs{given}. "
+                "A guess would be silently wrong. Write one of:\n"
+                '  schedulers=ComposableScheduler(scheduler, interval="batch")\n'
+                '  schedulers=ComposableScheduler(scheduler, interval="epoch")'
+            )
+        elif interval == "epoch" and getattr(scheduler, "t_in_epochs", True) is False:
+            raise ConfigError(f'{type(scheduler).__name__} has t_in_epochs=False, so it needs interval="batch".')
+        if not isinstance(monitor, str):
+            raise ConfigError(f'monitor must name an evaluation metric, such as "eval/loss", but got {monitor!r}.')
+        self.scheduler = scheduler
+        self.interval = interval
+        self.warmup = None if warmup is None else parse_time(warmup, "warmup", allow_zero=True)
+        self.monitor = monitor
+
+    def multiplier(self, clock: Clock) -> float:
+        """The part that is a function of time: the warm-up, and the schedule if it is a pure one."""
+        value = 1.0 if self.warmup is None else clock.fraction(None, self.warmup)
+        # Only pure schedules have no interval, and this test is cheaper than isinstance on an abstract class.
+        return value * self.scheduler(clock) if self.interval is None else value  # type: ignore[operator]
+
+    def check(self, clock: Clock) -> None:
+        """Raise a ConfigError, before the first step, if `clock` cannot tell a time that is needed."""
+        if self.warmup is not None:
+            clock.check_span(None, self.warmup, "warmup")
+        if isinstance(self.scheduler, Schedule):
+            self.scheduler.check(clock)
+
+    def __repr__(self) -> str:
+        warmup = None if self.warmup is None else str(self.warmup)
+        if isinstance(self.scheduler, Schedule):
+            return f"ComposableScheduler({self.scheduler!r}, warmup={warmup!r})"
+        return (
+            f"ComposableScheduler({type(self.scheduler).__name__}, interval={self.interval!r}, "
+            f"warmup={warmup!r}, monitor={self.monitor!r})"
+        )
+
+
+def as_schedulers(
+    value: Schedule | ComposableScheduler | Sequence[Schedule | ComposableScheduler] | None,
+) -> tuple[ComposableScheduler, ...]:
+    """Read the Trainer's `schedulers` argument: none, one or a sequence."""
+    if value is None:
+        return ()
+    items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    return tuple(item if isinstance(item, ComposableScheduler) else ComposableScheduler(item) for item in items)
+
 
 _Rate = float | Tensor
 
@@ -32,24 +114,24 @@ def _base_rate(group: dict[str, Any]) -> _Rate:
 
 def scheduled_hyperparameters(schedulers: Sequence[ComposableScheduler]) -> list[str]:
     """The access keys that these schedulers own."""
-    adapted: list[Any] = [each.scheduler for each in schedulers if each.interval is not None]
-    if any(map(torch_schedulers.cycles_momentum, adapted)):
+    stepped: list[Any] = [wrapper.scheduler for wrapper in schedulers if wrapper.interval is not None]
+    if any(map(torch_schedulers.cycles_momentum, stepped)):
         return ["optimizer.lr", "optimizer.momentum", "optimizer.betas"]
     return ["optimizer.lr"] if schedulers else []
 
 
-class _Adapted:
+class _TorchScheduler:
     """A torch scheduler in a run, with the metric that it has yet to see if it waits for a plateau.
 
     Attributes:
         count: How often it has been stepped.
-        cuts: What plateaus have multiplied each group's rate by. Unlike other progress, time can't tell it.
+        cuts: The factor by which plateaus have lowered each group's rate. It can't be worked out from the time.
     """
 
-    def __init__(self, wrapper: ComposableScheduler, scheduler: Any) -> None:
+    def __init__(self, wrapper: ComposableScheduler) -> None:
         self.wrapper = wrapper
-        self.scheduler = scheduler
-        self._step = torch_schedulers.Stepper(scheduler)
+        self.scheduler: Any = wrapper.scheduler
+        self._step = torch_schedulers.Stepper(self.scheduler)
         self.monitor = wrapper.monitor if self._step.watches else None
         self.count = 0
         self.cuts: list[float] = []
@@ -93,40 +175,40 @@ class _Adapted:
         self.metric, self.count, self.cuts = entry["metric"], entry["count"], entry["cuts"]
 
 
-class _Track:
+class _OptimizerRates:
     """One optimizer's torch schedulers, and the rates that they alone would have given it.
 
     Many of them compute the next rate from the one in the group, so they must never see a multiplied rate.
     """
 
-    def __init__(self, optimizer: Optimizer, adapted: Sequence[_Adapted]) -> None:
+    def __init__(self, optimizer: Optimizer, stepped: Sequence[_TorchScheduler]) -> None:
         self.optimizer = optimizer
-        self.adapted = [each for each in adapted if torch_schedulers.moves(each.scheduler, optimizer)]
+        self.stepped = [member for member in stepped if torch_schedulers.moves(member.scheduler, optimizer)]
         self.rates: list[_Rate] = []
         self._covered = 0
-        if self.adapted:
+        if self.stepped:
             present = [group["lr"] for group in optimizer.param_groups]
-            given = [rates for each in self.adapted if (rates := last_rates(each.scheduler))]
+            given = [rates for member in self.stepped if (rates := last_rates(member.scheduler))]
             # If no scheduler gave the groups' rates, an earlier run has left its multipliers in them.
             untouched = not given or any(rates == present[: len(rates)] for rates in given)
             self.rates = [_copy(rate) for rate in (present if untouched else given[-1])]
 
     def cover_groups(self) -> None:
         groups = self.optimizer.param_groups
-        if self.adapted and len(groups) != self._covered:
+        if self.stepped and len(groups) != self._covered:
             bases = [_base_rate(group) for group in groups]
             self.rates += map(_copy, bases[len(self.rates) :])
-            for each in self.adapted:
-                torch_schedulers.cover_new_groups(each.scheduler)
+            for member in self.stepped:
+                torch_schedulers.cover_new_groups(member.scheduler)
             self._covered = len(groups)
 
     def apply(self, multiplier: float, clock: Clock) -> None:
-        if self.adapted:
+        if self.stepped:
             self.cover_groups()
-            for each in self.adapted:
-                multiplier *= each.wrapper.multiplier(clock)
+            for member in self.stepped:
+                multiplier *= member.wrapper.multiplier(clock)
         for index, group in enumerate(self.optimizer.param_groups):
-            rate = self.rates[index] if self.adapted else _base_rate(group)
+            rate = self.rates[index] if self.stepped else _base_rate(group)
             if type(group["lr"]) is float or not isinstance(group["lr"], Tensor):
                 group["lr"] = rate * multiplier
             elif isinstance(rate, Tensor):
@@ -136,15 +218,15 @@ class _Track:
                 group["lr"].fill_(rate * multiplier)
 
     def step(self, epoch_ended: bool) -> None:
-        due = [each for each in self.adapted if each.is_due(epoch_ended)]
+        due = [member for member in self.stepped if member.is_due(epoch_ended)]
         if not due:
             return
         self.cover_groups()
         mark_stepped(self.optimizer)
         self._swap()
         try:
-            for each in due:
-                each.step()
+            for member in due:
+                member.step()
         finally:
             self._swap()
 
@@ -165,15 +247,15 @@ class LearningRates:
     ) -> None:
         self._schedulers = tuple(schedulers)
         self._clock = self._whole_clock = clock
-        self._pure = [each for each in schedulers if each.interval is None]
-        self._adapted = [_Adapted(each, each.scheduler) for each in schedulers if each.interval is not None]
-        tracks = (_Track(optimizer, self._adapted) for optimizer in optimizers)
-        self._tracks = [track for track in tracks if self._pure or track.adapted]
+        self._pure = [wrapper for wrapper in schedulers if wrapper.interval is None]
+        self._stepped = [_TorchScheduler(wrapper) for wrapper in schedulers if wrapper.interval is not None]
+        targets = (_OptimizerRates(optimizer, self._stepped) for optimizer in optimizers)
+        self._targets = [target for target in targets if self._pure or target.stepped]
 
     @property
     def monitors(self) -> tuple[str, ...]:
         """The evaluation metrics that schedulers wait for. Without evaluation they would never step."""
-        return tuple(each.monitor for each in self._adapted if each.monitor is not None)
+        return tuple(member.monitor for member in self._stepped if member.monitor is not None)
 
     def check(self, has_evaluation: bool = True) -> None:
         """Raise a ConfigError, before the first step, for a scheduler that cannot work in this run."""
@@ -183,22 +265,22 @@ class LearningRates:
             )
         for wrapper in self._schedulers:
             wrapper.check(self._clock)
-        for each in self._adapted:
-            name = type(each.scheduler).__name__
-            if not any(each in track.adapted for track in self._tracks):
+        for member in self._stepped:
+            name = type(member.scheduler).__name__
+            if not any(member in target.stepped for target in self._targets):
                 raise ConfigError(
                     f"{name} is bound to an optimizer that the trainer does not use, so it would change nothing. "
                     "Build it on the one passed as optimizers=, or use a schedule from stretto.schedules."
                 )
-            if sum(other.scheduler is each.scheduler for other in self._adapted) > 1:
+            if sum(other.scheduler is member.scheduler for other in self._stepped) > 1:
                 raise ConfigError(f"One {name} is in schedulers twice, so it would run at double speed. Give it once.")
-        for track in self._tracks:
-            if any(group.get("lr") is None for group in track.optimizer.param_groups):
+        for target in self._targets:
+            if any(group.get("lr") is None for group in target.optimizer.param_groups):
                 raise ConfigError(
-                    f"{type(track.optimizer).__name__} has no learning rate for a schedule to multiply. "
+                    f"{type(target.optimizer).__name__} has no learning rate for a schedule to multiply. "
                     "Give it an lr, or pass no schedulers."
                 )
-            track.cover_groups()
+            target.cover_groups()
 
     def apply(self) -> None:
         """Set every group's rate for the coming update."""
@@ -207,18 +289,18 @@ class LearningRates:
             clock.follow()
         for wrapper in self._pure:
             multiplier *= wrapper.multiplier(clock)
-        for track in self._tracks:
-            track.apply(multiplier, clock)
+        for target in self._targets:
+            target.apply(multiplier, clock)
 
     def step(self, *, epoch_ended: bool, metrics: Mapping[str, float] | None) -> None:
         """Advance torch's schedulers after an update and any evaluation, whose results are `metrics`."""
-        if not self._adapted:
+        if not self._stepped:
             return
         if metrics is not None:
-            for each in self._adapted:
-                each.observe(metrics)
-        for track in self._tracks:
-            track.step(epoch_ended)
+            for member in self._stepped:
+                member.observe(metrics)
+        for target in self._targets:
+            target.step(epoch_ended)
 
     def count_from(self, origin: Mapping[str, Any] | None) -> None:
         """Have the schedules begin at `origin`, a timer's `state_dict`, or with None at the start of the run."""
@@ -236,51 +318,51 @@ class LearningRates:
         """Bring torch schedulers that are new to a resumed run to where they would be had they been there all along."""
         if type(self._clock) is ClockSince:
             batches, epochs = batches - self._clock.origin.counts.batch, epochs - self._clock.origin.counts.epoch
-        for index in range(batches if self._adapted else 0):
-            for track in self._tracks:
-                track.step(epoch_ended=index < epochs)
+        for index in range(batches if self._stepped else 0):
+            for target in self._targets:
+                target.step(epoch_ended=index < epochs)
 
     def keep_plateaus(self, state: Mapping[str, Any]) -> None:
-        """After `catch_up`, give the schedulers that wait for a plateau what they had seen and done in `state`."""
-        plateaus = [each for each in self._adapted if isinstance(each.scheduler, ReduceLROnPlateau)]
+        """After `catch_up`, restore each ReduceLROnPlateau's best metric and its lowered rates from `state`."""
+        plateaus = [member for member in self._stepped if isinstance(member.scheduler, ReduceLROnPlateau)]
         entries = [entry for entry in state["schedulers"] if "num_bad_epochs" in entry["state"]]
-        for each, entry in zip(plateaus, entries, strict=False):
-            track = next(track for track in self._tracks if each in track.adapted)
-            each.metric, each.cuts = entry["metric"], entry["cuts"]
-            if entry["state"]["mode"] == each.scheduler.mode:
-                vars(each.scheduler).update({key: entry["state"][key] for key in torch_schedulers.PLATEAU_PROGRESS})
-            if len(track.adapted) == len(state["schedulers"]) == 1:  # With one scheduler, the saved rates are exact.
-                rates = torch_schedulers.from_plain(state["rates"][0], track.rates)
+        for member, entry in zip(plateaus, entries, strict=False):
+            target = next(target for target in self._targets if member in target.stepped)
+            member.metric, member.cuts = entry["metric"], entry["cuts"]
+            if entry["state"]["mode"] == member.scheduler.mode:
+                vars(member.scheduler).update({key: entry["state"][key] for key in torch_schedulers.PLATEAU_PROGRESS})
+            if len(target.stepped) == len(state["schedulers"]) == 1:  # With one scheduler, the saved rates are exact.
+                rates = torch_schedulers.from_plain(state["rates"][0], target.rates)
             else:
-                rates = [rate * cut for rate, cut in zip(track.rates, each.cuts, strict=False)]
-            track.rates[: len(rates)] = rates
+                rates = [rate * cut for rate, cut in zip(target.rates, member.cuts, strict=False)]
+            target.rates[: len(rates)] = rates
 
     def follow_functions(self) -> None:
-        """After `load_state_dict`, let the script's functions give the coming rates, as they will all later ones."""
-        for track in self._tracks:
+        """After `load_state_dict`, take a LambdaLR's next rates from the script's functions, which may have changed."""
+        for target in self._targets:
             # With several schedulers, another may have moved the rates since the function gave them.
-            if len(track.adapted) == 1 and (rates := torch_schedulers.rates_by_function(track.adapted[0].scheduler)):
-                track.rates[:] = rates
+            if len(target.stepped) == 1 and (rates := torch_schedulers.rates_by_function(target.stepped[0].scheduler)):
+                target.rates[:] = rates
 
     def state_dict(self) -> dict[str, Any]:
         """The state of torch's schedulers, as plain data. Pure schedules have none."""
-        schedulers = [each.state_dict() for each in self._adapted]
-        rates = [track.rates for track in self._tracks if track.adapted]
+        schedulers = [member.state_dict() for member in self._stepped]
+        rates = [target.rates for target in self._targets if target.stepped]
         since = {"since": self._clock.state_dict()} if type(self._clock) is ClockSince else {}
         return {"schedulers": torch_schedulers.to_plain(schedulers), "rates": torch_schedulers.to_plain(rates), **since}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore `state_dict`. Cycled momentum is in the optimizer's own state."""
         saved = [entry["kind"] for entry in state["schedulers"]]
-        given = [type(each.scheduler).__name__ for each in self._adapted]
+        given = [type(member.scheduler).__name__ for member in self._stepped]
         if saved != given:
             raise CheckpointError(
                 f"The run was saved with the torch schedulers {saved}, but now has {given}. "
                 "Pass the same ones, or start in a new run_dir."
             )
-        for track in self._tracks:
-            track.cover_groups()
-        for each, entry in zip(self._adapted, state["schedulers"], strict=True):
-            each.load_state_dict(entry)
-        for track, rates in zip((track for track in self._tracks if track.adapted), state["rates"], strict=True):
-            track.rates[: len(rates)] = torch_schedulers.from_plain(rates, track.rates)
+        for target in self._targets:
+            target.cover_groups()
+        for member, entry in zip(self._stepped, state["schedulers"], strict=True):
+            member.load_state_dict(entry)
+        for target, rates in zip((target for target in self._targets if target.stepped), state["rates"], strict=True):
+            target.rates[: len(rates)] = torch_schedulers.from_plain(rates, target.rates)

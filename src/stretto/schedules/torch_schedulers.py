@@ -25,12 +25,12 @@ from stretto.torch_private.optimizers import inner_schedulers, switching_steps
 
 
 def is_stepped(value: object) -> bool:
-    """Whether it is a scheduler in torch's manner, whatever it derives from."""
+    """Whether `value` behaves like a torch scheduler, whatever it derives from."""
     return not isinstance(value, type) and hasattr(value, "optimizer") and callable(getattr(value, "step", None))
 
 
 def moves(scheduler: Any, optimizer: Optimizer) -> bool:
-    """A wrapper that is no Optimizer has its scheduler built on the one inside it, whose groups it shares."""
+    """Whether `scheduler` sets this optimizer's rates. A wrapper shares the groups of the optimizer inside it."""
     return scheduler.optimizer is optimizer or scheduler.optimizer.param_groups[0] is optimizer.param_groups[0]
 
 
@@ -46,11 +46,11 @@ class Stepper:
         by_updates = getattr(scheduler, "t_in_epochs", True) is False
         self._scheduler, self._method = scheduler, "step_update" if by_updates else "step"
         parameters = inspect.signature(getattr(scheduler, self._method)).parameters.values()
-        required = [each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
-        self._keyword = next((each.name for each in parameters if each.name in ("metric", "metrics")), None)
+        required = [slot.name for slot in parameters if slot.default is slot.empty and slot.kind < slot.VAR_POSITIONAL]
+        self._keyword = next((slot.name for slot in parameters if slot.name in ("metric", "metrics")), None)
         self.needs_metric = isinstance(scheduler, ReduceLROnPlateau) or required[:1] in (["metric"], ["metrics"])
         self._is_told = bool(required)
-        holds_plateau = any(isinstance(each, ReduceLROnPlateau) for each in vars(scheduler).values())
+        holds_plateau = any(isinstance(value, ReduceLROnPlateau) for value in vars(scheduler).values())
         self.watches = self.needs_metric or (holds_plateau and self._keyword is not None)
 
     def __call__(self, count: int, metric: float | None) -> None:
@@ -72,7 +72,7 @@ def rates_by_function(scheduler: Any) -> list[Any] | None:
         return rates_by_function(inner_schedulers(scheduler)[active])
     if type(scheduler) is not LambdaLR or len(scheduler.lr_lambdas) != len(scheduler.optimizer.param_groups):
         return None
-    if not all(inspect.isfunction(each) or isinstance(each, partial) for each in scheduler.lr_lambdas):
+    if not all(inspect.isfunction(function) or isinstance(function, partial) for function in scheduler.lr_lambdas):
         return None
     first, again = ([function(scheduler.last_epoch) for function in scheduler.lr_lambdas] for _ in range(2))
     if first != again:  # A function that draws or counts has no one rate for a step.
@@ -166,6 +166,6 @@ def arguments_of(scheduler: object) -> dict[str, Any]:
     moving = () if isinstance(scheduler, LRScheduler) else _OTHERS_PROGRESS
     state = [(key, value) for key, value in vars(scheduler).items() if key not in moving]
     own = {key: to_plain(value) for key, value in state if key not in _PROGRESS and key[0] != "_" and _is_data(value)}
-    own |= {key: arguments_of(each) for key, each in state if type(each).__module__ == LRScheduler.__module__}
+    own |= {key: arguments_of(value) for key, value in state if type(value).__module__ == LRScheduler.__module__}
     own["milestones"] = own.get("milestones", switching_steps(scheduler))
     return own | {"members": [arguments_of(member) for member in inner_schedulers(scheduler)]}

@@ -1,10 +1,8 @@
 """Training time: amounts in any unit, the counters of a run, and the clock that relates the two."""
 
-from stretto.time.amount import Time
-from stretto.time.arguments import TimeLike, parse_time
-from stretto.time.arguments import parse_span as parse_span
-from stretto.time.clock import Clock
-from stretto.time.interval import Interval
+from stretto.time.amount import Time, TimeLike, parse_time
+from stretto.time.amount import parse_span as parse_span
+from stretto.time.clock import Clock, Interval
 from stretto.time.timer import Timer, Timestamp
 from stretto.time.units import TimeUnit
 

@@ -1,16 +1,19 @@
-"""`Time`: an amount of training in one unit, with exact arithmetic."""
+"""`Time`, an amount of training in one unit with exact arithmetic, and how a user's argument is read as one."""
 
 from __future__ import annotations
 
 import math
 import operator
+import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from fractions import Fraction
-from numbers import Integral
-from typing import Any, NoReturn
+from numbers import Integral, Real
+from typing import Any, NoReturn, TypeAlias
 
 from stretto.arguments import is_number
+from stretto.errors import ConfigError
 from stretto.time.units import TimeUnit, read_timestring
 
 
@@ -30,7 +33,7 @@ def _exact(number: Any) -> Fraction:
 def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Time, object], bool]:
     def method(self: Time, other: object) -> Any:
         if isinstance(other, Time | str):
-            return compare(self.value, self._alike(other).value)
+            return compare(self.value, self._in_same_unit(other).value)
         return compare(self.value, other) if is_number(other) else NotImplemented
 
     return method
@@ -39,7 +42,7 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Time, object],
 def _arithmetic(combine: Callable[[Fraction, Fraction], Fraction]) -> Callable[[Time, Time | str | float], Time]:
     def method(self: Time, other: Time | str | float) -> Any:
         if isinstance(other, Time | str):
-            other = self._alike(other).value
+            other = self._in_same_unit(other).value
         elif not is_number(other):
             return NotImplemented
         return Time(combine(_exact(self.value), _exact(other)), self.unit)
@@ -180,7 +183,7 @@ class Time:
     def __reduce__(self) -> tuple[type[Time], tuple[float, str]]:
         return type(self), (self.value, self.unit.value)
 
-    def _alike(self, other: Time | str) -> Time:
+    def _in_same_unit(self, other: Time | str) -> Time:
         other = Time.from_input(other)
         if other.unit is not self.unit:
             raise RuntimeError(f"{self} and {other} are in different units, so they cannot be compared or combined.")
@@ -225,14 +228,65 @@ class Time:
 
     def __truediv__(self, other: Time | str | float) -> Time:
         if isinstance(other, Time | str):
-            return Time(_exact(self.value) / _exact(self._alike(other).value), TimeUnit.DURATION)
+            return Time(_exact(self.value) / _exact(self._in_same_unit(other).value), TimeUnit.DURATION)
         if not is_number(other):
             return NotImplemented
         return self._truncated(_exact(self.value) / _exact(other))
 
     def __rtruediv__(self, other: str | float) -> Time:
         if isinstance(other, str):
-            return self._alike(other) / self
+            return self._in_same_unit(other) / self
         if not is_number(other):
             return NotImplemented
         return Time(_exact(other) / _exact(self.value), TimeUnit.DURATION)
+
+
+TimeLike: TypeAlias = Time | str | timedelta
+
+# Far beyond any run, and far enough inside a float's range that the clock's arithmetic cannot overflow.
+_LIMIT = 1e50
+
+
+def parse_time(value: object, argument: str, *, allow_zero: bool = False) -> Time:
+    """Read `value` as a positive length of time, or raise a ConfigError that names `argument` and the fix."""
+    example = f'{argument}="10ep" or "10ba"'
+    if (number := _bare_number(value)) is not None:
+        shown = reprlib.repr(value) if isinstance(value, str) else value
+        raise ConfigError(f"{argument}={shown} has no unit. Write {_with_units(number, argument) or example}.")
+    if not isinstance(value, Time | str | timedelta):
+        raise ConfigError(f"{argument} must be a time, not {type(value).__name__}. Write, for example, {example}.")
+    try:
+        time = Time.from_input(value)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{argument}={reprlib.repr(value)} cannot be read. {error} For example: {example}.") from None
+    if time.value < 0 or (time.value == 0 and not allow_zero):
+        bound = "zero or more" if allow_zero else "more than zero"
+        raise ConfigError(f'{argument}="{time}" must be {bound}. Write, for example, {example}.')
+    if time.value and not 1 / _LIMIT <= time.value <= _LIMIT:
+        raise ConfigError(f"{argument} is out of range: keep it between {1 / _LIMIT:g} and {_LIMIT:g}.")
+    return time
+
+
+def parse_span(start: object, until: object, owner: str) -> tuple[Time, Time]:
+    """Read the arguments `start` and `until` of `owner`. Where their units agree, they must be in that order."""
+    first, last = parse_time(start, "start", allow_zero=True), parse_time(until, "until")
+    if first.unit is last.unit and first >= last:
+        raise ConfigError(f'{owner}\'s start="{first}" is not before until="{last}". Move one of them.')
+    return first, last
+
+
+def _bare_number(value: object) -> Real | float | None:
+    """`value` if it is a number, or one written as text, as on a command line."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value)
+    return value if isinstance(value, Real) and not isinstance(value, bool) else None
+
+
+def _with_units(number: Real | float, argument: str) -> str | None:
+    if number <= 0 or not number < _LIMIT:
+        return None
+    if number < 1:
+        return f'{argument}="{float(number)}dur" for that fraction of the run'
+    whole = round(number)
+    return f'{argument}="{whole}ep" or "{whole}ba", for epochs or optimizer steps'

@@ -1,4 +1,4 @@
-"""`Clock`: where a run is, in any unit.
+"""`Clock`, which tells where a run is in any unit, and `Interval` and `ClockSince`, which count on a clock.
 
 Positions and lengths are kept as ratios of ints and divided once, at the end. Python rounds that division correctly, so
 two ways of naming one moment (step 3 of 30, and "0.1dur") give the very same float.
@@ -309,3 +309,70 @@ class Clock:
             before = dict.fromkeys(now, 0.0)
         overshoot = (now[unit] - value) / (now[unit] - before[unit])
         return {name: position - overshoot * (position - before[name]) for name, position in now.items()}
+
+
+class Interval:
+    """Due once after each step that reaches or crosses a multiple of `period`, so it never drifts.
+
+    It has no state to save: made on a restored clock, it is next due at the first multiple still ahead.
+    """
+
+    __slots__ = ("_budget", "_clock", "_passed", "_position", "_relative", "period")
+
+    def __init__(self, period: Time, clock: Clock) -> None:
+        self.period = period
+        self._clock = clock
+        self._relative = period.unit is TimeUnit.DURATION
+        self._passed = int(clock.periods(period))
+        self._budget = clock.max_duration
+        self._position = clock._done(period.unit)
+
+    def due(self) -> bool:
+        """Whether a multiple has been reached since the last call."""
+        if self._relative:
+            self._follow_budget()
+        before = self._passed
+        self._passed = passed = int(self._clock.periods(self.period))
+        return passed > before
+
+    def _follow_budget(self) -> None:
+        """A new `max_duration` moves the multiples; recount those that lie behind the previous step."""
+        old, new = self._budget, self._clock.max_duration
+        if new is not old and old is not None and new is not None and new.unit is old.unit:
+            (done, scale), (length, parts) = self._position, self.period._ratio
+            self._passed = int(done * old.value * parts / (scale * new.value * length))
+        self._budget = new
+        self._position = self._clock._done(self.period.unit)
+
+
+class ClockSince(Clock):
+    """Tells time as if the run had begun at `origin`, a timer's `state_dict`, and what was left were all of it."""
+
+    def __init__(self, clock: Clock, origin: Mapping[str, Any]) -> None:
+        super().__init__(Timer(), None, clock.iteration_length)
+        self._whole, self.origin = clock, Timer()
+        self.origin.load_state_dict(origin)
+        self.uses_tokens = clock.uses_tokens
+        self._whole_duration: Time | None = None
+        self.follow()
+
+    def follow(self) -> None:
+        """Catch up with the run's own clock."""
+        whole, own, origin = self._whole, self.timer.counts, self.origin.counts
+        now, earlier = whole.timer.counts, own.batch
+        for name in ("iteration", "epoch", "batch", "sample", "token", "seconds"):
+            setattr(own, name, getattr(now, name) - getattr(origin, name))
+        before = 0 if own.epoch else origin.batch_in_epoch
+        own.batch_in_epoch = now.batch_in_epoch - before
+        own.epoch_in_iteration = min(now.epoch_in_iteration, own.epoch)
+        own.token_in_iteration = min(now.token_in_iteration, own.token)
+        self.steps_per_epoch, self.extra_steps = whole.steps_per_epoch, whole.extra_steps - before
+        if (duration := whole.max_duration) is not self._whole_duration and duration is not None:
+            left = duration.value - self.origin.get(duration.unit).value
+            self._whole_duration, self.max_duration = duration, Time(max(left, 1), duration.unit)
+        if own.batch != earlier:
+            self.advance()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.follow()
+        return super().state_dict() | {"origin": self.origin.state_dict()}

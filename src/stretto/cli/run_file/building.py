@@ -26,7 +26,7 @@ class Builder:
     """Builds a run file's objects. The constructor imports the user's modules, checks the file and raises problems."""
 
     def __init__(self, document: Document, problems: Problems) -> None:
-        self._root, self._problems = document.root, problems
+        self.document, self._root, self._problems = document, document.root, problems
         self._seed = self._read_seed()
         self._built: dict[str, Any] = {}
         sys.path.insert(0, str(document.modules))  # For good, as for a script: loader workers import from it too.

@@ -16,6 +16,7 @@ from stretto.storage import Place
 
 if TYPE_CHECKING:
     from stretto import State
+    from stretto.cli.run_file.building import Builder
 
 RunFile = Annotated[
     Path, typer.Argument(metavar="RUN.yaml", help="A YAML file whose keys are the Trainer's arguments.")
@@ -35,24 +36,29 @@ def train(
 
     A run file names code to execute, as a script does.
     """
-    problems = Problems()
-    document = read_document(run_file, overrides or (), problems)
-
-    from stretto.cli.launch import launch
-    from stretto.cli.run_file.building import Builder
-
-    builder = Builder(document, problems)  # Before any launch, so that mistakes are reported once.
+    builder = _load(run_file, overrides)  # Before any launch, so that mistakes are reported once.
     if nproc > 1:
+        from stretto.cli.launch import launch
+
         raise typer.Exit(launch(nproc, ["train", "--", str(run_file), *(overrides or ())]))
     arguments = builder.arguments()
     trainer = builder.trainer(arguments)
     if arguments.get("run_dir") is not None and trainer.state.rank == 0:
-        _save(document, Place.of(arguments["run_dir"], "run_dir"), trainer.state)
+        _save(builder.document, Place.of(arguments["run_dir"], "run_dir"), trainer.state)
     trainer.fit()
 
 
+def _load(run_file: Path, overrides: list[str] | None) -> "Builder":
+    """Reads the run file with its overrides, imports the user's modules and checks the file."""
+    problems = Problems()
+    document = read_document(run_file, overrides or (), problems)
+    from stretto.cli.run_file.building import Builder
+
+    return Builder(document, problems)
+
+
 def _save(document: Document, folder: Place, state: "State") -> None:
-    """Only for a run that will train: one that was refused, is live or has finished keeps the file that it had."""
+    """Writes `resolved.yaml` for a run that will train. A refused, live or finished run keeps its old file."""
     with folder.explaining(f"run_dir '{folder}' can't be written"):
         if state.elapsed < 1 or not (folder / RESOLVED).exists():
             folder.make_folder()
@@ -65,14 +71,10 @@ def check(run_file: RunFile, overrides: Overrides = None) -> None:
 
     Plug-ins are audited at every call, and nothing is written.
     """
-    problems = Problems()
-    document = read_document(run_file, overrides or (), problems)
-
-    from stretto.cli.run_file.building import Builder
     from stretto.cli.trial import Trial
 
     with _no_bytecode():
-        builder = Builder(document, problems)
+        builder = _load(run_file, overrides)
         trial = Trial(builder.arguments())
         trainer = builder.trainer(trial.arguments)
         trial.check_plan(trainer.state)
@@ -93,14 +95,10 @@ def tune(
 
     Each is tried on a copy and has its losses checked. The run's folder is left alone.
     """
-    problems = Problems()
-    document = read_document(run_file, overrides or (), problems)
-
-    from stretto.cli.run_file.building import Builder
     from stretto.tuning import find_fastest
 
     with _no_bytecode():
-        find_fastest(rounds=rounds, skip=skip or (), **Builder(document, problems).arguments())
+        find_fastest(rounds=rounds, skip=skip or (), **_load(run_file, overrides).arguments())
 
 
 def diagnose(
@@ -113,17 +111,13 @@ def diagnose(
 
     Nothing is written, and the run may be live.
     """
-    problems = Problems()
-    document = read_document(run_file, overrides or (), problems)
-
     from stretto import Checkpoints
     from stretto.cli.launch import launch
-    from stretto.cli.run_file.building import Builder
     from stretto.cli.trial import without_run_dir
     from stretto.diagnosis import rerun
 
     with _no_bytecode():
-        builder = Builder(document, problems)
+        builder = _load(run_file, overrides)
         if nproc > 1:
             raise typer.Exit(launch(nproc, ["diagnose", f"--step={step}", "--", str(run_file), *(overrides or ())]))
         arguments = builder.arguments()
@@ -137,7 +131,7 @@ def diagnose(
 
 @contextmanager
 def _no_bytecode() -> Iterator[None]:
-    """No __pycache__ beside the user's modules."""
+    """Keeps Python from writing __pycache__ beside the user's modules."""
     earlier, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         yield
