@@ -34,7 +34,7 @@ class DeviceQueue:
                 known.append(None)
                 tensors.append(value if value.dtype is torch.float32 else self._widened(value))
         row = (
-            torch.stack([each.to(self._device) for each in tensors] if self._has_device else tensors)
+            torch.stack([tensor.to(self._device) for tensor in tensors] if self._has_device else tensors)
             if tensors
             else None
         )

@@ -11,7 +11,7 @@ from stretto import Access, BatchSpec, ConfigError, Event
 from stretto.algorithms import LabelSmoothing, MixUp
 from stretto.data import WeightedTargets
 from stretto.objective import counting
-from stretto.objective.smoothing import smoothed
+from stretto.objective.soft_targets import smoothed
 from tests.objective.test_hugging_face import build, encoded
 from tests.support import Do, Watch, batches, make_trainer, mlp, samples
 

@@ -13,7 +13,7 @@ from stretto.diagnosis.samples import score_samples
 from stretto.objective.weighting import LossSums
 from stretto.parallel import shards
 from stretto.run.run import Run
-from stretto.step.inputs import StepInputs, StepPhase
+from stretto.step.phases import StepInputs, StepPhase
 from stretto.torch_private.modules import plain_name
 
 

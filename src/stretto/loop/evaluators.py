@@ -53,7 +53,7 @@ def _scores(name: str, value: Any) -> Iterator[tuple[str, _Score]]:
 
 def _merged(evaluator: str, shares: list[dict[str, _Score]]) -> dict[str, float]:
     means, numbers = MeanSums(), dict[str, float]()
-    for name, (value, count) in (each for share in shares for each in share.items()):
+    for name, (value, count) in (item for share in shares for item in share.items()):
         if count is not None:
             means.add(name, value, count)
         elif not math.isclose(numbers.setdefault(name, value), value, rel_tol=1e-5) and not math.isnan(value):

@@ -79,8 +79,8 @@ class Tally:
         self._queue.put((_number(name, mean), count), lambda read: self._sums.add(name, read[0], read[1], fallback))
 
     def add_logged(self, means: Iterable[Logged]) -> None:
-        for each in means:
-            self.add_mean(*each)
+        for logged in means:
+            self.add_mean(*logged)
 
     def add_metrics(self, outputs: Any, targets: Any, samples: int, terms: Count, is_shifted: bool) -> None:
         """`terms` are the loss's. `is_shifted` says that it scores each position against the next one's label."""

@@ -18,11 +18,10 @@ from stretto.mean import Mean
 from stretto.objective.counting import Terms
 from stretto.objective.objective import Halves, loss_in
 from stretto.objective.parts import name_of, parts_of, trained_parts, value_of, weight_of
-from stretto.objective.splitting import Portion, Splitter
+from stretto.objective.splitting import MicrobatchOutputs, Portion, Splitter, detached, everyones, joined
 from stretto.objective.watching import AutogradCalls, Watch, watching
-from stretto.objective.whole_batch import Piece, detached, everyones, joined
 from stretto.run.run import Run
-from stretto.step.inputs import StepPhase
+from stretto.step.phases import StepPhase
 
 
 class LoaderScores:
@@ -31,7 +30,7 @@ class LoaderScores:
         self._tally = Tally(run.settings.metrics, run.parallel, self._check.warn if checks else None)
         self._losses = [_Loss(run, phase, self._tally) for phase in run.step.phases if run.settings.eval_loss]
         # An objective keeps the model's outputs to itself, so metrics then need a pass of their own.
-        shared = next((each for each in self._losses if each.objective is run.objective), None)
+        shared = next((loss for loss in self._losses if loss.objective is run.objective), None)
         self._own_pass = shared is None and bool(run.settings.metrics or not self._losses)
         self._counting = run.objective.counting.fresh() if shared is None else shared.counting
         self._over_batch = run.objective.over_batch and shared is not None
@@ -60,7 +59,7 @@ class LoaderScores:
 
     def _idle(self, batch: Any) -> None:
         for loss in self._losses:
-            with self._run.step.turns.taking(loss.phase):
+            with self._run.step.switcher.active(loss.phase):
                 # The loss is taken too, since it may call a companion.
                 (loss.objective.outputs if self._over_batch else loss.objective)(batch, self._run.saved.precision)
         if self._own_pass:
@@ -99,7 +98,7 @@ class LoaderScores:
         run, current, objective, own = self._run, self._run.current, self._run.objective, []
         if portion is not None:
             current.outputs = objective.outputs(portion.batch, run.saved.precision)
-            own = [Piece(portion.samples, detached(current.outputs), objective.targets(portion.batch))]
+            own = [MicrobatchOutputs(portion.samples, detached(current.outputs), objective.targets(portion.batch))]
         if not (pieces := everyones(own, run.parallel)):
             return
         whole = joined(pieces)
@@ -116,7 +115,7 @@ class LoaderScores:
     def _check_weighting(self, loss: "_Loss") -> None:
         split = Splitter(loss.objective, self._feed.collate, self._run.parallel.device)
         first = None if self._first is None or split.cuts_other_rows(*self._first) else self._first[0]
-        with self._run.step.turns.taking(loss.phase):
+        with self._run.step.switcher.active(loss.phase):
             self._check.after_evaluation(split, loss.counting, first)
 
 
@@ -131,7 +130,7 @@ class _Loss:
         self._takes_gradients = False
 
     def add(self, portion: Portion) -> None:
-        with self._run.step.turns.taking(self.phase):
+        with self._run.step.switcher.active(self.phase):
             try:
                 watch = self._take(portion.batch)
             except RuntimeError:  # A gradient penalty or a PDE's residual needs autograd in eval mode too.

@@ -107,9 +107,9 @@ class Counting:
         self.uses_means = any(isinstance(part, Mean) for part in parts.values())
         self.means = {key for key, part in parts.items() if isinstance(part, Mean) and part.count is not None}
         found = {key: watch.reduction_of(part) for key, part in parts.items() if not isinstance(part, Mean)}
-        entropies = {key: each for key, each in found.items() if isinstance(each, CrossEntropy)}
-        self.unseen = {key for key, each in entropies.items() if each.labels is None}
-        rules = {key: self._rule(each, batch, samples) for key, each in found.items()}
+        entropies = {key: reduction for key, reduction in found.items() if isinstance(reduction, CrossEntropy)}
+        self.unseen = {key for key, entropy in entropies.items() if entropy.labels is None}
+        rules = {key: self._rule(reduction, batch, samples) for key, reduction in found.items()}
         self._rules = {WHOLE: rules.get(self.trained[0], _INFERRED if found else _SAMPLES), **rules}
         stated = set(self._stated(batch))
         self.keys = sorted({WHOLE, *parts, *stated})
@@ -138,7 +138,9 @@ class Counting:
         self.stated = frozenset().union(*stated)
         self.settled, self.has_total = all(settled), all(has_total)
         self.keys = sorted(set().union(*keys))
-        self.trained = list(dict.fromkeys(key for each in trained for key in each if key != WHOLE)) or [WHOLE]
+        self.trained = list(dict.fromkeys(key for share_keys in trained for key in share_keys if key != WHOLE)) or [
+            WHOLE
+        ]
         self.means, self.unseen = set().union(*means), set().union(*unseen)
 
     def count(self, batch: Any, samples: int) -> dict[str, Terms]:
@@ -146,10 +148,10 @@ class Counting:
         targets = weighted_targets(batch)
         if targets is not None:
             shares = [
-                (self.count(batches.replace(batch, "targets", each.indices), samples), each.weight)
-                for each in targets.shares
+                (self.count(batches.replace(batch, "targets", share.indices), samples), share.weight)
+                for share in targets.shares
             ]
-            mixed = {key: [each[key].count * weight for each, weight in shares] for key in self.keys}
+            mixed = {key: [share_terms[key].count * weight for share_terms, weight in shares] for key in self.keys}
             return {key: Terms(sum(counts[1:], counts[0]), shares[0][0][key].stated) for key, counts in mixed.items()}
         stated = {} if self._spec.count_terms is None else self._stated(batch)
         if not stated and self.keys == [WHOLE]:

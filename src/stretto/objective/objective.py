@@ -1,13 +1,14 @@
 """How a model is called, how its loss is taken, and how its batches are counted and cut."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from stretto.core.trees import children
 from stretto.data import batch as batches
@@ -19,9 +20,9 @@ from stretto.mean import checked_count
 from stretto.models import Models
 from stretto.objective.counting import Counting
 from stretto.objective.parts import WHOLE, parts_of, trained_parts, value_of, weight_of
-from stretto.objective.smoothing import smoothed
-from stretto.objective.soft_targets import SoftLoss
+from stretto.objective.soft_targets import SoftLoss, smoothed
 from stretto.parallel.devices import Precision, caller_in
+from stretto.state import State
 from stretto.time import Clock
 from stretto.torch_private.modules import uncompiled
 
@@ -244,7 +245,7 @@ class Objective:
             targets = batches.key_of(batch, "targets")
             return {key: value for key, value in batch.items() if key != targets}
         found = self.spec.targets(batch)
-        taken = {id(each) for each in (found, *(children(found) or {}).values())}
+        taken = {id(field) for field in (found, *(children(found) or {}).values())}
         inputs = batches.key_of(batch, "inputs")  # They may be the targets too, as in an autoencoder.
         return {key: value for key, value in batch.items() if id(value) not in taken or key == inputs}
 
@@ -285,3 +286,60 @@ def loss_in(outputs: Any) -> Any:
 def _option(loss: Any, name: str, default: Any) -> Any:
     """A setting of a loss module, or of a `functools.partial` over a loss function."""
     return loss.keywords.get(name, default) if isinstance(loss, partial) else getattr(loss, name, default)
+
+
+class FunctionObjective(Objective):
+    """The forward pass is the whole function, so its outputs are the loss."""
+
+    def __init__(self, function: Callable[..., Any], plain: Objective, view: State) -> None:
+        super().__init__(plain.model, None, plain.spec, plain.device, False, plain.models.companions, True)
+        self.function, self.in_forward, self._is_plain_cross_entropy = None, True, False
+        self._call, self._view = function, view
+
+    @property
+    def code(self) -> object:
+        return self._call
+
+    def forward(self, batch: Any) -> Any:
+        targets = weighted_targets(batch)
+        if targets is None:
+            return self._call(self.model, batch, self._view)
+        if len(targets.shares) == 1:
+            with smoothed(targets.smoothing):
+                return self.forward(with_plain_targets(batch))
+        with _MixedCrossEntropy():
+            return self._call(self.model, batch, self._view)
+
+    def loss(self, outputs: Any, batch: Any) -> Any:
+        if outputs is None:
+            raise ConfigError("The objective returned None. Return a mean, or a tuple or dict of means.")
+        return outputs
+
+    def explain_call(self, batch: Any) -> str:
+        if weighted_targets(batch) is None:
+            return f"The objective is given the whole batch: {batches.describe(batch)}."
+        return (
+            "The objective is given mixed targets, as WeightedTargets. Hand them straight to cross_entropy or "
+            "nll_loss, or use their probabilities(classes)."
+        )
+
+
+class _MixedCrossEntropy(TorchFunctionMode):
+    """Lets `cross_entropy` and `nll_loss` take `WeightedTargets`, so that the model need run only once."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        options = kwargs or {}
+        if (func is not F.cross_entropy and func is not F.nll_loss) or type(args[1]) is not WeightedTargets:
+            return func(*args, **options)
+        (scores, targets), ignored = args, options["ignore_index"]
+
+        def loss(indices: Tensor) -> Any:
+            return func(scores, indices, **options)
+
+        if options["reduction"] != "mean":
+            with smoothed(targets.smoothing):
+                return sum(loss(share.indices) * share.weight for share in targets.shares)
+        terms = [count_targets(share.indices, ignored, options["weight"]) * share.weight for share in targets.shares]
+        return SoftLoss(ignored)(loss, None, targets, terms)

@@ -70,9 +70,9 @@ def stands_apart(parts: Mapping[str, Tensor]) -> list[str]:
 def _is_made_from(node: Any, inside: set[Any]) -> bool:
     if node in inside:
         return True
-    sources = [each for each, _ in node.next_functions if each is not None]
+    sources = [source for source, _ in node.next_functions if source is not None]
     is_plain = node.name().partition("Backward")[0] in _JOINS and is_scalar(node)
-    return is_plain and bool(sources) and all(_is_made_from(each, inside) for each in sources)
+    return is_plain and bool(sources) and all(_is_made_from(source, inside) for source in sources)
 
 
 def _nodes(root: Any) -> Iterator[Any]:
@@ -81,7 +81,7 @@ def _nodes(root: Any) -> Iterator[Any]:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             yield node
-            waiting += [each for each, _ in node.next_functions]
+            waiting += [source for source, _ in node.next_functions]
 
 
 def _scalar(loss: Any, what: str) -> Tensor:

@@ -1,21 +1,25 @@
-"""The user's own loss, taken on `WeightedTargets`.
+"""Takes the user's own loss on mixed or smoothed labels, which come as `WeightedTargets`.
 
-With one class for each sample it is offered probabilities. A loss that can't take them, or whose layout can't be told
-from outside, as with sequences, is called on each set of indices instead, and smoothed where it takes a cross-entropy.
+If each sample has one class, the loss is first offered class probabilities. Some losses can't take those, and the
+layout of a sequence's outputs can't be told from outside. The loss is then called once for each set of class indices,
+and label smoothing is added to each cross-entropy that it calls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from stretto.core.trees import children
-from stretto.data.spec import Count
+from stretto.data.spec import Count, is_integer
 from stretto.data.targets import WeightedTargets
+from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.objective.parts import parts_of
-from stretto.objective.smoothing import Smoothing, Vetting, nothing_to_smooth
 from stretto.objective.weighting import divisor, is_known_empty
 
 Loss = Callable[[Tensor], Any]
@@ -50,7 +54,7 @@ class SoftLoss:
         if self._takes_probabilities:
             return loss(targets.probabilities(classes, self._ignore_index) * factor)
         # A GPU can't recover from an index out of range, and the loss may yet turn out to ignore that index.
-        safe = targets.map(lambda each: self._unless_ignored(each, each.long().clamp(0, classes - 1)))
+        safe = targets.map(lambda indices: self._unless_ignored(indices, indices.long().clamp(0, classes - 1)))
         found = _trial(loss, safe.probabilities(classes, self._ignore_index) * factor)
         self._takes_probabilities = found is not None
         if self._takes_probabilities:
@@ -66,7 +70,7 @@ class SoftLoss:
             return found
         if classes is None or classes > _MOST_CLASSES_IN_TURN:
             raise nothing_to_smooth()
-        spread = [loss(self._unless_ignored(indices, each)) for each in range(classes)]
+        spread = [loss(self._unless_ignored(indices, index)) for index in range(classes)]
         weights = [1 - smoothing] + [smoothing / classes] * classes
         return _weighted_sum([found, *spread], weights, weights)
 
@@ -105,20 +109,106 @@ def _weighted_sum(losses: Sequence[Any], weights: Sequence[Count], shares: Seque
 
     A `Mean` with a count of its own is weighted by that, times its targets' share.
     """
-    parts = [children(each) or {} for each in losses]
+    parts = [children(loss) or {} for loss in losses]
     if parts[0]:
-        return {key: _weighted_sum([each[key] for each in parts], weights, shares) for key in parts[0]}
+        return {key: _weighted_sum([fields[key] for fields in parts], weights, shares) for key in parts[0]}
     if isinstance(first := losses[0], Mean):
         if first.count is None:
-            return Mean(_weighted_sum([each.value for each in losses], shares, shares), None, first.weight)
-        counts = [each.count * share for each, share in zip(losses, shares, strict=True)]
+            return Mean(_weighted_sum([loss.value for loss in losses], shares, shares), None, first.weight)
+        counts = [loss.count * share for loss, share in zip(losses, shares, strict=True)]
         total = sum(counts)
         weights = [count / divisor(total) for count in counts]
-        return Mean(_weighted_sum([each.value for each in losses], weights, shares), total, first.weight)
+        return Mean(_weighted_sum([loss.value for loss in losses], weights, shares), total, first.weight)
     if all(map(is_known_empty, weights)):
         weights = [torch.zeros(()) for _ in weights]  # Left out, they would give a plain 0, which has no gradient.
     return sum(
         torch.where(weight == 0, 0, loss) * weight if isinstance(weight, Tensor) else loss * weight
         for loss, weight in zip(losses, weights, strict=True)
         if not is_known_empty(weight)
+    )
+
+
+class Vetting(TorchFunctionMode):
+    """Raises a TypeError where a loss would take `probabilities` without complaint, but not as it takes indices."""
+
+    def __init__(self, probabilities: Tensor) -> None:
+        super().__init__()
+        self._size = probabilities.numel()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        options = kwargs or {}
+        # On probabilities, these options treat ignored samples, and the mean's divisor, differently.
+        if func is F.cross_entropy and (options.get("weight") is not None or options.get("label_smoothing")):
+            raise TypeError("The cross-entropy has options that need indices.")
+        if func is F.cross_entropy and options.get("ignore_index", -100) != -100:
+            raise TypeError("The cross-entropy ignores an index of its own.")
+        result = func(*args, **options)
+        is_cast = func in (Tensor.long, Tensor.int, Tensor.to, Tensor.type)
+        if is_cast and is_integer(result) and args[0].is_floating_point() and result.numel() == self._size:
+            raise TypeError("The probabilities are rounded to indices.")
+        return result
+
+
+class Smoothing(TorchFunctionMode):
+    """Adds label smoothing to each `cross_entropy` and `nll_loss` on class indices.
+
+    Attributes:
+        used: Whether there has been one.
+    """
+
+    def __init__(self, smoothing: float) -> None:
+        super().__init__()
+        self._smoothing, self.used = smoothing, False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        # Both functions hand on the scores and the targets by position, and all their options by name.
+        options = dict(kwargs or {})
+        if (func is not F.cross_entropy and func is not F.nll_loss) or not is_integer(args[1]):
+            return func(*args, **options)
+        self.used = True
+        (scores, targets), own = args, options.pop("label_smoothing", 0.0)
+        smoothing = own + (1 - own) * self._smoothing
+        # With class weights, torch's own smoothing waits for the device.
+        if func is F.cross_entropy and options["weight"] is None:
+            return func(scores, targets, **options, label_smoothing=smoothing)
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        options["weight"] = None if options["weight"] is None else options["weight"].to(scores.dtype)
+        scores = scores.log_softmax(min(1, scores.ndim - 1)) if func is F.cross_entropy else scores
+        return torch.lerp(F.nll_loss(scores, targets, **options), _uniform_nll(scores, targets, **options), smoothing)
+
+
+def _uniform_nll(scores: Tensor, targets: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
+    """`nll_loss` against all classes alike. The scores need not be normalised, and in a focal loss they aren't."""
+    dim = min(1, scores.ndim - 1)
+    if weight is None:
+        return F.nll_loss(scores.mean(dim, keepdim=True).expand_as(scores), targets, **options)
+    spread = (scores.movedim(dim, -1) * weight).mean(-1)
+    ignored = options["ignore_index"]
+    losses = torch.where(targets == ignored, 0, -spread)
+    if options["reduction"] != "mean":
+        return losses if options["reduction"] == "none" else losses.sum()
+    divisor = F.nll_loss(-torch.ones_like(scores), targets, weight, ignore_index=ignored, reduction="sum")
+    return losses.sum() / divisor
+
+
+@contextmanager
+def smoothed(smoothing: float) -> Iterator[None]:
+    """Add label smoothing to each cross-entropy that is taken inside. There must be one."""
+    if not smoothing:
+        yield
+        return
+    with Smoothing(smoothing) as mode:
+        yield
+    if not mode.used:
+        raise nothing_to_smooth()
+
+
+def nothing_to_smooth() -> ConfigError:
+    return ConfigError(
+        "The targets are smoothed, but the loss neither takes class probabilities nor calls cross_entropy or "
+        "nll_loss, so there is nothing to smooth. Build it on one of those, or remove the label smoothing."
     )

@@ -1,15 +1,20 @@
-"""Divides a batch into microbatches: by cutting its tensors, or by collating shares of its samples."""
+"""Divides a batch into microbatches, and joins their outputs again for a loss of the whole batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from stretto.core.trees import map_leaves, map_tensors, tensors_in
 from stretto.data.batch import move
-from stretto.data.rows import even_slices
+from stretto.data.rows import RowsError, even_slices, join_rows
 from stretto.data.samples import Collated
+from stretto.data.targets import are_mixed_alike
+from stretto.errors import DataError
 from stretto.objective.objective import Objective
+from stretto.parallel import Strategy
 
 
 class Portion(NamedTuple):
@@ -41,8 +46,8 @@ class Splitter:
             shares = [
                 whole.collated.rows(rows, self.collate, self.device) for rows in even_slices(whole.samples, parts)
             ]
-            shares = [each for each in shares if each.batch is not None] or [whole.collated]
-            return [Portion(move(each.batch, self.device), each.batch, len(each.samples), each) for each in shares]
+            shares = [share for share in shares if share.batch is not None] or [whole.collated]
+            return [Portion(move(share.batch, self.device), share.batch, len(share.samples), share) for share in shares]
         cut = self.objective.split(whole.batch, parts)
         on_host = cut if whole.host is whole.batch else self.objective.split(whole.host, parts)
         return [
@@ -53,3 +58,70 @@ class Splitter:
         """Whether slicing would cut rows that are not the `drawn` samples, since the collator made more of them."""
         spec = self.objective.spec
         return spec.split is None and spec.count_samples is None and drawn is not None and whole.samples > drawn
+
+
+class MicrobatchOutputs(NamedTuple):
+    """What one microbatch adds to the whole."""
+
+    samples: int
+    outputs: Any
+    targets: Any
+
+
+def detached(outputs: Any) -> Any:
+    """A copy of the tensors and plain values in `outputs`. Other objects, such as a key-value cache, are let go."""
+    return map_leaves(_detached_leaf, outputs)
+
+
+def _detached_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf if isinstance(leaf, str | int | float) or hasattr(leaf, "__array__") else None
+
+
+def everyones(own: list[MicrobatchOutputs], parallel: Strategy) -> list[MicrobatchOutputs]:
+    """The pieces of all processes, in order. This one's are the very objects given. Nothing is read from the device."""
+    if parallel.topology.data_size == 1:
+        return own
+    outlines = parallel.gather_shares(map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), own))
+    outlines[parallel.topology.data_rank] = own
+    received: dict[int, Tensor] = {}
+    tensors = list(tensors_in(outlines))
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [tensor for tensor in tensors if tensor.dtype is dtype]
+        # Each process sends zeros but for its own, so that one sum serves shares of any size.
+        flat = torch.cat(
+            [
+                torch.zeros(tensor.numel(), dtype=dtype, device=parallel.device) if tensor.is_meta else tensor.flatten()
+                for tensor in alike
+            ]
+        )
+        flat = parallel.total(flat if flat.is_floating_point() or flat.is_complex() else flat.long()).to(dtype)
+        parts = flat.split([tensor.numel() for tensor in alike])
+        received |= {id(tensor): part.view(tensor.shape) for tensor, part in zip(alike, parts, strict=True)}
+    shares = [
+        share if share is own else map_tensors(lambda outline: received[id(outline)], share) for share in outlines
+    ]
+    return [piece for share in shares for piece in share]
+
+
+def joined(pieces: Sequence[MicrobatchOutputs]) -> MicrobatchOutputs:
+    sizes, targets = [piece.samples for piece in pieces], [piece.targets for piece in pieces]
+    outputs = _join([piece.outputs for piece in pieces], sizes, "outputs")
+    if not are_mixed_alike(targets):
+        raise DataError(
+            'loss_over="batch" takes one loss of all the samples, but their targets were mixed in other shares, '
+            "as each process does by itself. Remove MixUp and CutMix, or train in one process."
+        )
+    return MicrobatchOutputs(sum(sizes), outputs, _join(targets, sizes, "targets"))
+
+
+def _join(trees: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
+    try:
+        return join_rows(trees, sizes, name)
+    except RowsError as error:
+        raise DataError(
+            f"loss_over=\"batch\" can't join the microbatches' {error.path}, because {error}. Give tensors with a row "
+            "for each sample, and the same sizes otherwise, or single numbers with no dimension: squeeze() a "
+            "temperature. Compare the samples with each other in the loss."
+        ) from None

@@ -145,8 +145,8 @@ class Watch(TorchFunctionMode):
         if name in _QUOTIENTS:
             return known
         if name in _SUMS:
-            means = [found for each in args if (found := self.reduction_of(each)) is not None]
-            return next((each for each in means if isinstance(each, CrossEntropy)), means[0] if means else None)
+            means = [found for argument in args if (found := self.reduction_of(argument)) is not None]
+            return next((mean for mean in means if isinstance(mean, CrossEntropy)), means[0] if means else None)
         return None
 
     def _unclamped(self, divisor: Tensor) -> Tensor:
@@ -163,21 +163,23 @@ class Watch(TorchFunctionMode):
     def _follow_layout(self, name: str, operation: _Operation, result: Any) -> None:
         args = operation[1]
         known = [
-            self._origins[id(each)][1] for each in (args[0] if name == "cat" else args[:1]) if id(each) in self._origins
+            self._origins[id(tensor)][1]
+            for tensor in (args[0] if name == "cat" else args[:1])
+            if id(tensor) in self._origins
         ]
         if len(known) != 1:
             return
         (origin,) = known
         if name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.startswith("_")):
             if result is None or result is args[0]:  # Written in place, so its views no longer show the batch either.
-                self._origins = {key: each for key, each in self._origins.items() if each[1].path != origin.path}
+                self._origins = {key: entry for key, entry in self._origins.items() if entry[1].path != origin.path}
         elif name in _CASTS and isinstance(result, Tensor):
             self._origins[id(result)] = result, origin
         elif name in _LAYOUTS or name in ("pad", "cat") or (name == "__getitem__" and _only_slices(args[1])):
             if name == "cat":  # Which of them is the one to replace by positions.
                 operation = (
                     operation[0],
-                    ([None if id(each) in self._origins else each for each in args[0]], *args[1:]),
+                    ([None if id(tensor) in self._origins else tensor for tensor in args[0]], *args[1:]),
                     operation[2],
                 )
             self._origins[id(result)] = result, origin._replace(operations=(*origin.operations, operation))
@@ -205,7 +207,7 @@ def watching(watch: Watch | None) -> Iterator[None]:
 
 def _only_slices(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
-    return all(each is None or each is Ellipsis or isinstance(each, slice) for each in parts)
+    return all(part is None or part is Ellipsis or isinstance(part, slice) for part in parts)
 
 
 def _labels(origin: _Origin, targets: Tensor, ignore_index: int) -> Labels | None:
@@ -215,7 +217,7 @@ def _labels(origin: _Origin, targets: Tensor, ignore_index: int) -> Labels | Non
     everything = positions = torch.arange(origin.shape.numel(), device="cpu").view(origin.shape)
     for func, args, options in origin.operations:
         if func.__name__ == "cat":
-            added = [positions if each is None else torch.full(each.shape, -1, device="cpu") for each in args[0]]
+            added = [positions if tensor is None else torch.full(tensor.shape, -1, device="cpu") for tensor in args[0]]
             positions = func(added, *args[1:], **options)
         elif func.__name__ == "pad":
             positions = F.pad(positions, args[1], value=-1)

@@ -128,7 +128,7 @@ class LossSums:
         """A copy with `function` applied to each count."""
         twin = copy.copy(self)
         twin.terms, twin._late_terms = function(self.terms), function(self._late_terms)
-        twin.parts = [each._replace(terms=function(each.terms)) for each in self.parts]
+        twin.parts = [part._replace(terms=function(part.terms)) for part in self.parts]
         return twin
 
     def _terms(
@@ -194,18 +194,22 @@ def _silence(value: Tensor, empty: Tensor, is_alone: bool) -> None:
         if node not in seen and (is_alone or not isinstance(node, BackwardCFunction)):
             seen.add(node)
             node.register_hook(partial(_finite_where, empty))
-            waiting += [each for each, _ in node.next_functions if each and each.next_functions and is_scalar(each)]
+            waiting += [
+                source for source, _ in node.next_functions if source and source.next_functions and is_scalar(source)
+            ]
 
 
 def _finite_where(empty: Tensor, gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
-    return tuple(None if each is None else each.masked_fill(empty & ~each.isfinite(), 0) for each in gradients)
+    return tuple(
+        None if gradient is None else gradient.masked_fill(empty & ~gradient.isfinite(), 0) for gradient in gradients
+    )
 
 
 def backward(parts: Sequence[Weighted], outputs: Any, factor: float, scaler: DeviceScaler) -> None:
     """Add a microbatch's weighted, scaled gradient to the parameters'. `factor` makes up for a reduction's mean."""
     if (loss := scaled_sum(parts, factor, scaler)) is None:
         # Every parameter still gets its zeros, and FSDP its collectives.
-        if entries := [each for each in tensors_in(outputs) if each.requires_grad and each.ndim]:
+        if entries := [output for output in tensors_in(outputs) if output.requires_grad and output.ndim]:
             torch.autograd.backward(entries, [torch.zeros_like(entry) for entry in entries])
     else:
         loss.backward()
@@ -222,7 +226,7 @@ def scaled_sum(parts: Sequence[Weighted], factor: float, scaler: DeviceScaler) -
             elif isinstance(weight, Tensor) or weight != 1:
                 value = value * weight
             loss = value if loss is None else loss + value
-    if loss is None and not any(each.is_empty for each in parts):
+    if loss is None and not any(part.is_empty for part in parts):
         raise ConfigError(
             "The loss does not depend on any trainable parameter, so nothing would be learnt. Check that the model "
             "is not frozen, and that the loss is not detached, turned into a number or taken under torch.no_grad()."

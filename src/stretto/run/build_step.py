@@ -10,8 +10,7 @@ from torch import Tensor
 from stretto import cuda
 from stretto.access import BATCH_KEYS
 from stretto.events import IN_MICROBATCH, Event
-from stretto.objective.function import FunctionObjective
-from stretto.objective.objective import Objective
+from stretto.objective.objective import FunctionObjective, Objective
 from stretto.objective.weighting import zero_weight
 from stretto.optim import Gate
 from stretto.optim.closure import needs_closure
@@ -30,15 +29,14 @@ from stretto.step.compiled import Calls, CompiledCalls, CompiledModules
 from stretto.step.extra_passes import ExtraPasses
 from stretto.step.gradient_cache import GradientCache
 from stretto.step.host_bound import HostBound
-from stretto.step.inputs import Backpropagate, StepPhase
+from stretto.step.phases import Backpropagate, NamedPhases, SinglePhase, StepPhase
 from stretto.step.preparing import Preparer
-from stretto.step.repeats import Closure, FinerSplits, Recomputable, Rewinder, on_copies_of_batch
+from stretto.step.repeats import Closure, OutOfMemoryRetry, Recomputable, Rewinder, on_copies_of_batch
 from stretto.step.replay import graphs
 from stretto.step.replay.replayer import Replayer
 from stretto.step.split_check import SplitCheck
 from stretto.step.step import Passes, Runner, Step, Update
 from stretto.step.trials import Trials
-from stretto.step.turns import OnePhase, Turns
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,9 @@ def build_step(
     settings, saved, current, gate = parts.settings, parts.saved, parts.current, parts.gate
     plugins, logger, parallel, mark = parts.plugins, parts.logger, parts.parallel, _mark_on(parts.parallel.device)
     phases = make_phases(settings.phases, objectives, groups, partial(_calls, parts))
-    turns = Turns(phases, source, gate, saved, current, parallel) if settings.phases else OnePhase(phases, source)
+    switcher = (
+        NamedPhases(phases, source, gate, saved, current, parallel) if settings.phases else SinglePhase(phases, source)
+    )
     trials = Trials(saved, current, plugins, logger, source.filler, parallel)
     check = SplitCheck(saved, trials, logger, enabled=settings.audit != "off")
     prepare = Preparer(saved, source, trials, check, parallel)
@@ -80,7 +80,7 @@ def build_step(
         passes = GradientCache(passes, saved, gate, trials, unchecked=settings.audit != "off")
     return Step(
         phases=phases,
-        turns=turns,
+        switcher=switcher,
         gate=gate,
         current=current,
         rates=rates,
@@ -125,7 +125,7 @@ def _with_repeats(
 ) -> Backpropagate:
     """Only a run that may need to go back pays for marking the way."""
     if settings.grad_accum == "auto":
-        passes = FinerSplits(passes, rewinder, note)
+        passes = OutOfMemoryRetry(passes, rewinder, note)
     if repeats:
         passes = Recomputable(passes, rewinder)
     if len(settings.phases) > 1 and rewinder.plugins.plan.writers(IN_MICROBATCH, *BATCH_KEYS):

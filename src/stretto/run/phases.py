@@ -11,8 +11,7 @@ from stretto.checkpoint.attributes import is_optimizer
 from stretto.errors import ConfigError, warn
 from stretto.models import Models
 from stretto.modules import entry_points
-from stretto.objective.function import FunctionObjective
-from stretto.objective.objective import Objective
+from stretto.objective.objective import FunctionObjective, Objective
 from stretto.optim.closure import needs_closure
 from stretto.optim.gate import held_by
 from stretto.parallel import Strategy, shards
@@ -22,7 +21,7 @@ from stretto.plugins.views import read_only_view
 from stretto.run.settings import Settings
 from stretto.state import State
 from stretto.step.compiled import Calls
-from stretto.step.inputs import StepPhase
+from stretto.step.phases import StepPhase
 
 Groups = list[tuple[Optimizer, ...]]
 """The optimizers of each phase."""

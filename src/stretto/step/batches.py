@@ -27,7 +27,7 @@ from stretto.state import Current
 from stretto.time import Clock
 
 
-class Drawn(NamedTuple):
+class LoadedBatch(NamedTuple):
     """A batch as the loader gave it, or None, and what it adds to the run's time."""
 
     batch: Any
@@ -45,8 +45,8 @@ class Lead:
     Attributes:
         epochs: The number of the data's epoch, less that of the clock's.
         batches: How many have been passed over.
-        carried: How many of the clock's next epoch are gone, if passing over ran into it. The next step then takes the
-            last of them, and ends the clock's present epoch.
+        carried: If skipping ran past the end of the epoch, how many batches of the next one it used up. The next
+            step trains on the last of those, and ends the clock's present epoch.
     """
 
     epochs: int = 0
@@ -55,7 +55,7 @@ class Lead:
 
 
 class Filler:
-    """A batch for a process that has none, when the others' passes hold collectives that it must take part in.
+    """A spare batch for a process that has no data, but must join the collectives in the other processes' passes.
 
     Attributes:
         batch: One that the model has taken before, on the device.
@@ -79,7 +79,7 @@ class BatchSource:
 
     Attributes:
         vocabulary: Sees every batch that the run loads, in evaluation and prediction too.
-        skips: After which steps rollbacks have it pass over the data, and up to which batch of it.
+        skips: The data that rollbacks skip. It maps a step to the batch of the data that follows that step.
         finished: The batch of the latest update, with the counts of all processes.
         is_dropped: Whether no process has data for this step, because the loader gave None.
         partly_trained: Whether some phases have made their update on the batch in hand, and others have yet to.
@@ -98,13 +98,13 @@ class BatchSource:
         self._changes_inputs = bool(plan.writers(Event.AFTER_DATALOADER, "inputs"))
         self._last_tick = 0.0
         self._uncounted: Any = None  # Kept in case the user's counting fails, since the feed has moved on.
-        self._unfinished: Drawn | None = None  # After an exception, the next `fit` begins with it.
-        self._agreed: Drawn | None = None
+        self._unfinished: LoadedBatch | None = None  # After an exception, the next `fit` begins with it.
+        self._agreed: LoadedBatch | None = None
         self.filler = Filler(parallel)
         self.vocabulary = VocabularyWatch(objective.model)
         self.lead = Lead()
         self.skips: Mapping[int, int] = {}
-        self.finished: Drawn | None = None
+        self.finished: LoadedBatch | None = None
         self.is_dropped = False
         self.partly_trained = False
         self._duplicates = DuplicateWatch(feed is not None and not feed.shared, warns=self._channel.rank == 0)
@@ -120,7 +120,7 @@ class BatchSource:
     def start_clock(self) -> None:
         self._last_tick = perf_counter()
 
-    def lap(self, drawn: Drawn) -> float:
+    def lap(self, drawn: LoadedBatch) -> float:
         """The seconds since the last step, evaluation, logging and saving included."""
         if drawn.seconds is not None:
             return drawn.seconds
@@ -227,14 +227,14 @@ class BatchSource:
         mark = self._duplicates.mark(own.batch) if self._agreed is None and self._channel.size > 1 else 0
         numbers = [
             *(mark, own.samples, own.tokens, own.ends_epoch, seconds, _as_number(self.feed.steps_per_epoch)),
-            *(parts, self.filler.batch is None, samples, any(isinstance(each, Tensor) for each in terms)),
-            *(0 if isinstance(each, Tensor) else each for each in terms),
+            *(parts, self.filler.batch is None, samples, any(isinstance(count, Tensor) for count in terms)),
+            *(0 if isinstance(count, Tensor) else count for count in terms),
         ]
         marks, *answers = self._channel.exchange(numbers)
         self._duplicates.compare(marks, parallel.topology.peers)
         loaded, tokens, ended, clocks, lengths, all_parts, lacking, all_samples, on_device, *counts = answers
         loaded, tokens, all_samples, *counts = map(parallel.topology.per_share, (loaded, tokens, all_samples, *counts))
-        self._agreed = Drawn(own.batch, int(sum(loaded)), int(sum(tokens)), all(ended), clocks[0])
+        self._agreed = LoadedBatch(own.batch, int(sum(loaded)), int(sum(tokens)), all(ended), clocks[0])
         self._clock.steps_per_epoch = _longest(lengths)
         self.is_dropped = not any(all_parts)
         parallel.leader = next((rank for rank, count in enumerate(all_parts) if count), 0)
@@ -242,9 +242,9 @@ class BatchSource:
         if parallel.lockstep:
             self.filler.borrow(microbatches[0] if parts else None, all_parts, lacking)
             fillers = int(max(all_parts)) - parts
-        totals: list[Count] = [sum(each) for each in counts]
+        totals: list[Count] = [sum(per_rank) for per_rank in counts]
         if any(on_device):
-            totals = list(parallel.total(torch.stack([zero_weight(parallel.device) + each for each in terms])))
+            totals = list(parallel.total(torch.stack([zero_weight(parallel.device) + count for count in terms])))
         return int(sum(all_samples)), totals, fillers
 
     def finish(self) -> None:
@@ -259,7 +259,7 @@ class BatchSource:
         self._unfinished = self._uncounted = self._agreed = None
         self.partly_trained = False
 
-    def _load(self) -> Drawn:
+    def _load(self) -> LoadedBatch:
         clock, objective, feed = self._clock, self._objective, self.feed
         started = perf_counter()
         batch = self._uncounted = feed.draw() if self._uncounted is None else self._uncounted
@@ -267,7 +267,7 @@ class BatchSource:
         if self._channel.size == 1:
             clock.steps_per_epoch = feed.steps_per_epoch
         if batch is None:
-            return Drawn(None, 0, 0, feed.exhausted)
+            return LoadedBatch(None, 0, 0, feed.exhausted)
         collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
         tokens = objective.count_tokens(batch)
         if tokens is None and clock.uses_tokens:
@@ -277,7 +277,7 @@ class BatchSource:
                 "batch_spec=BatchSpec(count_tokens=lambda batch: ...)."
             )
         samples = objective.count_samples(batch) if collated is None else len(collated.samples)
-        return Drawn(batch, samples, tokens or 0, feed.exhausted, None, collated)
+        return LoadedBatch(batch, samples, tokens or 0, feed.exhausted, None, collated)
 
 
 def check_peers_drew_alike(batch: Any, parallel: Strategy) -> None:

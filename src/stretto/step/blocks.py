@@ -14,8 +14,7 @@ from stretto.integrations import adapter_for
 from stretto.integrations.blocks import find_blocks
 from stretto.integrations.packing import without_cache
 from stretto.integrations.transformers import is_cache
-from stretto.objective.function import FunctionObjective
-from stretto.objective.objective import Objective
+from stretto.objective.objective import FunctionObjective, Objective
 from stretto.objective.weighting import Microbatch
 from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
@@ -106,5 +105,5 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _kind(block: nn.Module) -> Hashable:
-    shapes = [each.shape for each in block.parameters() if not torch.nn.parameter.is_lazy(each)]
+    shapes = [parameter.shape for parameter in block.parameters() if not torch.nn.parameter.is_lazy(parameter)]
     return *map(type, block.modules()), *shapes

@@ -28,7 +28,7 @@ from stretto.torch_private.modules import call_uncompiled, called_through, is_co
 
 
 class Calls:
-    """The objective's own forward pass and loss. Until its terms are known, a whole batch's are watched as they run."""
+    """Calls the forward pass and the loss eagerly. In an unsplit run, the first call is watched to count its terms."""
 
     draws_alike_without_gradients = True
     needs_python: str | None = None
@@ -47,9 +47,9 @@ class Calls:
         objective = self._objective
         # Mixed targets are weighted by the counts. Under a watch, torch leaves its fast paths and compiles anew.
         modules = (
-            [each for root in objective.models.values() for each in root.modules()] if objective.in_forward else []
+            [module for root in objective.models.values() for module in root.modules()] if objective.in_forward else []
         )
-        if weighted_targets(batch) is not None or any(not each.training or is_compiled(each) for each in modules):
+        if weighted_targets(batch) is not None or any(not module.training or is_compiled(module) for module in modules):
             return False
         self._watch = Watch(batch)
         return True
@@ -127,7 +127,7 @@ class CompiledCalls(Calls):
         ]
         self._between += ["the loss is over the whole batch"] * objective.over_batch
         self._parameters = list(saved.models.parameter_names())
-        self._lazy = [each for each in (*self._parameters, *saved.models.main.buffers()) if is_lazy(each)]
+        self._lazy = [tensor for tensor in (*self._parameters, *saved.models.main.buffers()) if is_lazy(tensor)]
         self._own_graphs = cuda.is_gpu(parallel.device) and not replay
         self._freezes = bool(plugins.plan.writers(AFTER_INIT, "trainable"))
         self._trainable: list[bool] = []
@@ -138,12 +138,15 @@ class CompiledCalls(Calls):
         self._loss: Any = None
 
     def begin(self, batch: Any) -> None:
-        self._lazy = self._lazy and [each for each in self._lazy if is_lazy(each)]
+        self._lazy = self._lazy and [tensor for tensor in self._lazy if is_lazy(tensor)]
         self._shapes = None if batch is None or self._lazy else self._policy.choose(batch)
         if self._own_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         # torch stops recompiling a graph after eight changes, and a resumed run would count anew.
-        if self._freezes and (trainable := [each.requires_grad for each in self._parameters]) != self._trainable:
+        if (
+            self._freezes
+            and (trainable := [parameter.requires_grad for parameter in self._parameters]) != self._trainable
+        ):
             self._trainable = trainable
             self._graphs = {}
 
@@ -191,7 +194,7 @@ class CompiledCalls(Calls):
         counting, counts = self._objective.counting, _counts(microbatch)
         # The weights of mixed targets are numbers that change with every batch, and would be compiled every time.
         self._weighted = weighted_targets(batch) is not None
-        is_unknown = any(isinstance(each, Tensor) for each in counts)
+        is_unknown = any(isinstance(count, Tensor) for count in counts)
         may_be_empty = any(map(is_known_empty, counts)) or (is_unknown and not counting.safe_when_empty)
         return self._shapes is not None and not (self._weighted or counting.uses_means or may_be_empty)
 
@@ -209,7 +212,7 @@ class CompiledCalls(Calls):
         return own_copy(results) if replayed else results  # The next replay overwrites them.
 
     def _as_eager(self, error: Exception, batch: Any) -> Exception:
-        """What the user's code raises when it is not compiled, which has its own type and traceback. Else `error`."""
+        """Run the user's code eagerly, and return its own exception, which is clearer than the compiler's `error`."""
         # Under FSDP a forward pass needs the other processes, and a GPU's own errors would only come again.
         if self._parallel.sharded or isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError)):
             return error
@@ -268,7 +271,7 @@ class CompiledModules(CompiledCalls):
 
 
 def _counts(microbatch: Microbatch) -> list[Count]:
-    return [each.count for each in (microbatch.terms or {}).values()]
+    return [terms.count for terms in (microbatch.terms or {}).values()]
 
 
 def _forward_and_loss(objective: Objective, batch: Any) -> tuple[Any, Any]:

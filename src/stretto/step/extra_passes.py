@@ -52,7 +52,7 @@ class ExtraPasses:
             parts = parts_for(self.objective.count_samples(batch), self.saved, self.parallel)
             microbatches = self.objective.split(batch, parts)
             self._learn_terms(microbatches[0])
-            return torch.cat([self._sample_losses(each) for each in microbatches])
+            return torch.cat([self._sample_losses(microbatch) for microbatch in microbatches])
 
     def _undoing(self) -> AbstractContextManager[None]:
         """The global generators move on, so that two calls draw different dropout, as two calls of a model do."""

@@ -18,14 +18,14 @@ from stretto.errors import ConfigError
 from stretto.objective.counting import Terms
 from stretto.objective.objective import ForwardAndLoss, Halves
 from stretto.objective.parts import WHOLE
+from stretto.objective.splitting import MicrobatchOutputs, detached, everyones, joined
 from stretto.objective.weighting import LossSums, Microbatch, scaled_sum
-from stretto.objective.whole_batch import Piece, detached, everyones, joined
 from stretto.optim import Gate
 from stretto.parallel import Precision, matrix_products
 from stretto.parallel.shards import is_sharded
 from stretto.state import RunState
 from stretto.step.compiled import Calls
-from stretto.step.inputs import Backpropagate, StepInputs, StepPhase
+from stretto.step.phases import Backpropagate, StepInputs, StepPhase
 from stretto.step.trials import Trials
 
 
@@ -49,7 +49,7 @@ class GradientCache:
         objective, parallel, scaler = phase.objective, self.trials.parallel, self.saved.scaler
         own = self._first_pass(phase, inputs.microbatches)
         pieces = everyones(own, parallel)
-        entries = [each.requires_grad_() for piece in own for each in _floats(piece.outputs)]
+        entries = [output.requires_grad_() for piece in own for output in _floats(piece.outputs)]
         whole = joined(pieces)
         loss = objective.loss_of_whole(whole.outputs, whole.targets, self.saved.precision)
         losses = LossSums(objective.counting, None, self.saved.clock)
@@ -58,30 +58,32 @@ class GradientCache:
         # All have taken the whole loss, so only one share logs it, and passes on the gradient of the loss's weights.
         leads = parallel.topology.data_rank == parallel.leader // parallel.topology.peers
         weights = [
-            each for each in self.gate.parameters.values() if each.requires_grad and leads and not is_sharded(each)
+            parameter
+            for parameter in self.gate.parameters.values()
+            if parameter.requires_grad and leads and not is_sharded(parameter)
         ]
         gradients: Sequence[Tensor | None] = []
         if entries and (seed := scaled_sum(parts, 1, scaler)) is not None:
             with matrix_products(self.saved.precision):
                 found = torch.autograd.grad(seed, [*entries, *weights], allow_unused=True)
-            gradients = [None if each is None else _widened(each) / scaler.factor[0] for each in found]
+            gradients = [None if gradient is None else _widened(gradient) / scaler.factor[0] for gradient in found]
         assert losses.loss is not None
         second = _SecondPass(phase.calls, losses.loss, own, iter(gradients), self.unchecked)
         second.of_weights = list(zip(weights, gradients[len(entries) :], strict=False))
-        unweighted = [each._replace(terms={WHOLE: Terms(1, stated=True)}) for each in inputs.microbatches]
+        unweighted = [microbatch._replace(terms={WHOLE: Terms(1, stated=True)}) for microbatch in inputs.microbatches]
         self.passes(replace(phase, calls=second), inputs._replace(microbatches=unweighted, totals=None))
         self.unchecked &= not own
         if not leads:
             losses.loss, losses.parts = None, []
         return losses
 
-    def _first_pass(self, phase: StepPhase, microbatches: Sequence[Microbatch]) -> list[Piece]:
+    def _first_pass(self, phase: StepPhase, microbatches: Sequence[Microbatch]) -> list[MicrobatchOutputs]:
         trials, waiting = self.trials, iter(microbatches)
 
-        def run(batch: Any) -> Piece:
+        def run(batch: Any) -> MicrobatchOutputs:
             microbatch = next(waiting)
             outputs, _, batch = trials.run(phase.objective, own_copy(batch), Halves(phase.calls.of(microbatch).forward))
-            return Piece(microbatch.samples, detached(outputs), detached(phase.objective.targets(batch)))
+            return MicrobatchOutputs(microbatch.samples, detached(outputs), detached(phase.objective.targets(batch)))
 
         with (
             trials.traceless(),
@@ -89,7 +91,7 @@ class GradientCache:
             torch.set_grad_enabled(not phase.calls.draws_alike_without_gradients),
         ):
             idle = partial(phase.objective.outputs, precision=self.saved.precision)
-            return trials.on_each([each.batch for each in microbatches], run, idle)
+            return trials.on_each([microbatch.batch for microbatch in microbatches], run, idle)
 
 
 class _SecondPass(Calls):
@@ -98,7 +100,12 @@ class _SecondPass(Calls):
     needs_python = 'loss_over="batch" takes the loss between two rounds of them'
 
     def __init__(
-        self, calls: Calls, loss: Tensor, pieces: Sequence[Piece], gradients: Iterator[Tensor | None], check: bool
+        self,
+        calls: Calls,
+        loss: Tensor,
+        pieces: Sequence[MicrobatchOutputs],
+        gradients: Iterator[Tensor | None],
+        check: bool,
     ) -> None:
         self._calls, self._loss, self._check = calls, loss, check
         self._pieces, self._gradients = iter(pieces), gradients
@@ -118,12 +125,12 @@ class _SecondPass(Calls):
                 "the gradient would be wrong. Keep its state in buffers, and draw its noise with torch."
             )
         pairs, self.of_weights = [*zip(now, self._gradients, strict=False), *self.of_weights], []
-        pull = sum((_widened(each) * gradient).sum() for each, gradient in pairs if gradient is not None)
+        pull = sum((_widened(output) * gradient).sum() for output, gradient in pairs if gradient is not None)
         return self._loss + (pull - pull.detach()) if isinstance(pull, Tensor) else self._loss
 
 
 def _floats(outputs: Any) -> list[Tensor]:
-    return [each for each in tensors_in(outputs) if each.is_floating_point()]
+    return [tensor for tensor in tensors_in(outputs) if tensor.is_floating_point()]
 
 
 def _widened(tensor: Tensor) -> Tensor:

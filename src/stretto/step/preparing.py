@@ -22,7 +22,7 @@ from stretto.objective.weighting import Microbatch, Totals, is_known_empty
 from stretto.parallel import Precision, Strategy
 from stretto.state import RunState
 from stretto.step.batches import BatchSource
-from stretto.step.inputs import StepInputs, StepPhase
+from stretto.step.phases import StepInputs, StepPhase
 from stretto.step.split_check import SplitCheck
 from stretto.step.trials import Needs, Trials
 
@@ -55,7 +55,7 @@ class Preparer:
         if not counting.settled and (earlier is None or self.parallel.channel.size == 1):
             self._learn(objective, portions)
         if earlier is None:
-            self.check.layers(objective, [each.batch for each in portions])
+            self.check.layers(objective, [portion.batch for portion in portions])
             self.check.before_step(split, whole, len(portions), source.drawn_samples)
         inputs = self._counted(objective, portions, None if self.parallel.channel.size == 1 else earlier)
         return inputs._replace(batch=batch)
@@ -68,13 +68,13 @@ class Preparer:
         division = f"{shares} process{'es' * (shares > 1)} x {parts} microbatch{'es' * (parts > 1)}"
         if size is None:
             return f"each loader batch is one step: {division}"
-        each, rest = divmod(size, shares * parts)
-        return f"batch {size} = {division} x {each}" + (f" or {each + 1}" if rest else "")
+        rows, rest = divmod(size, shares * parts)
+        return f"batch {size} = {division} x {rows}" + (f" or {rows + 1}" if rest else "")
 
     def _counted(self, objective: Objective, portions: list[Portion], earlier: StepInputs | None) -> StepInputs:
         """The microbatches with their terms, and the totals of those over the global batch."""
         counting, source, channel = objective.counting, self.source, self.parallel.channel
-        terms: list[Mapping[str, Terms]] = [counting.count(each.host, each.samples) for each in portions]
+        terms: list[Mapping[str, Terms]] = [counting.count(portion.host, portion.samples) for portion in portions]
         keys, measured, late = counting.keys, counting.stated, None
         unknown = [key for key in counting.trained if key in counting.means | counting.unseen and key not in measured]
         # Dividing late saves the pass, but until then the gradients are too large for fp16.
@@ -82,9 +82,7 @@ class Preparer:
             late = None if self.saved.scaler.scaling else unknown[0]
         if unknown and late is None:
             terms = [{**told, **seen} for told, seen in zip(terms, self._measure(objective, portions), strict=True)]
-            keys = sorted(
-                {key for share in channel.gather([*keys, *(key for each in terms for key in each)]) for key in share}
-            )
+            keys = sorted(set().union(*channel.gather(set(keys).union(*terms))))
             measured = frozenset(keys)
         microbatches = [
             Microbatch(portion.batch, portion.samples, own, skips_ahead(portion.host))
@@ -92,10 +90,10 @@ class Preparer:
         ]
         if earlier is not None:
             return earlier._replace(microbatches=microbatches)
-        sums: list[Count] = [sum(each[key].count for each in terms if key in each) for key in keys]
-        samples, fillers = sum(each.samples for each in portions), 0
+        sums: list[Count] = [sum(own[key].count for own in terms if key in own) for key in keys]
+        samples, fillers = sum(portion.samples for portion in portions), 0
         if channel.size > 1:
-            samples, sums, fillers = source.agree(samples, sums, [each.batch for each in portions])
+            samples, sums, fillers = source.agree(samples, sums, [portion.batch for portion in portions])
         totals = Totals(samples, dict(zip(keys, sums, strict=True)), measured, late)
         return StepInputs(None, self.saved.grad_accum, microbatches, totals, fillers, source.filler)
 
@@ -110,16 +108,19 @@ class Preparer:
 
         with trials.traceless():
             return trials.on_each(
-                [each.batch for each in portions], measure, lambda batch: trials.loss(objective, batch)
+                [portion.batch for portion in portions], measure, lambda batch: trials.loss(objective, batch)
             )
 
     def _learn(self, objective: Objective, portions: list[Portion]) -> None:
         """Watch the loss of one microbatch, one with terms if there is any."""
         counting, trials, channel = objective.counting, self.trials, self.parallel.channel
         portions = [
-            each._replace(batch=with_plain_targets(each.batch), host=with_plain_targets(each.host)) for each in portions
+            portion._replace(batch=with_plain_targets(portion.batch), host=with_plain_targets(portion.host))
+            for portion in portions
         ]
-        chosen = sorted(portions, key=lambda each: is_known_empty(objective.count_terms(each.host, each.samples)))[:1]
+        chosen = sorted(
+            portions, key=lambda portion: is_known_empty(objective.count_terms(portion.host, portion.samples))
+        )[:1]
         if chosen:
             _initialise_lazy_modules(objective, chosen[0].batch)
 
@@ -133,7 +134,7 @@ class Preparer:
         def look_with(needs: Needs) -> tuple[Any, bool]:
             trials.needs = needs
             with trials.traceless(seed=0, shaped=needs.algorithms):
-                seen = next(iter(trials.on_each([each.batch for each in chosen], look, look)), None)
+                seen = next(iter(trials.on_each([portion.batch for portion in chosen], look, look)), None)
                 if seen is not None:  # In here, the buffers are those that were seen.
                     counting.learn(seen[1], seen[0], chosen[0].host, chosen[0].samples)
             return seen, any(channel.exchange([bool(chosen) and seen is None])[0])

@@ -1,4 +1,4 @@
-"""Running a step's passes again as if for the first time: after running out of memory, or because an algorithm asks."""
+"""Repeats a step's forward and backward passes: after an out-of-memory error, or when an algorithm asks for it."""
 
 import gc
 import warnings
@@ -19,7 +19,7 @@ from stretto.objective.weighting import LossSums
 from stretto.optim import Gate
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Current, Logger, RunState
-from stretto.step.inputs import Backpropagate, StepInputs, StepPhase
+from stretto.step.phases import Backpropagate, StepInputs, StepPhase
 from stretto.step.preparing import Preparer
 from stretto.step.trials import plugin_copies
 
@@ -47,7 +47,7 @@ class Rewinder:
         self.current.outputs = self.current.loss = None  # A mark would keep those of the last step in memory.
         return self.rewind.mark()
 
-    def lend(self, phase: StepPhase, inputs: StepInputs) -> StepInputs:
+    def inputs_for_attempt(self, phase: StepPhase, inputs: StepInputs) -> StepInputs:
         """`inputs` for one attempt: split as `grad_accum` now says, and copied if an algorithm might write to them."""
         if self.plugins.plan.writers(IN_MICROBATCH, "batch", "inputs", "targets"):
             return self.prepare(phase, own_copy(inputs.batch), inputs)
@@ -55,7 +55,7 @@ class Rewinder:
 
 
 @dataclass(frozen=True)
-class FinerSplits:
+class OutOfMemoryRetry:
     """`grad_accum="auto"`: doubles it for good each time that the passes run out of memory, and tries again."""
 
     passes: Backpropagate
@@ -66,7 +66,7 @@ class FinerSplits:
         saved, start = self.rewinder.saved, self.rewinder.mark()
         while True:
             try:
-                return self.passes(phase, self.rewinder.lend(phase, inputs))
+                return self.passes(phase, self.rewinder.inputs_for_attempt(phase, inputs))
             except RuntimeError as error:
                 if not _is_out_of_memory(error):
                     raise
@@ -97,14 +97,14 @@ class Recomputable:
         saved, current = self.rewinder.saved, self.rewinder.current
         saved.grad_accum = max(saved.grad_accum, self._least_split)
         current.recompute = partial(self._recompute, phase, inputs, self.rewinder.mark())
-        return self.passes(phase, self.rewinder.lend(phase, inputs))
+        return self.passes(phase, self.rewinder.inputs_for_attempt(phase, inputs))
 
     def _recompute(self, phase: StepPhase, inputs: StepInputs, start: Mark) -> Tensor | None:
         saved, plugins = self.rewinder.saved, self.rewinder.plugins
         split = saved.grad_accum
         try:
             with start.revisited(), plugins.without_callbacks(), torch.enable_grad():
-                losses = self.passes(phase, self.rewinder.lend(phase, inputs))
+                losses = self.passes(phase, self.rewinder.inputs_for_attempt(phase, inputs))
             # For the next step: no setting may change inside an event.
             self._least_split = saved.grad_accum if saved.grad_accum > split else 1
         finally:
@@ -141,7 +141,7 @@ def on_copies_of_batch(passes: Backpropagate, rewinder: Rewinder) -> Backpropaga
     """What algorithms write into one phase's microbatches must not reach the next phase."""
 
     def run(phase: StepPhase, inputs: StepInputs) -> LossSums:
-        losses = passes(phase, rewinder.lend(phase, inputs))
+        losses = passes(phase, rewinder.inputs_for_attempt(phase, inputs))
         rewinder.current.batch = inputs.batch
         return losses
 

@@ -124,7 +124,7 @@ class SplitCheck:
         """Look for a value that was logged for each microbatch, of which only the last would be kept."""
         history, self._logger.history = self._logger.history, None
         for name, values in history.items() if history else ():
-            if len(values) >= self._microbatches > 1 and len({str(float(each)) for each in values}) > 1:
+            if len(values) >= self._microbatches > 1 and len({str(float(value)) for value in values}) > 1:
                 self.warn(
                     "logged",
                     f"{name!r} is logged for each microbatch, so with grad_accum the log has only the last value. "
@@ -214,11 +214,11 @@ def _most_telling(split: Splitter, counting: Counting, whole: Portion, parts: in
     """Two microbatches' worth of samples and then its halves, chosen so that those differ most in their terms."""
 
     def unevenness(portions: list[Portion]) -> float:
-        first, second = (float(counting.count(each.host, each.samples)[WHOLE].count) for each in portions[1:])
+        first, second = (float(counting.count(portion.host, portion.samples)[WHOLE].count) for portion in portions[1:])
         return abs(first - second) / (first + second) if first and second else -1
 
-    candidates = [[each, *split(each, 2)] for each in split(whole, -(-parts // 2))]
-    return max((each for each in candidates if len(each) == 3), key=unevenness, default=None)
+    candidates = [[pair, *split(pair, 2)] for pair in split(whole, -(-parts // 2))]
+    return max((candidate for candidate in candidates if len(candidate) == 3), key=unevenness, default=None)
 
 
 def _alike(first: float, second: float) -> bool:
@@ -231,8 +231,8 @@ def _always_normalises_batches(models: Models) -> bool:
 
 
 def _tolerance(models: Mapping[str, torch.nn.Module], precision: Precision, device: torch.device) -> float:
-    weights: list[Tensor] = [each for root in models.values() for each in root.parameters()]
-    is_half = any(each.is_floating_point() and each.itemsize < 4 for each in weights)
+    weights: list[Tensor] = [parameter for root in models.values() for parameter in root.parameters()]
+    is_half = any(weight.is_floating_point() and weight.itemsize < 4 for weight in weights)
     if is_half or precision in (Precision.BF16, Precision.FP16):
         return 3e-2
     # A GPU's convolutions round to TensorFloat-32 by default, and so may any matrix product that is asked to.

@@ -1,4 +1,10 @@
-"""The training step, top to bottom. Nothing in it waits for the device, or decides by a value that is there."""
+"""One training step, from top to bottom.
+
+A step draws a batch and splits it into microbatches. `Passes` runs each one forward and backward, weighted so that the
+gradients add up to those of the whole batch. `Update` screens the gradients for NaN and infinity, and the optimizer's
+kernel applies them only if they pass. That choice is made on the device, so nothing here waits for it. Plug-ins run at
+the `on.` calls. Whatever differs between runs is a part that `run/build_step.py` has chosen beforehand.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,9 +25,8 @@ from stretto.schedules import LearningRates
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.host_bound import HostBound
-from stretto.step.inputs import Backpropagate, StepInputs, StepPhase, show_outputs
+from stretto.step.phases import Backpropagate, SinglePhase, StepInputs, StepPhase, show_outputs
 from stretto.step.preparing import Preparer
-from stretto.step.turns import OnePhase
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,7 +34,7 @@ class Step:
     """Trains each phase on one batch. Most runs have only one phase.
 
     Attributes:
-        turns: Says which phases are due, and switches between them.
+        switcher: Says which phases are due, and switches between them.
         prepare: Splits the batch into microbatches, and counts the terms that weight their losses.
         backpropagate: Runs the forward and backward passes, and repeats them where the run needs that.
         runner: Runs `Passes`, `Update` and the optimizers' own steps, or replays them as CUDA graphs.
@@ -39,7 +44,7 @@ class Step:
     """
 
     phases: Sequence[StepPhase]
-    turns: OnePhase
+    switcher: SinglePhase
     gate: Gate
     current: Current
     rates: LearningRates
@@ -61,12 +66,12 @@ class Step:
         if self.host_bound is not None:
             self.host_bound.batch_arrived()
 
-        if due := self.turns.due():
+        if due := self.switcher.due():
             self.gate.open()  # From here on, changes to the model's buffers can be undone.
             if current.batch is not None:  # With several processes, this one's share may be empty.
                 on.after_dataloader()
         for phase in due:
-            self.turns.take(phase, self._train, on.after_step)
+            self.switcher.train(phase, self._train, on.after_step)
 
         if self.host_bound is not None:
             self.host_bound.step_queued()
@@ -120,7 +125,7 @@ class Passes:
         return losses
 
     def of_this_process(self, phase: StepPhase, microbatches: Sequence[Microbatch], totals: Totals | None) -> LossSums:
-        """The same passes with no collective among them, which leaves all of those to `finish`."""
+        """Run the passes without talking to other processes, so that a CUDA graph can hold them. `finish` follows."""
         losses = LossSums(phase.objective.counting, totals, self.saved.clock)
         with phase.calls.in_force(self.saved.precision):
             for microbatch in microbatches:
@@ -148,7 +153,7 @@ class Passes:
         on.after_backward()
 
     def _run_filler(self, phase: StepPhase, batch: object) -> None:
-        """Go through the collectives of a microbatch that only other processes have, and leave no trace."""
+        """Run a pass that adds nothing, because another process has one more microbatch and needs our collectives."""
         device = self.parallel.device
         with self.parallel.filling(), Rewind(self.saved.models.values(), device=device).undoing(seed=0):
             halves = Halves(phase.objective.forward, lambda *_: 0.0) if phase.objective.over_batch else None
@@ -158,10 +163,10 @@ class Passes:
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """From finished gradients to the fused update. Returns 1 if the step is not finite.
+    """Screens the finished gradients, and applies the fused update. Returns 1 if the step is not finite.
 
     Attributes:
-        closure: For an optimizer that runs the passes again by itself.
+        closure: What an optimizer such as L-BFGS calls to run the passes again.
     """
 
     gate: Gate
@@ -175,7 +180,7 @@ class Update:
 
 
 class Runner:
-    """Runs each segment of the step as it is written. `replay/` has the one that records them.
+    """Runs the passes and the update eagerly. Its subclass in `replay/` records them as CUDA graphs.
 
     Attributes:
         note: What to say as training starts.

@@ -1,4 +1,4 @@
-"""Passes through the model that leave no trace: to learn about the loss, to count, to check, or to look ahead."""
+"""Trial passes through the model, which leave no trace. They observe the loss, count its terms and check it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Current, Logger, Plugin, RunState
 from stretto.step.batches import Filler
-from stretto.step.inputs import show_outputs
+from stretto.step.phases import show_outputs
 
 T = TypeVar("T")
 

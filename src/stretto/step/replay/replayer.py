@@ -25,7 +25,7 @@ from stretto.optim.gate import Gate, Verdict
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Algorithm, Current, Logger, RunState
 from stretto.state.logger import Logged
-from stretto.step.inputs import StepInputs, StepPhase
+from stretto.step.phases import StepInputs, StepPhase
 from stretto.step.replay.dependencies import Dependencies, StepValues
 from stretto.step.replay.graphs import Graph, Graphs, as_if_capturing, borrowed
 from stretto.step.replay.recorder import Obstacle

@@ -1,20 +1,72 @@
-"""Which phases train on a batch, and what holds while one does."""
+"""The phases of a step: what each one is given, and which of them train on a batch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
+from stretto.objective.objective import Objective
+from stretto.objective.weighting import LossSums, Microbatch, Totals
 from stretto.optim.gate import Gate, held_by
 from stretto.parallel import Strategy
+from stretto.plugins.dispatch import StepEvents
 from stretto.state import Current, RunState
-from stretto.step.batches import BatchSource
-from stretto.step.inputs import StepPhase
-from stretto.time import TimeUnit
+from stretto.step.batches import BatchSource, Filler
+from stretto.step.compiled import Calls
+from stretto.time import Time, TimeUnit
 
 
-class OnePhase:
-    """The turns of a run that was given no phases. Its one phase trains every parameter on every batch."""
+@dataclass(frozen=True, slots=True, eq=False)
+class StepPhase:
+    """An objective, the way that it is called, and the optimizers that apply its gradient.
+
+    A run that was given no phases has one, with no name, which runs on every batch and trains every parameter.
+    """
+
+    objective: Objective
+    calls: Calls
+    optimizers: Sequence[Optimizer]
+    name: str | None = None
+    every: Time | None = None
+    start: Time | None = None
+
+
+class StepInputs(NamedTuple):
+    """What the host has worked out for one phase of a step. Any count in it may be a tensor on the device.
+
+    The learning rates are not here. They are in the optimizers' own groups, where plug-ins can see and change them.
+
+    Attributes:
+        batch: This process's whole share, or None.
+        parts: The `grad_accum` that it was split by.
+        totals: What each microbatch is weighted against. None if there is only one, on one process.
+        fillers: How many passes follow the microbatches, on the `filler`, because other processes have more.
+    """
+
+    batch: Any
+    parts: int
+    microbatches: list[Microbatch]
+    totals: Totals | None
+    fillers: int
+    filler: Filler
+
+
+Backpropagate = Callable[[StepPhase, StepInputs], LossSums]
+
+
+def show_outputs(current: Current, on: StepEvents, outputs: Any) -> tuple[Any, Any]:
+    """Fire the events between the forward pass and the loss. Returns the outputs and the batch that they leave."""
+    current.outputs = outputs
+    on.after_forward()
+    on.before_loss()
+    return current.outputs, current.batch
+
+
+class SinglePhase:
+    """For a run that was given no phases. Its one phase trains every parameter on every batch."""
 
     def __init__(self, phases: Sequence[StepPhase], source: BatchSource) -> None:
         self._phases, self._source = phases, source
@@ -23,19 +75,19 @@ class OnePhase:
         """The phases that train on this batch, in order."""
         return self._phases
 
-    def take(self, phase: StepPhase, train: Callable[[StepPhase], None], after_step: Callable[[], object]) -> None:
+    def train(self, phase: StepPhase, train: Callable[[StepPhase], None], after_step: Callable[[], object]) -> None:
         """Train a phase. The update is counted before `after_step`, so it stands even if a plug-in fails there."""
         train(phase)
         self._source.finish()
         after_step()
 
-    def taking(self, phase: StepPhase) -> AbstractContextManager[None]:
+    def active(self, phase: StepPhase) -> AbstractContextManager[None]:
         """Inside it, the State names the phase."""
         return nullcontext()
 
 
-class Turns(OnePhase):
-    """The turns of named phases, each of which trains its own parameters at its own interval."""
+class NamedPhases(SinglePhase):
+    """Switches between named phases, each of which trains its own parameters at its own interval."""
 
     def __init__(
         self,
@@ -62,8 +114,8 @@ class Turns(OnePhase):
             self._gate.sum_up([])
         return self._waiting.copy()
 
-    def take(self, phase: StepPhase, train: Callable[[StepPhase], None], after_step: Callable[[], object]) -> None:
-        with self.taking(phase):
+    def train(self, phase: StepPhase, train: Callable[[StepPhase], None], after_step: Callable[[], object]) -> None:
+        with self.active(phase):
             self._gate.open()
             with self._others_frozen(phase):
                 train(phase)
@@ -71,7 +123,7 @@ class Turns(OnePhase):
             after_step()
 
     @contextmanager
-    def taking(self, phase: StepPhase) -> Iterator[None]:
+    def active(self, phase: StepPhase) -> Iterator[None]:
         current = self._current
         self._parallel.begin_phase(phase.name)
         before = current.phase, current.objective
