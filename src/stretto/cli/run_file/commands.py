@@ -52,7 +52,7 @@ def _load(run_file: Path, overrides: list[str] | None) -> "Builder":
     """Reads the run file with its overrides, imports the user's modules and checks the file."""
     problems = Problems()
     document = read_document(run_file, overrides or (), problems)
-    from stretto.cli.run_file.building import Builder
+    from stretto.cli.run_file.building import Builder  # Only now, so that invalid YAML doesn't wait for torch.
 
     return Builder(document, problems)
 
@@ -71,10 +71,10 @@ def check(run_file: RunFile, overrides: Overrides = None) -> None:
 
     Plug-ins are audited at every call, and nothing is written.
     """
-    from stretto.cli.trial import Trial
-
     with _no_bytecode():
         builder = _load(run_file, overrides)
+        from stretto.cli.trial import Trial
+
         trial = Trial(builder.arguments())
         trainer = builder.trainer(trial.arguments)
         trial.check_plan(trainer.state)
@@ -95,10 +95,11 @@ def tune(
 
     Each is tried on a copy and has its losses checked. The run's folder is left alone.
     """
-    from stretto.tuning import find_fastest
-
     with _no_bytecode():
-        find_fastest(rounds=rounds, skip=skip or (), **_load(run_file, overrides).arguments())
+        builder = _load(run_file, overrides)
+        from stretto.tuning import find_fastest
+
+        find_fastest(rounds=rounds, skip=skip or (), **builder.arguments())
 
 
 def diagnose(
@@ -111,13 +112,13 @@ def diagnose(
 
     Nothing is written, and the run may be live.
     """
-    from stretto import Checkpoints
-    from stretto.cli.launch import launch
-    from stretto.cli.trial import without_run_dir
-    from stretto.diagnosis import rerun
-
     with _no_bytecode():
         builder = _load(run_file, overrides)
+        from stretto import Checkpoints
+        from stretto.cli.launch import launch
+        from stretto.cli.trial import without_run_dir
+        from stretto.diagnosis import rerun
+
         if nproc > 1:
             raise typer.Exit(launch(nproc, ["diagnose", f"--step={step}", "--", str(run_file), *(overrides or ())]))
         arguments = builder.arguments()
