@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from stretto.redaction import redact_text
 from stretto.terminal import printable_lines
+from stretto.waiting import waiting_for
 
 
 def safe_message(text: str) -> str:
@@ -59,8 +60,11 @@ def noting(note: str) -> Iterator[None]:
         raise
 
 
-def raised_by(plugin: str, method: str) -> AbstractContextManager[None]:
-    return noting(f"Raised by {plugin} in {method}.")
+@contextmanager
+def raised_by(plugin: str, method: str) -> Iterator[None]:
+    """Name a plug-in's method in any exception that it raises, and in the report if it hangs."""
+    with noting(f"Raised by {plugin} in {method}."), waiting_for("the plug-in {}", f"{plugin}, in {method}"):
+        yield
 
 
 def listed(items: Sequence[object], most: int = 6) -> str:

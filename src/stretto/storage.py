@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from stretto.errors import CheckpointError, ConfigError, StrettoError
 from stretto.redaction import redact_cause, redact_text, redact_urls
+from stretto.waiting import waiting_for, waits_for
 
 SET_ASIDE = "set-aside"
 """The folder of a run for what was in its way, and was not its to delete."""
@@ -22,6 +23,7 @@ ROLLBACKS = "rollbacks"
 """The folder of a run for the records of its rollbacks, and what they abandoned."""
 _MOST_PARTS = 10_000  # In one multipart upload.
 _MEBIBYTE = 2**20
+_STORAGE = "the storage of '{}'"
 _URL = re.compile(r"(?s)(.*?://)(.*?)((?:::.*)?)")
 _HTTP_URL = re.compile(r"(?s)((?:\w+::)*https?://)(.*?)((?:(?:\?|::).*)?)")
 
@@ -110,11 +112,13 @@ class Place:
     def is_file(self) -> bool:
         return (details := self._details()) is not None and details["type"] == "file"
 
+    @waits_for(_STORAGE)
     def is_link(self) -> bool:
         with _unless_absent():
             return self.remote is None and stat.S_ISLNK(os.lstat(self.path).st_mode)
         return False
 
+    @waits_for(_STORAGE)
     def size(self) -> int:
         return os.path.getsize(self.path) if self.remote is None else int(self.remote.size(self.path))
 
@@ -130,15 +134,18 @@ class Place:
         """Where this leads, if it is a link."""
         return type(self)(os.path.realpath(self.path)) if self.is_link() else self
 
+    @waits_for(_STORAGE)
     def names(self) -> list[str]:
         """What the folder holds, sorted. Nothing, if there is no such folder."""
         with _unless_absent():
             return sorted(os.listdir(self.path) if self.remote is None else self._entries())
         return []
 
+    @waits_for(_STORAGE)
     def read(self) -> bytes:
         return Path(self.path).read_bytes() if self.remote is None else bytes(self.remote.cat_file(self.path))
 
+    @waits_for(_STORAGE)
     def make_folder(self) -> None:
         if self.remote is not None:
             if "s3" not in self.remote.protocol:  # There it would create a missing bucket, from a mere typo.
@@ -148,6 +155,7 @@ class Place:
             os.makedirs(self.path, exist_ok=True)
             self.parent.sync()
 
+    @waits_for(_STORAGE)
     def create(self, chunks: Iterable[bytes | memoryview]) -> None:
         """Stream a new file. After a failure a part of a local file may exist, but no part of a remote one."""
         if self.remote is not None:
@@ -160,6 +168,7 @@ class Place:
             file.flush()
             os.fsync(file.fileno())
 
+    @waits_for(_STORAGE)
     def replace(self, data: bytes) -> None:
         """Write a file whole or not at all."""
         if self.remote is not None:
@@ -171,6 +180,7 @@ class Place:
         draft.create([data])
         draft.move_to(self)
 
+    @waits_for(_STORAGE)
     def create_exclusively(self, data: bytes) -> bool:
         """Write a remote file only if there is none. Returns whether it now holds `data`, which must be unique."""
         try:
@@ -181,6 +191,7 @@ class Place:
             return self.read() == data
         return True
 
+    @waits_for(_STORAGE)
     def sync(self) -> None:
         """Make a local file's contents, or a folder's entries, survive a power cut."""
         if self.remote is not None or os.name != "posix":
@@ -194,6 +205,7 @@ class Place:
         finally:
             os.close(descriptor)
 
+    @waits_for(_STORAGE)
     def remove(self) -> None:
         """Remove a file, or a folder and all in it, if it is there."""
         with suppress(FileNotFoundError):
@@ -204,6 +216,7 @@ class Place:
             else:
                 os.remove(self.path)
 
+    @waits_for(_STORAGE)
     def move_to(self, target: Self) -> None:
         if self.remote is None:
             try:
@@ -256,7 +269,8 @@ class Place:
         with tempfile.TemporaryDirectory(prefix="stretto-") as folder:
             for name in names:
                 try:
-                    self.remote.get_file((self / name).path, f"{folder}/{name}")
+                    with waiting_for(_STORAGE, self):
+                        self.remote.get_file((self / name).path, f"{folder}/{name}")
                 except FileNotFoundError:
                     if name in self.names():  # Some clients report any failed request in this way.
                         raise
@@ -277,7 +291,8 @@ class Place:
                     type(self)(str(file)).move_to(target)
                 else:
                     self._ask_guard()
-                    self.remote.put_file(str(file), target.path)
+                    with waiting_for(_STORAGE, target):
+                        self.remote.put_file(str(file), target.path)
 
     def _with_path(self, change: Callable[[str], str]) -> Self:
         """Another place on the same storage. A URL keeps its query, which may be what grants access."""
@@ -290,6 +305,7 @@ class Place:
         if self.guard is not None:
             self.guard()
 
+    @waits_for(_STORAGE)
     def _details(self) -> Mapping[str, Any] | None:
         """What fsspec's `info` gives, or None if nothing is here."""
         with _unless_absent():
@@ -300,6 +316,7 @@ class Place:
             return {"type": kind, "size": status.st_size, "mtime": status.st_mtime_ns}
         return None
 
+    @waits_for(_STORAGE)
     def _entries(self) -> dict[str, Mapping[str, Any]]:
         """The details of all that a remote folder holds, by name."""
         with _unless_absent():

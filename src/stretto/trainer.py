@@ -24,7 +24,7 @@ from stretto.parallel import DDP, FSDP, Mesh, Precision, choose_device, resolve_
 from stretto.parallel.options import as_options
 from stretto.phase import Phase, checked_objective
 from stretto.plugins.listing import list_plugins
-from stretto.run.build import set_up
+from stretto.run.build import build
 from stretto.run.export import chosen_weights, export
 from stretto.run.settings import (
     Settings,
@@ -179,7 +179,7 @@ class Trainer:
             progress=progress,
             stall=checked_stall(stall),
         )
-        self._run, self._checkpointer = set_up(settings)
+        self._run, self._checkpointer = build(settings)
 
     @property
     def state(self) -> State:

@@ -6,12 +6,14 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from torch.utils.data import Dataset
 
 from stretto import Access, Checkpoints, ConfigError, Event, Loader
 from stretto.run import stall
+from stretto.storage import Place
 from tests.checkpoint.test_remote import s3  # noqa: F401
 from tests.processes import rank, run_on
 from tests.support import Do, Watch, batches, make_trainer, samples
@@ -80,6 +82,20 @@ def test_a_hung_plug_in_is_named_once_however_long_it_hangs(file):
 
     report = report_of(file, "Sleeper", algorithms=[Do(Event.BATCH_START, Access(), act, name="Sleeper")])
     assert f"waiting for the plug-in Sleeper, in BATCH_START, at {__file__}" in report
+
+
+def test_a_hung_evaluator_is_named(file):
+    report = report_of(file, "'slow'", evaluators={"slow": lambda model, state, logger: hang(file, "'slow'")})
+    assert f"waiting for the evaluator 'slow', at {__file__}" in report
+
+
+def test_a_hung_disk_is_named(file, tmp_path, monkeypatch):
+    read, words = Path.read_bytes, f"waiting for the storage of '{file}'"
+    monkeypatch.setattr(
+        Path, "read_bytes", lambda path: hang(file, words) or read(path) if path == file else read(path)
+    )
+    reader = Watch(Event.FIT_START, lambda state: Place(str(file)).read())
+    assert "after step 0." in report_of(file, words, callbacks=[reader])
 
 
 def test_a_frozen_s3_server_is_named(file, s3, monkeypatch):  # noqa: F811

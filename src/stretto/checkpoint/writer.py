@@ -15,6 +15,7 @@ from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError, warn
 from stretto.parallel import Channel
 from stretto.storage import Place, SizedChunks, is_full
+from stretto.waiting import waits_for
 
 
 class Records(Protocol):
@@ -92,6 +93,7 @@ class Writer:
         if self._error is not None:
             self.wait()
 
+    @waits_for("a save to '{0.folder}'")
     def wait(self, abandon: bool = False) -> None:
         """Wait for the save that is under way. With `abandon`, it gives up unless it has reached its manifest."""
         self._abandoned = abandon

@@ -1,7 +1,6 @@
 """A run cut down to its first steps and one evaluation, with whatever would write taken out."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from stretto import Callback, Checkpoints, NonFiniteError, Phase, Precision, State
@@ -9,6 +8,7 @@ from stretto.callbacks import Profiler
 from stretto.checkpoint.policy import unknown_best
 from stretto.parallel import Mesh
 from stretto.run.feeds import check_saving
+from stretto.run.trial import listed_plugins, without_run_dir
 from stretto.state import Logger
 
 _STEPS, _MOST_STEPS = 3, 20
@@ -30,8 +30,7 @@ class Trial(Callback):
         phases = arguments.get("phases")
         listed = phases if isinstance(phases, list | tuple) else ()
         self._untried = [each.name for each in listed if isinstance(each, Phase)]
-        given = arguments.get("callbacks") or []
-        callbacks = list(given) if isinstance(given, list | tuple) else [given]
+        callbacks = listed_plugins(arguments, "callbacks")
         self._left_out = [each.name for each in callbacks if _writes(each)]
         kept = [each for each in callbacks if not _writes(each)]
         self.arguments = without_run_dir(arguments) | {"audit": "strict", "callbacks": [*kept, self]}
@@ -70,15 +69,6 @@ class Trial(Callback):
         left_out = f" Left out, because they write: {', '.join(self._left_out)}." if self._left_out else ""
         untried = f" Not yet due, so not tried: {', '.join(self._untried)}." if self._untried else ""
         return f"{tried} passed the strict audit.{untried}{left_out}"
-
-
-def without_run_dir(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a run that starts where this one first did, and neither locks its folder nor writes there."""
-    policy = _policy_of(arguments)
-    if policy is None:
-        return {**arguments, "run_dir": None}
-    starts_afresh = policy.start_from is None and policy.weights_from is None
-    return {**arguments, "run_dir": None, "checkpoints": None if starts_afresh else replace(policy, rollback=None)}
 
 
 def _policy_of(arguments: Mapping[str, Any]) -> Checkpoints | None:

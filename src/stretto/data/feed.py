@@ -7,8 +7,12 @@ from typing import Any
 
 from stretto.errors import CheckpointError, ConfigError, DataError
 from stretto.time import Clock
+from stretto.waiting import waits_for
 
 Transform = Callable[[Any], Any]
+
+reads_data = waits_for("data from {0.name}")
+"""Decorates each method of a feed that runs the user's code, so that a stall there is blamed on the data."""
 
 
 class Feed(ABC):

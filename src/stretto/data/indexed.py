@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from stretto.arguments import count
-from stretto.data.feed import Feed, Transform, call_set_epoch, length_of
+from stretto.data.feed import Feed, Transform, call_set_epoch, length_of, reads_data
 from stretto.data.order import Indices, Order, SamplerOrder
 from stretto.data.reading import SampleReader, TensorReader
 from stretto.data.workers import ReadingWorkers, Task, WorkerOptions, pinned
@@ -61,6 +61,7 @@ class IndexedFeed(Feed):
     def dataset(self) -> Any:
         return self._reader.dataset
 
+    @reads_data
     def start_epoch(self, epoch: int) -> None:
         dataset = self._reader.dataset
         with self._generators.seeded(derive_seed(self._seed, "epoch", epoch)):
@@ -74,6 +75,7 @@ class IndexedFeed(Feed):
         self._order.begin(epoch)
         self.exhausted = not self._has_batch_at(0)
 
+    @reads_data
     def draw(self) -> Any:
         if self.exhausted:
             return None
@@ -175,6 +177,7 @@ class IndexedFeed(Feed):
         again = " It must start again each time it is iterated." if isinstance(self._order, SamplerOrder) else ""
         return f"The sampler of {self.name} gave no indices. Check what it draws from.{again}"
 
+    @reads_data
     def state_dict(self) -> dict[str, Any]:
         return {
             "kind": "indexed",
@@ -186,6 +189,7 @@ class IndexedFeed(Feed):
             **self._order.state_dict(),
         }
 
+    @reads_data
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check_saved("kind", state.get("kind"), "indexed")
         self._order.load_state_dict(state)

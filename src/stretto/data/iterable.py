@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from stretto.core.trees import flatten
 from stretto.data.batch import own_copy
-from stretto.data.feed import Feed, call_set_epoch, length_of
+from stretto.data.feed import Feed, call_set_epoch, length_of, reads_data
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, iterate_afresh
 from stretto.errors import CheckpointError, ConfigError, warn
@@ -62,6 +62,7 @@ class IterableFeed(Feed):
         self._source_lags = False
         self._at_end: Any = None  # Its restored state from after an epoch's end, until the next epoch is opened.
 
+    @reads_data
     def start_epoch(self, epoch: int) -> None:
         self._let_go()
         if not self.exhausted and self._drawn:
@@ -69,6 +70,7 @@ class IterableFeed(Feed):
         self._epoch, self._drawn, self.exhausted = epoch, 0, False
         self._open()
 
+    @reads_data
     def draw(self) -> Any:
         if self._iterator is None and not self.exhausted:
             self._open()
@@ -126,6 +128,7 @@ class IterableFeed(Feed):
             )
         return f"{self.name} gave no batches. Check that it has data, and that its __iter__ starts again each time."
 
+    @reads_data
     def state_dict(self) -> dict[str, Any]:
         return {
             "kind": "iterable",
@@ -137,6 +140,7 @@ class IterableFeed(Feed):
             "source_at_end": deepcopy(self._state_at_end()),
         }
 
+    @reads_data
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check_saved("kind", state.get("kind"), "iterable")
         kept = None if self._stateful is None else deepcopy(state["source"])

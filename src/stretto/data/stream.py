@@ -13,7 +13,7 @@ from torch import Tensor
 from stretto import arguments
 from stretto.core.trees import flatten, map_tensors
 from stretto.data.batch import own_copy
-from stretto.data.feed import Feed, call_set_epoch, length_of
+from stretto.data.feed import Feed, call_set_epoch, length_of, reads_data
 from stretto.data.iterable import is_cursor, is_one_shot, state_holder
 from stretto.errors import CheckpointError, ConfigError, DataError
 from stretto.seeding import GlobalGenerators, derive_seed
@@ -62,11 +62,13 @@ class StreamFeed(Feed):
         self._ended = True
         self._iterator: Iterator[Any] | None = None
 
+    @reads_data
     def start_epoch(self, epoch: int) -> None:
         self._epoch, self._drawn, self._ended, self._iterator = epoch, 0, False, None
         self._waiting.clear()
         self.read_on()
 
+    @reads_data
     def draw(self) -> Any:
         if not self._waiting:  # As in an evaluation, where there are no updates to wait for.
             self.read_on()
@@ -76,6 +78,7 @@ class StreamFeed(Feed):
         self.exhausted = self._ended and not self._waiting
         return batch
 
+    @reads_data
     def read_on(self) -> None:
         while not self._ended and len(self._waiting) < self._room:
             batch = self._read(self._drawn + len(self._waiting))
@@ -95,11 +98,13 @@ class StreamFeed(Feed):
     def why_empty(self) -> str:
         return f"The Stream in {self.name} gave no batches. Pass an object whose __iter__ starts again each time."
 
+    @reads_data
     def state_dict(self) -> dict[str, Any]:
         source = None if self._stateful is None else deepcopy(self._stateful.state_dict())
         position = {"epoch": self._epoch, "batches": self._drawn, "ended": self._ended, "waiting": list(self._waiting)}
         return {"kind": "stream", **position, "source": source}
 
+    @reads_data
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check_saved("kind", state.get("kind"), "stream")
         self._check_saved("use of a state_dict", state["source"] is not None, self._stateful is not None)

@@ -38,6 +38,7 @@ from stretto.torch_private.data_loading import (
     shut_down_workers,
     worker_processes,
 )
+from stretto.waiting import waits_for
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PRINT_STACKS = getattr(signal, "SIGURG", None)  # It does no harm to a worker that is not yet listening.
@@ -73,6 +74,7 @@ class Workers:
     def __iter__(self) -> "Workers":
         return self
 
+    @waits_for("a loader's workers")
     def __next__(self) -> Any:
         return next(self._iterator)
 
@@ -104,6 +106,7 @@ class ReadingWorkers(Workers):
         )
         super().__init__(loader)
 
+    @waits_for("a loader's workers")
     def assign(self, tasks: Iterator[Task]) -> None:
         """Throw away whatever was prefetched, and start on `tasks`."""
         self._tasks.tasks = tasks

@@ -18,7 +18,7 @@ from stretto.errors import CheckpointError, ConfigError, NonFiniteError
 from stretto.loop.fit import fit
 from stretto.loop.session import require_training_arguments
 from stretto.parallel import on_device
-from stretto.run.build import silent_twin
+from stretto.run.build import build_in_place
 from stretto.run.run import Run
 from stretto.run.saving import forget_updates, put_back, restore
 from stretto.state import Callback, Logger, State
@@ -120,7 +120,7 @@ def _borrowed(run: Run, follower: Callback, keep: bool) -> Iterator[Run]:
         warnings.filterwarnings("ignore", "Discarded step")
         held.callback(setattr, run.saved, "callbacks", run.saved.callbacks)
         run.saved.callbacks = {}
-        twin = silent_twin(run, follower)
+        twin = build_in_place(run, follower)
         if keep:
             held.enter_context(put_back(run, twin))
         yield twin

@@ -11,8 +11,10 @@ from stretto.mean import Mean
 from stretto.parallel import autocast
 from stretto.plugins.views import read_only_view
 from stretto.run.run import Run
+from stretto.run.stall import EVALUATOR
 from stretto.seeding import GlobalGenerators, derive_seed
 from stretto.state.logger import MeanSums
+from stretto.waiting import waiting_for
 
 _Score = tuple[float, float | None]
 """A value, and its count if it is a `Mean`."""
@@ -30,6 +32,7 @@ def run_evaluators(run: Run, interruptible: bool) -> dict[str, float]:
         run.stall.advance()
         with (
             noting(f"Raised by the evaluator {name!r}."),
+            waiting_for(EVALUATOR, name),
             GlobalGenerators(parallel.device).seeded(seed),
             parallel.gathered(models.values()),
             autocast(run.saved.precision, parallel.device),

@@ -19,12 +19,13 @@ from stretto.plugins.listing import PluginList
 from stretto.plugins.plan import Plan
 from stretto.plugins.views import make_view, undeclared
 from stretto.state import Algorithm, Callback, Current, Logger, Plugin, State
+from stretto.waiting import waits_for
 
 _AUDITED_CALLS = {"first": 3, "strict": math.inf, "off": 0}
 
 
 class _Handler:
-    """One method of one plug-in at one event. `call` is audited at first, and then is the bare method."""
+    """One method of one plug-in at one event. `call` is audited at first, and then is plain."""
 
     __slots__ = ("_access", "_event", "_method", "_state", "audits_left", "call", "plugin")
 
@@ -39,19 +40,23 @@ class _Handler:
     ) -> None:
         self.plugin, self._method, self._state, self._event = plugin, method, state, event
         self._access, self.audits_left = access, audits
-        self.call = self._audited if audits else method
+        self.call = self._audited if audits else self._plain
+
+    @waits_for("the plug-in {0.plugin.name}, in {0._event.name}")
+    def _plain(self) -> Any:
+        return self._method()
 
     def _audited(self) -> Any:
         state, event, access = self._state, self._event, self._access
         allowed = covered(access.writes, writing=True) if access else ()
         before = fingerprints(state, event, allowed)
-        result = self._method()
+        result = self._plain()
         for key in changed(before, fingerprints(state, event, allowed)):
             what = "requires_grad or a module's train mode ('trainable')" if key == "trainable" else repr(key)
             raise undeclared(self.plugin.name, event, f"changed {what} in place", key, True, is_callback=access is None)
         self.audits_left -= 1
         if not self.audits_left:
-            self.call = self._method
+            self.call = self._plain
         return result
 
 

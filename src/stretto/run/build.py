@@ -1,10 +1,11 @@
 """From the settings to a run that is ready for its first step, in one pass: each part is made from those above it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypedDict
 
 from torch.optim import Optimizer
 
-from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.owner import Owner
 from stretto.device_queue import DeviceQueue
 from stretto.events import Event
@@ -49,10 +50,11 @@ from stretto.state.snapshots import Snapshots
 from stretto.step.batches import BatchSource
 from stretto.step.extra_passes import ExtraPasses
 from stretto.step.repeats import warn_of_split_batch_norm
+from stretto.step.step import Step
 from stretto.time import Clock, Timer
 
 
-def set_up(settings: Settings) -> tuple[Run, Checkpointer | None]:
+def build(settings: Settings) -> tuple[Run, Checkpointer | None]:
     """Build the run, and resume it from its own checkpoints, or else from those that the script names."""
     parallel = make_strategy(settings.parallel, settings.device)
     owner = None if settings.run_dir is None else Owner(settings.run_dir, parallel.channel)
@@ -60,7 +62,7 @@ def set_up(settings: Settings) -> tuple[Run, Checkpointer | None]:
         settings = replace(settings, run_dir=owner.folder)
     meta = MetaModel(settings, parallel)
     with parallel.reporting_failures(), on_device(settings.device), meta.checked():
-        run = _build(settings, parallel, meta)
+        run = _build_run(settings, parallel, meta)
         if owner is None:
             warm_start(run, settings.checkpoints)
             return run, None
@@ -70,7 +72,7 @@ def set_up(settings: Settings) -> tuple[Run, Checkpointer | None]:
         return run, checkpointer
 
 
-def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
+def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     listed, channel = settings.plugins, parallel.channel
     plan = make_plan(listed.declarations, listed.chains, scheduled_hyperparameters(settings.schedulers))
     agreement.check_can_run_together(settings, plan, parallel)
@@ -119,12 +121,8 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
     late_writes, may_discard = _late_writes(saved, plan), bool(plan.writers(Event.BEFORE_STEP, "step"))
     gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, late_writes, may_discard)
-    trouble = TroubleWatch(settings.checkpoints, saved.clock)
-    media = MediaFiles(settings.run_dir, writes=channel.rank == 0)
-    log = TrainingLog(saved, logger, results, gate, parallel, media, trouble.observe if trouble.is_on else None)
-    progress = Display(settings.progress and channel.rank == 0, saved.clock)
     parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)
-    step = build_step(parts, objectives, groups, source, rates, log, progress.note)
+    loop = _build_loop(parts, objectives, groups, source, rates, results)
     run = Run(
         settings=settings,
         meta=meta,
@@ -135,46 +133,74 @@ def _build(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
         parallel=parallel,
         plugins=plugins,
         objective=objective,
-        step=step,
-        snapshots=Snapshots(saved, current, parallel.sharded, lambda: plugins.watching),
         logger=logger,
-        finite=FiniteWeights(saved, results, channel),
-        log=log,
-        trouble=trouble,
         files=None if settings.run_dir is None or channel.rank else RunFiles(settings.run_dir, context.description),
-        progress=progress,
         stall=StallWatch(settings.stall, saved.clock, parallel),
+        **loop,
     )
     run.parts = make_parts(run, experiment)
     return run
 
 
-def silent_twin(run: Run, callback: Callback) -> Run:
-    """A run on the same model, optimizers and data, with one callback and no files, display, replay or rollback."""
-    saved, current, parallel, logger, gate = run.saved, run.current, run.parallel, run.logger, run.step.gate
-    listed = replace(run.settings.plugins, callbacks={callback.name: callback})
-    settings = replace(run.settings, plugins=listed, audit="off", run_dir=None, replay=False, progress=False)
-    plan, channel, progress = run.plugins.plan, parallel.channel, Display(False, saved.clock)
-    plugins = Dispatcher(listed, plan, run.state, parallel, logger, settings.audit)
+def build_in_place(run: Run, callback: Callback) -> Run:
+    """A trial that borrows the model, optimizers and data of `run`, where a copy would not fit or is sharded.
+
+    It has one callback, and no files, display, replay or rollback. The caller puts back what the trial changes.
+    """
+    saved, current, parallel, plan = run.saved, run.current, run.parallel, run.plugins.plan
+    settings = replace(
+        run.settings,
+        plugins=replace(run.settings.plugins, callbacks={callback.name: callback}),
+        checkpoints=replace(run.settings.checkpoints, rollback=None),
+        audit="off",
+        run_dir=None,
+        replay=False,
+        progress=False,
+    )
+    plugins = Dispatcher(settings.plugins, plan, run.state, parallel, run.logger, settings.audit)
     source = BatchSource(saved.feed, saved.clock, current, run.objective, plan, parallel)
     source.lead = replace(run.step.source.lead)
-    log = TrainingLog(saved, logger, run.log.results, gate, parallel, MediaFiles(None, writes=False))
-    log.load_state_dict(run.log.state_dict())
-    objectives, groups = zip(*((each.objective, each.optimizers) for each in run.step.phases), strict=True)
-    parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)
-    return replace(
-        run,
-        settings=settings,
-        plugins=plugins,
-        step=build_step(parts, objectives, list(groups), source, run.step.rates, log, progress.note),
-        snapshots=Snapshots(saved, current, parallel.sharded, lambda: plugins.watching),
-        finite=FiniteWeights(saved, run.log.results, channel),
+    objectives, groups = zip(*((phase.objective, phase.optimizers) for phase in run.step.phases), strict=True)
+    parts = StepParts(settings, saved, current, plugins, run.logger, run.step.gate, parallel)
+    loop = _build_loop(parts, objectives, list(groups), source, run.step.rates, run.log.results)
+    loop["log"].load_state_dict(run.log.state_dict())
+    pending = None if run.pending is None else replace(run.pending)
+    return replace(run, settings=settings, plugins=plugins, files=None, intervals=None, pending=pending, **loop)
+
+
+class _Loop(TypedDict):
+    """The fields of a `Run` that take its steps and report on them."""
+
+    step: Step
+    snapshots: Snapshots
+    finite: FiniteWeights
+    log: TrainingLog
+    trouble: TroubleWatch
+    progress: Display
+
+
+def _build_loop(
+    parts: StepParts,
+    objectives: Sequence[Objective],
+    groups: phases.Groups,
+    source: BatchSource,
+    rates: LearningRates,
+    results: DeviceQueue,
+) -> _Loop:
+    settings, saved, parallel, plugins = parts.settings, parts.saved, parts.parallel, parts.plugins
+    is_first = parallel.channel.rank == 0
+    trouble = TroubleWatch(settings.checkpoints, saved.clock)
+    media = MediaFiles(settings.run_dir, writes=is_first)
+    observe = trouble.observe if trouble.is_on else None
+    log = TrainingLog(saved, parts.logger, results, parts.gate, parallel, media, observe)
+    progress = Display(settings.progress and is_first, saved.clock)
+    return _Loop(
+        step=build_step(parts, objectives, groups, source, rates, log, progress.note),
+        snapshots=Snapshots(saved, parts.current, parallel.sharded, lambda: plugins.watching),
+        finite=FiniteWeights(saved, results, parallel.channel),
         log=log,
-        trouble=TroubleWatch(Checkpoints(), saved.clock),
-        files=None,
+        trouble=trouble,
         progress=progress,
-        intervals=None,
-        pending=None if run.pending is None else replace(run.pending),
     )
 
 

@@ -1,4 +1,7 @@
-"""Reports a run that has stopped advancing. A thread looks at the clock and the stack; a step does nothing for it."""
+"""Reports a run that has stopped advancing.
+
+A thread looks at the clock now and then. Code that can block says what it waits for, with `stretto.waiting`.
+"""
 
 import sys
 import threading
@@ -6,26 +9,24 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any
 
 from torch import nn
 
 from stretto.callers import is_users
-from stretto.checkpoint.writer import Writer
-from stretto.data import Feed
 from stretto.data.workers import Workers
 from stretto.parallel import Strategy
 from stretto.parallel.failures import Beat
-from stretto.plugins.dispatch import Dispatcher
-from stretto.state import Plugin
-from stretto.storage import Place
 from stretto.time import Clock, Time
+from stretto.waiting import Wait, own_waits
 
 _LOOKS = 20
 """In each `stall`. Looks are counted, not seconds, so a job that was suspended doesn't report that as a stall."""
 _MOST_NAMED = 8
-_EVALUATORS = "stretto.loop.evaluators"
-_COLLECTIVES = ("stretto.parallel.channel", "torch.distributed.distributed_c10d")
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+_ANOTHER_PROCESS = "another process"
+
+EVALUATOR = "the evaluator {!r}"
+"""What a thread says that it waits for while an evaluator runs."""
 
 
 class StallWatch:
@@ -45,7 +46,7 @@ class StallWatch:
             yield
             return
         stopped = threading.Event()
-        arguments = self._limit, threading.get_ident(), stopped
+        arguments = self._limit, threading.get_ident(), own_waits(), stopped
         thread = threading.Thread(target=self._watch, args=arguments, name="stretto-stall", daemon=True)
         thread.start()
         self._is_watching = True
@@ -56,26 +57,26 @@ class StallWatch:
             stopped.set()
             thread.join()
 
-    def _watch(self, limit: Time, watched: int, stopped: threading.Event) -> None:
+    def _watch(self, limit: Time, watched: int, live_waits: list[Wait], stopped: threading.Event) -> None:
         peers, seen, in_model, advances, idle = _Peers(self._parallel), self._counts(), None, 0, 0
         while not stopped.wait(min(limit.value / _LOOKS, threading.TIMEOUT_MAX)):
-            frames = _stack(watched)
-            now, place = self._counts(), _place_in_evaluated_model(frames) or in_model
+            waits, frames = live_waits.copy(), _stack(watched)
+            now, place = self._counts(), _place_in_evaluated_model(waits, frames) or in_model
             moved = (now, place) != (seen, in_model)
             seen, in_model, advances = now, place, advances + moved
-            waits_for = "" if moved else _what_holds_up(frames)
+            waits_for = "" if moved else _what_holds_up(waits, frames)
             idle = 0 if peers.have_advanced(advances, waits_for) or moved else idle + 1
             if idle == _LOOKS:
-                self._report(limit, waits_for, peers.described(), watched, frames)
-            del frames  # They would keep their tensors alive.
+                self._report(limit, waits_for, peers.described(), watched, waits)
+            del waits, frames  # They would keep their tensors alive.
 
     def _counts(self) -> tuple[int, int]:
         return self._clock.timer.counts.batch, self._other_work
 
-    def _report(self, limit: Time, waits_for: str, peers: list[str], watched: int, frames: list[FrameType]) -> None:
+    def _report(self, limit: Time, waits_for: str, peers: list[str], watched: int, waits: list[Wait]) -> None:
         place = self._parallel.topology
         who = "The run" if place.size == 1 else f"Process {place.rank}"
-        workers = next((owner for owner in map(_owner, frames) if issubclass(type(owner), Workers)), None)
+        workers = next((subject for _, subject in waits if isinstance(subject, Workers)), None)
         lines = [
             f"\nStall: nothing has advanced for {limit.value:,} s, after step {self._counts()[0]}. "
             f"{who} is waiting for {waits_for}.",
@@ -128,7 +129,7 @@ class _Peers:
             name = f"Process {rank} on {self._pulse.hosts[rank]}"
             if beat is None or self._silent_looks.get(rank, 0) > _LOOKS // 2:
                 lines.append(f"{name} gives no sign of life: it is frozen, or has left this call.")
-            elif beat.waits_for and not beat.waits_for.startswith("another process"):
+            elif beat.waits_for and beat.waits_for != _ANOTHER_PROCESS:
                 lines.append(f"{name} is waiting for {beat.waits_for}.")
         return lines[:_MOST_NAMED] + [f"And {len(lines) - _MOST_NAMED} more."] * (len(lines) > _MOST_NAMED)
 
@@ -136,65 +137,37 @@ class _Peers:
 def _stack(thread: int) -> list[FrameType]:
     """Innermost first."""
     frame = sys._current_frames().get(thread)
-    return [] if frame is None else [each for each, _ in traceback.walk_stack(frame)]
+    return [] if frame is None else [outer for outer, _ in traceback.walk_stack(frame)]
 
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+def _is_inside(module: str, frames: list[FrameType]) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame in frames)
 
 
-def _owner(frame: FrameType) -> Any:
-    """The object whose method of Stretto's this is. Reading the locals of the user's frames could upset a debugger."""
-    return frame.f_locals.get("self") if _module(frame).startswith("stretto.") else None
-
-
-def _place_in_evaluated_model(frames: list[FrameType]) -> object:
+def _place_in_evaluated_model(waits: list[Wait], frames: list[FrameType]) -> object:
     """An evaluator has no batches to count. It advances while it is found at other places inside a module's call."""
-    modules = list(map(_module, frames))
-    if _EVALUATORS in modules and nn.Module.__module__ in modules[: modules.index(_EVALUATORS)]:
+    if any(template == EVALUATOR for template, _ in waits) and _is_inside(nn.Module.__module__, frames):
         return [(id(frame), frame.f_lasti) for frame in frames]
     return None
 
 
-def _what_holds_up(frames: list[FrameType]) -> str:
-    """The innermost cause that can be named, and the user's line inside it."""
-    line = ""
+def _what_holds_up(waits: list[Wait], frames: list[FrameType]) -> str:
+    """The innermost thing that the thread waits for, and the innermost line of the user's."""
+    if _is_inside(_COLLECTIVES, frames):  # The user's own code may call one, and doesn't say so.
+        return _ANOTHER_PROCESS
+    # Workers belong to a loader, whose name says more.
+    causes = [template.format(subject) for template, subject in waits if not isinstance(subject, Workers)]
+    cause = causes[-1] if causes else "the model, the loss or the device"
     for frame in frames:
-        if cause := _cause(frame):
-            return cause + line
-        if _module(frame) == "stretto.trainer":  # Above it is only the script.
+        if frame.f_globals.get("__name__") == "stretto.trainer":  # Above it is only the script.
             break
-        if not line and is_users(frame.f_code.co_filename):
-            line = f", at {frame.f_code.co_filename}:{frame.f_lineno}"
-    return f"the model, the loss or the device{line}"
-
-
-def _cause(frame: FrameType) -> str | None:
-    module, owner, function = _module(frame), _owner(frame), frame.f_code.co_name
-    if module in _COLLECTIVES and function not in ("on_each", "on_first", "<lambda>"):
-        return "another process"
-    if module == _EVALUATORS and function == "run_evaluators":
-        return f"the evaluator {frame.f_locals.get('name')!r}"
-    if isinstance(owner, Feed):
-        return f"data from {owner.name}"
-    if isinstance(owner, Writer):
-        return f"a save to '{owner.folder}'"
-    if isinstance(owner, Place):
-        return f"the storage of '{owner}'"
-    if isinstance(owner, Dispatcher):
-        names = frame.f_locals
-        if function == "fire" and "handler" in names:
-            return f"the plug-in {names['handler'].plugin.name}, in {names['event'].name}"
-        if function == "share_line" and "callback" in names:
-            return f"the plug-in {names['callback'].name}, in metrics_line"
-    if function in ("_close", "_state_of") and module.startswith("stretto."):
-        plugin = next((each for each in frame.f_locals.values() if isinstance(each, Plugin)), None)
-        return None if plugin is None else f"the plug-in {plugin.name}"
-    return None
+        if is_users(frame.f_code.co_filename):
+            return f"{cause}, at {frame.f_code.co_filename}:{frame.f_lineno}"
+    return cause
 
 
 def _stacks(first: int) -> Iterator[str]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for thread, frame in sorted(sys._current_frames().items(), key=lambda each: each[0] != first):
+    for thread, frame in sorted(sys._current_frames().items(), key=lambda item: item[0] != first):
         if thread != threading.get_ident():
             yield f"Thread {names.get(thread, thread)}:\n{''.join(traceback.format_stack(frame)).rstrip()}"

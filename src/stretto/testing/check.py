@@ -4,8 +4,6 @@ from collections.abc import Callable
 from textwrap import indent
 from typing import Any
 
-from stretto.parallel import choose_device
-from stretto.seeding import GlobalGenerators
 from stretto.state import Algorithm
 from stretto.testing.declarations import declaration_problems
 from stretto.testing.resuming import resume_problems
@@ -29,8 +27,7 @@ def check_algorithm(algorithm_or_factory: Algorithm | Callable[[], Algorithm], *
             beside the one that is checked. A `train_dataloader` is evaluated on too, unless `eval_dataloader` is given.
     """
     workload = Workload(algorithm_or_factory, trainer_arguments)
-    with GlobalGenerators(choose_device(trainer_arguments.get("device", "cpu"))).seeded(0):
-        problems = [problem for check in _CHECKS for problem in check(workload)]
+    problems = [problem for check in _CHECKS for problem in check(workload)]
     if problems:
         listed = "\n".join(f"- {indent(problem, '  ').lstrip()}" for problem in problems)
         raise AssertionError(f"check_algorithm found {len(problems)} problem{'s' * (len(problems) > 1)}:\n{listed}")

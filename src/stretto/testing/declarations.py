@@ -28,14 +28,14 @@ def declaration_problems(workload: Workload) -> Iterator[str]:
     """A run ends at the first undeclared access, so each is granted in turn and the run is made again."""
     granted: dict[Event, Access] = {}
     while True:
-        algorithm, arguments = workload.fresh()
-        declaration = declaration_of(algorithm)
-        declaration.check()
-        access = {event: _joined(each, granted.get(event, Access())) for event, each in algorithm.access.items()}
-        probe = (ProbeWithEvalWeights if declaration.has_eval_weights else Probe)(algorithm, access)
-        arguments["algorithms"].append(probe)
         try:
-            Trainer(**arguments).fit()
+            with workload.trial() as (algorithm, arguments):
+                declaration = declaration_of(algorithm)
+                declaration.check()
+                access = {event: _joined(own, granted.get(event, Access())) for event, own in algorithm.access.items()}
+                probe = (ProbeWithEvalWeights if declaration.has_eval_weights else Probe)(algorithm, access)
+                arguments["algorithms"].append(probe)
+                Trainer(**arguments).fit()
         except StateAccessError as error:
             yield str(error)
             remedy = error.remedy if isinstance(error, UndeclaredAccessError) else None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from stretto.checksums import checksum
 from stretto.errors import CheckpointError, StateAccessError
 from stretto.modules import plain_weights
+from stretto.run.trial import listed_plugins
 from stretto.state import Callback, Logger, State
 from stretto.testing.workload import Workload
 from stretto.trainer import Trainer
@@ -42,13 +43,12 @@ def resume_problems(workload: Workload) -> Iterator[str]:
 
 
 def _fit(workload: Workload, run_dir: str | None, stops: set[int]) -> Trainer:
-    algorithm, arguments = workload.fresh()
-    given = arguments.get("callbacks") or []
-    arguments["algorithms"] = [algorithm, *arguments["algorithms"]]
-    arguments["callbacks"] = [*([given] if isinstance(given, Callback) else given), _StopAfter(stops)]
-    arguments.update(run_dir=run_dir, audit="off")
-    trainer = Trainer(**arguments)
-    trainer.fit()
+    with workload.trial() as (algorithm, arguments):
+        arguments["algorithms"].insert(0, algorithm)
+        arguments["callbacks"] = [*listed_plugins(arguments, "callbacks"), _StopAfter(stops)]
+        arguments.update(run_dir=run_dir, audit="off")
+        trainer = Trainer(**arguments)
+        trainer.fit()
     return trainer
 
 

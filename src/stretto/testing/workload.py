@@ -1,7 +1,7 @@
 """The run that an algorithm is checked on, made afresh for each trial."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch.utils.data import TensorDataset
 
 from stretto.data import Loader
 from stretto.errors import ConfigError
-from stretto.seeding import GlobalGenerators
-from stretto.state import Algorithm, Chain
+from stretto.run.trial import listed_plugins, trial_arguments
+from stretto.state import Algorithm
 
 _CLASSES = 4
 
@@ -25,42 +25,30 @@ class Workload:
     algorithm: Algorithm | Callable[[], Algorithm]
     arguments: Mapping[str, Any]
 
-    def fresh(self) -> tuple[Algorithm, dict[str, Any]]:
-        """A new algorithm, and Trainer arguments in which `algorithms` lists the others. Each pair is the same."""
-        with GlobalGenerators().seeded(0):
-            return self._make()
-
-    def _make(self) -> tuple[Algorithm, dict[str, Any]]:
-        # Copied in one go, so that an optimizer's copy holds the parameters of the model's.
-        given = self.algorithm if isinstance(self.algorithm, Algorithm) else None
-        try:
-            algorithm, arguments = copy.deepcopy((given, dict(self.arguments)), self._datasets())
-        except (TypeError, RuntimeError) as error:
-            raise ConfigError(
-                f"check_algorithm runs copies of its arguments, but one can't be copied: {error}. Pass a function "
-                "that makes the algorithm, and data that can be iterated again, such as a Loader or a list."
-            ) from error
-        if algorithm is None and callable(self.algorithm):
-            algorithm = self.algorithm()
-        if not isinstance(algorithm, Algorithm):
-            raise ConfigError(
-                f"check_algorithm takes an Algorithm, or a function that makes one, but got {self.algorithm!r}. "
-                "Pass any others that it needs in algorithms=[...]."
-            )
-        others = arguments.get("algorithms") or []
-        arguments["algorithms"] = [others] if isinstance(others, (Algorithm, Chain)) else list(others)
-        defaults = _defaults()
-        if "train_dataloader" in arguments:  # The default images would not suit a model made for other data.
-            defaults["eval_dataloader"] = copy.deepcopy(arguments["train_dataloader"], self._datasets())
-        if arguments.get("phases") or arguments.get("objective"):
-            del defaults["loss"]
-        if arguments.get("phases"):
-            del defaults["optimizers"]
-        return algorithm, defaults | arguments
-
-    def _datasets(self) -> dict[int, Any]:
-        """A memo that keeps `deepcopy` off the datasets, which may be large."""
-        return {id(each.dataset): each.dataset for each in self.arguments.values() if hasattr(each, "dataset")}
+    @contextmanager
+    def trial(self) -> Iterator[tuple[Algorithm, dict[str, Any]]]:
+        """A new algorithm, and Trainer arguments in which `algorithms` lists the others. Every trial starts alike."""
+        checked = [self.algorithm] if isinstance(self.algorithm, Algorithm) else []
+        given = {"device": "cpu", **self.arguments}
+        given["algorithms"] = [*listed_plugins(given, "algorithms"), *checked]
+        if "train_dataloader" in given:  # The default images would not suit a model made for other data.
+            given.setdefault("eval_dataloader", given["train_dataloader"])
+        fix = "Pass a function that makes the algorithm, or give the object at fault a __deepcopy__ method."
+        with trial_arguments(given, copy_batches=True, fix=fix) as arguments:
+            algorithm = arguments["algorithms"].pop() if checked else None
+            if algorithm is None and callable(self.algorithm):
+                algorithm = self.algorithm()
+            if not isinstance(algorithm, Algorithm):
+                raise ConfigError(
+                    f"check_algorithm takes an Algorithm, or a function that makes one, but got {self.algorithm!r}. "
+                    "Pass any others that it needs in algorithms=[...]."
+                )
+            defaults = _defaults()
+            if arguments.get("phases") or arguments.get("objective"):
+                del defaults["loss"]
+            if arguments.get("phases"):
+                del defaults["optimizers"]
+            yield algorithm, defaults | arguments
 
 
 def _defaults() -> dict[str, Any]:
@@ -81,6 +69,5 @@ def _defaults() -> dict[str, Any]:
         "max_duration": "3ep",
         "iteration_length": "1ep",
         "audit": "strict",
-        "device": "cpu",
         "progress": False,
     }

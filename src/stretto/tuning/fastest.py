@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from stretto import Access, Algorithm, ConfigError, Event, NonFiniteError, State, arguments
+from stretto.run.trial import listed_plugins
 from stretto.state import Logger
 from stretto.tuning.speed_options import OPTIONS, Option, as_arguments, as_python, as_run_file, worth_trying
 from stretto.tuning.timing import FEWEST_ROUNDS, Comparison, compare, timed_run
-from stretto.tuning.trial import listed_algorithms
 
 _ROUNDING = 0.02
 """How far rounding alone may move the first losses, as a share of their size. It leaves room for bf16."""
@@ -59,7 +59,7 @@ def find_fastest(*, rounds: int = 15, skip: str | Iterable[str] = (), **trainer_
     search = _Search(trainer_arguments, rounds)
     best, ratio = search.best_of([OPTIONS[name] for name in search.suitable if name not in skipped])
     if best:
-        has_algorithms = bool(listed_algorithms(trainer_arguments))
+        has_algorithms = bool(listed_plugins(trainer_arguments, "algorithms"))
         search.say(f"\nThe fastest takes {ratio:.2f} of the job's step time. In Python:")
         search.say(*(f"    {line}" for line in as_python(best, has_algorithms)), "In a run file:")
         search.say(*(f"    {line}" for line in as_run_file(best, has_algorithms)))
@@ -85,7 +85,7 @@ class _Search:
         gc.collect()
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always")
-            with timed_run({**given, "algorithms": [*listed_algorithms(given), _OtherDraws()]}) as redrawn:
+            with timed_run({**given, "algorithms": [*listed_plugins(given, "algorithms"), _OtherDraws()]}) as redrawn:
                 self._allowed = _ROUNDING + 3 * _drift(redrawn.losses, self._losses)
         self._own_warnings = {str(each.message) for each in heard}
         self.say(

@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from stretto import Access, Algorithm, ConfigError, Event, NonFiniteError, State, Trainer, arguments
+from stretto.run.trial import listed_plugins
 from stretto.state import Logger
-from stretto.tuning.trial import ENDLESS, listed_algorithms, step_loss, trial_arguments
+from stretto.tuning.trial import endless_trial, step_loss
 
 _WINDOW = 9
 _MOST_DISCARDED_IN_A_ROW = 25  # More than fp16 needs to bring its scale down to 1.
@@ -58,11 +59,11 @@ def find_learning_rate(
     if len(trainer_arguments.get("phases") or ()) > 1:
         raise ConfigError("find_learning_rate follows one loss, but there are several phases. Try each by itself.")
     sweep = _Sweep([lowest * (highest / lowest) ** (index / (steps - 1)) for index in range(steps)])
-    with trial_arguments(trainer_arguments) as trial, warnings.catch_warnings():
+    with endless_trial(trainer_arguments) as trial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Discarded step")  # The test is meant to end in divergence.
-        trial["algorithms"] = [*listed_algorithms(trial), sweep]
+        trial["algorithms"] = [*listed_plugins(trial, "algorithms"), sweep]
         try:
-            Trainer(**trial, max_duration=ENDLESS).fit()
+            Trainer(**trial).fit()
         except NonFiniteError:
             if not sweep.losses:  # Then it was no rate that did it.
                 raise

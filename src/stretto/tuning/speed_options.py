@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from stretto import Precision, State, algorithms, cuda
-from stretto.tuning.trial import listed_algorithms
+from stretto.run.trial import listed_plugins
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ def as_arguments(options: Iterable[Option], given: Mapping[str, Any]) -> dict[st
     changed: dict[str, Any] = {}
     for option in options:
         if option.argument == "algorithms":
-            changed.setdefault("algorithms", listed_algorithms(given)).append(getattr(algorithms, option.value)())
+            changed.setdefault("algorithms", listed_plugins(given, "algorithms")).append(
+                getattr(algorithms, option.value)()
+            )
         else:
             changed[option.argument] = option.value
     return changed

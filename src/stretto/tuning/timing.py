@@ -12,7 +12,7 @@ import torch
 
 from stretto import Callback, State, Trainer
 from stretto.state import Logger
-from stretto.tuning.trial import ENDLESS, step_loss, trial_arguments
+from stretto.tuning.trial import endless_trial, step_loss
 
 FEWEST_ROUNDS = 6  # With fewer, even winning them all is too likely by chance.
 _WARM_UP = 12
@@ -55,7 +55,7 @@ class TimedRun:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         began, self._watch = perf_counter(), _Stopwatch()
-        self._trainer = Trainer(**arguments, callbacks=[self._watch], max_duration=ENDLESS)
+        self._trainer = Trainer(**arguments, callbacks=[self._watch])
         self.step_seconds(_WARM_UP - 1)
         self._warming = perf_counter() - began
         self.state, self.losses = self._trainer.state, self._watch.losses
@@ -78,7 +78,7 @@ class TimedRun:
 
 @contextmanager
 def timed_run(given: Mapping[str, Any]) -> Iterator[TimedRun]:
-    with trial_arguments(given) as arguments:
+    with endless_trial(given) as arguments:
         yield TimedRun(arguments)
 
 

@@ -116,8 +116,8 @@ def diagnose(
         builder = _load(run_file, overrides)
         from stretto import Checkpoints
         from stretto.cli.launch import launch
-        from stretto.cli.trial import without_run_dir
         from stretto.diagnosis import rerun
+        from stretto.run.trial import without_run_dir
 
         if nproc > 1:
             raise typer.Exit(launch(nproc, ["diagnose", f"--step={step}", "--", str(run_file), *(overrides or ())]))
