@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from stretto import ConflictError, Event, LossScaleOptions, algorithms
-from stretto.torch_private import compiler as dynamo
+from stretto.torch_private import compiler
 from tests.algorithms.catalogue import (
     BUILT_INS,
     ON_TOKENS,
@@ -192,7 +192,7 @@ def test_compiling_changes_only_the_rounding(recipe, monkeypatch):
     """By recipe, since a trace takes a second or more. No code is generated."""
     graphs, real = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: real(f, backend=graphs, **rest))
-    monkeypatch.setattr(dynamo, "check_compiler", lambda device: None)
+    monkeypatch.setattr(compiler, "check_compiler", lambda device: None)
     torch.compiler.reset()
     eager, compiled = (
         trained(RECIPES[recipe], compile=flag, max_duration="3ba", audit="off") for flag in (False, True)

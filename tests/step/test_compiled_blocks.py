@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from stretto import ConfigError, Event
 from stretto.algorithms import ChunkedLoss
 from stretto.step.blocks import repeated_blocks
-from stretto.torch_private import compiler as dynamo
+from stretto.torch_private import compiler
 from tests.hugging_face import tiny
 from tests.jobs import jobs
 from tests.networks import Residual, seeded
@@ -19,7 +19,7 @@ from tests.support import Watch, assert_same_bits, make_trainer
 def graphs(monkeypatch):
     counter, real = CompileCounterWithBackend("eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: real(f, backend=counter, **rest))
-    monkeypatch.setattr(dynamo, "check_compiler", lambda device: None)
+    monkeypatch.setattr(compiler, "check_compiler", lambda device: None)
     return counter
 
 

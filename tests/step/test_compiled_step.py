@@ -14,7 +14,7 @@ from stretto import Access, ConfigError, Event, Loader, LossScaleOptions, Mean, 
 from stretto.algorithms import GradientClipping, HyperparameterSchedule, MixUp
 from stretto.schedules import Cosine, Linear
 from stretto.step import compiled as compiling
-from stretto.torch_private import compiler as dynamo
+from stretto.torch_private import compiler
 from tests.gpu import GPU, needs_real_gpu
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples, weights
 
@@ -30,7 +30,7 @@ def graphs(monkeypatch):
     """Counts the graphs that are built, and runs them without Inductor."""
     counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: real(f, backend=counter, **rest))
-    monkeypatch.setattr(dynamo, "check_compiler", lambda device: None)
+    monkeypatch.setattr(compiler, "check_compiler", lambda device: None)
     return counter
 
 

@@ -16,7 +16,7 @@ import torch
 from stretto import Callback, Event, StrettoError
 from stretto.callbacks import GradientMonitor
 from stretto.functional import layers
-from stretto.torch_private import compiler as dynamo
+from stretto.torch_private import compiler
 from tests.processes import run_on
 from tests.replay import stand_in
 from tests.support import Watch, assert_same_bits, metrics_lines
@@ -91,7 +91,7 @@ def without_generated_code():
     real = partial(torch.compile, backend="aot_eager")
     with (
         mock.patch.object(torch, "compile", lambda function, options, **rest: real(function, **rest)),
-        mock.patch.object(dynamo, "check_compiler", lambda device: None),
+        mock.patch.object(compiler, "check_compiler", lambda device: None),
     ):
         yield
 

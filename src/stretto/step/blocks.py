@@ -21,7 +21,7 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
 from stretto.state.run_state import Passes
 from stretto.step.compiled import CompiledModules
-from stretto.torch_private import compiler as dynamo
+from stretto.torch_private import compiler
 from stretto.torch_private.modules import call_uncompiled
 
 
@@ -58,7 +58,7 @@ class CompiledBlocks(CompiledModules):
     @contextmanager
     def in_force(self, precision: Precision) -> Iterator[None]:
         # Blocks of a kind may yet differ in a setting, such as a rate of dropping, and each then needs a graph.
-        with super().in_force(precision), dynamo.with_room_for(len(self._modules)):
+        with super().in_force(precision), compiler.with_room_for(len(self._modules)):
             yield
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:

@@ -23,7 +23,7 @@ from stretto.parallel import Precision, Strategy, matrix_products
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
 from stretto.state.run_state import Passes
-from stretto.torch_private import compiler as dynamo
+from stretto.torch_private import compiler
 from stretto.torch_private.modules import call_uncompiled, called_through, is_compiled
 
 
@@ -118,7 +118,7 @@ class CompiledCalls(Calls):
         replay: bool,
     ) -> None:
         super().__init__(objective)
-        dynamo.check_compiler(parallel.device)
+        compiler.check_compiler(parallel.device)
         self._saved, self._parallel, self._eager = saved, parallel, eager
         self._between = [
             f"{plugin.name} runs at {event.name}"
@@ -204,7 +204,7 @@ class CompiledCalls(Calls):
         replayed = self._own_graphs and self._saved.grad_accum == 1 and self._parallel.topology.size == 1
         replayed &= not self._objective.counting.uses_means  # The copy of a Mean would have no count or weight.
         if (graph := self._graphs.get(key := (self._shapes, function, replayed))) is None:
-            graph = self._graphs[key] = dynamo.compile_apart(function, cuda_graphs=replayed)
+            graph = self._graphs[key] = compiler.compile_apart(function, cuda_graphs=replayed)
         try:
             results = graph(self._objective, batch)
         except Exception as error:
@@ -266,7 +266,7 @@ class CompiledModules(CompiledCalls):
     def _graph(self, function: Callable[..., Any], *apart: object) -> Callable[..., Any]:
         """`function` compiled for this step's shapes, anew for each value of `apart`."""
         if (graph := self._graphs.get(key := (self._shapes, function, *apart))) is None:
-            graph = self._graphs[key] = dynamo.compile_apart(function, cuda_graphs=False)
+            graph = self._graphs[key] = compiler.compile_apart(function, cuda_graphs=False)
         return graph
 
 
@@ -277,7 +277,7 @@ def _counts(microbatch: Microbatch) -> list[Count]:
 def _forward_and_loss(objective: Objective, batch: Any) -> tuple[Any, Any]:
     outputs = objective.forward(batch)
     # Detached, or the backward graph would take a tensor of zeros for each output.
-    return dynamo.detached(outputs), objective.loss(outputs, batch)
+    return compiler.detached(outputs), objective.loss(outputs, batch)
 
 
 def _forward(objective: Objective, batch: Any) -> Any:
