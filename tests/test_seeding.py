@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from stretto.seeding import CPU, GlobalGenerators, RandomStream, SideStream, derive_seed
+from stretto.core.seeding import CPU, GlobalGenerators, RandomStream, SideStream, derive_seed
 
 DRAWS = {
     "torch": lambda: torch.rand(()).item(),

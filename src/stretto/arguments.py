@@ -1,8 +1,9 @@
-"""Checks of arguments. `argument` is how the error names one, such as "WeightClipping's bound"."""
+"""Checks of the arguments that users pass, and of the optional packages that those arguments need."""
 
 import math
 import operator
 from contextlib import suppress
+from importlib.util import find_spec
 from numbers import Real
 from typing import Any
 
@@ -55,3 +56,9 @@ def flag(value: Any, argument: str) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{argument} must be True or False, but got {value!r}.")
     return value
+
+
+def require(package: str, extra: str, user: str) -> None:
+    """Refuse now, without importing it, if `package` is missing. `user` is what needs it."""
+    if find_spec(package) is None:
+        raise ConfigError(f'{user} needs {package}, which is not installed. Run: pip install "stretto[{extra}]"')

@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from stretto import arguments
+from stretto.core.modules import submodule
 from stretto.data import Feed, open_feed
 from stretto.data.batch import describe, host_copy, move
 from stretto.data.samples import Collated, keeping_samples
 from stretto.errors import ConfigError, DataError
-from stretto.modules import submodule
 from stretto.state import Logger, State
 
 __all__ = ["Generate"]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from stretto.arguments import is_number
+from stretto.core.varying import Varying
 from stretto.errors import ConfigError
 from stretto.time import Clock
 from stretto.torch_private.dispatch import no_torch_function
-from stretto.varying import Varying
 
 
 class Mean(Tensor):

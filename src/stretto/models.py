@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stretto.modules import plain_weights
+from stretto.core.modules import plain_weights
 from stretto.parallel import shards
 
 

@@ -16,8 +16,8 @@ from stretto.diagnosis.rerun import diagnose
 from stretto.integrations.transformers import Tokenizer
 from stretto.loop.evaluate import evaluate_loaders
 from stretto.loop.fit import fit
+from stretto.loop.inference import predict
 from stretto.loop.metrics import checked_metrics
-from stretto.loop.predict import predict
 from stretto.loop.session import noting_step
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Mesh, Precision, choose_device, resolve_precision

@@ -199,7 +199,7 @@ def test_a_mistake_is_one_line_that_names_its_key(command, run_file, monkeypatch
 
 
 def test_a_missing_extra_names_the_command_that_installs_it(command, run_file, monkeypatch):
-    monkeypatch.setattr("stretto.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("stretto.arguments.find_spec", lambda name: None)
     status, _, err = command("train", run_file, "callbacks=[{_target_: WandBLogger}]")
     assert status == 2 and "callbacks.0" in err and 'pip install "stretto[wandb]"' in err
 

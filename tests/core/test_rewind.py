@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from stretto import Access, Algorithm, Event
 from stretto.algorithms import ActivationCheckpointing
 from stretto.core.rewind import Rewind
-from stretto.seeding import CPU, GlobalGenerators, derive_seed
+from stretto.core.seeding import CPU, GlobalGenerators, derive_seed
 from stretto.step.preparing import Preparer
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
 

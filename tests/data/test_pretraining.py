@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from stretto import BatchSpec, CheckpointError, ConfigError, DataError, Event, Loader
 from stretto.checkpoint.migrate import migrate_position
+from stretto.core.seeding import derive_seed
 from stretto.data import Mixture, Packed, TokenFiles, open_feed, order
 from stretto.data.checks import DuplicateWatch
 from stretto.data.order import Shuffle
 from stretto.data.workers import ReadingWorkers
 from stretto.schedules import Constant, Linear, MultiStep, Step
-from stretto.seeding import derive_seed
 from tests.processes import rank, run_on
 from tests.resume.workload import stop_after
 from tests.support import Watch, batches, make_trainer, metrics_lines

@@ -14,7 +14,7 @@ import transformers as hf
 from torch import nn
 
 from stretto import Event, Trainer
-from stretto.modules import BATCH_NORMS
+from stretto.core.modules import BATCH_NORMS
 from tests.support import Watch
 
 TOLERANCE = 1e-4

@@ -14,10 +14,10 @@ from torch.utils.data import TensorDataset
 
 from stretto import Event, Loader
 from stretto.algorithms import EMA, SAM
+from stretto.core.seeding import repeatable_rnn_dropout
 from stretto.data.batch import InFlight, compact
 from stretto.data.workers import keep_garbage_from_forks
 from stretto.functional.averaging import _spread
-from stretto.seeding import repeatable_rnn_dropout
 from tests.gpu import GPU, each_device, needs_real_gpu
 from tests.parallel.workloads import fitted, sgd
 from tests.processes import run_on

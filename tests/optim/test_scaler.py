@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from stretto import cuda
-from stretto.device_queue import DeviceQueue
+from stretto.core.device_queue import DeviceQueue
 from stretto.errors import CheckpointError, ConfigError, StateAccessError
 from stretto.optim.scaler import DeviceScaler, LossScaleOptions, LossScaler, LossScaleState
 from tests.gpu import DEVICES, GPU

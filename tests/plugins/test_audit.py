@@ -11,8 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
-from stretto import Access, Algorithm, Event, Loader, StateAccessError, checksums
-from stretto.checksums import checksum
+from stretto import Access, Algorithm, Event, Loader, StateAccessError
+from stretto.core import checksums
+from stretto.core.checksums import checksum
 from tests.gpu import GPU, each_device, needs_real_gpu
 from tests.step.test_host_reads import reads_of
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp, samples

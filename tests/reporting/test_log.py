@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from stretto import Access, Event, NonFiniteError
 from stretto.algorithms import GradientClipping
-from stretto.device_queue import DeviceQueue
+from stretto.core.device_queue import DeviceQueue
 from tests.optim.reference import with_bad_batch
 from tests.support import Do, batches, make_trainer, metrics_lines, mlp
 

@@ -30,7 +30,7 @@ EXPECTED = {
     "stretto.optim.half_weights.HalfWeights.check_samples": "So is an update of half-precision weights.",
     "stretto.parallel.sharded.Sharded._wait_for_pass": "Under FSDP the host waits after each pass of a split step.",
     "stretto.data.batch.InFlight.admit": "The host is held back when it is many large batches ahead.",
-    "stretto.varying._adds_alike": "A device is asked once how it rounds, before its first recording.",
+    "stretto.core.varying._adds_alike": "A device is asked once how it rounds, before its first recording.",
     "stretto.step.replay.graphs._CudaGraph.record": "torch waits for the device before each capture.",
 }
 

@@ -9,7 +9,7 @@ from torch import nn
 from stretto import Access, Algorithm, ConfigError, Event
 from stretto.algorithms import GradientClipping
 from stretto.core.copies import same
-from stretto.seeding import GlobalGenerators
+from stretto.core.seeding import GlobalGenerators
 from stretto.testing import check_algorithm
 from tests.support import Do, assert_same_bits, batches, mlp, weights
 

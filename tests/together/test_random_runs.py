@@ -9,8 +9,8 @@ from torch.utils.data import TensorDataset
 
 from stretto import Access, Checkpoints, Event, Loader, algorithms
 from stretto.algorithms import AdversarialTraining, AugmentationSchedule, BatchSizeRamp, LabelSmoothing, LayerFreezing
+from stretto.core.seeding import TrainingStream
 from stretto.optim.buffers import BufferGuard
-from stretto.seeding import TrainingStream
 from tests.resume.workload import logged, stop_after
 from tests.support import Do, assert_same_bits, batches, make_trainer, samples
 from tests.together.building import mirror

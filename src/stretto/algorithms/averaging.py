@@ -11,8 +11,8 @@ from torch import Tensor
 from stretto import Access, Event, State, arguments
 from stretto.algorithms.parts import check_part, restrict
 from stretto.algorithms.stability import PARTLY_BOUNDED
+from stretto.core.modules import submodule
 from stretto.functional.averaging import averaged_weights, update_average
-from stretto.modules import submodule
 from stretto.plugins.eval_weights import _Average
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time

@@ -3,7 +3,7 @@
 from torch import nn
 
 from stretto import Algorithm, ConfigError, ConflictError, State
-from stretto.modules import submodule
+from stretto.core.modules import submodule
 
 
 def restrict(algorithm: Algorithm, module: str | None) -> str | None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from stretto import Access, Algorithm, ConfigError, Event, State, TimeUnit, arguments
+from stretto.core.modules import BATCH_NORMS, CONVOLUTIONS
 from stretto.functional import replace_modules
-from stretto.modules import BATCH_NORMS, CONVOLUTIONS
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time
 from stretto.torch_private.modules import own_children, plain_name

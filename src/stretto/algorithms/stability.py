@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stretto import Access, Algorithm, ConfigError, Event, State, arguments
 from stretto.algorithms.parts import check_part, restrict
+from stretto.core.modules import submodule
 from stretto.functional.gradients import clip_gradient_values, clip_gradients_adaptively, tensor_norms
-from stretto.modules import submodule
 from stretto.parallel.shards import local
 from stretto.state import Logger
 from stretto.torch_private.tensors import foreach_mul_

@@ -172,7 +172,7 @@ class GradientMonitor(Callback):
         self._periods[f"period{phase}"] = period
         logger.log_metrics({f"gradients{phase}/norm": state.gradient_norm})
         named = state.model.named_parameters() if self.per_parameter else ()
-        if gradients := {plain_name(name): each.grad for name, each in named if each.grad is not None}:
+        if gradients := {plain_name(name): parameter.grad for name, parameter in named if parameter.grad is not None}:
             norms = zip(gradients, tensor_norms(list(gradients.values())), strict=True)
             logger.log_metrics({f"gradients{phase}/norm/{name}": norm for name, norm in norms})
 

@@ -16,11 +16,11 @@ from stretto.checkpoint.reader import Checkpoint, fetched_together, open_tensors
 from stretto.checkpoint.saved_folder import replacing, stored_files
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.checkpoint.weights import count_non_finite, inexact_values
+from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
 from stretto.integrations import ADAPTERS, adapter_for, exporter_for
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, compare, write_files
 from stretto.integrations.peft import ADAPTER_FILE, merged
-from stretto.modules import plain_weights
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 from stretto.torch_private.modules import plain_name, uncompiled

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.checkpoint.optimizer_state import is_wrapper
-from stretto.checksums import checksums
+from stretto.core.checksums import checksums
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.checkpoint.codec import encode
-from stretto.checksums import checksum
+from stretto.core.checksums import checksum
+from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError, listed
-from stretto.modules import plain_weights
 from stretto.parallel import shards
 from stretto.torch_private.modules import EXTRA_STATE, copy_versions, own_buffers, plain_name
 from stretto.torch_private.tensors import sparse_values

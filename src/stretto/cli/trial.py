@@ -29,10 +29,10 @@ class Trial(Callback):
         self._applied: list[bool] = []
         phases = arguments.get("phases")
         listed = phases if isinstance(phases, list | tuple) else ()
-        self._untried = [each.name for each in listed if isinstance(each, Phase)]
+        self._untried = [plugin.name for plugin in listed if isinstance(plugin, Phase)]
         callbacks = listed_plugins(arguments, "callbacks")
-        self._left_out = [each.name for each in callbacks if _writes(each)]
-        kept = [each for each in callbacks if not _writes(each)]
+        self._left_out = [callback.name for callback in callbacks if _writes(callback)]
+        kept = [callback for callback in callbacks if not _writes(callback)]
         self.arguments = without_run_dir(arguments) | {"audit": "strict", "callbacks": [*kept, self]}
         self._policy = _policy_of(arguments)
 

@@ -39,7 +39,7 @@ from stretto.core.copies import (
     TensorValues,
     same,
 )
-from stretto.seeding import GlobalGenerators
+from stretto.core.seeding import GlobalGenerators
 from stretto.torch_private.modules import own_buffers, own_parameters
 
 

@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import default_collate
 
 from stretto.arguments import count
+from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.data.feed import Feed, Transform, call_set_epoch, length_of, reads_data
 from stretto.data.order import Indices, Order, SamplerOrder
 from stretto.data.reading import SampleReader, TensorReader
 from stretto.data.workers import ReadingWorkers, Task, WorkerOptions, pinned
 from stretto.errors import ConfigError
-from stretto.seeding import GlobalGenerators, derive_seed
 
 
 class IndexedFeed(Feed):

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, strided
 from torch.utils.data import DataLoader
 
+from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import flatten
 from stretto.data.batch import own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of, reads_data
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, iterate_afresh
 from stretto.errors import CheckpointError, ConfigError, warn
-from stretto.seeding import GlobalGenerators, derive_seed
 from stretto.torch_private.data_loading import is_stock
 
 _END: Any = object()

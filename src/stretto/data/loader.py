@@ -20,6 +20,7 @@ from torch.utils.data import (
 
 from stretto import cuda
 from stretto.arguments import count
+from stretto.core.seeding import CPU
 from stretto.data.feed import Feed, ListFeed, Transform, length_of
 from stretto.data.indexed import IndexedFeed, check_function
 from stretto.data.iterable import IterableFeed
@@ -29,7 +30,6 @@ from stretto.data.reading import SampleReader
 from stretto.data.stream import Stream, StreamFeed
 from stretto.data.workers import WorkerOptions, can_pin, keep_garbage_from_forks
 from stretto.errors import ConfigError
-from stretto.seeding import CPU
 from stretto.torch_private.data_loading import is_stock
 
 

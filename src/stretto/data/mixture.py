@@ -13,13 +13,13 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from stretto.arguments import is_number
+from stretto.core.seeding import derive_seed
 from stretto.data.feed import length_of
 from stretto.data.indexed import IndexedFeed
 from stretto.data.order import Order, Shuffle
 from stretto.data.reading import read_samples
 from stretto.errors import CheckpointError, ConfigError, DataError
 from stretto.schedules import Schedule
-from stretto.seeding import derive_seed
 from stretto.time import Clock
 
 Key = tuple[str, int]

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stretto.core.seeding import RandomStream, derive_seed
 from stretto.data.feed import call_set_epoch, length_of
-from stretto.seeding import RandomStream, derive_seed
 
 Indices = range | list[Any] | np.ndarray[Any, Any]
 _Rows = np.ndarray[Any, Any]

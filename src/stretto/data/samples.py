@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.data.loader import Loader, collate_fn_of
-from stretto.seeding import GlobalGenerators, derive_seed
 from stretto.torch_private.data_loading import is_stock
 
 Collate = Callable[[list[Any]], Any]

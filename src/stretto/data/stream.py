@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from stretto import arguments
+from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import flatten, map_tensors
 from stretto.data.batch import own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of, reads_data
 from stretto.data.iterable import is_cursor, is_one_shot, state_holder
 from stretto.errors import CheckpointError, ConfigError, DataError
-from stretto.seeding import GlobalGenerators, derive_seed
 
 _END: Any = object()
 

@@ -26,11 +26,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from stretto.core.seeding import GlobalGenerators
 from stretto.core.trees import map_tensors, tensors_in
 from stretto.data.batch import compact
 from stretto.data.order import Indices
 from stretto.data.reading import SampleReader
-from stretto.seeding import GlobalGenerators
 from stretto.torch_private.data_loading import (
     drop_persistent_iterator,
     pin_memory,

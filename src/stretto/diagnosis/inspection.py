@@ -1,20 +1,94 @@
-"""Looks into the passes of one step: its samples before them, its layers during them and its gradients after."""
+"""Looks into one step: each sample's own loss before it, its layers during it, and its gradients after it."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stretto.core.modules import batch_norms
+from stretto.data.batch import move
+from stretto.data.samples import Collated
+from stretto.data.targets import with_plain_targets
 from stretto.diagnosis.layers import LOSS, Finding, LayerWatch
 from stretto.diagnosis.result import Sample
-from stretto.diagnosis.samples import score_samples
+from stretto.objective.objective import Objective
+from stretto.objective.splitting import Splitter
 from stretto.objective.weighting import LossSums
 from stretto.parallel import shards
 from stretto.run.run import Run
 from stretto.step.phases import StepInputs, StepPhase
 from stretto.torch_private.modules import plain_name
+
+
+class Scores(NamedTuple):
+    """
+    Attributes:
+        losses: By this process's row and dataset index.
+        masks: The modules that gave infinities for a sample whose loss was finite.
+    """
+
+    losses: dict[tuple[int, Any], float | None]
+    masks: set[str]
+    notes: list[str]
+
+
+def score_samples(run: Run, objective: Objective, batch: Any) -> Scores:
+    """It leaves no trace. Every process must call it."""
+    trials, models, scores = run.step.prepare.trials, run.saved.models, Scores({}, set(), [])
+    singles = {} if batch is None else _singles(run, objective, batch, scores.notes)
+    if objective.over_batch:
+        scores.notes.append('Under loss_over="batch" a sample has no loss of its own.')
+        return scores._replace(losses=dict.fromkeys(singles))
+
+    def score(single: Any) -> float | None:
+        watch.infinite.clear()
+        try:
+            loss = float(objective.total(trials.loss(objective, single)[0], run.saved.clock).detach())
+        except Exception as error:
+            scores.notes[:] = [f"A sample could not be scored alone ({type(error).__name__}: {error})."]
+            return None
+        if math.isfinite(loss):
+            scores.masks.update(watch.infinite)
+            return loss
+        return loss if objective.count_terms(with_plain_targets(single), 1) else 0.0  # A mean of no terms is NaN.
+
+    with (watch := LayerWatch()).on(models), trials.traceless(seed=0):
+        for root in models.values():
+            for _, norm in batch_norms(root):  # A sample that is normalised by its own statistics looks like any other.
+                norm.training = False
+        losses = trials.on_each(list(singles.values()), score, score)
+    return scores._replace(losses=dict(zip(singles, losses, strict=True)))
+
+
+def _singles(run: Run, objective: Objective, batch: Any, notes: list[str]) -> dict[tuple[int, Any], Any]:
+    """Batches of one sample. A row gets an index only where it is known to hold that sample."""
+    feed, device, whole = run.step.source.feed, run.parallel.device, run.step.source.portion(batch, objective)
+    indices, rows = feed.drawn_indices, []
+    with suppress(Exception):  # The step itself may never have needed to split it.
+        rows = [portion.batch for portion in Splitter(objective, feed.collate, device)(whole, whole.samples)]
+    if indices is not None and feed.collates_in_order and len(rows) == len(indices):
+        return dict(zip(enumerate(map(_plain, indices)), rows, strict=True))
+    if indices is not None:  # A collate_fn may sort, drop or join samples, and an algorithm may drop them.
+        try:
+            alone = [single.batch if type(single) is Collated else single for single in feed.drawn_singly()]
+        except Exception as error:
+            notes.append(f"There are no indices: reading the samples singly raised {type(error).__name__}: {error}.")
+        else:
+            if run.step.source.is_rewritten:
+                notes.append("The samples were scored as loaded, before algorithms changed the batch.")
+            pairs = zip(enumerate(map(_plain, indices)), alone, strict=True)
+            return {place: move(single, device) for place, single in pairs if single is not None}
+    if len(rows) != whole.samples:
+        notes.append("The batch can't be cut into samples. Pass batch_spec=BatchSpec(split=...).")
+        return {}
+    return {(row, None): single for row, single in enumerate(rows)}
+
+
+def _plain(index: Any) -> Any:
+    return int(index) if hasattr(index, "__index__") else tuple(index) if isinstance(index, list) else index
 
 
 class Inspection:
@@ -35,7 +109,7 @@ class Inspection:
         gather = run.parallel.channel.gather
         with torch.compiler.set_stance("force_eager"):  # Compiled code runs no hooks.
             scores = gather(score_samples(run, phase.objective, inputs.batch))
-            with (watch := LayerWatch(set().union(*(each.masks for each in scores)))).on(run.saved.models):
+            with (watch := LayerWatch(set().union(*(score.masks for score in scores)))).on(run.saved.models):
                 losses = passes(phase, inputs)
         for rank, own in run.parallel.topology.per_share(list(enumerate(scores))):
             self.notes += [note for note in own.notes if note not in self.notes]
@@ -46,7 +120,7 @@ class Inspection:
         norms = _gradient_norms(run)
         self.loss, self._norms = self.loss + loss, self._norms | norms
         if self.finding is None:
-            found = [each for pair in gather((watch.forward, watch.backward)) for each in pair if each is not None]
+            found = [part for pair in gather((watch.forward, watch.backward)) for part in pair if part is not None]
             self.finding = _first(found, loss, norms)
             if self.finding is not None and phase.name:
                 self.finding = self.finding._replace(how=f"{self.finding.how}, in the phase {phase.name!r}")
@@ -55,18 +129,20 @@ class Inspection:
     @property
     def samples(self) -> list[Sample]:
         samples = [Sample(index, loss, rank, row) for (rank, row, index), loss in self._samples.items()]
-        return sorted(samples, key=lambda each: _worst_first(each.loss))
+        return sorted(samples, key=lambda sample: _worst_first(sample.loss))
 
     @property
     def gradient_norms(self) -> dict[str, float]:
-        return dict(sorted(self._norms.items(), key=lambda each: _worst_first(each[1])))
+        return dict(sorted(self._norms.items(), key=lambda item: _worst_first(item[1])))
 
 
 def _first(found: list[Finding], loss: float, norms: Mapping[str, float]) -> Finding | None:
     """An infinity that did no harm, such as a mask's, is no finding."""
     spoilt = [name for name, norm in norms.items() if not math.isfinite(norm)]
     if not math.isfinite(loss):
-        return min((each for each in found if not each.backward), default=Finding(False, 0, LOSS, "in its value"))
+        return min(
+            (finding for finding in found if not finding.backward), default=Finding(False, 0, LOSS, "in its value")
+        )
     if spoilt:  # With no finding, it reached a parameter directly, as from a penalty.
         return min(found, default=Finding(True, 0, LOSS, f"in the gradient of {spoilt[0]}"))
     return None
@@ -77,10 +153,10 @@ def _gradient_norms(run: Run) -> dict[str, float]:
     scaler, parallel = run.saved.scaler, run.parallel
     scale = float(scaler.factor[0]) if scaler.scaling else 1.0
     own = {
-        plain_name(name): _square(each)
+        plain_name(name): _square(gradient)
         for name, parameter in run.step.gate.parameters.items()
-        if (each := parameter.grad) is not None
-        and (shards.is_first_replica(each) if shards.is_sharded(each) else parallel.topology.rank == 0)
+        if (gradient := parameter.grad) is not None
+        and (shards.is_first_replica(gradient) if shards.is_sharded(gradient) else parallel.topology.rank == 0)
     }
     shares = parallel.channel.gather(own)
     names = dict.fromkeys(name for share in shares for name in share)

@@ -69,14 +69,16 @@ class LayerWatch:
         if not _is_spoilt(outputs):
             return
         self.infinite.add(name)
-        if self.forward is None and (name not in self._masks or any(each.isnan().any() for each in _values(outputs))):
+        if self.forward is None and (
+            name not in self._masks or any(output.isnan().any() for output in _values(outputs))
+        ):
             has_own = _is_spoilt(list(module.parameters(recurse=False)))
             how = ", and its parameters are not finite" * has_own + ", and its input already was not finite" * was_given
             self.forward = Finding(False, self._order, name, f"in the forward pass{how}")
 
     def _claim(self, tensors: Any, name: str) -> None:
         """The nodes of the graph behind `tensors` that no module has claimed are this one's work."""
-        waiting: list[Any] = [each.grad_fn for each in tensors_in(tensors)]
+        waiting: list[Any] = [tensor.grad_fn for tensor in tensors_in(tensors)]
         while waiting:
             node = waiting.pop()
             # One that leads nowhere adds to a parameter's gradient, and may outlive this pass.
@@ -102,4 +104,4 @@ def _values(nest: Any) -> Iterator[Tensor]:
 
 
 def _is_spoilt(nest: Any) -> bool:
-    return not all(each.isfinite().all() for each in _values(nest))
+    return not all(value.isfinite().all() for value in _values(nest))

@@ -1,7 +1,8 @@
-"""Takes a run to just before a step, and through it with the ordinary loop."""
+"""Runs a past step again with the ordinary loop, and checks the result against the run's log."""
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,20 +10,76 @@ from typing import Any
 from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.reader import open_checkpoint
-from stretto.checkpoint.rollbacks import History
+from stretto.checkpoint.rollbacks import History, RollbackRecords
 from stretto.checkpoint.store import CheckpointStore, step_of
 from stretto.diagnosis.inspection import Inspection
-from stretto.diagnosis.record import AsRecorded, Line, compare, lines_between
 from stretto.diagnosis.result import Diagnosis
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError
 from stretto.loop.fit import fit
 from stretto.loop.session import require_training_arguments
 from stretto.parallel import on_device
+from stretto.reporting.history import recorded_lines
 from stretto.run.build import build_in_place
 from stretto.run.run import Run
 from stretto.run.saving import forget_updates, put_back, restore
 from stretto.state import Callback, Logger, State
 from stretto.storage import Place
+from stretto.time import Clock, Interval
+
+Line = Mapping[str, Any]
+
+_ROUNDING = 1e-3
+
+
+def lines_between(folder: Place | None, start: int, step: int) -> dict[int, Line]:
+    """By step, the lines after `start`, up to the first that covers `step`."""
+    lines: dict[int, Line] = {}
+    if folder is not None:
+        with folder.explaining(f"The log in '{folder}' can't be read"):
+            for line in recorded_lines(folder, without=RollbackRecords(folder).abandoned_lines()):
+                if line is not None and line["batch"] > start:
+                    lines[line["batch"]] = line
+                    if line["batch"] >= step:
+                        break
+    return lines
+
+
+class AsRecorded(Interval):
+    """Due after `steps`, as far as the log goes. The wall clock or a callback may have chosen them."""
+
+    def __init__(self, usual: Interval, clock: Clock, steps: Collection[int], until: int) -> None:
+        super().__init__(usual.period, clock)
+        self._steps, self._until = steps, until
+
+    def due(self) -> bool:
+        usually, step = super().due(), self._clock.timer.counts.batch
+        return step in self._steps if step <= self._until else usually
+
+
+def compare(
+    recorded: Mapping[int, Line], rerun: Mapping[int, Line], step: int, losses: Sequence[str]
+) -> tuple[bool | None, str]:
+    """Whether the rerun gave what was logged, and that in a sentence."""
+    steps, names = sorted(recorded.keys() & rerun.keys()), ("sample", "token", "discarded_steps", *losses)
+    pairs = [(at, name, recorded[at].get(name), rerun[at].get(name)) for at in steps for name in names]
+    if unequal := [(at, name, was, now) for at, name, was, now in pairs if was != now]:
+        serious = [pair for pair in unequal if not _is_rounding(*pair[2:])]
+        at, name, was, now = (serious or unequal)[0]
+        where = f"at step {at}, {name} was {was} and is now {now}"
+        if not serious:
+            return False, f"The rerun is within {_ROUNDING:.1%} of the log, but not exact: {where}."
+        return False, (
+            f"The rerun DIFFERS from the log: {where}. So this may not be what happened. Check that the code, data, "
+            "device and number of processes are the run's; if they are, suspect a kernel that varies, or the hardware."
+        )
+    if not steps or steps[-1] < step:
+        so_far = f"The rerun matches the log up to step {steps[-1]}, but there" if steps else "There"
+        return None, f"{so_far} is no logged loss to check this step against."
+    return True, f"The rerun matches the log exactly, up to step {steps[-1]}."
+
+
+def _is_rounding(was: object, now: object) -> bool:
+    return isinstance(was, float) and isinstance(now, float) and math.isclose(was, now, rel_tol=_ROUNDING)
 
 
 def diagnose(run: Run, step: int, folder: Place | None, policy: Checkpoints, keep: bool = True) -> Diagnosis:
@@ -131,7 +188,7 @@ def _go_before(
 ) -> list[str]:
     """Restore the nearest whole checkpoint before `step`, or else stay, if the run has yet to get there."""
     channel, present, notes = run.parallel.channel, run.saved.clock.timer.counts.batch, []
-    for name in (each for each in reversed(names) if step_of(each) < step):
+    for name in (name for name in reversed(names) if step_of(name) < step):
         assert folder is not None
         with ExitStack() as held:
             try:

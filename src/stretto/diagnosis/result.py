@@ -50,8 +50,8 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         outcome = "the update was made" if self.applied else "no update was made"
-        several = any(each.process for each in self.samples)
-        samples = [(_label(each, several), each.loss) for each in self.samples]
+        several = any(sample.process for sample in self.samples)
+        samples = [(_label(sample, several), sample.loss) for sample in self.samples]
         return "\n".join(
             [
                 f"Step {self.step}: loss {self.loss:.5g}, and {outcome}.",

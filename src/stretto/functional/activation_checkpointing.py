@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stretto.core.rewind import Mark, Rewind
+from stretto.core.seeding import CPU
 from stretto.functional.wrapping import Level, Selection, Wrapper, inside, report, runs, select, wrap
 from stretto.integrations.blocks import NEVER_CALLED, find_blocks, holds_layers
 from stretto.integrations.transformers import has_history, is_cache
-from stretto.seeding import CPU
 
 
 def apply_activation_checkpointing(model: nn.Module, modules: Selection | None = None) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stretto.modules import submodule
+from stretto.core.modules import submodule
 from stretto.parallel.shards import local
 from stretto.torch_private.modules import plain_name
 from stretto.torch_private.tensors import foreach_lerp_

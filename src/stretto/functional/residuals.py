@@ -17,8 +17,8 @@ from torch import fx, nn
 from torch.fx import Node
 from torch.nn import functional as F
 
+from stretto.core.modules import BATCH_NORMS, CONVOLUTIONS
 from stretto.functional.wrapping import inside, runs
-from stretto.modules import BATCH_NORMS, CONVOLUTIONS
 from stretto.torch_private.modules import BUFFERS, CHILDREN, PARAMETERS, drop_hooks, own_children, own_parameters
 
 _SUMS = (operator.add, operator.iadd, torch.add, "add", "add_")

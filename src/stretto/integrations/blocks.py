@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from stretto.core.modules import CONVOLUTIONS
 from stretto.integrations.peft import base_layer
-from stretto.modules import CONVOLUTIONS
 
 STACKS = (nn.ModuleList, nn.Sequential)
 NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError, ConfigError, listed
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, Weights, compare, is_pretrained
 from stretto.integrations.diffusers import Diffusers, save_lora
@@ -21,7 +22,6 @@ from stretto.integrations.quantized import dequantized, quantized_names
 from stretto.integrations.timm import Timm
 from stretto.integrations.transformers import Transformers
 from stretto.integrations.twin import own_class, twin_of
-from stretto.modules import plain_weights
 from stretto.torch_private.modules import plain_name, uncompiled
 
 WHOLE_MODELS = (Transformers(), Diffusers(), Timm(), ModelAdapter())

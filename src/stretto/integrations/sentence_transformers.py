@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from stretto.core.modules import plain_weights
 from stretto.integrations.adapter import (
     Description,
     ModelAdapter,
@@ -23,7 +24,6 @@ from stretto.integrations.adapter import (
 )
 from stretto.integrations.transformers import Transformers, without_call_state
 from stretto.integrations.twin import own_class, twin_of
-from stretto.modules import plain_weights
 from stretto.torch_private.modules import plain_name, uncompiled
 
 _BACKBONES = Transformers()

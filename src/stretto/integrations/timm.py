@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from stretto.core.modules import plain_weights
 from stretto.integrations.adapter import (
     Description,
     ModelAdapter,
@@ -26,7 +27,6 @@ from stretto.integrations.adapter import (
     write_files,
 )
 from stretto.integrations.twin import own_class, twin_of
-from stretto.modules import plain_weights
 from stretto.torch_private.modules import plain_name
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stretto import State
-from stretto.extras import require
+from stretto.arguments import require
 from stretto.loggers.destination import Destination, Row, Start
 from stretto.loggers.sender import TrackerLogger
 from stretto.reporting.history import as_table, flattened

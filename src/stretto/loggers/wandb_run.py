@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stretto.arguments import require
 from stretto.errors import ConfigError
-from stretto.extras import require
 from stretto.loggers.destination import Attachment, Destination, Outcome, Row, Start
 from stretto.loggers.sender import TrackerLogger
 from stretto.redaction import redact

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from stretto.core.device_queue import DeviceQueue
 from stretto.data.batch import describe, host_copy, move
 from stretto.data.rows import even_slices, split_batch
 from stretto.data.spec import Count
-from stretto.device_queue import DeviceQueue
 from stretto.errors import ConfigError, noting
 from stretto.integrations.torchmetrics import compute_together, is_torchmetric, update_arguments
 from stretto.mean import Mean

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
+from stretto.core.seeding import repeatable_rnn_dropout
 from stretto.errors import CheckpointError, ConfigError
 from stretto.events import AFTER_INIT
 from stretto.integrations.packing import documents_apart
@@ -16,7 +17,6 @@ from stretto.run.checkpointer import Checkpointer
 from stretto.run.export import store_export_files
 from stretto.run.modes import wake_loaded
 from stretto.run.run import Run
-from stretto.seeding import repeatable_rnn_dropout
 from stretto.state import RunState
 from stretto.state.run_state import Requests
 from stretto.time import Clock

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from stretto.core.trees import children
+from stretto.core.varying import varying
 from stretto.data import batch as batches
 from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.time import Clock
 from stretto.torch_private.dispatch import is_scalar
-from stretto.varying import varying
 
 WHOLE = ""
 """The key of a loss that has no parts."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stretto.arguments import is_number
-from stretto.device_queue import DeviceQueue
+from stretto.core.device_queue import DeviceQueue
 from stretto.errors import CheckpointError, ConfigError, StateAccessError
 from stretto.torch_private.optimizers import update_loss_scale_
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
+from stretto.core.modules import entry_points
 from stretto.errors import ConfigError
 from stretto.integrations.blocks import STACKS, find_blocks, is_in_stack
-from stretto.modules import entry_points
 from stretto.parallel.channel import Channel
 from stretto.parallel.devices import allocate
 from stretto.parallel.gathering import GatheringMethod, gathered, is_gathered

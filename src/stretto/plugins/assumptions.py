@@ -85,7 +85,7 @@ def check_writes_fit_batches(plan: Plan, spec: BatchSpec, loss_over_batch: bool)
 
 
 def check_hyperparameters(plan: Plan, optimizers: Sequence[Optimizer]) -> None:
-    known = {f"optimizer.{name}" for each in optimizers for group in each.param_groups for name in group}
+    known = {f"optimizer.{name}" for optimizer in optimizers for group in optimizer.param_groups for name in group}
     known -= {"optimizer.params"}
     for event in Event if optimizers else ():
         for name, access in plan.handlers[event].items():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stretto.access import is_hyperparameter
-from stretto.checksums import checksums
+from stretto.core.checksums import checksums
 from stretto.core.trees import children
 from stretto.data import batch as batches
 from stretto.events import Event, between

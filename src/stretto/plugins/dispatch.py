@@ -107,7 +107,7 @@ class Dispatcher:
             if plan.order(event) or self._watchers[event]
         }
         self.on = StepEvents(self.fire, self._table)
-        swappers = sorted(each.name for each in listed.declarations if each.has_eval_weights)
+        swappers = sorted(declaration.name for declaration in listed.declarations if declaration.has_eval_weights)
         self._eval_weights = [EvalWeights(listed.algorithms[name], state, parallel, self._audits) for name in swappers]
         callbacks = sorted(listed.callbacks.items())
         self._callbacks = [callback for _, callback in callbacks]
@@ -148,7 +148,7 @@ class Dispatcher:
         self._table = {
             event: (kept, [])
             for event, (algorithms, _) in table.items()
-            if (kept := [each for each in algorithms if only is None or each[1].plugin.name in only])
+            if (kept := [entry for entry in algorithms if only is None or entry[1].plugin.name in only])
         }
         try:
             yield
@@ -188,17 +188,17 @@ class Dispatcher:
 
     def eval_weights(self) -> AbstractContextManager[None]:
         """Inside it, the model holds the weights that are to be evaluated and exported."""
-        return self._swapped_in([each for each in self._eval_weights if not each.is_outdated()])
+        return self._swapped_in([swapper for swapper in self._eval_weights if not swapper.is_outdated()])
 
     def leave_weights(self) -> None:
         """From now until `training`, the script may put other weights into the model."""
-        for each in self._eval_weights:
-            each.leave()
+        for swapper in self._eval_weights:
+            swapper.leave()
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        for each in self._eval_weights:
-            each.take_back()
+        for swapper in self._eval_weights:
+            swapper.take_back()
         try:
             yield
         finally:
@@ -207,20 +207,22 @@ class Dispatcher:
     @contextmanager
     def _swapped_in(self, swappers: Sequence[EvalWeights]) -> Iterator[None]:
         with ExitStack() as held:
-            for each in swappers:
+            for swapper in swappers:
                 self.watching = None
-                held.enter_context(each.swapped_in())
+                held.enter_context(swapper.swapped_in())
             yield
 
     def at(self, events: Iterable[Event]) -> list[Plugin]:
         """The plug-ins that are called at any of `events`."""
         tables = [self._table[event] for event in events if event in self._table]
-        handlers = [each for algorithms, callbacks in tables for each in (*(a[1] for a in algorithms), *callbacks)]
+        handlers = [
+            handler for algorithms, callbacks in tables for handler in (*(a[1] for a in algorithms), *callbacks)
+        ]
         return list({id(handler.plugin): handler.plugin for handler in handlers}.values())
 
     def audits_left(self, events: Iterable[Event]) -> float:
         """For how many more calls the audit will check some algorithm at one of `events`."""
-        handlers = [each[1] for event in events if event in self._table for each in self._table[event][0]]
+        handlers = [entry[1] for event in events if event in self._table for entry in self._table[event][0]]
         return max((handler.audits_left for handler in handlers), default=0)
 
     def explain(self) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stretto.access import Access
-from stretto.checksums import checksums
+from stretto.core.checksums import checksums
+from stretto.core.modules import submodule
 from stretto.errors import StateAccessError, warn
 from stretto.events import Event
-from stretto.modules import submodule
 from stretto.parallel import Strategy
 from stretto.plugins.audit import changed
 from stretto.plugins.views import make_view

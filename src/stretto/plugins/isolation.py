@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from stretto.core.rewind import Mark, Rewind
+from stretto.core.seeding import SideStream
 from stretto.errors import warn
-from stretto.seeding import SideStream
 
 
 class Isolation:

@@ -33,7 +33,9 @@ def list_plugins(algorithms: Any, callbacks: Any) -> PluginList:
     for entry in sorted(entries, key=lambda entry: isinstance(entry, Chain)):
         if isinstance(entry, Chain):  # One algorithm may be in several chains.
             chains.append([algorithm.name for algorithm in entry.algorithms])
-            members += [each for each in entry.algorithms if all(each is not member for member in members)]
+            members += [
+                algorithm for algorithm in entry.algorithms if all(algorithm is not member for member in members)
+            ]
         else:
             members.append(entry)
     numbers: Counter[str] = Counter()
@@ -42,7 +44,7 @@ def list_plugins(algorithms: Any, callbacks: Any) -> PluginList:
         _check_methods(callback)
         numbers[callback.name] += 1
         keyed[callback.name + (f"#{numbers[callback.name]}" if numbers[callback.name] > 1 else "")] = callback
-    return PluginList({each.name: each for each in members}, list(map(declaration_of, members)), chains, keyed)
+    return PluginList({member.name: member for member in members}, list(map(declaration_of, members)), chains, keyed)
 
 
 def declaration_of(algorithm: Algorithm) -> Declaration:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from stretto.core.device_queue import DeviceQueue
 from stretto.data.spec import Count
-from stretto.device_queue import DeviceQueue
 from stretto.errors import NonFiniteError, listed, warn
 from stretto.optim import Gate
 from stretto.parallel import Strategy

@@ -7,7 +7,8 @@ from typing import TypedDict
 from torch.optim import Optimizer
 
 from stretto.checkpoint.owner import Owner
-from stretto.device_queue import DeviceQueue
+from stretto.core.device_queue import DeviceQueue
+from stretto.core.seeding import Streams, TrainingStream
 from stretto.events import Event
 from stretto.integrations.quantized import keep_quantized_layout
 from stretto.models import Models
@@ -44,7 +45,6 @@ from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
 from stretto.schedules import LearningRates
 from stretto.schedules.rates import scheduled_hyperparameters
-from stretto.seeding import Streams, TrainingStream
 from stretto.state import Callback, Current, Logger, RunContext, RunState, State
 from stretto.state.snapshots import Snapshots
 from stretto.step.batches import BatchSource

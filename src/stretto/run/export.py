@@ -13,11 +13,11 @@ from stretto.checkpoint.export import (
 )
 from stretto.checkpoint.policy import no_best
 from stretto.checkpoint.saved_folder import store_files, stored_files
+from stretto.core.modules import submodule
 from stretto.errors import ConfigError, warn
 from stretto.integrations.peft import check_mergeable
 from stretto.integrations.transformers import tokenizer_files
 from stretto.models import whole_weights
-from stretto.modules import submodule
 from stretto.parallel import Channel
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.modes import evaluation_mode, open_best

@@ -11,6 +11,7 @@ from stretto import cuda
 from stretto.checkpoint.codec import Path, encode
 from stretto.checkpoint.policy import Checkpoints, unknown_best
 from stretto.checkpoint.reader import Checkpoint
+from stretto.core.seeding import derive_seed
 from stretto.data import BatchSpec, Feed, open_feed
 from stretto.data.samples import collator_of, keeping_samples
 from stretto.errors import CheckpointError, ConfigError, DataError
@@ -18,7 +19,6 @@ from stretto.events import IN_EVALUATION
 from stretto.parallel import Strategy
 from stretto.run.run import Run
 from stretto.run.settings import Settings
-from stretto.seeding import derive_seed
 from stretto.time import Clock, TimeUnit, parse_time
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.checkpoint.weights import count_non_finite, inexact_values
-from stretto.device_queue import DeviceQueue
+from stretto.core.device_queue import DeviceQueue
 from stretto.errors import NonFiniteError, listed
 from stretto.models import all_weights
 from stretto.parallel import Channel, shards

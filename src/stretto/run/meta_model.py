@@ -15,19 +15,19 @@ from torch.overrides import TorchFunctionMode
 
 from stretto.access import MODEL_KEYS
 from stretto.checkpoint.store import CheckpointStore
+from stretto.core.modules import plain_weights
+from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.errors import ConfigError, listed, noting
 from stretto.events import Event
 from stretto.integrations import adapter_for
 from stretto.integrations.peft import adapter_children
 from stretto.integrations.twin import own_class
 from stretto.models import Models
-from stretto.modules import plain_weights
 from stretto.parallel import Strategy, shards
 from stretto.parallel.devices import move_empty
 from stretto.plugins.plan import Plan
 from stretto.run.phases import drop_meta_state, remake_adagrad_state
 from stretto.run.settings import Settings
-from stretto.seeding import GlobalGenerators, derive_seed
 from stretto.torch_private.dispatch import TorchDispatchMode
 from stretto.torch_private.modules import RESET_METHODS, own_buffers, own_parameters, plain_name, uncompiled
 from stretto.torch_private.tensors import is_viewed, tree_leaves, tree_map_only

@@ -13,22 +13,22 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.reader import Checkpoint, open_checkpoint
 from stretto.checkpoint.weights import check_weights, weights_replaced
-from stretto.checksums import checksums
+from stretto.core.checksums import checksums
 from stretto.core.copies import Fields, TensorValues
+from stretto.core.modules import dropouts, is_batch_norm, plain_weights
 from stretto.core.rewind import Mark, Rewind
+from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.errors import CheckpointError, warn
 from stretto.events import IN_EVALUATION
 from stretto.integrations import adapter_for
 from stretto.integrations.adapter import is_pretrained
 from stretto.integrations.packing import documents_apart
 from stretto.models import Models
-from stretto.modules import dropouts, is_batch_norm, plain_weights
 from stretto.optim.gate import held_by
 from stretto.parallel import Channel, on_device
 from stretto.parallel.shards import local, whole
 from stretto.run.phases import with_modes
 from stretto.run.run import Run
-from stretto.seeding import GlobalGenerators, derive_seed
 from stretto.storage import Place
 from stretto.torch_private.modules import forward_pre_hooks, plain_name, spectral_norm_parts
 

@@ -10,9 +10,9 @@ from dataclasses import asdict
 from typing import Any
 
 from stretto.checkpoint.weights import check_weights, load_weights
+from stretto.core.modules import plain_weights
 from stretto.errors import raised_by
 from stretto.events import AFTER_INIT, Event
-from stretto.modules import plain_weights
 from stretto.run.description import warn_of_changes, writable_settings
 from stretto.run.feeds import saved_in_mid_epoch
 from stretto.run.optimizer_parts import LooseTensors, Optimizers, Schedulers, is_rescheduled, tensor_names

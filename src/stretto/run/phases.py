@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stretto.checkpoint.attributes import is_optimizer
+from stretto.core.modules import entry_points
 from stretto.errors import ConfigError, warn
 from stretto.models import Models
-from stretto.modules import entry_points
 from stretto.objective.objective import FunctionObjective, Objective
 from stretto.optim.closure import needs_closure
 from stretto.optim.gate import held_by

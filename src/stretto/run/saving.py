@@ -20,11 +20,11 @@ from stretto.checkpoint.saved_folder import stored_files
 from stretto.checkpoint.staging import OWN_PART, HostMemory, Staged
 from stretto.checkpoint.store import CheckpointStore
 from stretto.checkpoint.weights import check_restorable, check_weights, load_weights
+from stretto.core.modules import plain_weights
 from stretto.core.rewind import Rewind
 from stretto.errors import CheckpointError, ConfigError
 from stretto.events import AFTER_INIT
 from stretto.models import all_weights
-from stretto.modules import plain_weights
 from stretto.parallel import shards
 from stretto.run.description import guarded_changes
 from stretto.run.feeds import find_position, saved_peers

@@ -14,10 +14,10 @@ from torch import nn
 
 from stretto.checkpoint import Checkpoints
 from stretto.core.json_values import as_json
+from stretto.core.modules import entry_points
 from stretto.data import BatchSpec
 from stretto.errors import ConfigError
 from stretto.integrations.transformers import Tokenizer
-from stretto.modules import entry_points
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Mesh, Precision
 from stretto.phase import Phase, takes_three

@@ -12,7 +12,7 @@ from types import FrameType
 
 from torch import nn
 
-from stretto.callers import is_users
+from stretto.core.callers import is_users
 from stretto.data.workers import Workers
 from stretto.parallel import Strategy
 from stretto.parallel.failures import Beat

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from stretto.checkpoint import Checkpoints
+from stretto.core.seeding import GlobalGenerators
 from stretto.data import Loader
 from stretto.errors import ConfigError
 from stretto.parallel import choose_device
-from stretto.seeding import GlobalGenerators
 from stretto.torch_private.data_loading import persistent_iterator
 
 _CHANGED_BY_TRAINING = (

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from stretto.arguments import require
 from stretto.core.copies import Fields
 from stretto.errors import ConfigError
-from stretto.extras import require
 from stretto.mean import Mean
 from stretto.state.media import MOST_IMAGES, Media, as_images, as_rows
 from stretto.time.units import COUNTERS

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stretto.core.seeding import Streams, TrainingStream
 from stretto.data import BatchSpec, Feed
 from stretto.models import Models
 from stretto.optim import Gate
 from stretto.optim.scaler import DeviceScaler
 from stretto.parallel import Channel, Precision, Topology
 from stretto.schedules import ComposableScheduler
-from stretto.seeding import Streams, TrainingStream
 from stretto.storage import Place
 from stretto.time import Clock
 

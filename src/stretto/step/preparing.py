@@ -9,11 +9,11 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from stretto.core.copies import Modes
+from stretto.core.modules import training_batch_norms
 from stretto.data.batch import own_copy
 from stretto.data.spec import Count
 from stretto.data.targets import with_plain_targets
 from stretto.integrations.packing import skips_ahead
-from stretto.modules import training_batch_norms
 from stretto.objective.counting import Terms
 from stretto.objective.objective import Objective
 from stretto.objective.parts import TOTAL, parts_of

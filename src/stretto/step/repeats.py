@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from stretto.core.copies import Copy, Fields
+from stretto.core.modules import training_batch_norms
 from stretto.core.rewind import Mark, Rewind
 from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
-from stretto.modules import training_batch_norms
 from stretto.objective.weighting import LossSums
 from stretto.optim import Gate
 from stretto.plugins.dispatch import Dispatcher

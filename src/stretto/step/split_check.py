@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stretto.core.modules import batch_norms
 from stretto.models import Models
-from stretto.modules import batch_norms
 from stretto.objective.counting import Counting
 from stretto.objective.objective import Objective
 from stretto.objective.parts import WHOLE, trained_parts, value_of

@@ -87,7 +87,7 @@ class _Search:
             warnings.simplefilter("always")
             with timed_run({**given, "algorithms": [*listed_plugins(given, "algorithms"), _OtherDraws()]}) as redrawn:
                 self._allowed = _ROUNDING + 3 * _drift(redrawn.losses, self._losses)
-        self._own_warnings = {str(each.message) for each in heard}
+        self._own_warnings = {str(warning.message) for warning in heard}
         self.say(
             f"On {device}, a step of the job as it is takes about {seconds * 1e3:,.2f} ms. "
             f"An option may move its losses by {self._allowed:.1%}.",
@@ -126,8 +126,8 @@ class _Search:
             except Exception as error:
                 found, row = None, f"failed: {type(error).__name__}: {_first_line(error)}"
         self.say(f"  {option!s:<18}{row}")
-        news = (str(each.message) for each in heard if issubclass(each.category, UserWarning | RuntimeWarning))
-        if warning := next((each for each in news if each not in self._own_warnings), None):
+        news = (str(warning.message) for warning in heard if issubclass(warning.category, UserWarning | RuntimeWarning))
+        if warning := next((message for message in news if message not in self._own_warnings), None):
             self.say(f"    It warned: {_first_line(warning)}")
         return found
 

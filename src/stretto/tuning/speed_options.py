@@ -25,7 +25,10 @@ class Option:
 
     def on_top_of(self, options: Sequence["Option"]) -> tuple["Option", ...]:
         """It takes the place of another value for its argument."""
-        return (*(each for each in options if each.argument != self.argument or each.argument == "algorithms"), self)
+        return (
+            *(option for option in options if option.argument != self.argument or option.argument == "algorithms"),
+            self,
+        )
 
 
 OPTIONS = {
@@ -49,11 +52,11 @@ def worth_trying(state: State, given: Mapping[str, Any]) -> list[str]:
         "blocks": on_cuda,
         "tf32": on_cuda and in_fp32,
         "bf16": state.precision not in (Precision.BF16, Precision.FP16),
-        "ChannelsLast": any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in modules),
-        "OneDNNLinear": on_cpu and in_fp32 and any(isinstance(each, nn.Linear) for each in modules),
-        "ChunkedLoss": on_cuda and any(hasattr(each, "lm_head") for each in modules),
+        "ChannelsLast": any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in modules),
+        "OneDNNLinear": on_cpu and in_fp32 and any(isinstance(module, nn.Linear) for module in modules),
+        "ChunkedLoss": on_cuda and any(hasattr(module, "lm_head") for module in modules),
     }
-    present = {Option("algorithms", type(each).__name__) for each in state.algorithms}
+    present = {Option("algorithms", type(algorithm).__name__) for algorithm in state.algorithms}
     present |= {Option(name, given.get(name)) for name in ("replay", "compile")}
     return [name for name, option in OPTIONS.items() if suits[name] and option not in present]
 
@@ -72,14 +75,14 @@ def as_arguments(options: Iterable[Option], given: Mapping[str, Any]) -> dict[st
 
 
 def as_python(options: Sequence[Option], has_algorithms: bool) -> list[str]:
-    lines = [f"{each}," for each in options if each.argument != "algorithms"]
-    if added := [str(each) for each in options if each.argument == "algorithms"]:
+    lines = [f"{option}," for option in options if option.argument != "algorithms"]
+    if added := [str(option) for option in options if option.argument == "algorithms"]:
         lines.append(f"algorithms=[{', '.join(['...'] * has_algorithms + added)}],  # From stretto.algorithms")
     return lines
 
 
 def as_run_file(options: Sequence[Option], has_algorithms: bool) -> list[str]:
-    lines = [f"{each.argument}: {str(each.value).lower()}" for each in options if each.argument != "algorithms"]
-    if added := [f"  - {{_target_: {each.value}}}" for each in options if each.argument == "algorithms"]:
+    lines = [f"{option.argument}: {str(option.value).lower()}" for option in options if option.argument != "algorithms"]
+    if added := [f"  - {{_target_: {option.value}}}" for option in options if option.argument == "algorithms"]:
         lines += ["algorithms:" + "  # Beside those that you have" * has_algorithms, *added]
     return lines

@@ -126,6 +126,6 @@ def compare(challenger: TimedRun, holder: TimedRun, rounds: int) -> Comparison:
 def _range_of_median(values: Sequence[float]) -> tuple[float, float]:
     """The sign test: drop as many from each end as could, plausibly, be all that fell on that side."""
     ordered, count, dropped = sorted(values), len(values), 0
-    while sum(math.comb(count, each) for each in range(dropped + 2)) / 2**count <= _CHANCE:
+    while sum(math.comb(count, index) for index in range(dropped + 2)) / 2**count <= _CHANCE:
         dropped += 1
     return ordered[dropped], ordered[-1 - dropped]

@@ -11,12 +11,12 @@ from typing import Annotated
 
 import typer
 
+from stretto.arguments import require
 from stretto.cli.report import tables
 from stretto.cli.report.charts import chart_data, media_data
 from stretto.cli.report.runs import AXES, Run, read_runs
 from stretto.cli.run_folder import DEFAULT_GOAL, Goal
 from stretto.errors import ConfigError, safe_message
-from stretto.extras import require
 from stretto.reporting.history import open_to_read
 from stretto.storage import Place
 

@@ -17,9 +17,9 @@ from stretto.cli.run_file.document import ANCHORS_PREFIX, Document
 from stretto.cli.run_file.names import Reference
 from stretto.cli.run_file.parsing import Scalar
 from stretto.cli.run_file.problems import Problems, RunFileError, Where, arose_in_users_code
+from stretto.core.seeding import GlobalGenerators
 from stretto.errors import safe_message
 from stretto.run.settings import checked_seed, instance_of
-from stretto.seeding import GlobalGenerators
 
 
 class Builder:

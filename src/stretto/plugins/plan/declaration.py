@@ -55,7 +55,7 @@ class Declaration:
             verb, done = ("writes", "written") if writing else ("reads", "read")
             raise ConfigError(
                 f"{self.name} {verb} {key!r} at {event.name}, where it can't be {done}. "
-                f"Declare it at {' or '.join(each.name for each in events)}."
+                f"Declare it at {' or '.join(event.name for event in events)}."
             )
 
 

@@ -10,8 +10,7 @@ from stretto.errors import ConflictError
 from stretto.events import Event
 from stretto.plugins.plan.declaration import ROLES
 from stretto.plugins.plan.facts import Demands, Need, drops
-from stretto.plugins.plan.refusals import chain_line, no_order
-from stretto.plugins.plan.search import Edge, Search
+from stretto.plugins.plan.search import Edge, Search, chain_line, no_order
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,9 @@ def order_event(
     chains = [edge for edge in chained if all(name in accesses for name in edge)]
     for names in _groups(accesses, leaving, chains):
         own = {name: accesses[name] for name in names}
-        at_stake = {fact: need for fact, need in leaving.items() if any(_changes(each, fact) for each in own.values())}
+        at_stake = {
+            fact: need for fact, need in leaving.items() if any(_changes(demand, fact) for demand in own.values())
+        }
         ordering = _EventRules(event, own, roles, demands.entering[event], at_stake).order(chains)
         runs += _runs(ordering.names)
         reasons |= ordering.reasons

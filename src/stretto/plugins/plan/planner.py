@@ -76,7 +76,7 @@ def make_plan(
     roles = {declaration.name: declaration.role for declaration in declarations}
     orderings = {event: order_event(event, handlers[event], roles, demands, chained) for event in Event}
     plan = Plan(handlers, orderings, demands.loaded, _weight_facts(handlers, demands))
-    _check_eval_weights([each for each in declarations if each.has_eval_weights], plan)
+    _check_eval_weights([declaration for declaration in declarations if declaration.has_eval_weights], plan)
     return plan
 
 

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from stretto.callers import is_users
+from stretto.core.callers import is_users
 from stretto.core.copies import PLAIN, Contents, ManyContents, alike, same
 from stretto.optim.gate import Gate
 from stretto.state import Current, Plugin, RunState

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from stretto import cuda
+from stretto.core.seeding import GlobalGenerators
 from stretto.errors import StrettoError
-from stretto.seeding import GlobalGenerators
 from stretto.torch_private.compiler import is_compiler_at_work
 from stretto.torch_private.cuda_graphs import stale_streams_overridden, swap_capture_query
 from stretto.torch_private.tensors import unowned_storage

@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stretto.callers import call_users, is_users, line_of, users_line
+from stretto.core.callers import call_users, is_users, line_of, users_line
 from stretto.core.copies import Generators, same
-from stretto.seeding import GlobalGenerators
+from stretto.core.seeding import GlobalGenerators
+from stretto.core.varying import DeviceScalars, HostNumbers, depend_on
 from stretto.step.replay.dependencies import Dependencies
 from stretto.step.replay.graphs import GeneratorStuckError, Graph
 from stretto.time.timer import Counts
 from stretto.torch_private.compiler import is_compiler_loaded
 from stretto.torch_private.dispatch import COLLECTIVE_NAMESPACES, INDEX_PUT, TO_COPY, TorchDispatchMode
 from stretto.torch_private.tensors import tree_leaves
-from stretto.varying import DeviceScalars, HostNumbers, depend_on
 
 _aten = torch.ops.aten
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stretto.core.trees import map_tensors
+from stretto.core.varying import plain, varying
 from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
 from stretto.objective.weighting import LossSums
@@ -32,7 +33,6 @@ from stretto.step.replay.recorder import Obstacle
 from stretto.step.replay.segment import GraphPool, Recording, Segment
 from stretto.step.step import Passes, Runner, Update
 from stretto.torch_private import optimizers as kernels
-from stretto.varying import plain, varying
 
 
 class _Logs(NamedTuple):

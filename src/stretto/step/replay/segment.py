@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from stretto.core.varying import DeviceScalars, HostNumbers
 from stretto.errors import StrettoError
 from stretto.step.replay.dependencies import Dependencies, StepValues
 from stretto.step.replay.graphs import Graph, Graphs
 from stretto.step.replay.recorder import Obstacle, Recorder, Trace
 from stretto.step.replay.static_inputs import FlatInputs, StaticInputs
 from stretto.time import Clock
-from stretto.varying import DeviceScalars, HostNumbers
 
 T = TypeVar("T")
 

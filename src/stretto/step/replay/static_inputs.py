@@ -10,13 +10,13 @@ from torch import Tensor
 
 from stretto.core.copies import is_writable
 from stretto.core.trees import Layout, Structure, flatten
+from stretto.core.varying import varying
 from stretto.data import batch as batches
 from stretto.data.targets import Share
 from stretto.objective.counting import Terms
 from stretto.objective.weighting import Totals
 from stretto.step.replay.recorder import Obstacle
 from stretto.torch_private.tensors import version
-from stretto.varying import varying
 
 _VARYING = {Terms: "count", Share: "weight", Totals: Totals._fields.index("terms")}
 """Where the numbers are that may differ from step to step. Any other is a part of the layout."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stretto import cuda
-from stretto.callers import users_line
+from stretto.core.callers import users_line
 from stretto.torch_private.optimizers import FUSED_ADAGRAD, FUSED_PREFIX
 from stretto.torch_private.tensors import tree_map_only
 

@@ -1,4 +1,4 @@
-"""Which line of a program is at work."""
+"""Tells the user's code from Python's, torch's and Stretto's, so that a message can name the user's line."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ import torch
 T = TypeVar("T")
 
 _STANDARD = sysconfig.get_path("stdlib")
-_OWN = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_OWN = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def is_users(file: str) -> bool:
