@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,9 @@ from stretto.parallel.devices import Precision, caller_in
 from stretto.state import State
 from stretto.time import Clock
 from stretto.torch_private.modules import uncompiled
+
+
+Method = Literal["terms", "batch", "microbatch"]
 
 
 class ForwardAndLoss(Protocol):
@@ -50,7 +53,7 @@ class Objective:
     Attributes:
         function: The loss as `function(outputs, targets)`, if it is given that way.
         in_forward: Whether the model computes its loss in the forward pass, as Hugging Face models do.
-        over_batch: Whether the loss must see the outputs of the whole global batch.
+        method: How the gradient of a split batch is found. It may change from "terms" to "batch" during a run.
         counting: What has been learnt of the loss's terms in training.
     """
 
@@ -68,7 +71,8 @@ class Objective:
         if loss is not None and (not callable(loss) or isinstance(loss, type)):
             fix = f"loss={loss.__name__}()" if isinstance(loss, type) else "loss=F.cross_entropy"
             raise ConfigError(f"loss must be a function of (outputs, targets), but got {loss!r}. Write, say, {fix}.")
-        self.model, self.spec, self.over_batch, self._has_objectives = model, spec, over_batch, has_objectives
+        self.model, self.spec, self._has_objectives = model, spec, has_objectives
+        self.method: Method = "batch" if over_batch else "terms"
         self.device = device
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None
@@ -92,6 +96,11 @@ class Objective:
         is_cross_entropy = inner is F.cross_entropy or type(inner) is nn.CrossEntropyLoss
         self._is_plain_cross_entropy = is_cross_entropy and _option(self.function, "weight", None) is None
         self._soft_loss = SoftLoss(self.ignore_index)
+
+    @property
+    def over_batch(self) -> bool:
+        """Whether the loss must see the whole global batch."""
+        return self.method == "batch"
 
     @property
     def code(self) -> object:
