@@ -63,7 +63,9 @@ class Trainer:
             that is exported.
         init: For a model on the meta device: called with each module, as by `model.apply`, to give it values.
         loss: `loss(outputs, targets)`, a mean. Without it: the model's `loss` method, else `outputs["loss"]`.
-        loss_over: `"batch"` for a loss that compares samples with each other: it then sees the whole global batch.
+        loss_over: How a split batch's gradient is found. `"auto"` chooses between `"terms"`, which weights each
+            microbatch by its loss terms, and `"batch"`, which runs the loss on the whole global batch. `"microbatch"`
+            takes each microbatch's loss separately, and weights it by its samples.
         objective: In place of `loss`: `objective(model, batch, state)` calls the model itself, and returns the loss.
         phases: In place of `loss` and `optimizers`: several objectives that take turns on each batch.
         companions: By name, modules that the loss uses and nothing trains, such as a teacher.
@@ -108,7 +110,7 @@ class Trainer:
         tokenizer: Tokenizer | None = None,
         init: Callable[[nn.Module], object] | None = None,
         loss: Callable[..., Any] | None = None,
-        loss_over: Literal["terms", "batch"] = "terms",
+        loss_over: Literal["auto", "terms", "batch", "microbatch"] = "auto",
         objective: Callable[..., Any] | None = None,
         phases: Sequence[Phase] | None = None,
         companions: Mapping[str, nn.Module] | None = None,

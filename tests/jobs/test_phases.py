@@ -191,7 +191,6 @@ def assigns(model, batch, state):
         ({"objective": lambda outputs, targets: 0}, ConfigError, r"function of \(model, batch, state\)"),
         ({"objective": lambda *_: None}, ConfigError, "returned None"),
         ({"objective": assigns}, StateAccessError, "read-only"),
-        ({"objective": classify, "loss_over": "batch"}, ConfigError, "needs the loss apart"),
         ({"phases": [Phase("a", classify, sgd)]}, ConfigError, "phases takes the place of optimizers"),
         ({"phases": [Phase("a", classify, sgd)] * 2}, ConfigError, "Two phases are called 'a'"),
         ({"phases": [classify]}, ConfigError, "no Phase instance"),

@@ -26,8 +26,8 @@ from stretto.state import State
 from stretto.time import Clock
 from stretto.torch_private.modules import uncompiled
 
-
 Method = Literal["terms", "batch", "microbatch"]
+LossOver = Literal["auto", Method]
 
 
 class ForwardAndLoss(Protocol):
@@ -53,6 +53,7 @@ class Objective:
     Attributes:
         function: The loss as `function(outputs, targets)`, if it is given that way.
         in_forward: Whether the model computes its loss in the forward pass, as Hugging Face models do.
+        loss_over: The method that the user asked for, or "auto".
         method: How the gradient of a split batch is found. It may change from "terms" to "batch" during a run.
         counting: What has been learnt of the loss's terms in training.
     """
@@ -63,7 +64,7 @@ class Objective:
         loss: Callable[..., Any] | None,
         spec: BatchSpec,
         device: torch.device,
-        over_batch: bool,
+        loss_over: LossOver,
         companions: Mapping[str, nn.Module] | None = None,
         has_objectives: bool = False,
     ) -> None:
@@ -72,26 +73,16 @@ class Objective:
             fix = f"loss={loss.__name__}()" if isinstance(loss, type) else "loss=F.cross_entropy"
             raise ConfigError(f"loss must be a function of (outputs, targets), but got {loss!r}. Write, say, {fix}.")
         self.model, self.spec, self._has_objectives = model, spec, has_objectives
-        self.method: Method = "batch" if over_batch else "terms"
+        self.loss_over = loss_over
+        self.method: Method = "terms" if loss_over == "auto" else loss_over
         self.device = device
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None
         self.in_forward = self.function is None and self._method is None
-        if over_batch and self.function is None:
-            raise ConfigError(
-                'loss_over="batch" gives the loss the outputs of many forward passes, so it must be apart from the '
-                "model. Have the model return its embeddings or scores, and pass loss=fn(outputs, targets)."
-            )
-        reduction = _option(self.function, "reduction", "mean")
-        if reduction in ("sum", "none") and not (over_batch or has_objectives):
-            raise ConfigError(
-                f'The loss has reduction="{reduction}", but microbatches and processes are weighted as means. '
-                'Use reduction="mean".'
-            )
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
         self.models = Models(model, self.function, companions)
         self.counting = Counting(spec, self.ignore_index, self.models)
-        self.counting.settled = self.counting.has_unchecked_total = over_batch  # Its terms are never weighted.
+        self.counting.settled = self.counting.has_unchecked_total = self.over_batch  # Its terms are never weighted.
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_cross_entropy = inner is F.cross_entropy or type(inner) is nn.CrossEntropyLoss
         self._is_plain_cross_entropy = is_cross_entropy and _option(self.function, "weight", None) is None
@@ -301,7 +292,7 @@ class FunctionObjective(Objective):
     """The forward pass is the whole function, so its outputs are the loss."""
 
     def __init__(self, function: Callable[..., Any], plain: Objective, view: State) -> None:
-        super().__init__(plain.model, None, plain.spec, plain.device, False, plain.models.companions, True)
+        super().__init__(plain.model, None, plain.spec, plain.device, plain.loss_over, plain.models.companions, True)
         self.function, self.in_forward, self._is_plain_cross_entropy = None, True, False
         self._call, self._view = function, view
 

@@ -78,14 +78,14 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     agreement.check_can_run_together(settings, plan, parallel)
 
     # What plug-ins can reach, from INIT on.
-    ready, over_batch = phases.ready_optimizers(settings), settings.loss_over == "batch"
+    ready = phases.ready_optimizers(settings)
     phases.settle_companions(settings.companions, settings.model, phases.distinct(ready))
     objective = Objective(
         settings.model,
         settings.loss,
         settings.batch_spec,
         settings.device,
-        over_batch,
+        settings.loss_over,
         settings.companions,
         bool(settings.objectives),
     )

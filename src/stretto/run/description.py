@@ -142,7 +142,8 @@ _NOT_OF_A_LAYER = {"inplace", "training", "device", "dtype", "in_features", "in_
 def describe_experiment(settings: Settings) -> dict[str, Any]:
     return {
         "loss": [_loss(objective) for objective in settings.objectives] or _loss(settings.loss),
-        "loss_over": settings.loss_over,
+        # Every other method gives the whole batch's gradient, so a change between those is no other experiment.
+        "loss_of": "each microbatch" if settings.loss_over == "microbatch" else "the whole batch",
         "train_dataloader": _order(settings.train_dataloader),
         "model": _layers(settings.model),
         "config": _configs(settings.model),

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from stretto.core.modules import entry_points
 from stretto.data import BatchSpec
 from stretto.errors import ConfigError
 from stretto.integrations.transformers import Tokenizer
+from stretto.objective.objective import LossOver
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Mesh, Precision
 from stretto.phase import Phase, takes_three
@@ -35,7 +36,7 @@ class Settings:
     tokenizer: Tokenizer | None
     init: Callable[[nn.Module], object] | None
     loss: Callable[..., Any] | None
-    loss_over: Literal["terms", "batch"]
+    loss_over: LossOver
     objective: Callable[..., Any] | None
     phases: tuple[Phase, ...]
     companions: dict[str, nn.Module]
@@ -87,11 +88,6 @@ def _check_objectives_stand_alone(settings: Settings) -> None:
         if getattr(settings, name) is not None:
             fix = "Each Phase has its own objective and optimizers" if settings.phases else "Take the loss inside it"
             raise ConfigError(f"{way} takes the place of {name}, but both were given. {fix}, and leave {name} out.")
-    if settings.loss_over == "batch":
-        raise ConfigError(
-            f'loss_over="batch" needs the loss apart from the model, which {way} doesn\'t leave it. Pass loss=fn, or '
-            "leave loss_over out and train with grad_accum=1 in one process."
-        )
     if settings.metrics and settings.model not in entry_points(settings.model):
         raise ConfigError(
             f"metrics score the model's outputs, but a {type(settings.model).__name__} has no forward. Return "
@@ -138,9 +134,9 @@ def instance_of(kind: type[T], value: Any, argument: str) -> T:
     return value
 
 
-def checked_loss_over(value: Any) -> Literal["terms", "batch"]:
-    if value not in ("terms", "batch"):
-        raise ConfigError(f'loss_over={value!r} is unknown. Use "terms", or "batch" for a loss that compares samples.')
+def checked_loss_over(value: Any) -> LossOver:
+    if value not in get_args(LossOver):
+        raise ConfigError(f'loss_over={value!r} is unknown. Use "auto", "terms", "batch" or "microbatch".')
     return value  # type: ignore[no-any-return]
 
 
