@@ -66,13 +66,13 @@ def evaluate(
     """The loss and the metrics on each feed, and what the evaluators return."""
     fire, logger = run.plugins.fire, run.logger
     results: dict[str, float] = {}
-    logged, earlier, checks = Tally({}, run.parallel), logger._take_means(), run.step.prepare.check.evaluation_is_due()
+    logged, earlier = Tally({}, run.parallel), logger._take_means()
     with evaluation_mode(run, weights) as mark, ExitStack() as held:
         held.callback(lambda: setattr(logger, "means", earlier + logger.means))  # Training's belong to its next line.
         with mark.accepting_attributes():
             fire(Event.EVAL_START)
         for prefix, feed in feeds.items():
-            scores = LoaderScores(run, feed, checks).results(logged, interruptible)
+            scores = LoaderScores(run, feed).results(logged, interruptible)
             results = merged(results, {f"{prefix}/{name}": value for name, value in scores.items()})
         results = merged(results, run_evaluators(run, interruptible))
         logged.add_logged(logger._take_means())

@@ -18,27 +18,25 @@ from stretto.mean import Mean
 from stretto.objective.counting import Terms
 from stretto.objective.objective import Halves, loss_in
 from stretto.objective.parts import name_of, parts_of, trained_parts, value_of, weight_of
-from stretto.objective.splitting import MicrobatchOutputs, Portion, Splitter, detached, everyones, joined
+from stretto.objective.splitting import MicrobatchOutputs, Portion, detached, everyones, joined
 from stretto.objective.watching import AutogradCalls, Watch, watching
 from stretto.run.run import Run
 from stretto.step.phases import StepPhase
 
 
 class LoaderScores:
-    def __init__(self, run: Run, feed: Feed, checks: bool) -> None:
-        self._run, self._feed, self._check = run, feed, run.step.prepare.check
-        self._tally = Tally(run.settings.metrics, run.parallel, self._check.warn if checks else None)
+    def __init__(self, run: Run, feed: Feed) -> None:
+        self._run, self._feed = run, feed
+        self._tally = Tally(run.settings.metrics, run.parallel)
         self._losses = [_Loss(run, phase, self._tally) for phase in run.step.phases if run.settings.eval_loss]
         # An objective keeps the model's outputs to itself, so metrics then need a pass of their own.
         shared = next((loss for loss in self._losses if loss.objective is run.objective), None)
         self._own_pass = shared is None and bool(run.settings.metrics or not self._losses)
         self._counting = run.objective.counting.fresh() if shared is None else shared.counting
         self._over_batch = run.objective.over_batch and shared is not None
-        self._checks = checks and not self._over_batch
-        self._first: tuple[Portion, int | None] | None = None
 
     def results(self, logged: Tally, interruptible: bool) -> dict[str, float]:
-        run, batches = self._run, 0
+        run = self._run
         together = self._tally.needs_every_batch or self._over_batch
         with own_batches(run, self._feed, together, self._idle, interruptible) as portions:
             for portion in portions:
@@ -46,13 +44,10 @@ class LoaderScores:
                     portion = portion._replace(samples=run.objective.count_samples(portion.host))
                 (self._score_whole if self._over_batch else self._score)(portion)
                 if portion is not None:
-                    batches, run.current.samples = batches + 1, portion.samples
+                    run.current.samples = portion.samples
                     run.plugins.fire(Event.EVAL_BATCH_END)
                     logged.add_logged(run.logger._take_means())
         run.parallel.release()
-        if self._checks and (batches > 1 or run.parallel.topology.data_size > 1):
-            for loss in self._losses:
-                self._check_weighting(loss)
         results = self._tally.results()
         totals = {loss.name: loss.total(results) for loss in self._losses}
         return totals | {name: value for name, value in results.items() if name not in totals}
@@ -73,8 +68,6 @@ class LoaderScores:
         for loss in self._losses:
             is_last = loss is self._losses[-1] and not self._own_pass
             loss.add(portion if is_last else portion._replace(batch=own_copy(portion.batch)))
-        if self._checks and self._first is None:
-            self._first = portion, self._feed.drawn_samples
         if self._own_pass:
             self._forward_for_metrics(portion)
         if run.settings.metrics:
@@ -111,12 +104,6 @@ class LoaderScores:
         terms = {key: Terms(whole.samples if count is None else count, stated=True) for key, count in counts.items()}
         self._losses[0].tally({key: (part, terms[key]) for key, part in parts.items()}, whole.samples)
         self._tally.add_metrics(whole.outputs, whole.targets, whole.samples, whole.samples, is_shifted=False)
-
-    def _check_weighting(self, loss: "_Loss") -> None:
-        split = Splitter(loss.objective, self._feed.collate, self._run.parallel.device)
-        first = None if self._first is None or split.cuts_other_rows(*self._first) else self._first[0]
-        with self._run.step.switcher.active(loss.phase):
-            self._check.after_evaluation(split, loss.counting, first)
 
 
 class _Loss:

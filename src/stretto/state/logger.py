@@ -75,15 +75,14 @@ class Logger:
     ) -> None:
         self._samples, self._step = samples, step
         self._losses = [f"train/{phase}/loss" for phase in phases] or ["train/loss"]
-        self._media: list[Media] = []  # This and `history` are replaced as they grow, so an old one serves as a mark.
+        self._media: list[Media] = []  # It is replaced as it grows, so an old one serves as a mark.
         self._media_kinds: dict[str, str] = {}
         self.pending: dict[str, float | Tensor] = {}
         self.means: list[Logged] = []
-        self.history: dict[str, list[float | Tensor]] | None = None  # Kept only for a step that is being checked.
 
     def _copy(self) -> Fields:
         """Restoring it forgets all that is logged from now on."""
-        return Fields(self, "pending", "means", "_media", "history")
+        return Fields(self, "pending", "means", "_media")
 
     def _take_means(self) -> list[Logged]:
         means, self.means = self.means, []
@@ -114,8 +113,6 @@ class Logger:
             else:
                 found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
                 raise ConfigError(f"The metric {name!r} is {found}. Log a number or a one-element tensor.")
-            if self.history is not None and not isinstance(value, Mean | int):
-                self.history = self.history | {name: [*self.history.get(name, ()), self.pending[name]]}
 
     def log_images(self, name: str, images: Any) -> None:
         """Log one image, a batch or a list of them, as a grid under `state.step`. It needs Pillow.

@@ -63,13 +63,12 @@ class Growing:
 
 
 class SplitCheck:
-    """Each of its warnings is given once. All processes must call `before_step` and `after_evaluation` alike."""
+    """Each of its warnings is given once. All processes must call `before_step` alike."""
 
     def __init__(self, saved: RunState, trials: Trials, logger: Logger, enabled: bool) -> None:
         self._saved, self._trials, self._logger, self._enabled = saved, trials, logger, enabled
         self._steps: defaultdict[Objective, Growing] = defaultdict(Growing)
-        self._evaluations, self._evaluated = Growing(), 0
-        self._is_first_batch, self._microbatches = True, 0
+        self._is_first_batch = True
         self._warned: set[str] = set()
         self._with_checked_plan: set[Objective] = set()
 
@@ -114,30 +113,10 @@ class SplitCheck:
                 )
         step = self._saved.clock.timer.counts.batch + 1
         if (parts > 1 or self._trials.parallel.topology.data_size > 1) and self._steps[split.objective].due(step):
-            self._microbatches, self._logger.history = parts, {}
             if not split.objective.over_batch:
                 self._compare(
                     split, split.objective.counting, None if has_other_rows else whole, parts, in_training=True
                 )
-
-    def after_step(self) -> None:
-        """Look for a value that was logged for each microbatch, of which only the last would be kept."""
-        history, self._logger.history = self._logger.history, None
-        for name, values in history.items() if history else ():
-            if len(values) >= self._microbatches > 1 and len({str(float(value)) for value in values}) > 1:
-                self.warn(
-                    "logged",
-                    f"{name!r} is logged for each microbatch, so with grad_accum the log has only the last value. "
-                    f"For the whole batch's, log a mean: logger.log_metrics({{{name!r}: stretto.Mean(value)}}).",
-                )
-
-    def evaluation_is_due(self) -> bool:
-        self._evaluated += 1
-        return self._enabled and self._evaluations.due(self._evaluated)
-
-    def after_evaluation(self, split: Splitter, counting: Counting, batch: Portion | None) -> None:
-        """Check one of the batches whose losses an evaluation has combined."""
-        self._compare(split, counting, batch, parts=2, in_training=False)
 
     def warn(self, kind: str, message: str) -> None:
         if self._enabled and kind not in self._warned:

@@ -196,7 +196,7 @@ class Replayer(Runner):
             if left == math.inf:
                 segment.give_up('audit="strict" reads the device round every plug-in')
         is_learning = phase.calls.is_watching or not phase.objective.counting.settled
-        return not (self._audited or is_learning or self._logger.history is not None)
+        return not (self._audited or is_learning)
 
     def _untraceable(self, events: Iterable[Event]) -> str | None:
         for event in events:
