@@ -1,5 +1,6 @@
 """What torch keeps private about its dispatcher and autograd: watching operations, and the nodes of a graph."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,3 +25,8 @@ COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 def is_scalar(node: Any) -> bool:
     """Whether a node of the autograd graph is that of a 0-dim result."""
     return not any(result.shape for result in node._input_metadata)
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call to an aten operator by name, in the order of its schema. Defaults are not filled in."""
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | dict(kwargs)
