@@ -96,8 +96,17 @@ class Feed(ABC):
         """Whether a batch is known to have one row for each of `drawn_indices`, in that order."""
         return False
 
+    @property
+    def collator(self) -> Callable[[list[Any]], Any] | None:
+        """The function that made the latest batch of its samples, if those can be had again."""
+        return self.collate
+
+    def drawn_again(self) -> list[Any]:
+        """The samples at `drawn_indices` again, with the same random draws."""
+        return []
+
     def drawn_singly(self) -> list[Any]:
-        """The samples at `drawn_indices` again, with the same random draws, each collated by itself."""
+        """The samples of `drawn_again`, each collated by itself."""
         return []
 
     def mark_source(self) -> Callable[[], None]:

@@ -2,7 +2,7 @@
 
 import pickle
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -112,9 +112,19 @@ class IndexedFeed(Feed):
     def collates_in_order(self) -> bool:
         return self._reader.collate_fn is default_collate
 
-    def drawn_singly(self) -> list[Any]:
+    @property
+    def collator(self) -> Callable[[list[Any]], Any] | None:
+        return self.collate or (self._reader.collate_fn if self._reader.batched else None)
+
+    @reads_data
+    def drawn_again(self) -> list[Any]:
         with self._generators.seeded(self._seed_at(self._drawn_from)):
-            samples = replace(self._reader, collate_fn=list).read(self.drawn_indices)
+            samples: list[Any] = replace(self._reader, collate_fn=list).read(self.drawn_indices)
+        return samples
+
+    def drawn_singly(self) -> list[Any]:
+        samples = self.drawn_again()
+        with self._generators.seeded(self._seed_at(self._drawn_from)):
             return [self._reader.collate_fn([sample]) for sample in samples]
 
     @property

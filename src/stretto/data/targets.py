@@ -1,7 +1,9 @@
 """`WeightedTargets`: soft targets that need no class count, and how to find them in a batch."""
 
-from collections.abc import Callable, Iterable
+from bisect import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import torch
@@ -78,7 +80,20 @@ def with_plain_targets(batch: Any) -> Any:
     return batch if targets is None else batches.replace(batch, "targets", targets.shares[0].indices)
 
 
-def are_mixed_alike(all_targets: Iterable[Any]) -> bool:
-    """Whether all the weighted targets among these have the same weights and smoothing, so that they can be joined."""
-    weighted = [targets for targets in all_targets if isinstance(targets, WeightedTargets)]
-    return len({(*(share.weight for share in targets.shares), targets.smoothing) for targets in weighted}) <= 1
+def mixed_alike(all_targets: Sequence[Any]) -> list[Any]:
+    """The same targets, written with the same weights in each, so that their rows can be joined.
+
+    Each process mixes by a weight of its own. Weights of (0.2, 0.8) and (0.7, 0.3) both become (0.2, 0.5, 0.3), where
+    the first gives its second set of indices twice, and the other its first.
+    """
+    if not any(isinstance(targets, WeightedTargets) for targets in all_targets):
+        return list(all_targets)
+    weighted = [WeightedTargets.of(targets) for targets in all_targets]
+    ends = [list(accumulate(float(share.weight) for share in targets.shares[:-1])) for targets in weighted]
+    if all(own == ends[0] for own in ends):
+        return weighted
+    spans = list(pairwise(sorted({0.0, 1.0}.union(*ends))))
+    return [
+        replace(targets, shares=tuple(Share(targets.shares[bisect(own, low)].indices, high - low) for low, high in spans))
+        for targets, own in zip(weighted, ends, strict=True)
+    ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,10 +11,12 @@ from stretto.core.trees import map_leaves, map_tensors, tensors_in
 from stretto.data.batch import move
 from stretto.data.rows import RowsError, even_slices, join_rows
 from stretto.data.samples import Collated
-from stretto.data.targets import are_mixed_alike
+from stretto.data.targets import mixed_alike
 from stretto.errors import DataError
 from stretto.objective.objective import Objective
 from stretto.parallel import Strategy
+
+T = TypeVar("T")
 
 
 class Portion(NamedTuple):
@@ -79,7 +81,7 @@ def _detached_leaf(leaf: Any) -> Any:
     return leaf if isinstance(leaf, str | int | float) or hasattr(leaf, "__array__") else None
 
 
-def everyones(own: list[MicrobatchOutputs], parallel: Strategy) -> list[MicrobatchOutputs]:
+def everyones(own: list[T], parallel: Strategy) -> list[T]:
     """The pieces of all processes, in order. This one's are the very objects given. Nothing is read from the device."""
     if parallel.topology.data_size == 1:
         return own
@@ -106,13 +108,8 @@ def everyones(own: list[MicrobatchOutputs], parallel: Strategy) -> list[Microbat
 
 
 def joined(pieces: Sequence[MicrobatchOutputs]) -> MicrobatchOutputs:
-    sizes, targets = [piece.samples for piece in pieces], [piece.targets for piece in pieces]
+    sizes, targets = [piece.samples for piece in pieces], mixed_alike([piece.targets for piece in pieces])
     outputs = _join([piece.outputs for piece in pieces], sizes, "outputs")
-    if not are_mixed_alike(targets):
-        raise DataError(
-            'loss_over="batch" takes one loss of all the samples, but their targets were mixed in other shares, '
-            "as each process does by itself. Remove MixUp and CutMix, or train in one process."
-        )
     return MicrobatchOutputs(sum(sizes), outputs, _join(targets, sizes, "targets"))
 
 
