@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -24,7 +25,7 @@ from stretto.parallel.shards import is_sharded
 from stretto.parallel.strategy import Grouped, Topology
 from stretto.parallel.tensor_parallel import SplitLayers, check_gradients, check_outputs, choose_styles, split
 from stretto.parallel.usage import ParameterUsage
-from stretto.torch_private.fsdp import GatherPrecision, end_forward, passes_ended
+from stretto.torch_private.fsdp import GatherPrecision, end_forward, is_in_backward, passes_ended
 from stretto.torch_private.modules import own_buffers
 
 _CHOOSE = 'Pass parallel=FSDP(blocks=...) with only modules that {}, or use "ddp".'
@@ -101,6 +102,9 @@ class Sharded(Grouped):
         teams = [ranks.movedim(dim, -1).reshape(-1, size).tolist() for dim, size in enumerate(ranks.shape)]
         groups = [device_group(self.device, self._options.patience, team) for team in teams]
         self._failures.add(groups if self.device.type == "cpu" else [])
+        self._across_shares = self.group
+        if (peers := self.topology.peers) > 1:
+            self._across_shares = device_group(self.device, self._options.patience, ranks.view(-1, peers).T.tolist())
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(self._sizes))
 
     def _shard(self, model: nn.Module, prefix: str) -> None:
@@ -146,6 +150,20 @@ class Sharded(Grouped):
             yield
         finally:
             self._usage.filling = False
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        # In a backward pass FSDP frees nothing after a block's forward, so the whole model would end up gathered.
+        with ExitStack() as hooks:
+            for unit in self._units:
+                hooks.enter_context(unit.register_forward_pre_hook(torch.compiler.disable(_unshard), prepend=True))
+                hooks.enter_context(unit.register_forward_hook(torch.compiler.disable(_reshard_until_backward)))
+            yield
+
+    def total_over_shares(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.device, copy=True)
+        dist.all_reduce(tensor, group=self._across_shares)
+        return tensor
 
     def finish_gradients(self) -> None:
         self._wait_for_pass()
@@ -214,6 +232,15 @@ class Sharded(Grouped):
             finally:
                 while watched and self._hooks:
                     self._hooks.pop().remove()
+
+
+def _unshard(unit: Any, *_: object) -> None:
+    unit.unshard()
+
+
+def _reshard_until_backward(unit: Any, *_: object) -> None:
+    if not is_in_backward(unit):
+        unit.reshard()
 
 
 def _named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:

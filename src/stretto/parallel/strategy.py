@@ -99,6 +99,10 @@ class Strategy:
         """Inside it, a rank with no data runs a pass only to take part in the collectives."""
         return nullcontext()
 
+    def recomputing(self) -> AbstractContextManager[None]:
+        """Inside it, a forward pass through many blocks is run again during the backward pass."""
+        return nullcontext()
+
     def finish_gradients(self) -> None:
         """Leave the sum over all processes in the gradients."""
 
@@ -120,6 +124,10 @@ class Strategy:
 
     def total_over_processes(self, tensor: Tensor) -> Tensor:
         return tensor
+
+    def total_over_shares(self, tensor: Tensor) -> Tensor:
+        """As `total`, but tensor-parallel peers may hold different values, and each gets the sum of its own kind."""
+        return self.total_over_processes(tensor)
 
     def gather_shares(self, value: T) -> list[T]:
         """A `value` for each share of the data, in order. Tensors in it must be on the CPU."""

@@ -30,3 +30,8 @@ def is_scalar(node: Any) -> bool:
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a call to an aten operator by name, in the order of its schema. Defaults are not filled in."""
     return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | dict(kwargs)
+
+
+def is_in_transform() -> bool:
+    """Whether this code runs inside one of `torch.func`'s transforms, such as `vmap` or `grad`."""
+    return torch._C._are_functorch_transforms_active()

@@ -30,6 +30,11 @@ def parameter_groups(unit: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11
 
 
+def is_in_backward(unit: Any) -> bool:
+    """Whether the backward pass has reached `unit`, and has yet to reduce its gradients."""
+    return any(group._training_state.name == "PRE_BACKWARD" for group in parameter_groups(unit))
+
+
 def end_forward(unit: Any) -> None:
     """After an error in a forward pass, FSDP takes it to be still running, and won't shard a root again."""
     state = unit._get_fsdp_state()

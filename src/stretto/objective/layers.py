@@ -1,0 +1,345 @@
+"""Splits a model's layers, and not its loss: the user's code runs once, on the whole batch, and so is always right.
+
+    layers = find_row_wise(models, lambda: objective(few_samples), samples=3, parallel=parallel)
+    with in_slices(layers, parts=grad_accum, parallel=parallel):
+        loss = objective(whole_batch)
+        (loss * parallel.gradient_factor / parallel.topology.data_size).backward()
+
+A module that treats rows independently runs a slice at a time, and each process runs only its share of the rows. Any
+other module runs whole on every process, so finding fewer modules costs only memory and time.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stretto.core.copies import same
+from stretto.core.modules import is_batch_norm
+from stretto.core.rewind import Rewind
+from stretto.core.seeding import GlobalGenerators, derive_seed
+from stretto.core.trees import flatten, tensors_in
+from stretto.data.batch import own_copy
+from stretto.data.rows import even_slices
+from stretto.errors import ConfigError
+from stretto.integrations import adapter_for
+from stretto.integrations.packing import without_cache
+from stretto.objective.cuts import Call, Cut, emptied, join_leaves, joining_dims, may_have_rows
+from stretto.objective.noise import held_still
+from stretto.objective.slices import run_and_gather, shared_input
+from stretto.parallel import Strategy
+from stretto.torch_private.dispatch import is_in_transform
+from stretto.torch_private.modules import FORWARD_HOOKS
+
+Forward = Callable[..., Any]
+
+_HOOKING_LIBRARIES = {"torch", "stretto", "transformers", "peft", "accelerate"}
+
+
+@dataclass(frozen=True)
+class RowWise:
+    """The modules that treat rows independently.
+
+    Attributes:
+        cuts: For each module, how to slice each form of call. A call of any other form runs whole.
+        cached: The modules that are told to make no key-value cache, since a cache can't be cut into rows.
+        covered: The share of the trained weights that these modules hold, from 0 to 1.
+    """
+
+    cuts: dict[nn.Module, dict[Hashable, Cut]] = field(default_factory=dict)
+    cached: Sequence[nn.Module] = ()
+    covered: float = 0.0
+
+
+def find_row_wise(
+    modules: Iterable[nn.Module], objective: Callable[[], Any], samples: int, parallel: Strategy
+) -> RowWise:
+    """Find the outermost modules that give the same rows whether those come together or apart.
+
+    All processes must call it, with the same samples. The modules and the generators are left as they were. What is
+    found holds for today's weights, so search again now and then: a gate that starts at zero hides what it gates.
+
+    Args:
+        modules: The model and its companions.
+        objective: Takes the loss of a fresh copy of a few samples, and returns it. It is called several times, in the
+            caller's grad mode. Full precision tells best whether rows are tied.
+        samples: How many they are, at least 2. A number that no other dimension has is best, such as 3, 5 or 7.
+    """
+    roots = list(modules)
+    members = list(dict.fromkeys(module for root in roots for module in root.modules()))
+    search = _Search(roots, objective, samples, parallel)
+    with _noting_gradients(roots) as differentiated:
+        expected = search.loss(nullcontext())
+    candidates = [module for module in members if _is_candidate(module, differentiated)]
+    cached = [module for module in members if adapter_for(module).makes_cache(module)]
+    if cached and not search.gives(expected, RowWise(cached=cached)):
+        cached = []
+    while True:
+        cuts = search.cuts(candidates, cached)
+        if not cuts or search.gives(expected, RowWise(cuts, cached)):
+            return RowWise(cuts, cached, _share_of_weights(cuts, roots))
+        # Something leaves a module by another way than its outputs, such as a global list.
+        leaking = [module for module in cuts if not search.gives(expected, RowWise({module: cuts[module]}, cached))]
+        candidates = [module for module in candidates if module not in (leaking or cuts)]
+
+
+@contextmanager
+def in_slices(layers: RowWise, parts: int, parallel: Strategy) -> Iterator[None]:
+    """Inside it, each process runs its share of those modules' rows, in `parts` slices. Run the backward pass inside.
+
+    All processes must enter it, hold the same whole batch, and backpropagate `loss / data_size`. Noise that is drawn
+    outside the modules is then the same on all of them. The slices run again in the backward pass, unless `parts` is 1.
+    """
+    with ExitStack() as held:
+        if parallel.topology.data_size > 1:
+            held.enter_context(GlobalGenerators(parallel.device).seeded(parallel.gather_shares(_draw_seed())[0]))
+        for module in layers.cached:
+            held.enter_context(without_cache(module))
+        held.enter_context(_Slicer(layers, parts, parallel).installed(layers.cuts))
+        yield
+
+
+class _Interceptor:
+    """Stands in for some modules' `forward`, inside their hooks, where FSDP has gathered the weights."""
+
+    _is_inside = False
+
+    def call(self, module: nn.Module, forward: Forward, call: Call, whole: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+    @contextmanager
+    def installed(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        earlier = {module: vars(module).get("forward") for module in modules}
+        for module in earlier:
+            vars(module)["forward"] = self._in_place_of(module, module.forward)
+        try:
+            yield
+        finally:
+            for module, forward in earlier.items():
+                if forward is None:
+                    del vars(module)["forward"]
+                else:
+                    vars(module)["forward"] = forward
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """Modules that are called in this block run as they are written."""
+        earlier, self._is_inside = self._is_inside, True
+        try:
+            yield
+        finally:
+            self._is_inside = earlier
+
+    def _in_place_of(self, module: nn.Module, forward: Forward) -> Forward:
+        @wraps(forward, updated=())
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            # torch.func lends a module other weights for a while, and they are gone when a slice would run again.
+            if self._is_inside or is_in_transform() or not all(isinstance(w, nn.Parameter) for w in module.parameters()):
+                return forward(*args, **kwargs)
+            return self.call(module, forward, Call(args, kwargs), partial(forward, *args, **kwargs))
+
+        eager: Forward = torch.compiler.disable(intercepted)
+        return eager
+
+
+class _Slicer(_Interceptor):
+    def __init__(self, layers: RowWise, parts: int, parallel: Strategy) -> None:
+        self._cuts, self._parts, self._parallel = layers.cuts, parts, parallel
+        self._rewinds = {module: Rewind([module], device=parallel.device) for module in layers.cuts}
+
+    def call(self, module: nn.Module, forward: Forward, call: Call, whole: Callable[[], Any]) -> Any:
+        parallel, cut = self._parallel, self._cuts[module].get((module.training, call.form))
+        is_split = self._parts * parallel.topology.data_size > 1
+        if not is_split or cut is None or call.matching(cut.inputs) != cut.matching or call.rows(cut.inputs) < 2:
+            return whole()
+        call.leaves = [shared_input(leaf, parallel) if isinstance(leaf, Tensor) else leaf for leaf in call.leaves]
+        slices = self._own_slices(call.rows(cut.inputs))
+        own, fillers = ([call.sliced(cut.inputs, rows) for rows in kind] for kind in slices)
+        template, layouts = call.emptied(), []  # The backward pass keeps these, so they hold no tensor of the batch.
+
+        def run(leaves: Sequence[Any]) -> list[Any]:
+            args, kwargs = template.unflatten(leaves)
+            with self.inside():
+                outputs, layout = flatten(forward(*args, **kwargs))
+            if not layouts:
+                layouts.append(emptied(layout, outputs))
+            return outputs
+
+        def join(results: Sequence[Sequence[Any]]) -> list[Any]:
+            try:
+                return join_leaves(results, cut.outputs)
+            except (TypeError, ValueError, RuntimeError) as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise ConfigError(
+                    f"The loss needs the whole batch, so {type(module).__name__} was run on slices of it, but their "
+                    f"outputs can't be joined: {error} Give its outputs the same shape for any rows of a batch, or "
+                    'pass loss_over="microbatch" to take the loss of each microbatch separately.'
+                ) from None
+
+        with self._own_noise():
+            joined = run_and_gather(run, own, join, self._rewinds[module], parallel, fillers)
+        return layouts[0].unflatten(joined)
+
+    def _own_slices(self, rows: int) -> tuple[list[slice], list[slice]]:
+        """The rows of this process's passes, and of its fillers. Every process runs at least one pass."""
+        shares = even_slices(rows, self._parallel.topology.data_size)
+        longest, rank = even_slices(shares[0].stop, self._parts), self._parallel.topology.data_rank
+        own = []
+        if rank < len(shares):
+            start, stop = shares[rank].start, shares[rank].stop
+            own = [slice(start + part.start, start + part.stop) for part in even_slices(stop - start, self._parts)]
+        passes = len(longest) if self._parallel.lockstep else 1
+        return own, longest[-1:] * (passes - len(own))
+
+    def _own_noise(self) -> Any:
+        """The seed comes from the shared stream, so activation checkpointing round the module repeats it."""
+        if self._parallel.topology.data_size == 1:
+            return nullcontext()
+        seed = derive_seed(_draw_seed(), self._parallel.topology.data_rank)
+        return GlobalGenerators(self._parallel.device).seeded(seed)
+
+
+class _Search(_Interceptor):
+    """Tries each call whole and in slices. Where that fails, the call goes on, and the modules inside are tried."""
+
+    _TRIES = 3  # Of each form of call. A recurrent cell is called hundreds of times.
+
+    def __init__(self, roots: list[nn.Module], objective: Callable[[], Any], samples: int, parallel: Strategy) -> None:
+        self._roots, self._objective, self._samples, self._parallel = roots, objective, samples, parallel
+        self._tried: dict[tuple[nn.Module, Hashable], list[Cut | None]] = {}
+        self._tolerance = 1e-4 if parallel.device.type == "cpu" else 2e-3  # A GPU may multiply in TF32.
+
+    def loss(self, context: Any) -> list[Tensor]:
+        """The parts of the loss, from a pass inside `context` that leaves no trace."""
+        with Rewind(self._roots).undoing(any_generator=True), held_still(self._roots):
+            try:
+                with context:
+                    return [part.detach() for part in tensors_in(self._objective()) if part.is_floating_point()]
+            finally:
+                self._parallel.release()
+
+    def gives(self, expected: Sequence[Tensor], layers: RowWise) -> bool:
+        """Whether the loss is still `expected` when this process alone runs `layers` in slices."""
+        found = _unless_it_fails(lambda: self.loss(in_slices(layers, 2, Strategy(self._parallel.device))))
+        close = partial(torch.allclose, rtol=10 * self._tolerance, atol=self._tolerance, equal_nan=True)
+        alike = found is not None and [part.shape for part in found] == [part.shape for part in expected]
+        return self._everywhere(alike and all(map(close, found or (), expected)))
+
+    def cuts(self, candidates: Iterable[nn.Module], cached: Sequence[nn.Module]) -> dict[nn.Module, dict[Any, Cut]]:
+        @contextmanager
+        def trying() -> Iterator[None]:
+            with in_slices(RowWise(cached=cached), 1, Strategy(self._parallel.device)), self.installed(candidates):
+                yield
+
+        self._tried = {}
+        _unless_it_fails(lambda: self.loss(trying()))  # A try may leave something behind that the loss trips on.
+        cuts: dict[nn.Module, dict[Any, Cut]] = {}
+        for (module, form), tries in self._tried.items():
+            if tries[0] is not None and len(set(tries)) == 1:
+                cuts.setdefault(module, {})[form] = tries[0]
+        return cuts
+
+    def call(self, module: nn.Module, forward: Forward, call: Call, whole: Callable[[], Any]) -> Any:
+        tries = self._tried.setdefault((module, (module.training, call.form)), [])
+        if torch.is_autocast_enabled(self._parallel.device.type):
+            self._tolerance = 2e-2
+        if len(tries) < self._TRIES and None not in tries:
+            with self.inside(), Rewind([module], device=self._parallel.device).undoing():
+                tries.append(self._try(module, forward, call))
+        with self.inside() if tries[0] is not None and len(set(tries)) == 1 else nullcontext():
+            return whole()
+
+    def _try(self, module: nn.Module, forward: Forward, call: Call) -> Cut | None:
+        if not call.is_transparent or _has_foreign_hooks(module):
+            return None
+        generators = GlobalGenerators(self._parallel.device)
+
+        def run(leaves: Sequence[Any]) -> tuple[list[Any], Any] | None:
+            """The outputs' leaves and structure. None if the module has written to its arguments."""
+            args, kwargs = call.arguments(own_copy(leaves))
+            with generators.seeded(0):
+                outputs, layout = flatten(forward(*args, **kwargs))
+            kept = same(own_copy(Call(args, kwargs).leaves), own_copy(list(leaves)))
+            return ([_detached(leaf) for leaf in outputs], layout.structure) if kept else None
+
+        whole = _unless_it_fails(lambda: run(call.leaves))
+        if not self._everywhere(whole is not None and all(map(may_have_rows, whole[0]))):
+            return None
+        assert whole is not None
+        mark = Rewind([module]).mark()  # Only now, since a first call may fill a cache or install hooks.
+
+        def joining(dims: Any) -> Any:
+            rows = call.rows(dims)
+            edges = sorted({0, 1, (rows + 1) // 2, rows})  # A single row too, which `squeeze()` would lose.
+            results = [run(call.sliced(dims, slice(*edge))) for edge in pairwise(edges)]
+            if rows < 2 or any(result is None or result[1] != whole[1] for result in results):
+                return None
+            return joining_dims(whole[0], [result[0] for result in results if result], self._tolerance)
+
+        for dims in call.guesses(self._samples):
+            outputs = _unless_it_fails(partial(joining, dims))
+            if self._everywhere(outputs is not None and any(dim is not None for dim in outputs)):
+                return Cut(dims, outputs, call.matching(dims)) if self._everywhere(not mark.changed()) else None
+        return None
+
+    def _everywhere(self, holds: bool) -> bool:
+        """Processes that round differently must still decide alike."""
+        return all(self._parallel.channel.gather(holds))
+
+
+def _unless_it_fails(attempt: Callable[[], Any]) -> Any:
+    """The result, or None. Code that was not written for slices may raise anything when it is given one."""
+    try:
+        return attempt()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return None
+
+
+def _is_candidate(module: nn.Module, differentiated: Collection[Tensor]) -> bool:
+    """A BatchNorm by itself is left whole, as are layers without weights. Slicing them would save nothing."""
+    weights = list(module.parameters())
+    is_worth_it = bool(weights) and not is_batch_norm(module) and not isinstance(module, torch.jit.ScriptModule)
+    return is_worth_it and not any(weight in differentiated for weight in weights)
+
+
+@contextmanager
+def _noting_gradients(roots: Sequence[nn.Module]) -> Iterator[set[Tensor]]:
+    """Collects the weights whose gradient the loss takes itself. A process that ran some rows would get a part."""
+    noted: set[Tensor] = set()
+    with ExitStack() as hooks:
+        for weight in {weight for root in roots for weight in root.parameters() if weight.requires_grad}:
+            if not nn.parameter.is_lazy(weight):
+                hooks.enter_context(weight.register_hook(lambda _, weight=weight: noted.add(weight)))
+        yield noted
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether the user has a hook on a layer inside `module`. It may collect features, and must see all their rows."""
+    inner = [layer for layer in module.modules() if layer is not module]
+    hooks = [hook for layer in inner for kind in FORWARD_HOOKS for hook in getattr(layer, kind).values()]
+    homes = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
+    return not homes <= _HOOKING_LIBRARIES
+
+
+def _share_of_weights(modules: Iterable[nn.Module], roots: Iterable[nn.Module]) -> float:
+    def size(holders: Iterable[nn.Module]) -> int:
+        trained = {weight for holder in holders for weight in holder.parameters() if weight.requires_grad}
+        return sum(weight.numel() for weight in trained if not nn.parameter.is_lazy(weight))
+
+    return size(modules) / max(size(roots), 1)
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
