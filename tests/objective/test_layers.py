@@ -13,7 +13,7 @@ from stretto.errors import ConfigError
 from stretto.objective import slices
 from stretto.objective.layers import find_row_wise, in_slices
 from stretto.objective.slices import run_and_gather
-from stretto.parallel import DDP, FSDP, Mesh, Strategy, shards
+from stretto.parallel import DDP, Mesh, Strategy, shards
 from stretto.parallel.replicated import Replicated
 from stretto.parallel.sharded import Sharded
 from tests.processes import run_on
@@ -117,7 +117,11 @@ CASES = {
         lambda model, x: pairwise(model(x) * x.clone()),
         {"body"},
     ),
-    "checkpointed": (lambda: Net(lambda self, x: checkpoint(self.body, x - x.mean(0), use_reentrant=False)), plain, {"body"}),
+    "checkpointed": (
+        lambda: Net(lambda self, x: checkpoint(self.body, x - x.mean(0), use_reentrant=False)),
+        plain,
+        {"body"},
+    ),
     "attribute": (lambda: Net(remembering), lambda model, x: model(x).mean() + pairwise(model.hidden), {"body"}),
     "global": (lambda: Net(leaking), lambda model, x: plain(model, x) + pairwise(LEAKED[0]), BLOCKS),
     "hook": (Net, hooked, {"body.0.up", "body.0.down", "body.1"}),
@@ -134,7 +138,9 @@ def gradients(model):
 
 
 def sliced_step(model, objective, x, parts, parallel):
-    layers = find_row_wise([model], lambda: objective(model, torch.linspace(-1, 2, 24).view(3, 2, 4).sin()), 3, parallel)
+    layers = find_row_wise(
+        [model], lambda: objective(model, torch.linspace(-1, 2, 24).view(3, 2, 4).sin()), 3, parallel
+    )
     parallel.before_microbatch(last=False)
     with in_slices(layers, parts, parallel):
         loss = objective(model, x.clone())

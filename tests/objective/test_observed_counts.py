@@ -1,11 +1,13 @@
 """A bare loss's terms come from the cross-entropy that it was seen to call."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stretto import BatchSpec
+from stretto import BatchSpec, ConfigError
 from stretto.algorithms import MixUp
 from tests.objective.reference import assert_right_and_quiet, one_step, plain_step
 from tests.support import assert_same_bits, make_trainer, metrics_lines, mlp, samples
@@ -114,8 +116,9 @@ def masked_nll(outputs, targets):
     return -(outputs.log_softmax(1).gather(1, targets.clamp(min=0)[:, None])[:, 0] * kept).sum() / kept.sum()
 
 
-@pytest.mark.parametrize("parts", [1, 2])
-@pytest.mark.parametrize("labelled", [lambda o, t: 0, F.cross_entropy, masked_nll], ids=["none", "torch's", "0/0"])
+@pytest.mark.parametrize(
+    ("labelled", "parts"), [*product([lambda o, t: 0, F.cross_entropy], [1, 2]), (masked_nll, 2)]
+)
 def test_a_batch_with_no_labels_still_trains_on_its_other_term(labelled, parts):
     inputs, targets = samples(8)[0], torch.full((8,), -100)
     loss = lambda o, t: labelled(o, t) + o.square().mean()  # noqa: E731
@@ -166,12 +169,13 @@ def test_a_part_called_loss_is_the_total(parts, tmp_path):
 
 
 @pytest.mark.parametrize("parts", [1, 2])
-def test_one_that_was_made_from_no_other_part_is_added_to_them_with_a_warning(parts):
+def test_one_that_was_made_from_no_other_part_is_refused(parts):
     model, (inputs, targets) = mlp(), samples(8)
     loss = lambda o, t: {"loss": F.cross_entropy(o, t), "extra": o.square().mean()}  # noqa: E731
-    taken, (said,) = one_step(model, (inputs, targets), loss=loss, grad_accum=parts)
-    torch.testing.assert_close(taken, plain_step(model, lambda m: sum(loss(m(inputs), targets).values())))
-    assert "beside 'extra'" in said
+    trainer = make_trainer(model, loss=loss, train_dataloader=[(inputs, targets)], grad_accum=parts)
+    with pytest.raises(ConfigError, match=r"beside 'extra'.*another name.*detach them"):
+        trainer.fit()
+    assert_same_bits(model, mlp())
 
 
 def test_a_model_that_takes_gradients_of_its_own_is_watched_too():

@@ -94,6 +94,8 @@ def mixed_alike(all_targets: Sequence[Any]) -> list[Any]:
         return weighted
     spans = list(pairwise(sorted({0.0, 1.0}.union(*ends))))
     return [
-        replace(targets, shares=tuple(Share(targets.shares[bisect(own, low)].indices, high - low) for low, high in spans))
+        replace(
+            targets, shares=tuple(Share(targets.shares[bisect(own, low)].indices, high - low) for low, high in spans)
+        )
         for targets, own in zip(weighted, ends, strict=True)
     ]

@@ -149,12 +149,12 @@ def _number(name: str, mean: Any) -> float | Tensor:
 
 def _measured(function: Any, outputs: Any, targets: Any, samples: int, terms: Count) -> tuple[Any, tuple[Count, int]]:
     """A metric's value, with its count and fallback: a Mean's own, else those of the mean that it was seen to take."""
-    with watching(watch := Watch()):
+    with watching(watch := Watch((outputs, targets))):
         mean = function(outputs, targets)
     if isinstance(mean, Mean):
         return mean, (samples if mean.count is None else mean.count, 0)
-    found = watch.reduction_of(mean)
-    return mean, (terms, samples) if found is None else (found.count, 0)
+    found = watch.form_of(mean)
+    return mean, (terms, samples) if isinstance(found, str) or not found.means else (found.means[0].count, 0)
 
 
 def _dependence_on_batches(function: Any, outputs: Any, targets: Any, samples: int, terms: Count) -> str | None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from stretto.data import Feed
 from stretto.data.batch import own_copy
@@ -15,11 +14,12 @@ from stretto.events import Event
 from stretto.loop.inference import own_batches
 from stretto.loop.metrics import Tally
 from stretto.mean import Mean
-from stretto.objective.counting import Terms
+from stretto.objective.counting import Piece
 from stretto.objective.objective import Halves, loss_in
-from stretto.objective.parts import name_of, parts_of, trained_parts, value_of, weight_of
+from stretto.objective.parts import name_of, weight_of
 from stretto.objective.splitting import MicrobatchOutputs, Portion, detached, everyones, joined
 from stretto.objective.watching import AutogradCalls, Watch, watching
+from stretto.objective.weighting import trained_pieces
 from stretto.run.run import Run
 from stretto.step.phases import StepPhase
 
@@ -99,10 +99,7 @@ class LoaderScores:
         if run.parallel.channel.rank:
             self._tally.add_nothing()
             return
-        parts = parts_of(current.loss)
-        counts = {key: part.count if isinstance(part, Mean) else None for key, part in parts.items()}
-        terms = {key: Terms(whole.samples if count is None else count, stated=True) for key, count in counts.items()}
-        self._losses[0].tally({key: (part, terms[key]) for key, part in parts.items()}, whole.samples)
+        self._losses[0].tally(objective.counting.fresh().pieces(current.loss, None, whole.samples, None))
         self._tally.add_metrics(whole.outputs, whole.targets, whole.samples, whole.samples, is_shifted=False)
 
 
@@ -131,22 +128,29 @@ class _Loss:
         loss, counting = self._run.current.loss, self.counting
         if watch is not None and not counting.settled:
             counting.learn(watch, loss, portion.host, portion.samples)
-        self.tally(counting.measure(loss, portion.host, portion.samples, watch), portion.samples)
+        self.tally(counting.pieces(loss, portion.host, portion.samples, watch))
 
     def _take(self, batch: Any) -> Watch | None:
         current, objective = self._run.current, self.objective
-        watch = Watch(batch) if not self.counting.settled or self.counting.unseen else None
+        watch = Watch(batch) if not self.counting.settled or self.counting.unseen or self.counting.is_expanded else None
         forward = watching(watch if objective.in_forward else None)(objective.forward)
         loss = noting("If the model has no loss in eval mode, pass eval_loss=False.")(watching(watch)(objective.loss))
+
+        def between(outputs: Any) -> tuple[Any, Any]:
+            if watch is not None:
+                watch.follow(outputs)
+            return outputs, batch
+
         with torch.set_grad_enabled(self._takes_gradients):
-            current.outputs, current.loss = objective(batch, self._run.saved.precision, Halves(forward, loss))
+            current.outputs, current.loss = objective(batch, self._run.saved.precision, Halves(forward, loss), between)
         return watch
 
-    def tally(self, measured: Mapping[str, tuple[Tensor, Terms]], samples: int) -> None:
-        trained = trained_parts({key: part for key, (part, _) in measured.items()}, self.counting.has_total)
-        for key, (part, terms) in measured.items():
+    def tally(self, pieces: Mapping[str, Piece]) -> None:
+        trained = trained_pieces(pieces)
+        for key, piece in pieces.items():
+            part = piece.source if isinstance(piece.source, Mean) else piece.value
             name = self._prefix + name_of(key, part)
-            self._tally.add_mean(name, value_of(part), terms.count, samples * (not terms.stated))
+            self._tally.add_mean(name, piece.value, piece.terms)
             if key in trained:
                 self._weights[name] = weight_of(part, self._run.saved.clock)
 

@@ -1,31 +1,66 @@
-"""How many terms each part of a loss is a mean of: as the user says, as was observed, or else as is inferred."""
+"""How many terms each part of a loss is a mean of: as the user says, or as was observed. Nothing is guessed.
 
-import warnings
+A part that adds up means with different counts is taken apart into *pieces*, one for each count. The first piece has
+the part's own key.
+"""
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from stretto.core.trees import children
+from stretto.core.trees import children, tensors_in
 from stretto.data import batch as batches
-from stretto.data.spec import BatchSpec, Count, count_targets, is_integer, targets_of
+from stretto.data.spec import BatchSpec, Count, count_targets, is_integer
 from stretto.data.targets import weighted_targets, with_plain_targets
+from stretto.errors import ConfigError
 from stretto.mean import Mean, checked_count
 from stretto.models import Models
-from stretto.objective.parts import TOTAL, WHOLE, parts_of, stands_apart, trained_parts
-from stretto.objective.watching import Average, CrossEntropy, Labels, Watch
+from stretto.objective.forms import Average, CrossEntropy, Form
+from stretto.objective.labels import Labels, labels_of
+from stretto.objective.parts import WHOLE, check_total, described, items_of, parts_of, trained_parts, value_of
+from stretto.objective.watching import Watch
 from stretto.parallel import Channel
 
 
-@dataclass(slots=True)
-class Terms:
-    """A mean's count. One that is not `stated` by the user may be wrong, so it never cancels a finite loss."""
+class UncountedError(ConfigError):
+    """A call of the loss returned something that the counts gathered for this step can't weight.
 
-    count: Count
-    stated: bool = False
+    Attributes:
+        why: The cause, as a clause for a message.
+    """
+
+    def __init__(self, why: str) -> None:
+        super().__init__(
+            f"The microbatches can't be weighted by their counts, because {why}. Return the same parts from the loss "
+            "every time, each as a stretto.Mean. One that is not yet wanted can have count=0, or a schedule for its "
+            "weight."
+        )
+        self.why = why
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.why,)
+
+
+class Piece(NamedTuple):
+    """A mean within one call of a loss. Over several calls, its value is `sum(value * divisor) / sum(terms)`.
+
+    Attributes:
+        part: The key of the part that it belongs to.
+        divisor: The same as `terms`, except that a sum over no terms is divided by 1.
+        source: Where the count comes from: the `Mean` itself, "stated" by `count_terms`, a "rule" that reads the batch,
+            or the "call" of the loss.
+        is_safe: Whether its gradient is known to be finite when it has no terms.
+    """
+
+    part: str
+    value: Tensor
+    terms: Count
+    divisor: Count
+    source: Mean | str
+    is_safe: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,101 +84,137 @@ class _Scored:
         return count_targets(labels, self.ignore_index, None if self.weights is None else self.weights())
 
 
-_SAMPLES, _INFERRED = "samples", "inferred"
-_Rule = _Scored | str
+class _Plan(NamedTuple):
+    """The key of the piece that each mean in a part goes to, in order, and that of the piece that takes the rest."""
+
+    means: tuple[str, ...]
+    rest: str
+
+    @property
+    def pieces(self) -> list[str]:
+        return sorted({*self.means, self.rest})
 
 
 class Counting:
     """What has been learnt of one loss, by watching it be called.
 
     Attributes:
-        settled: Whether there is no need to watch again.
-        keys: The parts that `count` gives a count for, in an order that all processes share. The first is `WHOLE`,
-            which also serves any part that is not known.
-        trained: Those that are trained.
+        settled: Whether there is no need to learn again.
+        keys: The pieces that `count` gives a count for, in an order that all processes share. The first is `WHOLE`,
+            which has the count of the main piece.
+        trained: The pieces that are trained.
         means: Those that are `Mean`s with a count of their own.
-        unseen: Those that are cross-entropies whose targets can be counted only by running the loss.
+        unseen: Those that can be counted only by watching the loss run.
         stated: Those whose counts `count_terms` gives: by name, or as one number for all that are bare.
-        has_total: Whether a part called "loss" is the total of the others.
-        has_unchecked_total: Whether the step must find that out, because the loss is never watched.
+        uncounted: The parts that are no sums of means, each with the reason.
+        always_watched: Whether each call in a split step must be watched, to find its pieces or its path.
+        watches_model: Whether such a watch must cover the model's forward pass, because a mean is taken in there.
+        branches: Whether the loss takes decisions on the targets, so that it may skip a mean with no terms.
+        safe_when_empty: Whether the loss is known to give a gradient of zero, not NaN, when it has no terms.
+        has_unchecked_total: Whether the step must call `check_total`, because the loss is never watched.
     """
 
-    def __init__(self, spec: BatchSpec, ignore_index: int, models: Models, has_total: bool = True) -> None:
-        self._spec, self._ignore_index, self._models = spec, ignore_index, models
-        self._rules: dict[str, _Rule] = {WHOLE: _INFERRED}
-        self.settled, self.has_total, self.uses_means = False, has_total, False
-        self.has_unchecked_total = False
+    def __init__(self, spec: BatchSpec, models: Models) -> None:
+        self._spec, self._models = spec, models
+        self._rules: dict[str, _Scored] = {}  # A piece with no rule counts the samples.
+        self._plans: dict[str, _Plan] = {}
+        self.settled = self.uses_means = self.has_unchecked_total = False
+        self.always_watched = self.watches_model = self.branches = self.safe_when_empty = False
         self.keys, self.trained = [WHOLE], [WHOLE]
         self.means: set[str] = set()
         self.unseen: set[str] = set()
         self.stated = frozenset[str]()
+        self.uncounted: dict[str, str] = {}
 
     def fresh(self) -> "Counting":
         """One that has seen nothing, for the same loss on other data or in another mode."""
-        return Counting(self._spec, self._ignore_index, self._models, self.has_total)
+        return Counting(self._spec, self._models)
+
+    @property
+    def why_uncounted(self) -> str | None:
+        """Why the microbatches' losses can't be weighted by counts, as a clause for a message. None if they can."""
+        return next((f"{described(key)} {why}" for key, why in self.uncounted.items() if key in self.trained), None)
 
     @property
     def labels(self) -> Labels | None:
         """What the main cross-entropy scores, if there is one."""
-        rule = self._rules[WHOLE]
-        return rule.labels if isinstance(rule, _Scored) else None
+        return self._rules[WHOLE].labels if WHOLE in self._rules else None
 
     @property
-    def safe_when_empty(self) -> bool:
-        """Whether the loss is known to give a gradient of zero, not NaN, when it has no terms."""
-        return all(isinstance(rule, _Scored) and rule.weights is None for rule in self._rules.values())
+    def is_expanded(self) -> bool:
+        """Whether a trained part has several pieces."""
+        return any(len(plan.pieces) > 1 for key, plan in self._plans.items() if key in self.trained)
 
     def reads_inputs(self, batch: Any) -> bool:
         """Whether the counts may depend on more of `batch` than its targets."""
-        paths = [rule.labels.path[:1] for rule in self._rules.values() if isinstance(rule, _Scored)]
+        paths = [rule.labels.path[:1] for rule in self._rules.values()]
         is_custom = self._spec.count_terms is not None or self._spec.targets is not None
         return is_custom or any(path != (batches.key_of(batch, "targets"),) for path in paths)
 
     def learn(self, watch: Watch, loss: Any, batch: Any, samples: int) -> None:
         """Take the rules from one call. One on a batch with no terms may take a short cut, and settles nothing."""
-        parts = parts_of(loss)
-        self.check_total(parts)
-        self.trained = list(trained_parts(parts, self.has_total)) or [WHOLE]
+        parts, items, stated = parts_of(loss), items_of(loss), set(self._stated(batch))
+        check_total(parts)
+        trained = list(trained_parts(parts)) or [WHOLE]
         self.uses_means = any(isinstance(part, Mean) for part in parts.values())
         self.means = {key for key, part in parts.items() if isinstance(part, Mean) and part.count is not None}
-        found = {key: watch.reduction_of(part) for key, part in parts.items() if not isinstance(part, Mean)}
-        entropies = {key: reduction for key, reduction in found.items() if isinstance(reduction, CrossEntropy)}
-        self.unseen = {key for key, entropy in entropies.items() if entropy.labels is None}
-        rules = {key: self._rule(reduction, batch, samples) for key, reduction in found.items()}
-        self._rules = {WHOLE: rules.get(self.trained[0], _INFERRED if found else _SAMPLES), **rules}
-        stated = set(self._stated(batch))
-        self.keys = sorted({WHOLE, *parts, *stated})
-        self.stated = frozenset(set(self.keys) - self.means if WHOLE in stated else stated)
-        whole = self.count(batch, samples)[WHOLE].count
-        self.settled = bool(entropies) or self.uses_means or (isinstance(whole, Tensor) or whole > 0)
-
-    def check_total(self, parts: Mapping[str, Tensor]) -> None:
-        """Find out from the graph whether a part called "loss" was made from the others."""
-        if TOTAL not in parts or not parts[TOTAL].requires_grad:
-            return
-        self.has_unchecked_total = False
-        if self.has_total and (apart := stands_apart(parts)):
-            self.has_total = False
-            warnings.warn(
-                f'The loss returned a part called "loss" beside {", ".join(map(repr, apart))}, from which it was not '
-                'computed, so all of them are added up and trained. If that is meant, give "loss" another name. If the '
-                "others are only to be logged, detach them.",
-                stacklevel=2,
-            )
+        self.stated = frozenset({WHOLE, *parts, *stated} - self.means if WHOLE in stated else stated)
+        self._rules, self._plans, self.unseen, self.uncounted = {}, {}, set(), {}
+        watched: list[Form] = []
+        for key in [key for key, part in parts.items() if not isinstance(part, Mean)]:
+            found = watch.form_of(items[key]) if isinstance(items[key], Tensor) else Form()
+            if key in self.stated:  # Its labels still tell how the outputs line up with them.
+                rules = [] if isinstance(found, str) else [self._rule(mean) for mean in found.means]
+                self._rules |= {key: rule for rule in rules[:1] if rule is not None}
+            elif isinstance(found, str):
+                self.uncounted[key] = found
+            else:
+                self._plans[key] = self._plan(key, found, batch, samples)
+                watched += [found] * (key in trained)
+        if trained[0] in self._rules:
+            self._rules[WHOLE] = self._rules[trained[0]]
+        self._list_pieces({*parts, *stated}, trained)
+        means = [mean for form in watched for mean in form.means]
+        in_model = {id(module) for module in self._models.main.modules()}
+        self.watches_model = any(mean.callers & in_model for mean in means)
+        self.branches = watch.branches and bool(watched)
+        self.always_watched = (self.branches and not self.watches_model) or any(
+            piece in self.unseen and isinstance(mean, Average)
+            for form, plan in zip(watched, (plan for key, plan in self._plans.items() if key in trained), strict=True)
+            for mean, piece in zip(form.means, plan.means, strict=True)
+        )
+        self.safe_when_empty = (
+            all(key in self._rules and self._rules[key].weights is None for key in self.trained)
+            and not any(form.trains_factor for form in watched)
+            and not self.uses_means
+        )
+        self.settled = bool(means) or not self.branches or self.uses_means or self.why_uncounted is not None
 
     def agree(self, channel: Channel) -> None:
-        """Give all processes the same parts. One that has had no data yet has seen none."""
-        own = self.settled, self.has_total, self.keys, self.trained, self.means, self.unseen, self.stated
-        settled, has_total, keys, trained, means, unseen, stated = zip(*channel.gather(own), strict=True)
-        self.stated = frozenset().union(*stated)
-        self.settled, self.has_total = all(settled), all(has_total)
-        self.keys = sorted(set().union(*keys))
-        self.trained = list(dict.fromkeys(key for share_keys in trained for key in share_keys if key != WHOLE)) or [
-            WHOLE
-        ]
-        self.means, self.unseen = set().union(*means), set().union(*unseen)
+        """Give all processes the same pieces. One that has had no data yet has seen none."""
+        shared = ("keys", "trained", "means", "unseen", "stated", "uncounted", "_plans")
+        flags = ("always_watched", "watches_model", "branches")
+        shares = channel.gather({name: getattr(self, name) for name in ("settled", *shared, *flags)})
+        self.settled = all(share["settled"] for share in shares)
+        for name in flags:
+            setattr(self, name, any(share[name] for share in shares))
+        self.stated = frozenset().union(*(share["stated"] for share in shares))
+        self.means, self.unseen = (set().union(*(share[name] for share in shares)) for name in ("means", "unseen"))
+        self.uncounted = {key: why for share in shares for key, why in share["uncounted"].items()}
+        for key in sorted({key for share in shares for key in share["_plans"]}):
+            plans = [share["_plans"][key] for share in shares if key in share["_plans"]]
+            self._plans[key] = fullest = max(plans, key=lambda plan: len(plan.means))
+            if any(plan.means and plan != fullest for plan in plans):
+                self.uncounted[key] = "takes other means in one process than in another"
+            elif any(plan != fullest for plan in plans):  # One took a short cut, and so has learnt no rule.
+                self.unseen.update(fullest.means)
+                self.always_watched = True
+        self._plans = {key: plan for key, plan in self._plans.items() if key not in self.uncounted}
+        trained = dict.fromkeys(key for share in shares if share["keys"] != [WHOLE] for key in share["trained"])
+        self.keys = sorted({key for share in shares for key in share["keys"]})
+        self.trained = list(trained) or [WHOLE]
 
-    def count(self, batch: Any, samples: int) -> dict[str, Terms]:
+    def count(self, batch: Any, samples: int) -> dict[str, Count]:
         """The terms of each of `keys`, as far as the batch tells them. Mixed targets count each share at its weight."""
         targets = weighted_targets(batch)
         if targets is not None:
@@ -151,39 +222,112 @@ class Counting:
                 (self.count(batches.replace(batch, "targets", share.indices), samples), share.weight)
                 for share in targets.shares
             ]
-            mixed = {key: [share_terms[key].count * weight for share_terms, weight in shares] for key in self.keys}
-            return {key: Terms(sum(counts[1:], counts[0]), shares[0][0][key].stated) for key, counts in mixed.items()}
+            mixed = {key: [share_terms[key] * weight for share_terms, weight in shares] for key in self.keys}
+            return {key: sum(counts[1:], counts[0]) for key, counts in mixed.items()}
         stated = {} if self._spec.count_terms is None else self._stated(batch)
         if not stated and self.keys == [WHOLE]:
-            return {WHOLE: Terms(self._count_by(self._rules[WHOLE], batch, samples))}
-        by_rule: dict[_Rule, Terms] = {}
+            return {WHOLE: _count_by(self._rules.get(WHOLE), batch, samples)}
+        by_rule: dict[_Scored | None, Count] = {}
         terms = {}
         for key in self.keys:
-            rule = self._rules.get(key) or self._rules[WHOLE]
             if key in stated or WHOLE in stated:
-                terms[key] = Terms(stated[key if key in stated else WHOLE], stated=True)
-            else:
-                terms[key] = by_rule[rule] = by_rule.get(rule) or Terms(self._count_by(rule, batch, samples))
+                terms[key] = stated[key if key in stated else WHOLE]
+                continue
+            if (rule := self._rules.get(key)) not in by_rule:
+                by_rule[rule] = _count_by(rule, batch, samples)
+            terms[key] = by_rule[rule]
         return terms
 
     def unweighted(self, batch: Any, samples: int) -> Count:
         """The main part's terms, with each class counting alike."""
-        rule = self._rules[WHOLE]
-        if self._spec.count_terms is None and isinstance(rule, _Scored) and rule.weights is not None:
-            return self._count_by(replace(rule, weights=None), batch, samples)
-        return self.count(batch, samples)[WHOLE].count
+        rule = self._rules.get(WHOLE)
+        if self._spec.count_terms is None and rule is not None and rule.weights is not None:
+            return _count_by(replace(rule, weights=None), batch, samples)
+        return self.count(batch, samples)[WHOLE]
 
-    def measure(self, loss: Any, batch: Any, samples: int, watch: Watch | None) -> dict[str, tuple[Tensor, Terms]]:
-        """Each part of a loss that has been taken, with its terms."""
-        counted, stated, measured = self.count(batch, samples), self.stated, {}
+    def pieces(
+        self, loss: Any, batch: Any, samples: int, watch: Watch | None, terms: Mapping[str, Count] | None = None
+    ) -> dict[str, Piece]:
+        """The pieces of all the parts of a loss that has been taken. `weighting.add_up` joins those of several calls.
+
+        Args:
+            watch: What saw the loss being taken. Without one, each part is one piece, with its first piece's count.
+            terms: What `count` gives for the batch, if that is at hand.
+
+        Raises:
+            UncountedError: If the watch shows that a trained part is no longer made of the means that were learnt.
+        """
+        terms, items, pieces = terms or self.count(batch, samples), items_of(loss), {}
         for key, part in parts_of(loss).items():
-            terms = counted.get(key, counted[WHOLE])
-            if isinstance(part, Mean) and (key not in stated or part.count is None):
-                terms = Terms(samples if part.count is None else part.count, stated=True)
-            elif key in self.unseen and key not in stated and watch and (found := watch.reduction_of(part)):
-                terms = Terms(found.count)
-            measured[key] = part, terms
-        return measured
+            count = terms.get(key, terms[WHOLE])
+            if isinstance(part, Mean):
+                if key not in self.stated or part.count is None:
+                    count = samples if part.count is None else part.count
+                pieces[key] = Piece(key, part.value, count, count, part, part._safe_when_empty)
+                continue
+            source = "stated" if key in self.stated or WHOLE in self.stated else "rule"
+            pieces[key] = Piece(key, value_of(part), count, count, source, self.safe_when_empty)
+            if watch is None or (plan := self._plans.get(key)) is None:
+                continue
+            is_ruled = len(plan.pieces) == 1 and key not in self.unseen
+            if is_ruled and weighted_targets(batch) is not None:  # Then it is the sum of a call for each share.
+                continue
+            found = watch.form_of(items[key]) if isinstance(items[key], Tensor) else Form(rest=part)
+            if (why := self._misfit(found, plan, terms)) is not None:
+                if key in self.trained:
+                    raise UncountedError(f"{described(key)} {why}")
+            elif not is_ruled:
+                assert isinstance(found, Form)
+                pieces |= self._expanded(key, part, found, plan, terms)
+        return pieces
+
+    def _misfit(self, found: Form | str, plan: _Plan, terms: Mapping[str, Count]) -> str | None:
+        if isinstance(found, str):
+            return found
+        counts = [terms[piece] for piece in plan.means if piece not in self.unseen]
+        is_short_cut = not found.means and not any(not isinstance(count, Tensor) and count for count in counts)
+        if len(found.means) != len(plan.means) and not is_short_cut:
+            return f"was a sum of {len(plan.means)} mean(s) at first, and is now one of {len(found.means)}"
+        return None
+
+    def _expanded(
+        self, key: str, part: Tensor, form: Form, plan: _Plan, terms: Mapping[str, Count]
+    ) -> dict[str, Piece]:
+        pieces = {}
+        for name in plan.pieces:
+            means = [mean for mean, piece in zip(form.means, plan.means, strict=False) if piece == name]
+            values, count, divisor = [form.pieces[mean] for mean in means], terms[name], None
+            if name in self.unseen:
+                count, divisor = (means[0].count, means[0].divisor) if means else (0, None)
+            if name == plan.rest and form.has_rest:
+                values.append(form.rest if divisor is None else form.rest * (count / divisor))
+            value = sum(values, part.new_zeros(()))
+            source = "call" if name in self.unseen else "rule"
+            pieces[name] = Piece(key, value, count, count if divisor is None else divisor, source, divisor is not None)
+        return pieces
+
+    def _plan(self, key: str, form: Form, batch: Any, samples: int) -> _Plan:
+        """Gather a part's means into pieces. Those that one rule counts share a piece, and a cross-entropy's leads."""
+        has_rows = all(len(tensor) == samples for tensor in tensors_in(batch) if tensor.ndim and not tensor.is_nested)
+        rules: dict[Average | CrossEntropy, object] = {}
+        for mean in form.means:
+            if isinstance(mean, CrossEntropy):
+                rules[mean] = self._rule(mean) or mean
+                continue
+            is_fixed = mean.has_fixed_shape and samples > 0
+            follows_samples = is_fixed and (mean.count == samples or (has_rows and mean.count % samples == 0))
+            rules[mean] = None if follows_samples else mean
+        order = list(dict.fromkeys(sorted(rules.values(), key=lambda rule: not isinstance(rule, _Scored)))) or [None]
+        if form.trains_rest and None not in order and isinstance(order[0], Average):
+            order.append(None)  # So that it is trained even when the whole batch has no terms.
+        names = {rule: f"{key}#{index}" if index else key for index, rule in enumerate(order)}
+        self._rules |= {name: rule for rule, name in names.items() if isinstance(rule, _Scored)}
+        self.unseen |= {name for rule, name in names.items() if isinstance(rule, Average | CrossEntropy)}
+        return _Plan(tuple(names[rule] for rule in rules.values()), names.get(None, key))
+
+    def _list_pieces(self, parts: set[str], trained: list[str]) -> None:
+        self.keys = sorted({WHOLE, *parts}.union(*(plan.pieces for plan in self._plans.values())))
+        self.trained = [name for key in trained for name in (self._plans[key].pieces if key in self._plans else [key])]
 
     def _stated(self, batch: Any) -> Mapping[str, Count]:
         if self._spec.count_terms is None:
@@ -192,28 +336,12 @@ class Counting:
         named = given.items() if isinstance(given, Mapping) else [(WHOLE, given)]
         return {str(key): checked_count(count, "BatchSpec.count_terms returned") for key, count in named}
 
-    def _count_by(self, rule: _Rule, batch: Any, samples: int) -> Count:
-        if isinstance(rule, _Scored) and (count := rule.count(batch)) is not None:
-            return count
-        targets = None if rule == _SAMPLES else self._targets(batch)
-        return count_targets(targets, self._ignore_index) if is_integer(targets) else samples
-
-    def _targets(self, batch: Any) -> Any:
-        targets = targets_of(batch, self._spec)
-        return targets.data if isinstance(targets, PackedSequence) else targets
-
-    def _rule(self, found: CrossEntropy | Average | None, batch: Any, samples: int) -> _Rule:
-        if isinstance(found, CrossEntropy) and found.labels is not None:
-            return _Scored(found.labels, found.ignore_index, self._class_weights(found.weights))
-        if isinstance(found, Average) and not isinstance(found.count, Tensor) and found.count == samples:
-            if found.of_samples:
-                return _SAMPLES
-            # With one label for each sample, such a mean may be of the labelled ones, which were all of them by chance.
-            targets = self._targets(batch)
-            if is_integer(targets) and targets.numel() != samples:
-                labelled = count_targets(targets, self._ignore_index)
-                return _INFERRED if isinstance(labelled, Tensor) or labelled == samples else _SAMPLES
-        return _INFERRED
+    def _rule(self, mean: Average | CrossEntropy) -> _Scored | None:
+        """How to count a cross-entropy from the batch alone, if that can be done."""
+        if not isinstance(mean, CrossEntropy) or mean.origin is None:
+            return None
+        labels = labels_of(mean.origin, mean.targets, mean.ignore_index)
+        return None if labels is None else _Scored(labels, mean.ignore_index, self._class_weights(mean.weights))
 
     def _class_weights(self, weights: Tensor | None) -> Callable[[], Tensor] | None:
         """How to find them as they are then. A buffer is looked up each time, since the one seen may be a copy."""
@@ -223,3 +351,8 @@ class Counting:
                     if buffer is weights:
                         return partial(getattr, module, name)
         return None if weights is None else lambda: weights
+
+
+def _count_by(rule: _Scored | None, batch: Any, samples: int) -> Count:
+    count = None if rule is None else rule.count(batch)
+    return samples if count is None else count

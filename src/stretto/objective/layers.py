@@ -139,7 +139,11 @@ class _Interceptor:
         @wraps(forward, updated=())
         def intercepted(*args: Any, **kwargs: Any) -> Any:
             # torch.func lends a module other weights for a while, and they are gone when a slice would run again.
-            if self._is_inside or is_in_transform() or not all(isinstance(w, nn.Parameter) for w in module.parameters()):
+            if (
+                self._is_inside
+                or is_in_transform()
+                or not all(isinstance(w, nn.Parameter) for w in module.parameters())
+            ):
                 return forward(*args, **kwargs)
             return self.call(module, forward, Call(args, kwargs), partial(forward, *args, **kwargs))
 

@@ -21,6 +21,7 @@ from stretto.models import Models
 from stretto.objective.counting import Counting
 from stretto.objective.parts import WHOLE, parts_of, trained_parts, value_of, weight_of
 from stretto.objective.soft_targets import SoftLoss, smoothed
+from stretto.objective.watching import Watch, watching
 from stretto.parallel.devices import Precision, caller_in
 from stretto.state import State
 from stretto.time import Clock
@@ -81,7 +82,7 @@ class Objective:
         self.in_forward = self.function is None and self._method is None
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
         self.models = Models(model, self.function, companions)
-        self.counting = Counting(spec, self.ignore_index, self.models)
+        self.counting = Counting(spec, self.models)
         self.counting.settled = self.counting.has_unchecked_total = self.over_batch  # Its terms are never weighted.
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_cross_entropy = inner is F.cross_entropy or type(inner) is nn.CrossEntropyLoss
@@ -198,7 +199,7 @@ class Objective:
 
     def total(self, loss: Any, clock: Clock) -> Tensor:
         """The weighted sum of a loss's trained parts."""
-        parts = trained_parts(parts_of(loss), self.counting.has_total).values()
+        parts = trained_parts(parts_of(loss)).values()
         weighted = [(value_of(part), weight_of(part, clock)) for part in parts]
         first, *rest = [value if weight == 1 else value * weight for value, weight in weighted]
         return sum(rest, first)
@@ -226,7 +227,7 @@ class Objective:
 
     def count_terms(self, batch: Any, samples: int) -> Count:
         """How many terms the main part of the loss of `batch` is a mean of."""
-        return self.counting.count(batch, samples)[WHOLE].count
+        return self.counting.count(batch, samples)[WHOLE]
 
     def split(self, batch: Any, parts: int) -> list[Any]:
         """At most `parts` microbatches, cut from a batch that is already collated."""
@@ -276,6 +277,24 @@ class Objective:
             self.count_terms(batches.replace(batch, "targets", share.indices), samples) * share.weight
             for share in targets.shares
         ]
+
+
+def watched(halves: ForwardAndLoss, objective: Objective, batch: Any) -> tuple[Halves, Watch]:
+    """The same halves, with a watch on as much of them as holds the means that the objective's counting has learnt."""
+    watch, sees_model = Watch(batch), objective.counting.watches_model
+
+    def forward(batch: Any) -> Any:
+        if not (sees_model or objective.in_forward):
+            return halves.forward(batch)
+        with watching(watch) if sees_model else watch:
+            return halves.forward(batch)
+
+    def loss(outputs: Any, batch: Any) -> Any:
+        watch.follow((outputs, batch), scalars=False)
+        with watching(watch):
+            return halves.loss(outputs, batch)
+
+    return Halves(forward, loss), watch
 
 
 def loss_in(outputs: Any) -> Any:

@@ -27,10 +27,17 @@ def parts_of(loss: Any) -> dict[str, Tensor]:
     """Each part as a 0-dim tensor, which may be a `Mean`."""
     if type(loss) is Tensor and not loss.ndim:
         return {WHOLE: loss}
+    return {key: _scalar(part, described(key).replace("the", "The", 1)) for key, part in items_of(loss).items()}
+
+
+def items_of(loss: Any) -> dict[str, Any]:
+    """Each part as the very object that was returned."""
     items = None if isinstance(loss, Tensor) else children(loss)
-    if not items:
-        return {WHOLE: _scalar(loss, "The loss")}
-    return {str(key): _scalar(part, f"The loss's part {key!r}") for key, part in items.items()}
+    return {str(key): part for key, part in items.items()} if items else {WHOLE: loss}
+
+
+def described(key: str) -> str:
+    return "the loss" if key == WHOLE else f"the loss's part {key!r}"
 
 
 def is_metric(part: Tensor) -> bool:
@@ -38,8 +45,8 @@ def is_metric(part: Tensor) -> bool:
     return isinstance(part, Mean) and not callable(part.weight) and not part.weight
 
 
-def trained_parts(parts: Mapping[str, Tensor], has_total: bool) -> dict[str, Tensor]:
-    if has_total and TOTAL in parts:
+def trained_parts(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if TOTAL in parts:
         return {TOTAL: parts[TOTAL]}
     return {key: part for key, part in parts.items() if not is_metric(part)}
 
@@ -59,12 +66,19 @@ def name_of(key: str, part: Tensor) -> str:
     return "loss" if key == WHOLE else key if is_metric(part) else f"loss/{key}"
 
 
-def stands_apart(parts: Mapping[str, Tensor]) -> list[str]:
-    """The parts with a gradient, if the one called "loss" was made from none of them, and so is no total."""
-    inside = set(_nodes(value_of(parts[TOTAL]).grad_fn))
+def check_total(parts: Mapping[str, Tensor]) -> None:
+    """Refuse a part called "loss" that was computed from none of the other parts that have a gradient."""
+    if TOTAL not in parts or not parts[TOTAL].requires_grad:
+        return
     others = {key: value_of(part).grad_fn for key, part in parts.items() if key != TOTAL and not is_metric(part)}
     others = {key: node for key, node in others.items() if node is not None}
-    return [] if any(_is_made_from(node, inside) for node in others.values()) else list(others)
+    inside = set(_nodes(value_of(parts[TOTAL]).grad_fn)) if others else set()
+    if others and not any(_is_made_from(node, inside) for node in others.values()):
+        raise ConfigError(
+            f'The loss returned a part called "loss" beside {", ".join(map(repr, others))}, from which it was not '
+            'computed, so it is unclear what should be trained. To train the sum of all the parts, give "loss" another '
+            'name. To train "loss" alone and only log the others, detach them.'
+        )
 
 
 def _is_made_from(node: Any, inside: set[Any]) -> bool:

@@ -130,7 +130,9 @@ def _refilled(outline: Any, fields: dict[Any, Tensor]) -> Any:
 
 
 def _check_size(outputs: Any, times: int = 1) -> None:
-    if (size := times * sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(outputs))) > MAX_GATHERED_BYTES:
+    if (
+        size := times * sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(outputs))
+    ) > MAX_GATHERED_BYTES:
         raise ConfigError(
             f"The loss needs the whole batch at once, but the outputs for it take {size / 2**30:.1f} GiB, and at most "
             f"{MAX_GATHERED_BYTES / 2**30:.0f} GiB are gathered. If the loss is a mean of independent terms, return a "

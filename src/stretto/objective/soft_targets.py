@@ -19,8 +19,9 @@ from stretto.data.spec import Count, is_integer
 from stretto.data.targets import WeightedTargets
 from stretto.errors import ConfigError
 from stretto.mean import Mean
+from stretto.objective.forms import nonzero
 from stretto.objective.parts import parts_of
-from stretto.objective.weighting import divisor, is_known_empty
+from stretto.objective.weighting import is_known_empty
 
 Loss = Callable[[Tensor], Any]
 
@@ -35,7 +36,7 @@ class SoftLoss:
 
     def __call__(self, loss: Loss, outputs: Any, targets: WeightedTargets, terms: Sequence[Count]) -> Any:
         """`loss(targets)` as a mean of weighted terms. `terms` holds the weighted count of each share."""
-        total = divisor(sum(terms[1:], terms[0]))
+        total = nonzero(sum(terms[1:], terms[0]))
         classes = _classes_by_sample(outputs, targets)
         if classes and self._takes_probabilities is not False:
             # A loss on probabilities divides by the samples, ignored ones too. The factor makes that the terms.
@@ -117,7 +118,7 @@ def _weighted_sum(losses: Sequence[Any], weights: Sequence[Count], shares: Seque
             return Mean(_weighted_sum([loss.value for loss in losses], shares, shares), None, first.weight)
         counts = [loss.count * share for loss, share in zip(losses, shares, strict=True)]
         total = sum(counts)
-        weights = [count / divisor(total) for count in counts]
+        weights = [count / nonzero(total) for count in counts]
         return Mean(_weighted_sum([loss.value for loss in losses], weights, shares), total, first.weight)
     if all(map(is_known_empty, weights)):
         weights = [torch.zeros(()) for _ in weights]  # Left out, they would give a plain 0, which has no gradient.

@@ -1,9 +1,14 @@
 """Watches a loss or a metric being computed, to learn what each number in it is a mean of."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+import math
+import operator
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,178 +16,297 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from stretto.arguments import is_number
-from stretto.core.trees import flatten
-from stretto.data.spec import Count, count_targets, is_integer
+from stretto.core.trees import tensors_in
+from stretto.data import batch as batches
+from stretto.data.spec import Count, is_integer
+from stretto.mean import Mean
+from stretto.objective import forms
+from stretto.objective.forms import EPSILON, Average, CrossEntropy, Form, Found, Reduction, Sum
+from stretto.objective.labels import CASTS, RESHAPES, Origins, writes_in_place
 from stretto.torch_private.compiler import is_compiler_loaded
 
-Path = tuple[Any, ...]
-_Operation = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+# What a tensor depends on, as bits. _RAGGED means that values in the batch decide its shape, and _POOLED that a
+# statistic of the whole batch went into its elements.
+_BATCH, _TARGETS, _GRADIENT, _RAGGED, _POOLED = 1, 2, 4, 8, 16
 
-_CASTS = {"to", "type", "type_as", "long", "int", "float", "double", "contiguous", "clone", "detach", "cpu", "cuda"}
-_RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "ravel"}
-_LAYOUTS = {*_RESHAPES, "transpose", "permute", "t", "narrow"}
-_SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "neg", "nan_to_num"}
-_QUOTIENTS = {"div", "truediv", "true_divide", "divide"}
+_SELECTIONS = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
+_READS = {"item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__"}
+_STATISTICS = {"std", "var", "norm", "median", "logsumexp"}
+_QUOTIENTS = {"div", "truediv", "itruediv", "true_divide", "divide"}
 _ELEMENTWISE_LOSSES = {
-    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss", "gaussian_nll_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss", "hinge_embedding_loss"),
+    "margin_ranking_loss",
+}
+_ROW_LOSSES = {
+    *("cosine_embedding_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss", "multi_margin_loss"),
+    *("multilabel_margin_loss", "multilabel_soft_margin_loss"),
 }
 
 
-class Labels(NamedTuple):
-    """The tensor of a batch that a cross-entropy scored, and whether it left out the first of each row."""
+class Watch(TorchFunctionMode):
+    """Follows the batch's tensors forward into sums and means, and those forward through additions and factors.
 
-    path: Path
-    skips_first: bool
-
-
-@dataclass(frozen=True)
-class CrossEntropy:
-    """A call of `cross_entropy` or `nll_loss` on class indices.
+    A tensor that was made before the watch began is taken not to depend on the batch. So if the forward pass is not
+    watched, give its outputs to `follow`.
 
     Attributes:
-        weights: The class weights.
-        labels: None if the targets or the weights were computed from values, so that only the call can count them.
+        branches: Whether Python took a decision on the targets' values, so that another batch may take another path.
     """
-
-    targets: Tensor
-    ignore_index: int
-    weights: Tensor | None
-    labels: Labels | None
-
-    @property
-    def count(self) -> Count:
-        return count_targets(self.targets, self.ignore_index, self.weights)
-
-
-@dataclass(frozen=True)
-class Average:
-    """Any other mean: that of so many elements, or a sum over a divisor. Some functions always count `samples`."""
-
-    count: Count
-    of_samples: bool = False
-
-
-class _Sum(NamedTuple):
-    """A sum, and what it was before any clamp kept it from 0."""
-
-    raw: Tensor
-
-
-class _Origin(NamedTuple):
-    """How a tensor was laid out from one of the batch's, by operations that look at no value."""
-
-    path: Path
-    shape: torch.Size
-    operations: tuple[_Operation, ...] = ()
-
-
-class Watch(TorchFunctionMode):
-    """Follows the batch's tensors forward into reductions, and their results forward through sums and factors."""
 
     def __init__(self, batch: Any = None) -> None:
         super().__init__()
-        leaves, layout = flatten(batch)
+        self.branches = False
+        self._origins = Origins(batch)
+        self._marks: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         # By id, each beside its object, which keeps that id from being used again.
-        self._origins = {
-            id(leaf): (leaf, _Origin(path, leaf.shape))
-            for path, leaf in zip(layout.paths(), leaves, strict=True)
-            if isinstance(leaf, Tensor) and not leaf.is_nested
-        }
-        self._scalars: dict[int, tuple[Any, CrossEntropy | Average | _Sum]] = {}
+        self._forms: dict[int, tuple[Any, Found]] = {}
+        self._stacks: dict[int, tuple[Tensor, list[Form]]] = {}
+        self._averages: dict[int, tuple[Form, Average]] = {}
         self._vectors: dict[int, Tensor | None] = {}  # Those made here, with the lasting one that each is a cast of.
+        self._counts_read: list[tuple[float, Form]] = []
+        self._has_read = self._has_selected = False
+        self.follow(batch)
+        for tensor in tensors_in(None if batch is None else batches.find(batch, "targets")):
+            self._mark(tensor, _BATCH | _TARGETS)
 
-    def reduction_of(self, result: Any) -> CrossEntropy | Average | None:
-        """The mean that `result` is, give or take factors and added terms."""
-        found = self._scalar(result)
-        return None if isinstance(found, _Sum) else found
+    def follow(self, tree: Any, scalars: bool = True) -> None:
+        """Take the tensors in `tree` to depend on the batch. Without `scalars`, leave out the single numbers."""
+        for tensor in tensors_in(tree):
+            if (scalars or tensor.ndim) and not self._has_mark(tensor):
+                self._mark(tensor, _BATCH)
+
+    def form_of(self, result: Any) -> Found:
+        """`result` as a sum of means, or else why it is none."""
+        if not isinstance(result, Tensor) and id(result) not in self._forms:
+            return "is a Python number that was not read from a mean"
+        return forms.as_loss(self._form(result))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         options = kwargs or {}
-        result = func(*args, **options)
         if torch.compiler.is_compiling():
-            return result
-        args = args or (None,)
-        name = getattr(func, "__name__", "")
-        if id(args[0]) in self._origins or name == "cat":
-            self._follow_layout(name, (func, args, options), result)
-        if isinstance(result, float) or (isinstance(result, Tensor) and not result.ndim):
-            if (found := self._reduction(name.strip("_"), func, args, options, result)) is not None:
-                self._scalars[id(result)] = result, found
-        elif isinstance(result, Tensor) and result.ndim == 1 and result is not args[0] and result.is_floating_point():
-            self._vectors[id(result)] = self._lasting(args[0]) if name in _CASTS else None
+            return func(*args, **options)
+        name, given = getattr(func, "__name__", ""), list(_tensors((*args, *options.values())))
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        marks = 0
+        for tensor in given:
+            marks |= self._marks_of(tensor)
+        if marks & _BATCH and writes_in_place(name) and given[0].numel() == 1 and given[0].ndim < 2:
+            self._keep_form(given[0])
+        result = func(*args, **options)
+        args = args or given or (None,)
+        self._origins.follow(name, (func, args, options), result)
+        if name.endswith("_like") or name.startswith("new_"):
+            marks &= _RAGGED | (_BATCH if isinstance(result, Tensor) and result.numel() > 1 else 0)
+        if marks & _BATCH:
+            marks |= self._follow_numbers(name, func, args, options, given, result, marks)
+        self._pass_on(marks & ~_GRADIENT if name in ("detach", "data") else marks, name, args[0], result)
         return result
 
-    def _scalar(self, value: Any) -> CrossEntropy | Average | _Sum | None:
-        return self._scalars.get(id(value), (None, None))[1]
+    # What each tensor depends on.
+
+    def _mark(self, tensor: Tensor, marks: int) -> None:
+        self._marks[id(tensor)] = weakref.ref(tensor), marks
+
+    def _has_mark(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._marks and self._marks[id(tensor)][0]() is tensor
+
+    def _marks_of(self, tensor: Tensor) -> int:
+        if isinstance(tensor, Mean):
+            return self._marks_of(tensor.value) | _BATCH
+        if self._has_mark(tensor):
+            return self._marks[id(tensor)][1] | _GRADIENT * tensor.requires_grad
+        # One with a history comes from code that can't be seen into, such as a compiled module.
+        return _GRADIENT * tensor.requires_grad | _BATCH * (tensor.grad_fn is not None and tensor.ndim > 0)
+
+    def _pass_on(self, marks: int, name: str, first: Any, result: Any) -> None:
+        for tensor in _tensors([first if name == "__setitem__" else result]):
+            if tensor is first and not writes_in_place(name):
+                continue
+            # Without gradients, as in a trial, the mark stands in for `requires_grad`.
+            keeps_gradient = tensor.is_floating_point() and not torch.is_grad_enabled()
+            self._mark(tensor, marks if keeps_gradient else marks & ~_GRADIENT)
+            if tensor is result and tensor is not first and tensor.ndim == 1 and tensor.is_floating_point():
+                self._vectors[id(tensor)] = self._lasting(first) if name in CASTS and not marks & _BATCH else None
 
     def _lasting(self, vector: Any) -> Tensor | None:
-        return self._vectors.get(id(vector), vector)
+        is_made_here = isinstance(vector, Tensor) and self._has_mark(vector)
+        return self._vectors.get(id(vector)) if is_made_here else vector
+
+    def _follow_numbers(
+        self,
+        name: str,
+        func: Any,
+        args: Sequence[Any],
+        options: Mapping[str, Any],
+        given: list[Tensor],
+        result: Any,
+        marks: int,
+    ) -> int:
+        """Take note of an operation on the batch. Returns the marks that its result gains."""
+        if name == "__bool__":
+            self.branches |= bool(marks & _TARGETS)
+        elif name in _READS:
+            self._read(given[0], result)
+        elif _selects(name, args, given):
+            self._has_selected = True
+            return _RAGGED
+        elif name == "__setitem__":
+            self._forms.pop(id(args[0]), None)
+            self._stacks.pop(id(args[0]), None)
+        if not isinstance(result, Tensor) or result.is_nested:
+            return _POOLED * (name == "__setitem__" and any(map(self._is_statistic, given)))
+        has_numbers = any(id(tensor) in self._forms or isinstance(tensor, Mean) for tensor in given)
+        if name == "stack" and has_numbers and all(tensor.numel() == 1 for tensor in given):
+            stacked = [form for form in map(self._form, given) if isinstance(form, Form)]
+            if len(stacked) == len(given):
+                self._stacks[id(result)] = result, stacked
+        elif not result.ndim or (has_numbers and result.numel() == 1):
+            found = self._reduced(name, func, args, options, result, marks) or self._combined(name, args, options)
+            if found or has_numbers or name in _STATISTICS:
+                self._forms[id(result)] = result, found or f"applies {name.strip('_')} to the batch as a whole"
+            return 0
+        elif result is args[0] and writes_in_place(name):
+            self._stacks.pop(id(result), None)
+        return _POOLED * any(map(self._is_statistic, given))
+
+    def _is_statistic(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._forms and tensor.is_floating_point()
+
+    def _read(self, tensor: Tensor, number: Any) -> None:
+        found = self._forms.get(id(tensor), (None, None))[1]
+        if isinstance(found, Form) and found.is_sum and is_number(number):
+            self._counts_read.append((number, found))
+        if found is not None and isinstance(number, float):
+            self._forms[id(number)] = number, found
+        # A loss that is read to be printed decides no shape.
+        self._has_read |= not (isinstance(found, Form) and found.means)
+
+    # The form of each single number.
+
+    def _form(self, value: Any) -> Found:
+        if id(value) in self._forms:
+            return self._forms[id(value)][1]
+        if isinstance(value, Mean):
+            average = Average(1 if value.count is None else value.count, _callers())
+            found: Found = Form({average: value.value}) if value.count is not None else self._form(value.value)
+            self._forms[id(value)] = value, found
+            return found
+        if not isinstance(value, Tensor):
+            return Form(rest=value) if hasattr(value, "__float__") else "is not a number"
+        if (marks := self._marks_of(value)) & _BATCH or value.numel() != 1:
+            return "has a term that depends on the batch but is no mean"
+        return Form(rest=value.reshape(()).clone(), trains_rest=bool(marks & _GRADIENT))
+
+    def _keep_form(self, tensor: Tensor) -> None:
+        """Note what a number is before it is written to, as by `loss += term`."""
+        if isinstance(found := self._form(tensor), Form):
+            self._forms[id(tensor)] = tensor, found
+
+    def _reduced(
+        self, name: str, func: Any, args: Sequence[Any], options: Mapping[str, Any], result: Tensor, marks: int
+    ) -> Found | None:
+        """The form of a sum or a mean of a tensor's elements. None for any other operation."""
+        first = args[0]
+        if not isinstance(first, Tensor) or id(first) in self._forms:
+            return None
+        if id(first) in self._stacks and name in ("sum", "mean"):
+            stacked = self._stacks[id(first)][1]
+            total = forms.added(stacked)
+            return total if name == "sum" or isinstance(total, str) else forms.divided(total, Form(rest=len(stacked)))
+        if (reduction := self._reduction(name, func, args, options, marks)) is None:
+            return None
+        if marks & _POOLED:
+            return "uses a statistic of the whole batch in each of its terms"
+        return Form({reduction: result.clone()})
 
     def _reduction(
-        self, name: str, func: Any, args: Sequence[Any], options: Mapping[str, Any], result: Any
-    ) -> CrossEntropy | Average | _Sum | None:
-        first, known = args[0], self._scalar(args[0])
-        takes_mean = options.get("reduction") == "mean"  # These functions hand on all their options by name.
-        if (func is F.cross_entropy or func is F.nll_loss) and takes_mean:
-            if is_integer(args[1]):
-                return self._cross_entropy(args[1], options["ignore_index"], options["weight"])
-            return Average(first.numel() // first.shape[min(1, first.ndim - 1)])
-        if func is F.ctc_loss and takes_mean:
-            return Average(first.shape[1] if first.ndim == 3 else 1, of_samples=True)
-        if isinstance(first, Tensor) and first.ndim:
-            if name == "mean" or (name in _ELEMENTWISE_LOSSES and takes_mean):
-                return Average(first.numel())
-            return _Sum(result) if name in ("sum", "count_nonzero") else None
-        if name in _CASTS or name in _RESHAPES or name in ("item", "mean"):
-            return known
-        if isinstance(known, _Sum) and name in _QUOTIENTS:
-            return Average(args[1] if is_number(args[1]) else self._unclamped(args[1]))
-        if isinstance(known, _Sum):
-            return known if name in ("clamp", "clamp_min", "clip") else None
-        if name in _QUOTIENTS:
-            return known
-        if name in _SUMS:
-            means = [found for argument in args if (found := self.reduction_of(argument)) is not None]
-            return next((mean for mean in means if isinstance(mean, CrossEntropy)), means[0] if means else None)
+        self, name: str, func: Any, args: Sequence[Any], options: Mapping[str, Any], marks: int
+    ) -> Reduction | None:
+        first, how = args[0], options.get("reduction")  # torch's losses hand on all their options by name.
+        if how == "sum" or (name in ("sum", "nansum", "count_nonzero") and first.ndim):
+            return Sum(first.shape, _callers())
+        is_entropy = func is F.cross_entropy or func is F.nll_loss
+        if how == "mean" and is_entropy and is_integer(args[1]):
+            weights = options["weight"]
+            lasting = None if weights is None else self._lasting(weights)
+            origin = self._origins.of(args[1]) if weights is None or lasting is not None else None
+            return CrossEntropy(args[1], options["ignore_index"], lasting if origin else weights, origin, _callers())
+        if name == "mean" and first.ndim:
+            count = first.numel()
+        elif how == "batchmean" or (how == "mean" and name in _ROW_LOSSES):
+            count = len(first) if first.ndim > 1 or how == "batchmean" else 1
+        elif how != "mean":
+            return None
+        elif is_entropy:
+            count = first.numel() // first.shape[min(1, first.ndim - 1)]
+        elif func is F.ctc_loss:
+            return Average(first.shape[1] if first.ndim == 3 else 1, _callers(), has_fixed_shape=not marks & _RAGGED)
+        elif name in _ELEMENTWISE_LOSSES and not (
+            name in ("mse_loss", "l1_loss") and options.get("weight") is not None
+        ):
+            count = first.numel()
+        else:
+            return None
+        return Average(count, _callers(), has_fixed_shape=not (marks & _RAGGED or self._has_read))
+
+    def _combined(self, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Found | None:
+        """The form of the result of arithmetic on single numbers. None if the operation is not linear."""
+        name = name.strip("_")
+        if not any(id(value) in self._forms or isinstance(value, Mean) for value in args[:2]):
+            return None
+        if isinstance(first := self._form(args[0]), str):
+            return first
+        if name in ("detach", "data"):
+            return first.mapped(lambda piece: piece.detach() if isinstance(piece, Tensor) else piece)
+        if name in CASTS or name in RESHAPES or name in ("mean", "sum", "getitem"):
+            return first if first.pieces and (first.is_sum or name not in ("long", "int")) else None
+        if name == "neg":
+            return first.mapped(operator.neg)
+        if name == "nan_to_num":
+            return first.mapped(torch.nan_to_num) if len(first.pieces) == 1 and not first.has_rest else None
+        if name in ("clamp", "clamp_min", "clip"):
+            least, *most = (*args[1:], *(options[key] for key in ("min", "max") if options.get(key) is not None))
+            is_guard = first.is_sum and not most and options.get("max") is None and is_number(least) and least <= 1
+            return replace(first, is_clamped=True) if is_guard else None
+        if len(args) != 2 or options:
+            return None
+        if isinstance(second := self._form(args[1]), str):
+            return second
+        if name in ("add", "radd", "iadd"):
+            return forms.added([first, second])
+        if name in ("sub", "isub", "rsub"):
+            first, second = (second, first) if name == "rsub" else (first, second)
+            return forms.added([first, second.mapped(operator.neg)])
+        if name in ("mul", "rmul", "imul"):
+            return forms.multiplied(first, second)
+        return self._quotient(first, second, args[1]) if name in _QUOTIENTS else None
+
+    def _quotient(self, form: Form, divisor: Form, given: Any) -> Found:
+        if not isinstance(given, Tensor) and form.is_sum and (average := self._average_over(form, given)):
+            return forms.averaged(form, average)
+        if not divisor.pieces:
+            return forms.divided(form, divisor)
+        if isinstance(given, Tensor) and self._marks_of(given) & _GRADIENT:
+            return "divides by a number that depends on the batch and has a gradient"
+        if not divisor.is_sum:
+            return "divides by a number that depends on the batch but is no count"
+        if id(divisor) not in self._averages:  # Sums that share a divisor are one mean.
+            self._averages[id(divisor)] = divisor, _over(divisor.total().detach(), form.callers | divisor.callers)
+        return forms.averaged(form, self._averages[id(divisor)][1])
+
+    def _average_over(self, total: Form, number: float) -> Average | None:
+        """What a sum over a Python number is a mean of: a count that was read from a tensor, or one of its sizes."""
+        for count, source in reversed(self._counts_read):
+            if math.isclose(number, count, rel_tol=0, abs_tol=EPSILON * 1.01) or (not count and 0 < number <= 1):
+                return _over(count, total.callers | source.callers)
+        shapes = [reduction.shape for reduction in total.pieces if isinstance(reduction, Sum)]
+        if any(number in accumulate(shape, operator.mul) for shape in shapes):
+            return replace(_over(number, total.callers), has_fixed_shape=not (self._has_read or self._has_selected))
         return None
-
-    def _unclamped(self, divisor: Tensor) -> Tensor:
-        found = self._scalar(divisor)
-        return (found.raw if isinstance(found, _Sum) else divisor).detach()
-
-    def _cross_entropy(self, targets: Tensor, ignore_index: int, weights: Tensor | None) -> CrossEntropy:
-        lasting = self._lasting(weights)
-        origin = self._origins.get(id(targets), (None, None))[1]
-        if origin is None or (weights is not None and lasting is None):
-            return CrossEntropy(targets, ignore_index, weights, None)
-        return CrossEntropy(targets, ignore_index, lasting, _labels(origin, targets, ignore_index))
-
-    def _follow_layout(self, name: str, operation: _Operation, result: Any) -> None:
-        args = operation[1]
-        known = [
-            self._origins[id(tensor)][1]
-            for tensor in (args[0] if name == "cat" else args[:1])
-            if id(tensor) in self._origins
-        ]
-        if len(known) != 1:
-            return
-        (origin,) = known
-        if name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.startswith("_")):
-            if result is None or result is args[0]:  # Written in place, so its views no longer show the batch either.
-                self._origins = {key: entry for key, entry in self._origins.items() if entry[1].path != origin.path}
-        elif name in _CASTS and isinstance(result, Tensor):
-            self._origins[id(result)] = result, origin
-        elif name in _LAYOUTS or name in ("pad", "cat") or (name == "__getitem__" and _only_slices(args[1])):
-            if name == "cat":  # Which of them is the one to replace by positions.
-                operation = (
-                    operation[0],
-                    ([None if id(tensor) in self._origins else tensor for tensor in args[0]], *args[1:]),
-                    operation[2],
-                )
-            self._origins[id(result)] = result, origin._replace(operations=(*origin.operations, operation))
 
 
 class AutogradCalls(TorchFunctionMode):
@@ -205,30 +329,34 @@ def watching(watch: Watch | None) -> Iterator[None]:
         yield
 
 
-def _only_slices(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return all(part is None or part is Ellipsis or isinstance(part, slice) for part in parts)
+def _over(count: Count, callers: frozenset[int]) -> Average:
+    return Average(count, callers, divisor=forms.nonzero(count))
 
 
-def _labels(origin: _Origin, targets: Tensor, ignore_index: int) -> Labels | None:
-    """Put the positions of the batch's tensor through the same operations, and see which of them were scored."""
-    if all(func.__name__ in _RESHAPES for func, _, _ in origin.operations):
-        return Labels(origin.path, skips_first=False)
-    everything = positions = torch.arange(origin.shape.numel(), device="cpu").view(origin.shape)
-    for func, args, options in origin.operations:
-        if func.__name__ == "cat":
-            added = [positions if tensor is None else torch.full(tensor.shape, -1, device="cpu") for tensor in args[0]]
-            positions = func(added, *args[1:], **options)
-        elif func.__name__ == "pad":
-            positions = F.pad(positions, args[1], value=-1)
-        else:
-            positions = func(
-                positions.contiguous() if func.__name__.startswith("view") else positions, *args[1:], **options
-            )
-    if (positions < 0).any() and not (targets.cpu()[positions < 0] == ignore_index).all():
-        return None
-    scored = positions[positions >= 0].sort().values
-    for skips_first in (False, True)[: 1 + (everything.ndim > 1)]:
-        if torch.equal(scored, (everything[..., 1:] if skips_first else everything).flatten()):
-            return Labels(origin.path, skips_first)
-    return None
+def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (tuple, list)):
+            yield from _tensors(value)
+        elif isinstance(value, slice):
+            yield from _tensors((value.start, value.stop))
+
+
+def _selects(name: str, args: Sequence[Any], given: Sequence[Tensor]) -> bool:
+    """Whether the shape of the result depends on values."""
+    if name == "__getitem__":
+        return any(index.dtype in (torch.bool, torch.uint8) or not index.ndim for index in given[1:])
+    return (
+        name in _SELECTIONS or (name == "where" and len(args) == 1) or (name == "repeat_interleave" and len(given) > 1)
+    )
+
+
+def _callers() -> frozenset[int]:
+    """The ids of the modules whose `forward` is running."""
+    frame, callers = inspect.currentframe(), set()
+    while frame is not None:
+        if frame.f_code.co_name == "forward":
+            callers.add(id(frame.f_locals.get("self")))
+        frame = frame.f_back
+    return frozenset(callers)

@@ -13,8 +13,20 @@ from stretto.core.trees import tensors_in
 from stretto.data.spec import Count
 from stretto.errors import ConfigError
 from stretto.mean import Mean
-from stretto.objective.counting import Counting, Terms
-from stretto.objective.parts import WHOLE, name_of, parts_of, trained_parts, value_of, weight_of
+from stretto.objective.counting import Counting, Piece, UncountedError
+from stretto.objective.forms import nonzero
+from stretto.objective.parts import (
+    WHOLE,
+    check_total,
+    described,
+    items_of,
+    name_of,
+    parts_of,
+    trained_parts,
+    value_of,
+    weight_of,
+)
+from stretto.objective.watching import Watch
 from stretto.optim.gradients import Gradients
 from stretto.optim.scaler import DeviceScaler
 from stretto.parallel import Strategy
@@ -25,27 +37,35 @@ from stretto.torch_private.dispatch import is_scalar
 
 
 class Microbatch(NamedTuple):
-    """A part of a batch, with the terms of each part of its loss. They are left out while they are being learnt."""
+    """A part of a batch.
+
+    Attributes:
+        terms: Those of each piece of its loss. They are left out while they are being learnt.
+        is_watched: Whether its loss must be taken under a `Watch`, to find the pieces.
+    """
 
     batch: Any
     samples: int
-    terms: Mapping[str, Terms] | None
+    terms: Mapping[str, Count] | None
     skips_ahead: bool = False
+    is_watched: bool = False
 
 
 class Totals(NamedTuple):
     """What the microbatches of all processes add up to.
 
     Attributes:
-        terms: By part.
-        measured: The parts whose `terms` are right even if they are `Mean`s.
-        late: A loss's one trained part, if it is a `Mean` whose total is taken only after the passes.
+        terms: By piece.
+        measured: The pieces whose `terms` are right even if they are `Mean`s.
+        late: A loss's one trained piece, if only the loss can count it. Its total is then taken after the passes.
+        agrees_on_misfits: Whether the processes ask each other, after the passes, if a loss could not be weighted.
     """
 
     samples: int
     terms: Mapping[str, Count]
     measured: frozenset[str] = frozenset()
     late: str | None = None
+    agrees_on_misfits: bool = False
 
 
 class Weighted(NamedTuple):
@@ -61,11 +81,6 @@ def is_known_empty(weight: Count) -> bool:
     return not isinstance(weight, Tensor) and not weight
 
 
-def divisor(total: Count) -> Count:
-    """`total`, or 1 in place of 0, so that with no terms anywhere every weight is 0."""
-    return torch.where(total == 0, 1, total) if isinstance(total, Tensor) else total or 1
-
-
 def zero_weight(device: torch.device) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=device)
 
@@ -75,51 +90,67 @@ class LossSums:
 
     Attributes:
         loss: This process's share of the global batch's loss.
-        terms: Those of the global batch, in the first trained part.
+        terms: Those of the global batch, in the first trained piece that has any.
         parts: Each microbatch's parts, unweighted, under their names in the log less its prefix.
     """
 
     def __init__(self, counting: Counting, totals: Totals | None, clock: Clock) -> None:
         self._counting, self._totals, self._clock = counting, totals, clock
         self._late_terms: Count = 0
+        self._misfit: str | None = None
         self.loss: Tensor | None = None
-        self.terms: Count = 0 if totals is None else totals.terms.get(counting.trained[0], totals.terms[WHOLE])
+        self.terms = 0 if totals is None else _first_nonzero([totals.terms[key] for key in counting.trained])
         self.samples = 0 if totals is None else totals.samples
         self.parts: list[Logged] = []
 
-    def add(self, loss: Any, microbatch: Microbatch, as_returned: Any = None) -> list[Weighted]:
-        """Take a microbatch's loss. Parts that algorithms have changed keep the counts that they were returned with."""
-        if self._totals is None and type(loss) is Tensor and as_returned is loss and not loss.ndim and microbatch.terms:
-            count = microbatch.terms[WHOLE].count
+    def add(
+        self, loss: Any, microbatch: Microbatch, as_returned: Any = None, watch: Watch | None = None
+    ) -> list[Weighted]:
+        """Take a microbatch's loss. Parts that algorithms have changed keep the counts that they were returned with.
+
+        Raises:
+            UncountedError: If the loss can't be weighted by the totals. Where another process may not have seen that,
+                it is `finish` that raises, in all of them.
+        """
+        counting, totals, samples = self._counting, self._totals, microbatch.samples
+        if totals is None and type(loss) is Tensor and as_returned is loss and not loss.ndim and microbatch.terms:
+            count = microbatch.terms[WHOLE]
             if type(count) is int and count and self.loss is None:  # The usual step: one mean, of the whole batch.
-                self.loss, self.terms, self.samples = loss.detach(), count, microbatch.samples
+                self.loss, self.terms, self.samples = loss.detach(), count, samples
                 return [Weighted(loss, 1, False)]
         parts = parts_of(loss)
-        if as_returned is not None and as_returned is not loss:
-            for key, was in parts_of(as_returned).items():
-                if isinstance(was, Mean) and key in parts and not isinstance(parts[key], Mean):
-                    parts[key] = Mean(parts[key], was.count, was.weight)
-        if self._counting.has_unchecked_total:
-            self._counting.check_total(parts)
-        counted = microbatch.terms or self._counting.count(microbatch.batch, microbatch.samples)
-        trained = trained_parts(parts, self._counting.has_total)
-        weighted: list[Weighted] = []
-        for key, part in parts.items():
-            terms, total = self._terms(key, part, counted, microbatch.samples, is_trained=key in trained)
-            if key != WHOLE:
-                fallback = 0 if terms.stated else microbatch.samples
-                self.parts.append(Logged(name_of(key, part), value_of(part).detach(), terms.count, fallback))
-            if key in trained:
-                if self._totals is None and not weighted:
-                    self.terms, self.samples = total, microbatch.samples
-                weighted.append(self._weigh(part, terms, total, microbatch.samples, is_alone=len(trained) == 1))
+        if counting.has_unchecked_total:
+            check_total(parts)
+            counting.has_unchecked_total = False
+        terms = microbatch.terms or counting.count(microbatch.batch, samples)
+        try:
+            pieces = self._pieces(loss, loss if as_returned is None else as_returned, microbatch, terms, watch)
+            trained = trained_pieces(pieces)
+            sums = {key: self._total(key, piece) for key, piece in trained.items()}
+        except UncountedError as error:
+            if totals is None or not totals.agrees_on_misfits:
+                raise
+            self._misfit = error.why
+            return weightless(loss, next(iter(parts.values())).device)
+        if totals is None:
+            self.samples = samples
+            self.terms = _first_nonzero([*sums.values(), *(terms[key] for key in counting.trained if key not in sums)])
+        weighted = []
+        for key, piece in trained.items():
+            part, value = weigh(piece, sums[key], samples / (self.samples or 1), self._clock, len(trained) == 1)
+            self.loss = value if self.loss is None else self.loss + value
+            weighted.append(part._replace(is_empty=True) if counting.branches else part)
+        self.parts += [self._logged(key, part, pieces, samples) for key, part in parts.items() if key != WHOLE]
         return weighted
 
     def finish(self, gradients: Gradients, parallel: Strategy) -> None:
         """Where the total comes late, the passes have divided by the samples instead. Put that right."""
-        if self._totals is not None and self._totals.late is not None:
+        totals, channel = self._totals, parallel.channel
+        if totals is not None and totals.agrees_on_misfits and any(channel.exchange([self._misfit is not None])[0]):
+            raise UncountedError(next(why for why in channel.gather(self._misfit) if why is not None))
+        if totals is not None and totals.late is not None:
             self.terms = parallel.total(zero_weight(parallel.device) + self._late_terms)
-            factor = zero_weight(parallel.device) + self.samples / divisor(self.terms)
+            factor = zero_weight(parallel.device) + self.samples / nonzero(self.terms)
             gradients.collect()
             gradients.multiply(factor)
             self.loss = None if self.loss is None else self.loss * factor
@@ -131,47 +162,115 @@ class LossSums:
         twin.parts = [part._replace(terms=function(part.terms)) for part in self.parts]
         return twin
 
-    def _terms(
-        self, key: str, part: Tensor, counted: Mapping[str, Terms], samples: int, is_trained: bool
-    ) -> tuple[Terms, Count]:
-        """A part's terms in this microbatch, and what they are divided by."""
-        totals = self._totals
-        if not isinstance(part, Mean) or (totals is not None and key in totals.measured and part.count is not None):
-            key = key if key in counted else WHOLE
-            return counted[key], counted[key].count if totals is None else totals.terms[key]
-        terms = Terms(samples if part.count is None else part.count, stated=True)
-        if totals is None or not is_trained:
-            return terms, terms.count
-        if key == totals.late:
-            self._late_terms = self._late_terms + terms.count
-        elif part.count is not None:
-            raise _unforeseen(key)
-        return terms, totals.samples
+    def _pieces(
+        self, loss: Any, as_returned: Any, microbatch: Microbatch, terms: Mapping[str, Count], watch: Watch | None
+    ) -> dict[str, Piece]:
+        counting, batch, samples = self._counting, microbatch.batch, microbatch.samples
+        pieces = counting.pieces(as_returned, batch, samples, watch, terms)
+        if self._totals is not None:
+            for key, piece in trained_pieces(pieces).items():
+                if piece.source == "rule" and key not in counting.trained and piece.value.requires_grad:
+                    raise UncountedError(f"{described(key)} was not there when the loss was first called")
+        if as_returned is loss:
+            return pieces
+        before, now, changed = items_of(as_returned), items_of(loss), dict[str, Piece]()
+        for key, piece in counting.pieces(loss, batch, samples, None, terms).items():
+            own = {name: old for name, old in pieces.items() if old.part == key}
+            if own and before[key] is now[key]:
+                changed |= own
+            elif len(own or pieces) > len(before) or len(own) > 1:
+                raise UncountedError(f"an algorithm changes {described(key)}, which is a sum of means")
+            elif own and not isinstance(piece.source, Mean):
+                changed[key] = own[key]._replace(value=piece.value, divisor=own[key].terms, is_safe=piece.is_safe)
+            else:
+                changed[key] = piece
+        return changed
 
-    def _weigh(self, part: Tensor, terms: Terms, total: Count, samples: int, is_alone: bool) -> Weighted:
-        value, count, totals = value_of(part), terms.count, self._totals
-        share = count / divisor(total)
-        if totals is not None and totals.late is not None and not isinstance(part, Mean):
-            raise _unforeseen(WHOLE)
-        logged = value.detach()
-        if isinstance(count, Tensor) or not count:
-            empty = (count == 0).to(value.device) if isinstance(count, Tensor) else value.new_ones((), dtype=torch.bool)
-            if not getattr(part, "_safe_when_empty", self._counting.safe_when_empty and not isinstance(part, Mean)):
-                _silence(value, empty, is_alone)
-            finite = logged.isfinite()
-            if not terms.stated:  # With no terms anywhere, its gradient is taken as plain torch would take it.
-                share = torch.where(empty & (finite | (total == 0)), samples / (self.samples or 1), share)
-            logged = torch.where(empty & ~finite, 0, logged)
-        weight = share * self._weight_of(part) if isinstance(part, Mean) else share
-        if isinstance(weight, Tensor) or weight != 1:
-            logged = logged.float() * weight
-        self.loss = logged if self.loss is None else self.loss + logged
-        return Weighted(value, weight, is_known_empty(count))
+    def _total(self, key: str, piece: Piece) -> Count:
+        """What a trained piece's terms are divided by."""
+        totals, source = self._totals, piece.source
+        if totals is None:
+            return piece.terms
+        if key == totals.late and (isinstance(source, Mean) or source == "call"):
+            self._late_terms = self._late_terms + piece.terms
+            return totals.samples
+        if totals.late is not None:
+            raise UncountedError(f"{described(piece.part)} is not what it was when the loss was first called")
+        if isinstance(source, Mean) and source.count is None:
+            return totals.samples
+        if isinstance(source, Mean) and key not in totals.measured:
+            raise UncountedError(f"{described(key)} is a Mean that was not there when the loss was first called")
+        return totals.terms.get(key, totals.terms[WHOLE])
 
-    def _weight_of(self, part: Mean) -> float:
-        if callable(part.weight) and isinstance(part.weight, Schedule):
-            part.weight.check(self._clock)  # The loss makes it, so it can't be checked before the first step.
-        return weight_of(part, self._clock)
+    def _logged(self, key: str, part: Tensor, pieces: Mapping[str, Piece], samples: int) -> Logged:
+        own = {name: piece for name, piece in pieces.items() if piece.part == key}
+        if len(own) == 1 or self._totals is None:
+            return Logged(name_of(key, part), own[key].value.detach(), own[key].terms)
+        if key not in self._counting.trained:
+            return Logged(name_of(key, part), value_of(part).detach(), samples)
+        # Its share of the whole batch's value, scaled so that the log's mean over the samples adds the shares up.
+        totals = self._totals.terms
+        shares = [_finite_value(piece) * (piece.divisor / nonzero(totals[name])) for name, piece in own.items()]
+        return Logged(name_of(key, part), sum(shares[1:], shares[0]) * (self.samples / samples), samples)
+
+
+def trained_pieces(pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+    parts = {piece.part: piece.source if isinstance(piece.source, Mean) else piece.value for piece in pieces.values()}
+    trained = trained_parts(parts)
+    return {key: piece for key, piece in pieces.items() if piece.part in trained}
+
+
+def weigh(piece: Piece, total: Count, fraction: float, clock: Clock, is_alone: bool) -> tuple[Weighted, Tensor]:
+    """A piece with its weight in a batch that has `total` such terms, and what it adds to that batch's logged loss.
+
+    Args:
+        fraction: The microbatch's share of the batch's samples.
+        is_alone: Whether no other piece is trained.
+    """
+    value, divisor, source = piece.value, piece.divisor, piece.source
+    weight = divisor / nonzero(total)
+    if isinstance(divisor, Tensor) or not divisor:
+        empty = (divisor == 0).to(value.device) if isinstance(divisor, Tensor) else value.new_ones((), dtype=torch.bool)
+        if not piece.is_safe:
+            _silence(value, empty, is_alone)
+        if not isinstance(source, Mean) and source != "stated":
+            # With no terms anywhere, what else the piece holds, such as weight decay, is trained as in plain torch.
+            weight = torch.where(empty & (total == 0), fraction, weight)
+    if isinstance(source, Mean):
+        if callable(source.weight) and isinstance(source.weight, Schedule):
+            source.weight.check(clock)  # The loss makes it, so it can't be checked before the first step.
+        weight = weight * weight_of(source, clock)
+    logged = _finite_value(piece)
+    if isinstance(weight, Tensor) or weight != 1:
+        logged = logged.float() * weight
+    return Weighted(value, weight, is_known_empty(piece.terms)), logged
+
+
+def add_up(calls: Sequence[Mapping[str, Piece]], samples: Sequence[int], clock: Clock) -> Tensor:
+    """The loss of a batch from the `Counting.pieces` of its microbatches, weighted as a step weights them."""
+    trained, loss = list(map(trained_pieces, calls)), torch.zeros(())
+    for pieces, size in zip(trained, samples, strict=True):
+        for key, piece in pieces.items():
+            total = sum(others[key].terms for others in trained if key in others)
+            (value, weight, _), _ = weigh(piece, total, size / sum(samples), clock, len(pieces) == 1)
+            loss = loss + torch.where(torch.as_tensor(piece.divisor == 0) & ~value.isfinite(), 0, value) * weight
+    return loss
+
+
+def _finite_value(piece: Piece) -> Tensor:
+    """A piece's value with no gradient, and with 0 in place of the NaN of a mean of no terms."""
+    value, divisor = piece.value.detach(), piece.divisor
+    if isinstance(divisor, Tensor):
+        return torch.where((divisor == 0).to(value.device) & ~value.isfinite(), 0, value)
+    return value if divisor else torch.where(value.isfinite(), value, 0)
+
+
+def _first_nonzero(counts: Sequence[Count]) -> Count:
+    first, *others = counts or [0]
+    if not others or not (isinstance(first, Tensor) or is_known_empty(first)):
+        return first
+    rest = _first_nonzero(others)
+    return torch.where(first == 0, rest, first) if isinstance(first, Tensor) else rest
 
 
 def weightless(loss: Any, device: torch.device) -> list[Weighted]:
@@ -232,12 +331,3 @@ def scaled_sum(parts: Sequence[Weighted], factor: float, scaler: DeviceScaler) -
             "is not frozen, and that the loss is not detached, turned into a number or taken under torch.no_grad()."
         )
     return loss
-
-
-def _unforeseen(key: str) -> ConfigError:
-    what = "another kind of result" if key == WHOLE else f"a Mean called {key!r}"
-    return ConfigError(
-        f"The loss returned {what} that it did not return when it was first called, so the counts of the whole batch "
-        "were not gathered for it. Return the same parts from the loss every time: one that is not yet wanted can have "
-        "count=0, or a schedule for its weight."
-    )

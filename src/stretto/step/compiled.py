@@ -88,6 +88,7 @@ class Calls:
         watch, self._watch = self._watch, None
         if watch is None:
             return self._objective.loss(outputs, batch)
+        watch.follow(outputs)
         with watch:
             loss = self._objective.loss(outputs, batch)
         self._objective.counting.learn(watch, loss, microbatch.batch, microbatch.samples)
@@ -177,6 +178,7 @@ class CompiledCalls(Calls):
     def explain(self) -> list[str]:
         splits = self._between + ["the targets are weighted"] * self._weighted
         splits += ["the loss returns a Mean"] * self._objective.counting.uses_means
+        splits += ["the loss is watched to count its terms"] * self._objective.counting.always_watched
         parts = "the forward pass and its backward pass. The loss, the" if splits else "forward, loss and backward. The"
         return [
             f"Compiled: {parts} screen and the update run eagerly",
@@ -196,7 +198,9 @@ class CompiledCalls(Calls):
         self._weighted = weighted_targets(batch) is not None
         is_unknown = any(isinstance(count, Tensor) for count in counts)
         may_be_empty = any(map(is_known_empty, counts)) or (is_unknown and not counting.safe_when_empty)
-        return self._shapes is not None and not (self._weighted or counting.uses_means or may_be_empty)
+        return self._shapes is not None and not (
+            self._weighted or counting.uses_means or may_be_empty or microbatch.is_watched
+        )
 
     def _run(self, function: Callable[..., Any], batch: Any) -> Any:
         assert self._shapes is not None
@@ -271,7 +275,7 @@ class CompiledModules(CompiledCalls):
 
 
 def _counts(microbatch: Microbatch) -> list[Count]:
-    return [terms.count for terms in (microbatch.terms or {}).values()]
+    return list((microbatch.terms or {}).values())
 
 
 def _forward_and_loss(objective: Objective, batch: Any) -> tuple[Any, Any]:

@@ -15,7 +15,6 @@ from torch import Tensor
 from stretto.core.trees import tensors_in
 from stretto.data.batch import own_copy
 from stretto.errors import ConfigError
-from stretto.objective.counting import Terms
 from stretto.objective.objective import ForwardAndLoss, Halves
 from stretto.objective.parts import WHOLE
 from stretto.objective.splitting import MicrobatchOutputs, detached, everyones, joined
@@ -53,7 +52,7 @@ class GradientCache:
         whole = joined(pieces)
         loss = objective.loss_of_whole(whole.outputs, whole.targets, self.saved.precision)
         losses = LossSums(objective.counting, None, self.saved.clock)
-        parts = losses.add(loss, Microbatch(None, whole.samples, {WHOLE: Terms(whole.samples, stated=True)}))
+        parts = losses.add(loss, Microbatch(None, whole.samples, {WHOLE: whole.samples}))
 
         # All have taken the whole loss, so only one share logs it, and passes on the gradient of the loss's weights.
         leads = parallel.topology.data_rank == parallel.leader // parallel.topology.peers
@@ -70,7 +69,7 @@ class GradientCache:
         assert losses.loss is not None
         second = _SecondPass(phase.calls, losses.loss, own, iter(gradients), self.unchecked)
         second.of_weights = list(zip(weights, gradients[len(entries) :], strict=False))
-        unweighted = [microbatch._replace(terms={WHOLE: Terms(1, stated=True)}) for microbatch in inputs.microbatches]
+        unweighted = [microbatch._replace(terms={WHOLE: 1}) for microbatch in inputs.microbatches]
         self.passes(replace(phase, calls=second), inputs._replace(microbatches=unweighted, totals=None))
         self.unchecked &= not own
         if not leads:

@@ -14,11 +14,11 @@ from stretto.data.batch import own_copy
 from stretto.data.spec import Count
 from stretto.data.targets import with_plain_targets
 from stretto.integrations.packing import skips_ahead
-from stretto.objective.counting import Terms
+from stretto.objective.counting import Counting, UncountedError
 from stretto.objective.objective import Objective
 from stretto.objective.parts import TOTAL, parts_of
 from stretto.objective.splitting import Portion, Splitter
-from stretto.objective.weighting import Microbatch, Totals, is_known_empty
+from stretto.objective.weighting import Microbatch, Totals
 from stretto.parallel import Precision, Strategy
 from stretto.state import RunState
 from stretto.step.batches import BatchSource
@@ -74,53 +74,74 @@ class Preparer:
     def _counted(self, objective: Objective, portions: list[Portion], earlier: StepInputs | None) -> StepInputs:
         """The microbatches with their terms, and the totals of those over the global batch."""
         counting, source, channel = objective.counting, self.source, self.parallel.channel
-        terms: list[Mapping[str, Terms]] = [counting.count(portion.host, portion.samples) for portion in portions]
-        keys, measured, late = counting.keys, counting.stated, None
+        terms = [counting.count(portion.host, portion.samples) for portion in portions]
+        keys, measured, late, is_counted = counting.keys, counting.stated, None, objective.method == "terms"
         unknown = [key for key in counting.trained if key in counting.means | counting.unseen and key not in measured]
         # Dividing late saves the pass, but until then the gradients are too large for fp16.
-        if unknown and unknown == counting.trained[:1] == counting.trained and unknown[0] in counting.means:
-            late = None if self.saved.scaler.scaling else unknown[0]
-        if unknown and late is None:
-            terms = [{**told, **seen} for told, seen in zip(terms, self._measure(objective, portions), strict=True)]
-            keys = sorted(set().union(*channel.gather(set(keys).union(*terms))))
+        if len(unknown) == len(counting.trained) == 1 and (unknown[0] in counting.means or counting.always_watched):
+            late = unknown[0] if is_counted and not self.saved.scaler.scaling else None
+        if unknown and late is None and is_counted:
+            terms, keys = self._measure(objective, portions, terms)
             measured = frozenset(keys)
+        inputs = earlier
+        if inputs is None:
+            sums: list[Count] = [sum(own[key] for own in terms if key in own) for key in keys]
+            samples, fillers = sum(portion.samples for portion in portions), 0
+            if channel.size > 1:
+                samples, sums, fillers = source.agree(samples, sums, [portion.batch for portion in portions])
+            may_misfit = late is not None or counting.always_watched or counting.is_expanded
+            totals = Totals(
+                samples, dict(zip(keys, sums, strict=True)), measured, late, may_misfit and channel.size > 1
+            )
+            inputs = StepInputs(None, self.saved.grad_accum, [], totals, fillers, source.filler)
         microbatches = [
-            Microbatch(portion.batch, portion.samples, own, skips_ahead(portion.host))
+            Microbatch(
+                portion.batch,
+                portion.samples,
+                own,
+                skips_ahead(portion.host),
+                is_counted and _needs_watch(counting, own, inputs.totals),
+            )
             for portion, own in zip(portions, terms, strict=True)
         ]
-        if earlier is not None:
-            return earlier._replace(microbatches=microbatches)
-        sums: list[Count] = [sum(own[key].count for own in terms if key in own) for key in keys]
-        samples, fillers = sum(portion.samples for portion in portions), 0
-        if channel.size > 1:
-            samples, sums, fillers = source.agree(samples, sums, [portion.batch for portion in portions])
-        totals = Totals(samples, dict(zip(keys, sums, strict=True)), measured, late)
-        return StepInputs(None, self.saved.grad_accum, microbatches, totals, fillers, source.filler)
+        return inputs._replace(microbatches=microbatches)
 
-    def _measure(self, objective: Objective, portions: list[Portion]) -> list[dict[str, Terms]]:
-        """The terms that only taking the loss can tell, from trials that draw as the real passes will."""
-        trials, waiting = self.trials, iter(portions)
+    def _measure(
+        self, objective: Objective, portions: list[Portion], told: list[dict[str, Count]]
+    ) -> tuple[list[dict[str, Count]], list[str]]:
+        """Add the terms that only taking the loss can tell, from trials that draw as the real passes will.
 
-        def measure(batch: Any) -> dict[str, Terms]:
-            portion, (loss, watch) = next(waiting), trials.loss(objective, batch)
-            measured = objective.counting.measure(loss, portion.host, portion.samples, watch)
-            return {key: terms for key, (_, terms) in measured.items()}
+        Returns each microbatch's terms, and the keys of all processes' pieces.
+        """
+        counting, trials, waiting, misfits = objective.counting, self.trials, zip(portions, told, strict=True), []
+
+        def measure(batch: Any) -> dict[str, Count]:
+            (portion, terms), (loss, watch) = next(waiting), trials.loss(objective, batch)
+            try:
+                pieces = counting.pieces(loss, portion.host, portion.samples, watch, terms)
+            except UncountedError as error:  # The other processes must hear of it too.
+                misfits.append(error.why)
+                return terms
+            absent: dict[str, Count] = dict.fromkeys(counting.means | counting.unseen, 0)
+            return terms | absent | {key: piece.terms for key, piece in pieces.items()}
 
         with trials.traceless():
-            return trials.on_each(
+            terms = trials.on_each(
                 [portion.batch for portion in portions], measure, lambda batch: trials.loss(objective, batch)
             )
+        keys, reasons = zip(*self.parallel.channel.gather((set(counting.keys).union(*terms), misfits)), strict=True)
+        if why := next((why for share in reasons for why in share), None):
+            raise UncountedError(why)
+        return terms, sorted(set().union(*keys))
 
     def _learn(self, objective: Objective, portions: list[Portion]) -> None:
-        """Watch the loss of one microbatch, one with terms if there is any."""
+        """Watch the loss of one microbatch, and of the next ones for as long as it takes a short cut."""
         counting, trials, channel = objective.counting, self.trials, self.parallel.channel
-        portions = [
+        waiting = [
             portion._replace(batch=with_plain_targets(portion.batch), host=with_plain_targets(portion.host))
             for portion in portions
         ]
-        chosen = sorted(
-            portions, key=lambda portion: is_known_empty(objective.count_terms(portion.host, portion.samples))
-        )[:1]
+        chosen, waiting = waiting[:1], waiting[1:]
         if chosen:
             _initialise_lazy_modules(objective, chosen[0].batch)
 
@@ -128,7 +149,7 @@ class Preparer:
             # A real fault comes up again in the step, with its events and its notes.
             with suppress(Exception):
                 loss, watch = trials.loss(objective, batch)
-                return parts_of(loss), watch
+                return parts_of(loss), loss, watch
             return None
 
         def look_with(needs: Needs) -> tuple[Any, bool]:
@@ -136,18 +157,32 @@ class Preparer:
             with trials.traceless(seed=0, shaped=needs.algorithms):
                 seen = next(iter(trials.on_each([portion.batch for portion in chosen], look, look)), None)
                 if seen is not None:  # In here, the buffers are those that were seen.
-                    counting.learn(seen[1], seen[0], chosen[0].host, chosen[0].samples)
+                    counting.learn(seen[2], seen[1], chosen[0].host, chosen[0].samples)
             return seen, any(channel.exchange([bool(chosen) and seen is None])[0])
 
         for needs in (Needs(), Needs(gradients=True), Needs(algorithms=True), Needs(True, True)):
             seen, failed = look_with(needs)
             if not failed:
                 break
+        while not failed and any(channel.exchange([bool(waiting) and not counting.settled])[0]):
+            if waiting and not counting.settled:
+                chosen = [waiting.pop(0)]
+            seen, failed = look_with(needs)
         # Only a graph tells whether a part called "loss" is the total of the others.
         if any(channel.exchange([seen is not None and TOTAL in seen[0]])[0]):
             look_with(needs._replace(gradients=True))
         trials.needs = Needs() if failed else needs
         counting.agree(channel)
+
+
+def _needs_watch(counting: Counting, terms: Mapping[str, Count], totals: Totals | None) -> bool:
+    """A sum of means need not be taken apart if the microbatch has the same share of each."""
+    if counting.always_watched or not counting.is_expanded or totals is None:
+        return counting.always_watched
+    pairs = [(terms[key], totals.terms[key]) for key in counting.trained]
+    if any(isinstance(count, torch.Tensor) for pair in pairs for count in pair):
+        return True
+    return len({count / total if total else None for count, total in pairs}) > 1
 
 
 def parts_for(samples: int, saved: RunState, parallel: Strategy) -> int:

@@ -14,8 +14,9 @@ from stretto.core.modules import batch_norms
 from stretto.models import Models
 from stretto.objective.counting import Counting
 from stretto.objective.objective import Objective
-from stretto.objective.parts import WHOLE, trained_parts, value_of
+from stretto.objective.parts import WHOLE
 from stretto.objective.splitting import Portion, Splitter
+from stretto.objective.weighting import trained_pieces
 from stretto.parallel import Precision
 from stretto.state import Logger, RunState
 from stretto.state.logger import MeanSums
@@ -176,11 +177,9 @@ class SplitCheck:
                     for module in root.modules() if way.eval_mode else dict(batch_norms(root)).values():
                         module.training = False
                 loss, watch = self._trials.loss(split.objective, portion.batch, way.precision)
-            measured = counting.measure(loss, portion.host, portion.samples, watch)
-            for key in trained_parts({key: part for key, (part, _) in measured.items()}, counting.has_total):
-                part, terms = measured[key]
-                value = float(value_of(part).detach())
-                (apart if index else together).add(key, value, float(terms.count), portion.samples * (not terms.stated))
+            for key, piece in trained_pieces(counting.pieces(loss, portion.host, portion.samples, watch)).items():
+                value = float(piece.value.detach())
+                (apart if index else together).add(key, value, float(piece.terms))
                 largest[key] = max(largest.get(key, 0.0), abs(value) if math.isfinite(value) else 0)
         tolerance, merged = _tolerance(models, way.precision, self._trials.parallel.device), apart.means()
         gaps = [_Gap(key, value, merged[key]) for key, value in together.means().items() if key in merged]
@@ -193,7 +192,7 @@ def _most_telling(split: Splitter, counting: Counting, whole: Portion, parts: in
     """Two microbatches' worth of samples and then its halves, chosen so that those differ most in their terms."""
 
     def unevenness(portions: list[Portion]) -> float:
-        first, second = (float(counting.count(portion.host, portion.samples)[WHOLE].count) for portion in portions[1:])
+        first, second = (float(counting.count(portion.host, portion.samples)[WHOLE]) for portion in portions[1:])
         return abs(first - second) / (first + second) if first and second else -1
 
     candidates = [[pair, *split(pair, 2)] for pair in split(whole, -(-parts // 2))]

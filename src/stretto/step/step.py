@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stretto.core.rewind import Rewind
-from stretto.objective.objective import Halves
+from stretto.objective.objective import Halves, watched
 from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, weightless
 from stretto.optim import Gate
 from stretto.optim.fused import FusedStep
@@ -143,11 +143,12 @@ class Passes:
 
         on.before_forward()
         halves, between = phase.calls.of(microbatch), partial(show_outputs, current, on)
+        halves, watch = watched(halves, phase.objective, current.batch) if microbatch.is_watched else (halves, None)
         current.loss = as_returned = phase.objective(current.batch, self.saved.precision, halves, between)[1]
         on.after_loss()
 
         on.before_backward()
-        parts = losses.add(current.loss, microbatch, as_returned)
+        parts = losses.add(current.loss, microbatch, as_returned, watch)
         backward(parts, current.outputs, self.parallel.gradient_factor, self.gate.scaler)
         on.after_backward()
 

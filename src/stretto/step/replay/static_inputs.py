@@ -13,12 +13,11 @@ from stretto.core.trees import Layout, Structure, flatten
 from stretto.core.varying import varying
 from stretto.data import batch as batches
 from stretto.data.targets import Share
-from stretto.objective.counting import Terms
-from stretto.objective.weighting import Totals
+from stretto.objective.weighting import Microbatch, Totals
 from stretto.step.replay.recorder import Obstacle
 from stretto.torch_private.tensors import version
 
-_VARYING = {Terms: "count", Share: "weight", Totals: Totals._fields.index("terms")}
+_VARYING = {Microbatch: Microbatch._fields.index("terms"), Share: "weight", Totals: Totals._fields.index("terms")}
 """Where the numbers are that may differ from step to step. Any other is a part of the layout."""
 _PLAIN = (type(None), bool, int, float, str, bytes, frozenset, Enum, torch.dtype)
 _ALIGNMENT = 256
