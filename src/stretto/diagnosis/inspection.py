@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -66,9 +65,11 @@ def score_samples(run: Run, objective: Objective, batch: Any) -> Scores:
 def _singles(run: Run, objective: Objective, batch: Any, notes: list[str]) -> dict[tuple[int, Any], Any]:
     """Batches of one sample. A row gets an index only where it is known to hold that sample."""
     feed, device, whole = run.step.source.feed, run.parallel.device, run.step.source.portion(batch, objective)
-    indices, rows = feed.drawn_indices, []
-    with suppress(Exception):  # The step itself may never have needed to split it.
+    indices, rows, why_whole = feed.drawn_indices, [], ""
+    try:
         rows = [portion.batch for portion in Splitter(objective, feed.collate, device)(whole, whole.samples)]
+    except Exception as error:  # The step itself may never have needed to split it.
+        why_whole = f" Splitting it raised {type(error).__name__}: {error}"
     if indices is not None and feed.collates_in_order and len(rows) == len(indices):
         return dict(zip(enumerate(map(_plain, indices)), rows, strict=True))
     if indices is not None:  # A collate_fn may sort, drop or join samples, and an algorithm may drop them.
@@ -82,7 +83,7 @@ def _singles(run: Run, objective: Objective, batch: Any, notes: list[str]) -> di
             pairs = zip(enumerate(map(_plain, indices)), alone, strict=True)
             return {place: move(single, device) for place, single in pairs if single is not None}
     if len(rows) != whole.samples:
-        notes.append("The batch can't be cut into samples. Pass batch_spec=BatchSpec(split=...).")
+        notes.append(f"The batch can't be cut into samples. Pass batch_spec=BatchSpec(split=...).{why_whole}")
         return {}
     return {(row, None): single for row, single in enumerate(rows)}
 

@@ -76,9 +76,9 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
     assert clock.max_duration is not None
     if clock.steps_per_epoch == 0:
         raise DataError(feed.why_empty())
-    for feed in eval_feeds.values():
-        if feed.steps_per_epoch == 0 and (feed.shared or processes == 1):
-            raise DataError(feed.why_empty())
+    for eval_feed in eval_feeds.values():
+        if eval_feed.steps_per_epoch == 0 and (eval_feed.shared or processes == 1):
+            raise DataError(eval_feed.why_empty())
     if feed.one_shot and clock.max_duration.unit is TimeUnit.EPOCH and clock.max_duration > 1:
         raise DataError(
             f'max_duration="{clock.max_duration}" needs a second epoch, but train_dataloader is a one-shot iterator. '
