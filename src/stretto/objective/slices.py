@@ -104,8 +104,10 @@ def _gather(own: list[T], dropped: Sequence[T], parallel: Strategy) -> list[list
             mine[key].flatten().to(parallel.device) if rank == parallel.topology.data_rank else zeros.expand(t.numel())
             for rank, t in holders.items()
         ]
-        # A filler gives no values, but the backward pass must go through it.
-        flat = torch.cat([*parts, *(extra[key].flatten()[:0].to(parallel.device) for extra in unused if key in extra)])
+        flat = torch.cat(parts)
+        for filler in unused:  # It gives no values, but the backward pass must go through it.
+            if key in filler and filler[key].requires_grad:
+                flat = flat + filler[key].flatten()[:0].sum()
         if not flat.requires_grad and any(outline.requires_grad for outline in holders.values()):
             flat.requires_grad_()  # This process must join the sum in the backward pass too.
         received = _Sum.apply(flat, parallel).split([outline.numel() for outline in holders.values()])
