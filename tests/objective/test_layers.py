@@ -93,6 +93,12 @@ def zero_head():
     return Net(lambda self, x: self.head(self.body(x) - x.mean(0)), head=head)
 
 
+def closed_gate():
+    gate = nn.Linear(4, 4, bias=False)
+    nn.init.zeros_(gate.weight)
+    return Net(lambda self, x: self.body(x) + self.gate(x.roll(1, 0)), gate=gate)
+
+
 BLOCKS = {"body.0", "body.1"}
 CASES = {
     "rows": (Net, plain, {""}),
@@ -125,7 +131,8 @@ CASES = {
     "attribute": (lambda: Net(remembering), lambda model, x: model(x).mean() + pairwise(model.hidden), {"body"}),
     "global": (lambda: Net(leaking), lambda model, x: plain(model, x) + pairwise(LEAKED[0]), BLOCKS),
     "hook": (Net, hooked, {"body.0.up", "body.0.down", "body.1"}),
-    "head of zeros": (zero_head, lambda model, x: pairwise(model(x) + x), {"body"}),
+    "head of zeros": (zero_head, lambda model, x: pairwise(model(x) + x), {"body", "head"}),
+    "closed gate": (closed_gate, plain, {"body", "gate"}),
     "gradient penalty": (Net, penalty, {""}),
     "adaptive weight": (Net, adaptive_weight, {"body.0", "body.1.up"}),
     "borrowed weights": (Net, borrowed_weights, set()),
@@ -172,7 +179,7 @@ def strategy(kind):
 
 def check_all(kind):
     for name in CASES if kind == "ddp" else UNDER_FSDP:
-        for parts, samples in (1, 7), (3, 7), (2, 2):  # Uneven shares, uneven numbers of slices, and an empty share.
+        for parts, samples in (3, 7), (1, 2):  # Uneven numbers of slices, and an empty share.
             check(name, parts, samples, lambda: strategy(kind))
     check_dropout(strategy(kind))
     check_ready_microbatches(strategy(kind))
@@ -181,6 +188,33 @@ def check_all(kind):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_three_processes_share_the_rows(kind):
     run_on(3, check_all, kind)
+
+
+def check_tensor_parallel():
+    for name in "rows", "rows are mixed":
+        plan = {"body.*.up": "colwise", "body.*.down": "rowwise"}
+        check(name, 2, 7, lambda plan=plan: Sharded(CPU, Mesh(tensor=2, plan=plan, blocks=Block)))
+
+
+def test_tensor_parallel_peers_take_the_same_rows():
+    run_on(4, check_tensor_parallel)
+
+
+def most_blocks_gathered():
+    model, parallel, counts = nn.Sequential(*(Block() for _ in range(6)), nn.Linear(4, 4)), strategy("fsdp"), []
+    parallel.place({"": model})
+    layers = find_row_wise([model], lambda: plain(model, torch.linspace(-1, 2, 24).view(3, 2, 4)), 3, parallel)
+    layers_up = [block.up for block in model[:6]]
+    for layer in layers_up:
+        layer.register_forward_hook(lambda *_: counts.append(sum(not shards.is_sharded(up.weight) for up in layers_up)))
+    with in_slices(layers, 2, parallel):
+        plain(model, torch.ones(8, 2, 4)).backward()
+    return len(counts), max(counts)
+
+
+def test_running_a_slice_again_does_not_gather_the_whole_model():
+    for calls, most in run_on(2, most_blocks_gathered):
+        assert calls == 6 * 2 * 2 and most <= 2
 
 
 def check_dropout(parallel):

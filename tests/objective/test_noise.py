@@ -48,6 +48,7 @@ def test_rows_come_out_alike_together_and_apart(name):
 def test_a_shuffle_still_ties_rows_together():
     with held_still([]):
         assert torch.randperm(20).tolist() != list(range(20))
+        assert torch.rand(20).argsort(stable=True).tolist() != list(range(20))
 
 
 def test_a_random_mask_of_tokens_has_about_its_share():

@@ -26,11 +26,12 @@ class Call:
     @property
     def form(self) -> Hashable:
         """What two calls must have in common for one `Cut` to serve both."""
-        kinds = [
+        kinds: list[Any] = [
             (len(shape), shape[0] == 1) if shape else leaf if isinstance(leaf, (bool, str)) else type(leaf)
             for leaf, shape in zip(self.leaves, self.shapes, strict=True)
         ]
-        return self._layout.structure, *kinds
+        structure: Any = self._layout.structure
+        return structure, *kinds
 
     @property
     def is_transparent(self) -> bool:
@@ -69,10 +70,10 @@ class Call:
         """Into how many pieces the call can be cut. A leaf may have several entries for each, such as its tokens."""
         return math.gcd(*self.lengths(dims))
 
-    def matching(self, dims: Dims) -> tuple[int, ...]:
-        """For each leaf that has rows, the position of the first such leaf that is equally long."""
-        lengths = self.lengths(dims)
-        return tuple(map(lengths.index, lengths))
+    def proportions(self, dims: Dims) -> tuple[int, ...]:
+        """How many entries each leaf has for a row. If that varies, as with images in chats, they aren't its own."""
+        rows = max(self.rows(dims), 1)
+        return tuple(length // rows for length in self.lengths(dims))
 
     def sliced(self, dims: Dims, rows: slice) -> list[Any]:
         """The leaves with only these rows. Tensors are copied, since the caller may later write to the whole."""
@@ -91,12 +92,12 @@ class Cut(NamedTuple):
 
     Attributes:
         inputs, outputs: Where the rows are.
-        matching: What `Call.matching` gave for the call that was tried.
+        proportions: Those of the call that was tried. A call with others runs whole.
     """
 
     inputs: Dims
     outputs: Dims
-    matching: tuple[int, ...]
+    proportions: tuple[int, ...]
 
 
 def emptied(layout: Layout, leaves: Sequence[Any]) -> Layout:

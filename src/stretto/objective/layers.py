@@ -23,7 +23,7 @@ from stretto.core.copies import same
 from stretto.core.modules import is_batch_norm
 from stretto.core.rewind import Rewind
 from stretto.core.seeding import GlobalGenerators, derive_seed
-from stretto.core.trees import flatten, tensors_in
+from stretto.core.trees import Layout, flatten, tensors_in
 from stretto.data.batch import own_copy
 from stretto.data.rows import even_slices
 from stretto.errors import ConfigError
@@ -32,12 +32,13 @@ from stretto.integrations.packing import without_cache
 from stretto.objective.cuts import Call, Cut, emptied, join_leaves, joining_dims, may_have_rows
 from stretto.objective.noise import held_still
 from stretto.objective.slices import run_and_gather, shared_input
-from stretto.parallel import Strategy
+from stretto.parallel import Strategy, shards
 from stretto.torch_private.dispatch import is_in_transform
 from stretto.torch_private.modules import FORWARD_HOOKS
 
 Forward = Callable[..., Any]
 
+_ORDINARY_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _HOOKING_LIBRARIES = {"torch", "stretto", "transformers", "peft", "accelerate"}
 
 
@@ -61,8 +62,8 @@ def find_row_wise(
 ) -> RowWise:
     """Find the outermost modules that give the same rows whether those come together or apart.
 
-    All processes must call it, with the same samples. The modules and the generators are left as they were. What is
-    found holds for today's weights, so search again now and then: a gate that starts at zero hides what it gates.
+    All processes must call it, with the same samples. The modules and the generators are left as they were. Only the
+    code that these samples reach is tried, so search again now and then.
 
     Args:
         modules: The model and its companions.
@@ -72,6 +73,7 @@ def find_row_wise(
     """
     roots = list(modules)
     members = list(dict.fromkeys(module for root in roots for module in root.modules()))
+    parallel.release()
     search = _Search(roots, objective, samples, parallel)
     with _noting_gradients(roots) as differentiated:
         expected = search.loss(nullcontext())
@@ -159,12 +161,13 @@ class _Slicer(_Interceptor):
     def call(self, module: nn.Module, forward: Forward, call: Call, whole: Callable[[], Any]) -> Any:
         parallel, cut = self._parallel, self._cuts[module].get((module.training, call.form))
         is_split = self._parts * parallel.topology.data_size > 1
-        if not is_split or cut is None or call.matching(cut.inputs) != cut.matching or call.rows(cut.inputs) < 2:
+        if not is_split or cut is None or call.proportions(cut.inputs) != cut.proportions or call.rows(cut.inputs) < 2:
             return whole()
         call.leaves = [shared_input(leaf, parallel) if isinstance(leaf, Tensor) else leaf for leaf in call.leaves]
         slices = self._own_slices(call.rows(cut.inputs))
         own, fillers = ([call.sliced(cut.inputs, rows) for rows in kind] for kind in slices)
-        template, layouts = call.emptied(), []  # The backward pass keeps these, so they hold no tensor of the batch.
+        template = call.emptied()  # The backward pass keeps these layouts, so they hold no tensor of the batch.
+        layouts: list[Layout] = []
 
         def run(leaves: Sequence[Any]) -> list[Any]:
             args, kwargs = template.unflatten(leaves)
@@ -221,7 +224,7 @@ class _Search(_Interceptor):
 
     def loss(self, context: Any) -> list[Tensor]:
         """The parts of the loss, from a pass inside `context` that leaves no trace."""
-        with Rewind(self._roots).undoing(any_generator=True), held_still(self._roots):
+        with Rewind(self._roots).undoing(any_generator=True), held_still(self._roots), _gates_open(self._roots):
             try:
                 with context:
                     return [part.detach() for part in tensors_in(self._objective()) if part.is_floating_point()]
@@ -289,7 +292,7 @@ class _Search(_Interceptor):
         for dims in call.guesses(self._samples):
             outputs = _unless_it_fails(partial(joining, dims))
             if self._everywhere(outputs is not None and any(dim is not None for dim in outputs)):
-                return Cut(dims, outputs, call.matching(dims)) if self._everywhere(not mark.changed()) else None
+                return Cut(dims, outputs, call.proportions(dims)) if self._everywhere(not mark.changed()) else None
         return None
 
     def _everywhere(self, holds: bool) -> bool:
@@ -323,6 +326,22 @@ def _noting_gradients(roots: Sequence[nn.Module]) -> Iterator[set[Tensor]]:
             if not nn.parameter.is_lazy(weight):
                 hooks.enter_context(weight.register_hook(lambda _, weight=weight: noted.add(weight)))
         yield noted
+
+
+@contextmanager
+def _gates_open(roots: Sequence[nn.Module]) -> Iterator[None]:
+    """Gives other values to weights that are all about zero. Such a gate would hide a branch that mixes the rows."""
+    weights = {weight for root in roots for weight in root.parameters() if not nn.parameter.is_lazy(weight)}
+    values = [shards.local(weight).data for weight in weights if weight.dtype in _ORDINARY_TYPES]
+    closed = [(value, value.clone()) for value in values if value.numel() and max(-value.min(), value.max()) < 1e-3]
+    for value, _ in closed:
+        value.copy_(torch.arange(1, value.numel() + 1, device=value.device).sin().view_as(value))
+        value.mul_(0.5 / (value.numel() / len(value) if value.ndim else 1) ** 0.5)
+    try:
+        yield
+    finally:
+        for value, saved in closed:
+            value.copy_(saved)
 
 
 def _has_foreign_hooks(module: nn.Module) -> bool:

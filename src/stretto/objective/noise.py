@@ -100,11 +100,17 @@ _DRAWS: dict[str, Callable[[Tensor, Mapping[str, Any]], Any]] = {
 class _SameDraws(TorchDispatchMode):
     """Replaces torch's random draws. At the dispatcher it also sees those of attention and of recurrent layers."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._last_vector: Tensor | None = None
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         options = kwargs or {}
         name = func.__name__.partition(".")[0].strip("_").removesuffix("_like")
+        if name in ("sort", "argsort", "topk") and self._is_last_vector(args[0]):  # That is a way to shuffle.
+            return func(torch.rand_like(args[0]), *args[1:], **options)
         if torch.Tag.nondeterministic_seeded not in func.tags and "attention" not in name and "rnn" not in name:
             return func(*args, **options)
         given = named_arguments(func, args, options)
@@ -113,4 +119,10 @@ class _SameDraws(TorchDispatchMode):
         if rates := given.keys() & {"dropout", "dropout_p"}:  # The fused kernels, and their backward passes.
             return func(**given | dict.fromkeys(rates, 0.0))
         drawn = func(*args, **options)
+        if name in ("rand", "randn", "uniform") and drawn.ndim == 1:
+            self._last_vector = drawn
         return drawn.copy_(_DRAWS[name](drawn, given)) if name in _DRAWS else drawn
+
+    def _is_last_vector(self, tensor: Tensor) -> bool:
+        drawn = self._last_vector
+        return drawn is not None and type(tensor) is Tensor and tensor.data_ptr() == drawn.data_ptr()

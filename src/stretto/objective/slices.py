@@ -110,7 +110,7 @@ def _gather(own: list[T], dropped: Sequence[T], parallel: Strategy) -> list[list
                 flat = flat + filler[key].flatten()[:0].sum()
         if not flat.requires_grad and any(outline.requires_grad for outline in holders.values()):
             flat.requires_grad_()  # This process must join the sum in the backward pass too.
-        received = _Sum.apply(flat, parallel).split([outline.numel() for outline in holders.values()])
+        received = _sum(flat, parallel).split([outline.numel() for outline in holders.values()])
         for (rank, outline), part in zip(holders.items(), received, strict=True):
             fields[rank][key] = part.view(outline.shape).clone()
     return [_refilled(outline, share) for outline, share in zip(outlines, fields, strict=True)]
@@ -148,9 +148,7 @@ def shared_input(tensor: Tensor, parallel: Strategy) -> Tensor:
 
     The parameters' gradients don't need this. A loss that takes the gradient itself does, as a gradient penalty does.
     """
-    is_needed = tensor.requires_grad and parallel.topology.data_size > 1
-    marked: Tensor = _SharedInput.apply(tensor, parallel) if is_needed else tensor
-    return marked
+    return _mark_shared(tensor, parallel) if tensor.requires_grad and parallel.topology.data_size > 1 else tensor
 
 
 class _Sum(torch.autograd.Function):
@@ -164,7 +162,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(gradients[0], context.parallel), None
+        return _sum(gradients[0], context.parallel), None
 
 
 class _SharedInput(torch.autograd.Function):
@@ -175,4 +173,8 @@ class _SharedInput(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(gradients[0], context.parallel) / context.parallel.topology.data_size, None
+        return _sum(gradients[0], context.parallel) / context.parallel.topology.data_size, None
+
+
+_sum: Callable[[Tensor, Strategy], Tensor] = _Sum.apply
+_mark_shared: Callable[[Tensor, Strategy], Tensor] = _SharedInput.apply

@@ -101,10 +101,10 @@ class Sharded(Grouped):
         ranks = torch.arange(self.channel.size, device="cpu").view(*self._sizes.values())
         teams = [ranks.movedim(dim, -1).reshape(-1, size).tolist() for dim, size in enumerate(ranks.shape)]
         groups = [device_group(self.device, self._options.patience, team) for team in teams]
-        self._failures.add(groups if self.device.type == "cpu" else [])
         self._across_shares = self.group
         if (peers := self.topology.peers) > 1:
             self._across_shares = device_group(self.device, self._options.patience, ranks.view(-1, peers).T.tolist())
+        self._failures.add([*groups, self._across_shares] if self.device.type == "cpu" else [])
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(self._sizes))
 
     def _shard(self, model: nn.Module, prefix: str) -> None:
