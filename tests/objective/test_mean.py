@@ -218,8 +218,8 @@ def test_a_part_that_comes_only_later_is_refused_with_the_remedy():
     def loss(outputs, targets):
         return {"ce": F.cross_entropy(outputs, targets)} | ({"late": positive(outputs)} if trainer.state.step else {})
 
-    trainer = make_trainer(loss=loss, grad_accum=2)
-    with pytest.raises(ConfigError, match="a Mean called 'late'.*count=0"):
+    trainer = make_trainer(loss=loss, grad_accum=2, loss_over="terms")
+    with pytest.raises(ConfigError, match="'late' is a Mean.*count=0"):
         trainer.fit()
 
 

@@ -114,8 +114,8 @@ class Counting:
         has_unchecked_total: Whether the step must call `check_total`, because the loss is never watched.
     """
 
-    def __init__(self, spec: BatchSpec, models: Models) -> None:
-        self._spec, self._models = spec, models
+    def __init__(self, spec: BatchSpec, ignore_index: int, models: Models) -> None:
+        self._spec, self._ignore_index, self._models = spec, ignore_index, models
         self._rules: dict[str, _Scored] = {}  # A piece with no rule counts the samples.
         self._plans: dict[str, _Plan] = {}
         self.settled = self.uses_means = self.has_unchecked_total = False
@@ -128,7 +128,7 @@ class Counting:
 
     def fresh(self) -> "Counting":
         """One that has seen nothing, for the same loss on other data or in another mode."""
-        return Counting(self._spec, self._models)
+        return Counting(self._spec, self._ignore_index, self._models)
 
     @property
     def why_uncounted(self) -> str | None:
@@ -166,7 +166,7 @@ class Counting:
             if key in self.stated:  # Its labels still tell how the outputs line up with them.
                 rules = [] if isinstance(found, str) else [self._rule(mean) for mean in found.means]
                 self._rules |= {key: rule for rule in rules[:1] if rule is not None}
-            elif isinstance(found, str):
+            elif isinstance(found := _of_samples(found, batch, samples), str):
                 self.uncounted[key] = found
             else:
                 self._plans[key] = self._plan(key, found, batch, samples)
@@ -218,10 +218,7 @@ class Counting:
         """The terms of each of `keys`, as far as the batch tells them. Mixed targets count each share at its weight."""
         targets = weighted_targets(batch)
         if targets is not None:
-            shares = [
-                (self.count(batches.replace(batch, "targets", share.indices), samples), share.weight)
-                for share in targets.shares
-            ]
+            shares = [(self.count_share(batch, share.indices, samples), share.weight) for share in targets.shares]
             mixed = {key: [share_terms[key] * weight for share_terms, weight in shares] for key in self.keys}
             return {key: sum(counts[1:], counts[0]) for key, counts in mixed.items()}
         stated = {} if self._spec.count_terms is None else self._stated(batch)
@@ -237,6 +234,12 @@ class Counting:
                 by_rule[rule] = _count_by(rule, batch, samples)
             terms[key] = by_rule[rule]
         return terms
+
+    def count_share(self, batch: Any, indices: Tensor, samples: int) -> dict[str, Count]:
+        """`count` for one set of a batch's mixed targets. `SoftLoss` makes any loss a mean of the labelled ones."""
+        if self._rules or self._spec.count_terms is not None:
+            return self.count(batches.replace(batch, "targets", indices), samples)
+        return dict.fromkeys(self.keys, count_targets(indices, self._ignore_index))
 
     def unweighted(self, batch: Any, samples: int) -> Count:
         """The main part's terms, with each class counting alike."""
@@ -288,6 +291,10 @@ class Counting:
         is_short_cut = not found.means and not any(not isinstance(count, Tensor) and count for count in counts)
         if len(found.means) != len(plan.means) and not is_short_cut:
             return f"was a sum of {len(plan.means)} mean(s) at first, and is now one of {len(found.means)}"
+        for mean, piece in zip(found.means, plan.means, strict=False):
+            is_ruled = isinstance(mean, CrossEntropy) and piece in self._rules
+            if piece not in self.unseen and not (is_ruled or (isinstance(mean, Average) and mean.has_fixed_shape)):
+                return "now takes a mean of other terms than it did at first"
         return None
 
     def _expanded(
@@ -308,15 +315,13 @@ class Counting:
 
     def _plan(self, key: str, form: Form, batch: Any, samples: int) -> _Plan:
         """Gather a part's means into pieces. Those that one rule counts share a piece, and a cross-entropy's leads."""
-        has_rows = all(len(tensor) == samples for tensor in tensors_in(batch) if tensor.ndim and not tensor.is_nested)
         rules: dict[Average | CrossEntropy, object] = {}
         for mean in form.means:
             if isinstance(mean, CrossEntropy):
                 rules[mean] = self._rule(mean) or mean
-                continue
-            is_fixed = mean.has_fixed_shape and samples > 0
-            follows_samples = is_fixed and (mean.count == samples or (has_rows and mean.count % samples == 0))
-            rules[mean] = None if follows_samples else mean
+            else:
+                follows_samples = mean.has_fixed_shape and (mean.count == samples or _has_rows(batch, samples))
+                rules[mean] = None if follows_samples else mean
         order = list(dict.fromkeys(sorted(rules.values(), key=lambda rule: not isinstance(rule, _Scored)))) or [None]
         if form.trains_rest and None not in order and isinstance(order[0], Average):
             order.append(None)  # So that it is trained even when the whole batch has no terms.
@@ -351,6 +356,23 @@ class Counting:
                     if buffer is weights:
                         return partial(getattr, module, name)
         return None if weights is None else lambda: weights
+
+
+def _has_rows(batch: Any, samples: int) -> bool:
+    """Whether each of the batch's tensors has one row for each sample."""
+    tensors = [tensor for tensor in tensors_in(batch) if tensor.ndim]
+    return bool(tensors) and all(not tensor.is_nested and len(tensor) == samples for tensor in tensors)
+
+
+def _of_samples(found: Form | str, batch: Any, samples: int) -> Form | str:
+    """The same, unless it has a mean whose count comes from a shape that is not known to grow with the samples."""
+    for mean in [] if isinstance(found, str) else found.means:
+        if isinstance(mean, Average) and mean.has_fixed_shape and _has_rows(batch, samples):
+            if mean.count % (samples or 1):
+                return f"takes a mean of {mean.count} numbers, which {samples} samples can't share equally"
+            if samples == 1 and mean.divisor is not None:
+                return "divides a sum by a number, and a microbatch of one sample can't show if that is its count"
+    return found
 
 
 def _count_by(rule: _Scored | None, batch: Any, samples: int) -> Count:

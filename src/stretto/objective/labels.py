@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from stretto.core.trees import flatten
 
 Path = tuple[Any, ...]
-_Operation = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+Operation = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 
 CASTS = {"to", "type", "type_as", "long", "int", "float", "double", "contiguous", "clone", "detach", "cpu", "cuda"}
 RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "ravel"}
@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
     path: Path
     shape: torch.Size
-    operations: tuple[_Operation, ...] = ()
+    operations: tuple[Operation, ...] = ()
 
 
 class Origins:
@@ -47,7 +47,7 @@ class Origins:
     def of(self, tensor: Tensor) -> Origin | None:
         return self._origins.get(id(tensor), (None, None))[1]
 
-    def follow(self, name: str, operation: _Operation, result: Any) -> None:
+    def follow(self, name: str, operation: Operation, result: Any) -> None:
         args = operation[1]
         if name != "cat" and id(args[0]) not in self._origins:
             return

@@ -82,7 +82,7 @@ class Objective:
         self.in_forward = self.function is None and self._method is None
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
         self.models = Models(model, self.function, companions)
-        self.counting = Counting(spec, self.models)
+        self.counting = Counting(spec, self.ignore_index, self.models)
         self.counting.settled = self.counting.has_unchecked_total = self.over_batch  # Its terms are never weighted.
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_cross_entropy = inner is F.cross_entropy or type(inner) is nn.CrossEntropyLoss
@@ -274,7 +274,7 @@ class Objective:
     def _terms_by_share(self, batch: Any, targets: WeightedTargets) -> list[Count]:
         samples = len(targets.shares[0].indices)
         return [
-            self.count_terms(batches.replace(batch, "targets", share.indices), samples) * share.weight
+            self.counting.count_share(batch, share.indices, samples)[WHOLE] * share.weight
             for share in targets.shares
         ]
 

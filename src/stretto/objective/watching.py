@@ -3,7 +3,6 @@
 import inspect
 import math
 import operator
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -21,15 +20,11 @@ from stretto.data import batch as batches
 from stretto.data.spec import Count, is_integer
 from stretto.mean import Mean
 from stretto.objective import forms
+from stretto.objective.dependence import Dependence, Depends, tensors_among
 from stretto.objective.forms import EPSILON, Average, CrossEntropy, Form, Found, Reduction, Sum
-from stretto.objective.labels import CASTS, RESHAPES, Origins, writes_in_place
+from stretto.objective.labels import CASTS, RESHAPES, Operation, Origins, writes_in_place
 from stretto.torch_private.compiler import is_compiler_loaded
 
-# What a tensor depends on, as bits. _RAGGED means that values in the batch decide its shape, and _POOLED that a
-# statistic of the whole batch went into its elements.
-_BATCH, _TARGETS, _GRADIENT, _RAGGED, _POOLED = 1, 2, 4, 8, 16
-
-_SELECTIONS = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
 _READS = {"item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__"}
 _STATISTICS = {"std", "var", "norm", "median", "logsumexp"}
 _QUOTIENTS = {"div", "truediv", "itruediv", "true_divide", "divide"}
@@ -58,23 +53,22 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.branches = False
         self._origins = Origins(batch)
-        self._marks: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._dependence = Dependence()
         # By id, each beside its object, which keeps that id from being used again.
         self._forms: dict[int, tuple[Any, Found]] = {}
         self._stacks: dict[int, tuple[Tensor, list[Form]]] = {}
         self._averages: dict[int, tuple[Form, Average]] = {}
-        self._vectors: dict[int, Tensor | None] = {}  # Those made here, with the lasting one that each is a cast of.
         self._counts_read: list[tuple[float, Form]] = []
         self._has_read = self._has_selected = False
         self.follow(batch)
         for tensor in tensors_in(None if batch is None else batches.find(batch, "targets")):
-            self._mark(tensor, _BATCH | _TARGETS)
+            self._dependence.mark(tensor, Depends.BATCH | Depends.TARGETS)
 
     def follow(self, tree: Any, scalars: bool = True) -> None:
         """Take the tensors in `tree` to depend on the batch. Without `scalars`, leave out the single numbers."""
         for tensor in tensors_in(tree):
-            if (scalars or tensor.ndim) and not self._has_mark(tensor):
-                self._mark(tensor, _BATCH)
+            if (scalars or tensor.ndim) and not self._dependence.is_marked(tensor):
+                self._dependence.mark(tensor, Depends.BATCH)
 
     def form_of(self, result: Any) -> Found:
         """`result` as a sum of means, or else why it is none."""
@@ -88,93 +82,48 @@ class Watch(TorchFunctionMode):
         options = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **options)
-        name, given = getattr(func, "__name__", ""), list(_tensors((*args, *options.values())))
+        name, given = getattr(func, "__name__", ""), list(tensors_among((*args, *options.values())))
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        marks = 0
-        for tensor in given:
-            marks |= self._marks_of(tensor)
-        if marks & _BATCH and writes_in_place(name) and given[0].numel() == 1 and given[0].ndim < 2:
+        if writes_in_place(name) and given[1:] and given[0].numel() == 1 and self._is_number(given[1]):
             self._keep_form(given[0])
         result = func(*args, **options)
         args = args or given or (None,)
         self._origins.follow(name, (func, args, options), result)
-        if name.endswith("_like") or name.startswith("new_"):
-            marks &= _RAGGED | (_BATCH if isinstance(result, Tensor) and result.numel() > 1 else 0)
-        if marks & _BATCH:
-            marks |= self._follow_numbers(name, func, args, options, given, result, marks)
-        self._pass_on(marks & ~_GRADIENT if name in ("detach", "data") else marks, name, args[0], result)
+        depends = self._dependence.of_result(name, args, given, result)
+        if Depends.BATCH in depends:
+            self._has_selected |= Depends.SELECTION in depends
+            if name == "__bool__":
+                self.branches |= Depends.TARGETS in depends
+            elif name in _READS:
+                self._read(given[0], result)
+            elif self._follow_numbers(name, (func, args, options), given, result, depends):
+                depends |= Depends.STATISTIC
+        self._dependence.pass_on(depends, name, args[0], result)
         return result
 
-    # What each tensor depends on.
-
-    def _mark(self, tensor: Tensor, marks: int) -> None:
-        self._marks[id(tensor)] = weakref.ref(tensor), marks
-
-    def _has_mark(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._marks and self._marks[id(tensor)][0]() is tensor
-
-    def _marks_of(self, tensor: Tensor) -> int:
-        if isinstance(tensor, Mean):
-            return self._marks_of(tensor.value) | _BATCH
-        if self._has_mark(tensor):
-            return self._marks[id(tensor)][1] | _GRADIENT * tensor.requires_grad
-        # One with a history comes from code that can't be seen into, such as a compiled module.
-        return _GRADIENT * tensor.requires_grad | _BATCH * (tensor.grad_fn is not None and tensor.ndim > 0)
-
-    def _pass_on(self, marks: int, name: str, first: Any, result: Any) -> None:
-        for tensor in _tensors([first if name == "__setitem__" else result]):
-            if tensor is first and not writes_in_place(name):
-                continue
-            # Without gradients, as in a trial, the mark stands in for `requires_grad`.
-            keeps_gradient = tensor.is_floating_point() and not torch.is_grad_enabled()
-            self._mark(tensor, marks if keeps_gradient else marks & ~_GRADIENT)
-            if tensor is result and tensor is not first and tensor.ndim == 1 and tensor.is_floating_point():
-                self._vectors[id(tensor)] = self._lasting(first) if name in CASTS and not marks & _BATCH else None
-
-    def _lasting(self, vector: Any) -> Tensor | None:
-        is_made_here = isinstance(vector, Tensor) and self._has_mark(vector)
-        return self._vectors.get(id(vector)) if is_made_here else vector
-
     def _follow_numbers(
-        self,
-        name: str,
-        func: Any,
-        args: Sequence[Any],
-        options: Mapping[str, Any],
-        given: list[Tensor],
-        result: Any,
-        marks: int,
-    ) -> int:
-        """Take note of an operation on the batch. Returns the marks that its result gains."""
-        if name == "__bool__":
-            self.branches |= bool(marks & _TARGETS)
-        elif name in _READS:
-            self._read(given[0], result)
-        elif _selects(name, args, given):
-            self._has_selected = True
-            return _RAGGED
-        elif name == "__setitem__":
-            self._forms.pop(id(args[0]), None)
+        self, name: str, operation: Operation, given: list[Tensor], result: Any, depends: Depends
+    ) -> bool:
+        """Find the form of a result that is one number. Returns whether a statistic went into a larger one."""
+        _, args, options = operation
+        numbers = [tensor for tensor in given if self._is_number(tensor)]
+        if writes_in_place(name):
             self._stacks.pop(id(args[0]), None)
-        if not isinstance(result, Tensor) or result.is_nested:
-            return _POOLED * (name == "__setitem__" and any(map(self._is_statistic, given)))
-        has_numbers = any(id(tensor) in self._forms or isinstance(tensor, Mean) for tensor in given)
-        if name == "stack" and has_numbers and all(tensor.numel() == 1 for tensor in given):
+        if name == "__setitem__":
+            self._forms.pop(id(args[0]), None)
+        elif not isinstance(result, Tensor) or result.is_nested:
+            return False
+        elif name == "stack" and numbers and all(tensor.numel() == 1 for tensor in given):
             stacked = [form for form in map(self._form, given) if isinstance(form, Form)]
             if len(stacked) == len(given):
                 self._stacks[id(result)] = result, stacked
-        elif not result.ndim or (has_numbers and result.numel() == 1):
-            found = self._reduced(name, func, args, options, result, marks) or self._combined(name, args, options)
-            if found or has_numbers or name in _STATISTICS:
+        elif not result.ndim or (numbers and result.numel() == 1):
+            found = self._reduced(name, operation, result, depends) or self._combined(name, args, options)
+            if found or numbers or name in _STATISTICS:
                 self._forms[id(result)] = result, found or f"applies {name.strip('_')} to the batch as a whole"
-            return 0
-        elif result is args[0] and writes_in_place(name):
-            self._stacks.pop(id(result), None)
-        return _POOLED * any(map(self._is_statistic, given))
-
-    def _is_statistic(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._forms and tensor.is_floating_point()
+            return False
+        return any(number.is_floating_point() for number in numbers)
 
     def _read(self, tensor: Tensor, number: Any) -> None:
         found = self._forms.get(id(tensor), (None, None))[1]
@@ -185,54 +134,53 @@ class Watch(TorchFunctionMode):
         # A loss that is read to be printed decides no shape.
         self._has_read |= not (isinstance(found, Form) and found.means)
 
-    # The form of each single number.
+    def _is_number(self, value: Any) -> bool:
+        """Whether it is a single number that was made from sums or means of the batch."""
+        return id(value) in self._forms or isinstance(value, Mean)
 
     def _form(self, value: Any) -> Found:
         if id(value) in self._forms:
             return self._forms[id(value)][1]
         if isinstance(value, Mean):
-            average = Average(1 if value.count is None else value.count, _callers())
-            found: Found = Form({average: value.value}) if value.count is not None else self._form(value.value)
+            count = value.count
+            found = self._form(value.value) if count is None else Form({Average(count, _callers()): value.value})
             self._forms[id(value)] = value, found
             return found
         if not isinstance(value, Tensor):
             return Form(rest=value) if hasattr(value, "__float__") else "is not a number"
-        if (marks := self._marks_of(value)) & _BATCH or value.numel() != 1:
+        if Depends.BATCH in (depends := self._dependence.of(value)) or value.numel() != 1:
             return "has a term that depends on the batch but is no mean"
-        return Form(rest=value.reshape(()).clone(), trains_rest=bool(marks & _GRADIENT))
+        return Form(rest=value.reshape(()).clone(), trains_rest=Depends.GRADIENT in depends)
 
     def _keep_form(self, tensor: Tensor) -> None:
         """Note what a number is before it is written to, as by `loss += term`."""
         if isinstance(found := self._form(tensor), Form):
             self._forms[id(tensor)] = tensor, found
 
-    def _reduced(
-        self, name: str, func: Any, args: Sequence[Any], options: Mapping[str, Any], result: Tensor, marks: int
-    ) -> Found | None:
+    def _reduced(self, name: str, operation: Operation, result: Tensor, depends: Depends) -> Found | None:
         """The form of a sum or a mean of a tensor's elements. None for any other operation."""
-        first = args[0]
+        first = operation[1][0]
         if not isinstance(first, Tensor) or id(first) in self._forms:
             return None
         if id(first) in self._stacks and name in ("sum", "mean"):
             stacked = self._stacks[id(first)][1]
             total = forms.added(stacked)
             return total if name == "sum" or isinstance(total, str) else forms.divided(total, Form(rest=len(stacked)))
-        if (reduction := self._reduction(name, func, args, options, marks)) is None:
+        if (reduction := self._reduction(name, operation, depends)) is None:
             return None
-        if marks & _POOLED:
+        if Depends.STATISTIC in depends:
             return "uses a statistic of the whole batch in each of its terms"
         return Form({reduction: result.clone()})
 
-    def _reduction(
-        self, name: str, func: Any, args: Sequence[Any], options: Mapping[str, Any], marks: int
-    ) -> Reduction | None:
+    def _reduction(self, name: str, operation: Operation, depends: Depends) -> Reduction | None:
+        func, args, options = operation
         first, how = args[0], options.get("reduction")  # torch's losses hand on all their options by name.
         if how == "sum" or (name in ("sum", "nansum", "count_nonzero") and first.ndim):
             return Sum(first.shape, _callers())
         is_entropy = func is F.cross_entropy or func is F.nll_loss
         if how == "mean" and is_entropy and is_integer(args[1]):
             weights = options["weight"]
-            lasting = None if weights is None else self._lasting(weights)
+            lasting = None if weights is None else self._dependence.lasting(weights)
             origin = self._origins.of(args[1]) if weights is None or lasting is not None else None
             return CrossEntropy(args[1], options["ignore_index"], lasting if origin else weights, origin, _callers())
         if name == "mean" and first.ndim:
@@ -244,19 +192,19 @@ class Watch(TorchFunctionMode):
         elif is_entropy:
             count = first.numel() // first.shape[min(1, first.ndim - 1)]
         elif func is F.ctc_loss:
-            return Average(first.shape[1] if first.ndim == 3 else 1, _callers(), has_fixed_shape=not marks & _RAGGED)
+            count = first.shape[1] if first.ndim == 3 else 1
         elif name in _ELEMENTWISE_LOSSES and not (
             name in ("mse_loss", "l1_loss") and options.get("weight") is not None
         ):
             count = first.numel()
         else:
             return None
-        return Average(count, _callers(), has_fixed_shape=not (marks & _RAGGED or self._has_read))
+        return Average(count, _callers(), has_fixed_shape=not (Depends.SELECTION in depends or self._has_read))
 
     def _combined(self, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Found | None:
         """The form of the result of arithmetic on single numbers. None if the operation is not linear."""
         name = name.strip("_")
-        if not any(id(value) in self._forms or isinstance(value, Mean) for value in args[:2]):
+        if not any(map(self._is_number, args[:2])):
             return None
         if isinstance(first := self._form(args[0]), str):
             return first
@@ -290,7 +238,7 @@ class Watch(TorchFunctionMode):
             return forms.averaged(form, average)
         if not divisor.pieces:
             return forms.divided(form, divisor)
-        if isinstance(given, Tensor) and self._marks_of(given) & _GRADIENT:
+        if isinstance(given, Tensor) and Depends.GRADIENT in self._dependence.of(given):
             return "divides by a number that depends on the batch and has a gradient"
         if not divisor.is_sum:
             return "divides by a number that depends on the batch but is no count"
@@ -331,25 +279,6 @@ def watching(watch: Watch | None) -> Iterator[None]:
 
 def _over(count: Count, callers: frozenset[int]) -> Average:
     return Average(count, callers, divisor=forms.nonzero(count))
-
-
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (tuple, list)):
-            yield from _tensors(value)
-        elif isinstance(value, slice):
-            yield from _tensors((value.start, value.stop))
-
-
-def _selects(name: str, args: Sequence[Any], given: Sequence[Tensor]) -> bool:
-    """Whether the shape of the result depends on values."""
-    if name == "__getitem__":
-        return any(index.dtype in (torch.bool, torch.uint8) or not index.ndim for index in given[1:])
-    return (
-        name in _SELECTIONS or (name == "where" and len(args) == 1) or (name == "repeat_interleave" and len(given) > 1)
-    )
 
 
 def _callers() -> frozenset[int]:

@@ -12,7 +12,7 @@ from stretto.core.copies import Modes
 from stretto.core.modules import training_batch_norms
 from stretto.data.batch import own_copy
 from stretto.data.spec import Count
-from stretto.data.targets import with_plain_targets
+from stretto.data.targets import weighted_targets, with_plain_targets
 from stretto.integrations.packing import skips_ahead
 from stretto.objective.counting import Counting, UncountedError
 from stretto.objective.objective import Objective
@@ -164,6 +164,9 @@ class Preparer:
             seen, failed = look_with(needs)
             if not failed:
                 break
+        if failed and any(channel.exchange([any(weighted_targets(portion.batch) for portion in portions)])[0]):
+            chosen, waiting, needs = portions[:1], [], Needs()  # The loss may take only probabilities.
+            seen, failed = look_with(needs)
         while not failed and any(channel.exchange([bool(waiting) and not counting.settled])[0]):
             if waiting and not counting.settled:
                 chosen = [waiting.pop(0)]

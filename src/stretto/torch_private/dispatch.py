@@ -23,8 +23,8 @@ COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 
 
 def is_scalar(node: Any) -> bool:
-    """Whether a node of the autograd graph is that of a 0-dim result."""
-    return not any(result.shape for result in node._input_metadata)
+    """Whether a node of the autograd graph is that of a single number."""
+    return all(size == 1 for result in node._input_metadata for size in result.shape)
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
