@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from stretto import BatchSpec, ConfigError
 from stretto.algorithms import MixUp
-from tests.objective.reference import assert_right_and_quiet, one_step, plain_step
+from tests.objective.reference import assert_right_and_quiet, one_step
 from tests.support import assert_same_bits, make_trainer, metrics_lines, mlp, samples
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0])
@@ -116,9 +116,7 @@ def masked_nll(outputs, targets):
     return -(outputs.log_softmax(1).gather(1, targets.clamp(min=0)[:, None])[:, 0] * kept).sum() / kept.sum()
 
 
-@pytest.mark.parametrize(
-    ("labelled", "parts"), [*product([lambda o, t: 0, F.cross_entropy], [1, 2]), (masked_nll, 2)]
-)
+@pytest.mark.parametrize(("labelled", "parts"), [*product([lambda o, t: 0, F.cross_entropy], [1, 2]), (masked_nll, 2)])
 def test_a_batch_with_no_labels_still_trains_on_its_other_term(labelled, parts):
     inputs, targets = samples(8)[0], torch.full((8,), -100)
     loss = lambda o, t: labelled(o, t) + o.square().mean()  # noqa: E731

@@ -274,8 +274,7 @@ class Objective:
     def _terms_by_share(self, batch: Any, targets: WeightedTargets) -> list[Count]:
         samples = len(targets.shares[0].indices)
         return [
-            self.counting.count_share(batch, share.indices, samples)[WHOLE] * share.weight
-            for share in targets.shares
+            self.counting.count_share(batch, share.indices, samples)[WHOLE] * share.weight for share in targets.shares
         ]
 
 
