@@ -162,11 +162,6 @@ def test_a_head_that_cannot_be_found_is_refused_with_a_suggestion(head):
         make_trainer(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3)), algorithms=[ChunkedLoss(head)])
 
 
-def test_a_loss_over_the_whole_batch_is_refused():
-    with pytest.raises(ConfigError, match='loss_over="batch"'):
-        make_trainer(algorithms=[ChunkedLoss("2")], loss_over="batch")
-
-
 def shifted(outputs, labels):
     return F.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 

@@ -148,7 +148,7 @@ EXTRA_PASSES = {
     "watching the loss": lambda *_: {},
     "the split check": lambda *_: {"audit": "first"},
     "evaluation": lambda *_: {"eval_dataloader": batches(1), "eval_interval": "1ba"},
-    "the gradient cache": lambda *_: {"loss_over": "batch"},
+    "the whole batch": lambda *_: {"loss_over": "batch"},
     "a second pass": doing(
         Event.BEFORE_STEP,
         lambda state: state.recompute_gradients(),

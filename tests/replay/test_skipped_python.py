@@ -173,7 +173,7 @@ def test_the_step_is_split_round_a_plug_in_that_is_not_traceable(device):
     [
         (lambda: {"callbacks": [Watch(Event.AFTER_FORWARD, lambda state: None)]}, "Watch runs at AFTER_FORWARD"),
         (lambda: {"algorithms": SAM()}, "runs them again"),
-        (lambda: {"loss_over": "batch", "grad_accum": 2}, 'loss_over="batch"'),
+        (lambda: {"loss_over": "batch", "grad_accum": 2}, "over the whole batch"),
         (lambda: {"optimizers": lambda model: torch.optim.RAdam(model.parameters())}, "RAdam's step"),
         (
             lambda: {

@@ -157,9 +157,4 @@ class ChunkedLoss(Algorithm):
         self.head, self.chunks = head, arguments.count(chunks, "ChunkedLoss's chunks")
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        if state.settings["loss_over"] == "batch":
-            raise ConfigError(
-                'ChunkedLoss never holds the whole logits, but loss_over="batch" gathers those of every microbatch. '
-                "Remove one of them."
-            )
         apply_chunked_loss(state.model, self.head, self.chunks)

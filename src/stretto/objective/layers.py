@@ -159,7 +159,7 @@ class _Slicer(_Interceptor):
         self._rewinds = {module: Rewind([module], device=parallel.device) for module in layers.cuts}
 
     def call(self, module: nn.Module, forward: Forward, call: Call, whole: Callable[[], Any]) -> Any:
-        parallel, cut = self._parallel, self._cuts[module].get((module.training, call.form))
+        parallel, cut = self._parallel, self._cuts[module].get(_form(module, call))
         is_split = self._parts * parallel.topology.data_size > 1
         if not is_split or cut is None or call.proportions(cut.inputs) != cut.proportions or call.rows(cut.inputs) < 2:
             return whole()
@@ -253,7 +253,7 @@ class _Search(_Interceptor):
         return cuts
 
     def call(self, module: nn.Module, forward: Forward, call: Call, whole: Callable[[], Any]) -> Any:
-        tries = self._tried.setdefault((module, (module.training, call.form)), [])
+        tries = self._tried.setdefault((module, _form(module, call)), [])
         if torch.is_autocast_enabled(self._parallel.device.type):
             self._tolerance = 2e-2
         if len(tries) < self._TRIES and None not in tries:
@@ -298,6 +298,11 @@ class _Search(_Interceptor):
     def _everywhere(self, holds: bool) -> bool:
         """Processes that round differently must still decide alike."""
         return all(self._parallel.channel.gather(holds))
+
+
+def _form(module: nn.Module, call: Call) -> str:
+    """What two calls must have in common for one `Cut` to serve both, as text that a checkpoint can hold."""
+    return repr((module.training, call.form))
 
 
 def _unless_it_fails(attempt: Callable[[], Any]) -> Any:

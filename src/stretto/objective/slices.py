@@ -5,6 +5,7 @@ of tensors that are zero outside each one's own rows, so its backward pass is a 
 full gradient of its own rows, and the usual reduction adds up the parameters' gradients.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -24,12 +25,13 @@ MAX_GATHERED_BYTES = 2 * 2**30
 
 
 def run_and_gather(
-    function: Callable[[Any], T],
+    function: Callable[[Any], Any],
     batches: Sequence[Any],
     join: Callable[[Sequence[T]], T],
     rewind: Rewind,
     parallel: Strategy,
     fillers: Sequence[Any] = (),
+    around: Callable[[Callable[[Any], Any], Any], T] = operator.call,
 ) -> T:
     """`join` of `function(batch)` for the batches of all processes, in order. All processes must call it.
 
@@ -47,18 +49,19 @@ def run_and_gather(
         rewind: Covers what `function` changes, and the global generators.
         fillers: Batches to run only for their collectives. Where `parallel.lockstep` is set, they must give every
             process equally many passes.
+        around: Takes a function that runs one pass, and a batch, and returns the result to join. It is not repeated.
 
     Raises:
         ConfigError: If the outputs take more than `MAX_GATHERED_BYTES`.
     """
     repeats = len(batches) + len(fillers) > 1 and torch.is_grad_enabled()
 
-    def run(batch: Any) -> T:
+    def run(batch: Any) -> Any:
         return _checkpointed(function, batch, rewind, parallel) if repeats else function(batch)
 
     results = []
     for batch in batches:
-        results.append(run(batch))
+        results.append(around(run, batch))
         if parallel.topology.data_size == 1:  # Early, before the memory is taken. Several must refuse together.
             _check_size(results[-1], times=len(batches) * (len(batches) > 1))
     if parallel.topology.data_size == 1:
@@ -66,7 +69,7 @@ def run_and_gather(
     dropped = []
     for batch in fillers:
         with rewind.undoing():
-            dropped.append(run(batch))
+            dropped.append(around(run, batch))
     shares = _gather([join(results)] if results else [], dropped, parallel)
     return join([result for share in shares for result in share])
 

@@ -72,13 +72,14 @@ class MicrobatchOutputs(NamedTuple):
 
 def detached(outputs: Any) -> Any:
     """A copy of the tensors and plain values in `outputs`. Other objects, such as a key-value cache, are let go."""
-    return map_leaves(_detached_leaf, outputs)
+    return map_tensors(lambda tensor: tensor.detach().clone(), joinable(outputs))
 
 
-def _detached_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.detach().clone()
-    return leaf if isinstance(leaf, str | int | float) or hasattr(leaf, "__array__") else None
+def joinable(outputs: Any) -> Any:
+    """The tensors and plain values in `outputs`, with None in place of any other object."""
+    return map_leaves(
+        lambda leaf: leaf if isinstance(leaf, str | int | float) or hasattr(leaf, "__array__") else None, outputs
+    )
 
 
 def everyones(own: list[T], parallel: Strategy) -> list[T]:
@@ -118,7 +119,7 @@ def _join(trees: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
         return join_rows(trees, sizes, name)
     except RowsError as error:
         raise DataError(
-            f"loss_over=\"batch\" can't join the microbatches' {error.path}, because {error}. Give tensors with a row "
-            "for each sample, and the same sizes otherwise, or single numbers with no dimension: squeeze() a "
+            f"The loss must see the whole batch, but the microbatches' {error.path} can't be joined, because {error}. "
+            "Give tensors with a row for each sample, and the same sizes otherwise, or single numbers with no dimension: squeeze() a "
             "temperature. Compare the samples with each other in the loss."
         ) from None

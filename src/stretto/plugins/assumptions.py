@@ -65,8 +65,8 @@ def check_writes_reach_objectives(plan: Plan) -> None:
         )
 
 
-def check_writes_fit_batches(plan: Plan, spec: BatchSpec, loss_over_batch: bool) -> None:
-    """Refuse the writes that would be lost, given how batches are split and where the loss is taken."""
+def check_writes_fit_batches(plan: Plan, spec: BatchSpec) -> None:
+    """Refuse the writes that would be lost, given how batches are split and where their targets are."""
     for name in plan.writers(Event.AFTER_DATALOADER, *BATCH_KEYS) if spec.split == "samples" else ():
         raise ConflictError(
             f'{name} changes the batch at AFTER_DATALOADER, but BatchSpec(split="samples") collates each microbatch '
@@ -76,11 +76,6 @@ def check_writes_fit_batches(plan: Plan, spec: BatchSpec, loss_over_batch: bool)
         raise ConflictError(
             f"{name} writes 'targets', but BatchSpec(targets=...) can only find them, not put them back.\n"
             f'Load them as the second of a pair, or in a field called "labels", or remove {name}.'
-        )
-    for name in plan.writers(Event, "loss") if loss_over_batch else ():
-        raise ConflictError(
-            f"{name} writes 'loss' in each microbatch, but under loss_over=\"batch\" its gradient "
-            f"has been taken by then.\nPut the change into the loss function, or remove {name}."
         )
 
 

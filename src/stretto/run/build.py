@@ -97,7 +97,7 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     if settings.objectives:
         check_writes_reach_objectives(plan)
     check_writes_take_effect(plan, saved.feed, objective.in_forward)
-    check_writes_fit_batches(plan, settings.batch_spec, objective.over_batch)
+    check_writes_fit_batches(plan, settings.batch_spec)
     source = BatchSource(saved.feed, saved.clock, current, objective, plan, parallel)
     context = _surroundings(
         settings, saved, plan, ExtraPasses(current, saved, parallel), objective.ignore_index, parallel

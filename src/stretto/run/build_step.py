@@ -27,7 +27,6 @@ from stretto.step.batches import BatchSource
 from stretto.step.blocks import CompiledBlocks
 from stretto.step.compiled import Calls, CompiledCalls, CompiledModules
 from stretto.step.extra_passes import ExtraPasses
-from stretto.step.gradient_cache import GradientCache
 from stretto.step.host_bound import HostBound
 from stretto.step.phases import Backpropagate, NamedPhases, SinglePhase, StepPhase
 from stretto.step.preparing import Preparer
@@ -37,6 +36,7 @@ from stretto.step.replay.replayer import Replayer
 from stretto.step.split_check import SplitCheck
 from stretto.step.step import Passes, Runner, Step, Update
 from stretto.step.trials import Trials
+from stretto.step.whole_batch import WholeBatch
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,9 @@ def build_step(
     has_closure = any(map(needs_closure, saved.optimizers))
     repeats = has_closure or any(map(can_recompute_gradients, plugins.plan.handlers[Event.BEFORE_STEP].values()))
     batch_loss = _batch_loss(anyone_reads_step_loss(settings, plugins.plan, parallel.channel) or has_closure, parallel)
-    runner = _runner(parts, phases, Update(gate, plugins.on, Closure(rewinder, batch_loss)), repeats)
-    passes: Backpropagate = runner.passes
-    if settings.loss_over == "batch":
-        passes = GradientCache(passes, saved, gate, trials, unchecked=settings.audit != "off")
+    whole_batch = WholeBatch(saved, current, gate, plugins, source, trials, settings.seed)
+    passes = Passes(saved, current, gate, parallel, plugins.on, whole_batch)
+    runner = _runner(parts, phases, passes, Update(gate, plugins.on, Closure(rewinder, batch_loss)), repeats)
     return Step(
         phases=phases,
         switcher=switcher,
@@ -87,7 +86,8 @@ def build_step(
         source=source,
         prepare=prepare,
         runner=runner,
-        backpropagate=_with_repeats(passes, rewinder, settings, repeats, note),
+        backpropagate=_with_repeats(runner.passes, rewinder, settings, repeats, note),
+        whole_batch=whole_batch,
         batch_loss=batch_loss,
         on=plugins.on,
         log=log,
@@ -99,8 +99,7 @@ def _mark_on(device: torch.device) -> torch.Event | None:
     return torch.Event(device) if cuda.is_gpu(device) else None
 
 
-def _runner(parts: StepParts, phases: Sequence[StepPhase], update: Update, repeats: bool) -> Runner:
-    passes = Passes(parts.saved, parts.current, parts.gate, parts.parallel, parts.plugins.on)
+def _runner(parts: StepParts, phases: Sequence[StepPhase], passes: Passes, update: Update, repeats: bool) -> Runner:
     if not parts.settings.replay:
         return Runner(passes, update)
     if (made := graphs.graphs_on(parts.parallel.device)) is None:

@@ -39,6 +39,7 @@ def make_parts(run: Run, experiment: Mapping[str, Any]) -> dict[str, Stateful]:
         "log": Log(),
         "postponed": PostponedWork(),
         "compiled_shapes": CompiledShapes(),
+        "row_wise_layers": RowWiseLayers(),
         "script": Script(experiment),
     }
 
@@ -272,6 +273,16 @@ class CompiledShapes(Stateful):
             for phase in run.step.phases:
                 if shapes := resume.process_state["shapes_by_phase"].get(phase.name or ""):
                     phase.calls.load_state_dict(shapes)
+
+
+class RowWiseLayers(Stateful):
+    """The layers that the whole-batch method runs in slices, for each phase that uses it."""
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {"row_wise_layers": run.step.whole_batch.search.state_dict()}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        run.step.whole_batch.search.load_state_dict(state["row_wise_layers"])
 
 
 class Script(Stateful):

@@ -30,10 +30,6 @@ from stretto.torch_private.modules import call_uncompiled, called_through, is_co
 class Calls:
     """Calls the forward pass and the loss eagerly. In an unsplit run, the first call is watched to count its terms."""
 
-    draws_alike_without_gradients = True
-    needs_python: str | None = None
-    """Why these calls can't be replayed, if so."""
-
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
         self._watch: Watch | None = None
@@ -107,8 +103,6 @@ class Calls:
 class CompiledCalls(Calls):
     """The forward pass and the loss as one graph, or the forward pass alone where something comes between them."""
 
-    draws_alike_without_gradients = False  # That would be another graph.
-
     def __init__(
         self,
         objective: Objective,
@@ -126,7 +120,6 @@ class CompiledCalls(Calls):
             for event in BETWEEN_FORWARD_AND_LOSS
             for plugin in plugins.at([event])
         ]
-        self._between += ["the loss is over the whole batch"] * objective.over_batch
         self._parameters = list(saved.models.parameter_names())
         self._lazy = [tensor for tensor in (*self._parameters, *saved.models.main.buffers()) if is_lazy(tensor)]
         self._own_graphs = cuda.is_gpu(parallel.device) and not replay
@@ -166,7 +159,7 @@ class CompiledCalls(Calls):
         self._loss = None
         if self._shapes is None or any(map(is_known_empty, _counts(microbatch))):
             return self._objective.forward(batch)
-        if not self._can_compile_loss(microbatch, batch) or self._between:
+        if not self._can_compile_loss(microbatch, batch) or self._between or self._objective.over_batch:
             return self._run(_forward, batch)
         outputs, self._loss = self._run(_forward_and_loss, batch)
         return outputs
@@ -177,6 +170,7 @@ class CompiledCalls(Calls):
 
     def explain(self) -> list[str]:
         splits = self._between + ["the targets are weighted"] * self._weighted
+        splits += ["the loss is over the whole batch"] * self._objective.over_batch
         splits += ["the loss returns a Mean"] * self._objective.counting.uses_means
         splits += ["the loss is watched to count its terms"] * self._objective.counting.always_watched
         parts = "the forward pass and its backward pass. The loss, the" if splits else "forward, loss and backward. The"
@@ -219,6 +213,8 @@ class CompiledCalls(Calls):
         """Run the user's code eagerly, and return its own exception, which is clearer than the compiler's `error`."""
         # Under FSDP a forward pass needs the other processes, and a GPU's own errors would only come again.
         if self._parallel.sharded or isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError)):
+            return error
+        if compiler.ends_recomputation(error):
             return error
         try:
             self._eager.loss(batch)

@@ -43,7 +43,7 @@ class ExtraPasses:
             return self._loss(batch)
 
     def sample_losses(self, batch: Any) -> Tensor:
-        if self.objective.over_batch:
+        if self.objective.loss_over == "batch":  # Otherwise they are what an unsplit run gives.
             raise ConflictError(
                 'A plug-in asked for sample losses, but under loss_over="batch" no sample has a loss of its own.\n'
                 "Use state.compute_loss, or remove the plug-in."

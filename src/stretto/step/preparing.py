@@ -50,6 +50,8 @@ class Preparer:
                 batch, parts, [Microbatch(batch, whole.samples, terms, skips_ahead(whole.host))], None, 0, source.filler
             )
 
+        if objective.over_batch:
+            return self._unsplit(whole, earlier)
         split = Splitter(objective, source.feed.collate, self.parallel.device)
         portions = [] if whole is None else split(whole, parts_for(whole.samples, self.saved, self.parallel))
         if not counting.settled and (earlier is None or self.parallel.channel.size == 1):
@@ -70,6 +72,16 @@ class Preparer:
             return f"each loader batch is one step: {division}"
         rows, rest = divmod(size, shares * parts)
         return f"batch {size} = {division} x {rows}" + (f" or {rows + 1}" if rest else "")
+
+    def _unsplit(self, share: Portion | None, earlier: StepInputs | None) -> StepInputs:
+        """For the whole-batch method, which needs no counts and cuts the share by itself."""
+        own = [] if share is None else [Microbatch(share.batch, share.samples, None)]
+        batch, samples = (None, 0) if share is None else (share.batch, share.samples)
+        if self.parallel.channel.size > 1 and earlier is not None:
+            return earlier._replace(batch=batch, microbatches=own)
+        if self.parallel.channel.size > 1:
+            samples = self.source.agree(samples, [], [microbatch.batch for microbatch in own])[0]
+        return StepInputs(batch, self.saved.grad_accum, own, Totals(samples, {}), 0, self.source.filler)
 
     def _counted(self, objective: Objective, portions: list[Portion], earlier: StepInputs | None) -> StepInputs:
         """The microbatches with their terms, and the totals of those over the global batch."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stretto.core.rewind import Rewind
-from stretto.objective.objective import Halves, watched
+from stretto.objective.objective import watched
 from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, weightless
 from stretto.optim import Gate
 from stretto.optim.fused import FusedStep
@@ -27,6 +27,7 @@ from stretto.step.batches import BatchSource
 from stretto.step.host_bound import HostBound
 from stretto.step.phases import Backpropagate, SinglePhase, StepInputs, StepPhase, show_outputs
 from stretto.step.preparing import Preparer
+from stretto.step.whole_batch import WholeBatch
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +38,7 @@ class Step:
         switcher: Says which phases are due, and switches between them.
         prepare: Splits the batch into microbatches, and counts the terms that weight their losses.
         backpropagate: Runs the forward and backward passes, and repeats them where the run needs that.
+        whole_batch: Stands in for the microbatches' passes where the loss must see the whole batch at once.
         runner: Runs `Passes`, `Update` and the optimizers' own steps, or replays them as CUDA graphs.
         batch_loss: Adds up this process's loss with the others', if a plug-in can read the sum as `state.loss`.
         on: Fires the events at which plug-ins run.
@@ -51,6 +53,7 @@ class Step:
     source: BatchSource
     prepare: Preparer
     backpropagate: Backpropagate
+    whole_batch: WholeBatch
     runner: "Runner"
     batch_loss: Callable[[Tensor | None], Tensor | None]
     on: StepEvents
@@ -99,15 +102,22 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Passes:
-    """Leaves the global batch's gradient in the parameters, and returns this process's part of its losses."""
+    """Leaves the global batch's gradient in the parameters, and returns this process's part of its losses.
+
+    Attributes:
+        whole_batch: Takes over where the batch is split, and its loss must see all of it at once.
+    """
 
     saved: RunState
     current: Current
     gate: Gate
     parallel: Strategy
     on: StepEvents
+    whole_batch: Backpropagate
 
     def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
+        if inputs.totals is not None and phase.objective.over_batch:
+            return self.whole_batch(phase, inputs)
         losses = LossSums(phase.objective.counting, inputs.totals, self.saved.clock)
         self.gate.gradients.clear()
         with phase.calls.in_force(self.saved.precision):
@@ -156,8 +166,7 @@ class Passes:
         """Run a pass that adds nothing, because another process has one more microbatch and needs our collectives."""
         device = self.parallel.device
         with self.parallel.filling(), Rewind(self.saved.models.values(), device=device).undoing(seed=0):
-            halves = Halves(phase.objective.forward, lambda *_: 0.0) if phase.objective.over_batch else None
-            outputs, loss = phase.objective(batch, self.saved.precision, halves)
+            outputs, loss = phase.objective(batch, self.saved.precision)
             backward(weightless(loss, device), outputs, 1, self.gate.scaler)
 
 

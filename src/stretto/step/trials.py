@@ -107,13 +107,17 @@ class Trials:
 
     def on_each(self, batches: Sequence[Any], work: Callable[[Any], T], idle: Callable[[Any], object]) -> list[T]:
         """`work` on each batch. Where passes hold collectives, a process with fewer makes that up with `idle`."""
-        fillers = 0
-        if self.parallel.lockstep:
-            counts, lacking = self.parallel.channel.exchange([len(batches), self._filler.batch is None])
-            if any(counts):
-                self._filler.borrow(batches[0] if batches else None, counts, lacking)
-            fillers = int(max(counts)) - len(batches)
+        fillers = self.fillers(batches)
         results = list(map(work, batches))
-        for _ in range(fillers):
-            idle(batches[-1] if batches else self._filler.batch)
+        for batch in fillers:
+            idle(batch)
         return results
+
+    def fillers(self, batches: Sequence[Any]) -> list[Any]:
+        """The batches to run after these, so that all processes make equally many passes where they must."""
+        if not self.parallel.lockstep:
+            return []
+        counts, lacking = self.parallel.channel.exchange([len(batches), self._filler.batch is None])
+        if any(counts):
+            self._filler.borrow(batches[0] if batches else None, counts, lacking)
+        return [batches[-1] if batches else self._filler.batch] * (int(max(counts)) - len(batches))

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from stretto import cuda
 from stretto.errors import ConfigError
@@ -65,3 +66,8 @@ def detached(outputs: Any) -> Any:
 def is_compiler_loaded() -> bool:
     """Whether anything can have been compiled. Importing the compiler takes seconds, so ask this before using it."""
     return "torch._dynamo" in sys.modules
+
+
+def ends_recomputation(error: Exception) -> bool:
+    """Whether this is how activation checkpointing stops a second forward pass, once it has what it needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)

@@ -34,6 +34,8 @@ from stretto.step.replay.segment import GraphPool, Recording, Segment
 from stretto.step.step import Passes, Runner, Update
 from stretto.torch_private import optimizers as kernels
 
+_JOINED = "the loss is taken over the whole batch, whose slices run again in the backward pass"
+
 
 class _Logs(NamedTuple):
     pending: dict[str, Any]
@@ -102,7 +104,8 @@ class Replayer(Runner):
         segments.latest, current, saved = None, self._current, self._saved
         current.outputs = current.loss = None
         self._gate.gradients.clear()
-        if (why := self._passes_obstacle() or phase.calls.needs_python) is not None:
+        is_joined = inputs.totals is not None and phase.objective.over_batch
+        if (why := self._passes_obstacle() or (_JOINED if is_joined else None)) is not None:
             segments.passes.give_up(why)
             return super().passes(phase, inputs)
         if inputs.microbatches and self._is_warm(segments.passes, phase):
