@@ -40,6 +40,10 @@ def means(logits, targets):
     }
 
 
+def masked(logits, targets):
+    return (logits.square().sum(1) * (targets > 0)).sum() / (targets > 0).sum()
+
+
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
 
@@ -71,6 +75,12 @@ JOBS = {
     "Means, split": lambda: {"loss": means, "train_dataloader": with_ignored(batches(20, 16)), "grad_accum": 2},
     "one Mean, split": lambda: {
         "loss": lambda *pair: means(*pair)["ce"],
+        "train_dataloader": with_ignored(batches(20, 16)),
+        "grad_accum": 2,
+    },
+    "masked mean, split": lambda: {"loss": masked, "train_dataloader": with_ignored(batches(20, 16)), "grad_accum": 2},
+    "sum of means, split": lambda: {
+        "loss": lambda logits, targets: masked(logits, targets) + F.cross_entropy(logits, targets) + logits.mean(),
         "train_dataloader": with_ignored(batches(20, 16)),
         "grad_accum": 2,
     },
@@ -285,7 +295,7 @@ def test_without_graphs_it_runs_eagerly_and_says_so(capsys):
 def on_two_processes():
     warnings.filterwarnings("ignore", "grad_accum|Discarded")
     install(pytest.MonkeyPatch(), Counter())
-    for name in ("schedule", "Means, split", "one Mean, split", "NaN batch"):
+    for name in ("schedule", "Means, split", "one Mean, split", "masked mean, split", "NaN batch"):
         assert_replays_alike(JOBS[name], "cpu", passes=6)
     with warnings.catch_warnings(record=True):
         warnings.simplefilter("always")

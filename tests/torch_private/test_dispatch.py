@@ -42,5 +42,6 @@ def test_a_subclass_without_torch_function_gives_plain_results():
 
 
 def test_a_node_knows_whether_its_result_is_a_scalar():
-    doubled = 2 * torch.ones(1, requires_grad=True)
-    assert dispatch.is_scalar(doubled.sum().grad_fn) and not dispatch.is_scalar(doubled.grad_fn)
+    doubled = 2 * torch.ones(2, requires_grad=True)
+    assert dispatch.is_scalar(doubled.sum().grad_fn) and dispatch.is_scalar(doubled[:1].grad_fn)
+    assert not dispatch.is_scalar(doubled.grad_fn)

@@ -160,7 +160,7 @@ class Watch(TorchFunctionMode):
     def _reduced(self, name: str, operation: Operation, result: Tensor, depends: Depends) -> Found | None:
         """The form of a sum or a mean of a tensor's elements. None for any other operation."""
         first = operation[1][0]
-        if not isinstance(first, Tensor) or id(first) in self._forms:
+        if not hasattr(first, "numel") or id(first) in self._forms:  # Deferred logits are no tensor.
             return None
         if id(first) in self._stacks and name in ("sum", "mean"):
             stacked = self._stacks[id(first)][1]
