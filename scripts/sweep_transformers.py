@@ -1,11 +1,11 @@
-"""Checks that grad_accum gives transformers' models the unsplit gradient, or warns. Run it from a checkout.
+"""Checks that a split batch gives transformers' models the unsplit gradient. Run it from a checkout.
 
     python scripts/sweep_transformers.py
-    python scripts/sweep_transformers.py CLIPModel segmentation --verbose
+    python scripts/sweep_transformers.py CLIPModel segmentation --processes 2
 
 Each model is tiny and random, so nothing is downloaded. The error is the norm of the difference between the Trainer's
-gradient at grad_accum=2 and plain torch's on the whole batch, over the norm of the latter. The exit status is 1 if any
-case is silently wrong, gets a warning though it is right, or crashes.
+gradient at grad_accum=2 and plain torch's on the whole batch, over the norm of the latter. Each case runs on one
+process and on two. The exit status is 1 if any case is wrong, gets a warning, or crashes.
 """
 
 import argparse
@@ -19,28 +19,28 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.hugging_face.zoo import CASES, CRASHED, FAILURES, KINDS, RIGHT, WARNED, judge
+from tests.hugging_face.zoo import CASES, FAILURES, KINDS, RIGHT, judge_on
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="cases or kinds, as they are printed; all of them by default")
-    parser.add_argument("--verbose", action="store_true", help="print the warnings too")
+    parser.add_argument("--processes", type=int, nargs="+", choices=(1, 2), default=[1, 2], help="both by default")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in CASES and name not in KINDS]:
         parser.error(f"no case or kind is called {', '.join(unknown)}. The kinds are: {', '.join(KINDS)}.")
     chosen = {name: kind for name, (kind, *_) in CASES.items() if not options.names or {name, kind} & {*options.names}}
 
-    totals = Counter(dict.fromkeys((RIGHT, WARNED, *FAILURES), 0))
-    for name, kind in chosen.items():
-        result = judge(name)
-        totals[result.verdict] += 1
-        print(f"{kind:24} {name:42} {result.error:8.1e}  {result.verdict}", flush=True)
-        if result.detail and (options.verbose or result.verdict == CRASHED):
-            print(result.detail, flush=True)
+    totals = Counter(dict.fromkeys((RIGHT, *FAILURES), 0))
+    for processes in options.processes:
+        print(f"Processes: {processes}", flush=True)
+        for (name, kind), result in zip(chosen.items(), judge_on(processes, list(chosen)), strict=True):
+            totals[result.verdict] += 1
+            print(f"{kind:24} {name:42} {result.error:8.1e}  {result.verdict}\n{result.detail}".rstrip(), flush=True)
     classes = {name.partition(":")[0] for name in chosen}
-    print(f"{len(chosen)} cases of {len(classes)} classes: {', '.join(f'{n} {each}' for each, n in totals.items())}")
-    return int(any(totals[each] for each in FAILURES))
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in totals.items())
+    print(f"{len(chosen)} cases of {len(classes)} classes, in {totals.total()} runs: {counts}")
+    return int(any(totals[verdict] for verdict in FAILURES))
 
 
 if __name__ == "__main__":

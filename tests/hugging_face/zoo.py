@@ -10,16 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.distributed as dist
 import transformers as hf
 from torch import nn
 
 from stretto import Event, Trainer
 from stretto.core.modules import BATCH_NORMS
+from stretto.data.rows import even_slices, split_rows
+from tests.processes import rank, run_on
 from tests.support import Watch
 
 TOLERANCE = 1e-4
-RIGHT, WARNED = "right", "warned"
-FAILURES = SILENTLY_WRONG, FALSE_ALARM, CRASHED = "SILENTLY WRONG", "FALSE ALARM", "CRASHED"
+RIGHT = "right"
+FAILURES = WRONG, WARNED, CRASHED = "WRONG", "WARNED", "CRASHED"
 
 VOCABULARY, CLASSES, LENGTH, SIDE, FRAMES, MELS = 24, 3, 10, 32, 32, 8
 PAD, START, END, IMAGE, FIRST_WORD = range(5)
@@ -343,15 +346,20 @@ def plain_gradient(name):
 
 
 def trainer_gradient(name, grad_accum=2):
-    """The gradient of the Trainer's first step, and what it warned of the split."""
+    """The gradient of the Trainer's first step, and what was warned of.
+
+    Several processes each take their share of the rows.
+    """
     model, batch = build(name)
+    processes, samples = dist.get_world_size() if dist.is_initialized() else 1, len(LENGTHS)
+    (share,) = split_rows(batch, [even_slices(samples, processes)[rank()]], samples)
     watch = Watch(Event.BEFORE_STEP, lambda state: gradient(model))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         Trainer(
             model=model,
             optimizers=torch.optim.SGD(model.parameters(), lr=1e-3),
-            train_dataloader=[batch],
+            train_dataloader=[share],
             max_duration="1ba",
             grad_accum=grad_accum,
             callbacks=watch,
@@ -359,8 +367,7 @@ def trainer_gradient(name, grad_accum=2):
             progress=False,
         ).fit()
     (found,) = watch.seen
-    messages = [str(each.message) for each in caught]
-    return found, [each for each in messages if "grad_accum" in each and "but BatchNorm" not in each]
+    return found, [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
 
 
 @dataclass(frozen=True)
@@ -374,8 +381,8 @@ class Result:
 
 def verdict(error, warned):
     if error < TOLERANCE:  # NaN is not.
-        return FALSE_ALARM if warned else RIGHT
-    return WARNED if warned else SILENTLY_WRONG
+        return WARNED if warned else RIGHT
+    return WRONG
 
 
 def judge(name):
@@ -388,3 +395,11 @@ def judge(name):
     except Exception:
         return Result(CRASHED, detail=traceback.format_exc())
     return Result(verdict(error, bool(messages)), error, "\n".join(messages))
+
+
+def judge_on(processes, names):
+    """A result for each case. With several processes, it is that of the first which fails, if any does."""
+    if processes == 1:
+        return list(map(judge, names))
+    by_rank = run_on(processes, judge_on, 1, names, timeout=60 + 10 * len(names))
+    return [max(results, key=lambda result: result.verdict != RIGHT) for results in zip(*by_rank, strict=True)]
