@@ -258,6 +258,14 @@ def check_ready_microbatches(parallel):
     torch.testing.assert_close(gradients(model), gradients(reference), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(("draw", "expected"), [(torch.randn, BLOCKS), (torch.ones, set())])
+def test_a_mixture_of_rows_is_not_hidden_by_rows_that_are_alike(draw, expected):
+    torch.manual_seed(0)
+    model = Net(lambda self, x: self.body[1](self.body[0](x).roll(1, 0)))
+    layers = find_row_wise([model], lambda: plain(model, draw(3, 4)), 3, ALONE)
+    assert {path for path, module in model.named_modules() if module in layers.cuts} == expected
+
+
 def test_batch_norm_sees_each_slice_once():
     torch.manual_seed(0)
     model, x = nn.Sequential(Block(), nn.BatchNorm1d(2), Block()), torch.randn(8, 2, 4)

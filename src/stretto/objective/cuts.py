@@ -140,6 +140,12 @@ def may_have_rows(output: Any) -> bool:
     return output.ndim > 0 and not (output.is_floating_point() and bool((output == output.flatten()[:1]).all()))
 
 
+def rows_differ(outputs: Sequence[Any], dims: Dims) -> bool:
+    """Whether some rows of the outputs differ. Equal rows would hide any mixing of them."""
+    placed = [(leaf, dim) for leaf, dim in zip(outputs, dims, strict=True) if dim is not None]
+    return not all(agree(leaf.narrow(dim, 0, 1).expand_as(leaf), leaf, 0.0) for leaf, dim in placed)
+
+
 def agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     """Whether they differ by no more than rounding. Masked scores may be infinite or huge, and must then be equal."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):

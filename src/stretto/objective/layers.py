@@ -29,8 +29,8 @@ from stretto.data.rows import even_slices
 from stretto.errors import ConfigError
 from stretto.integrations import adapter_for
 from stretto.integrations.packing import without_cache
-from stretto.objective.cuts import Call, Cut, emptied, join_leaves, joining_dims, may_have_rows
-from stretto.objective.noise import held_still
+from stretto.objective.cuts import Call, Cut, emptied, join_leaves, joining_dims, may_have_rows, rows_differ
+from stretto.objective.noise import held_still, repeatable
 from stretto.objective.slices import run_and_gather, shared_input
 from stretto.parallel import Strategy, shards
 from stretto.torch_private.dispatch import is_in_transform
@@ -222,9 +222,9 @@ class _Search(_Interceptor):
         self._tried: dict[tuple[nn.Module, Hashable], list[Cut | None]] = {}
         self._tolerance = 1e-4 if parallel.device.type == "cpu" else 2e-3  # A GPU may multiply in TF32.
 
-    def loss(self, context: Any) -> list[Tensor]:
+    def loss(self, context: Any, noise: Callable[[list[nn.Module]], Any] = held_still) -> list[Tensor]:
         """The parts of the loss, from a pass inside `context` that leaves no trace."""
-        with Rewind(self._roots).undoing(any_generator=True), held_still(self._roots), _gates_open(self._roots):
+        with Rewind(self._roots).undoing(any_generator=True), noise(self._roots), _gates_open(self._roots):
             try:
                 with context:
                     return [part.detach() for part in tensors_in(self._objective()) if part.is_floating_point()]
@@ -245,7 +245,9 @@ class _Search(_Interceptor):
                 yield
 
         self._tried = {}
-        _unless_it_fails(lambda: self.loss(trying()))  # A try may leave something behind that the loss trips on.
+        # The noise between the tries is real, or a generator's rows would all be alike. A try may leave something behind
+        # that the loss then trips on.
+        _unless_it_fails(lambda: self.loss(trying(), repeatable))
         cuts: dict[nn.Module, dict[Any, Cut]] = {}
         for (module, form), tries in self._tried.items():
             if tries[0] is not None and len(set(tries)) == 1:
@@ -265,12 +267,11 @@ class _Search(_Interceptor):
     def _try(self, module: nn.Module, forward: Forward, call: Call) -> Cut | None:
         if not call.is_transparent or _has_foreign_hooks(module):
             return None
-        generators = GlobalGenerators(self._parallel.device)
 
         def run(leaves: Sequence[Any]) -> tuple[list[Any], Any] | None:
             """The outputs' leaves and structure. None if the module has written to its arguments."""
             args, kwargs = call.arguments(own_copy(leaves))
-            with generators.seeded(0):
+            with held_still([module]):
                 outputs, layout = flatten(forward(*args, **kwargs))
             kept = same(own_copy(Call(args, kwargs).leaves), own_copy(list(leaves)))
             return ([_detached(leaf) for leaf in outputs], layout.structure) if kept else None
@@ -291,7 +292,7 @@ class _Search(_Interceptor):
 
         for dims in call.guesses(self._samples):
             outputs = _unless_it_fails(partial(joining, dims))
-            if self._everywhere(outputs is not None and any(dim is not None for dim in outputs)):
+            if self._everywhere(outputs is not None and rows_differ(whole[0], outputs)):
                 return Cut(dims, outputs, call.proportions(dims)) if self._everywhere(not mark.changed()) else None
         return None
 

@@ -27,6 +27,13 @@ def held_still(modules: Iterable[nn.Module]) -> Iterator[None]:
     do, so enter the context once for each pass. The generators are put back afterwards. BatchNorm normalises by fixed
     statistics and leaves them unchanged. Compiled code runs eagerly. Take a `Rewind` mark inside, not across the edge.
     """
+    with repeatable(modules), _SameDraws():
+        yield
+
+
+@contextmanager
+def repeatable(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """As `held_still`, but torch's draws differ from row to row, as usual. They start from a fixed seed."""
     roots = list(modules)
     device = next((weight.device for root in roots for weight in root.parameters()), CPU)
     with ExitStack() as held:
@@ -34,7 +41,6 @@ def held_still(modules: Iterable[nn.Module]) -> Iterator[None]:
             held.enter_context(_fixed_statistics(layer, device))
         held.enter_context(GlobalGenerators(device).seeded(0))
         held.enter_context(torch.compiler.set_stance("force_eager"))
-        held.enter_context(_SameDraws())
         yield
 
 
