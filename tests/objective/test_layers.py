@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from stretto.core.rewind import Rewind
 from stretto.errors import ConfigError
 from stretto.objective import slices
-from stretto.objective.layers import find_row_wise, in_slices
+from stretto.objective.layers import in_slices
+from stretto.objective.probing import find_row_wise
 from stretto.objective.slices import run_and_gather
 from stretto.parallel import DDP, Mesh, Strategy, shards
 from stretto.parallel.replicated import Replicated
