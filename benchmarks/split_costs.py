@@ -1,4 +1,4 @@
-"""What it costs to be right under grad_accum: the split check's time, and the memory of `loss_over="batch"`."""
+"""What it costs to be right under grad_accum: the gradient check's time, and the memory of `loss_over="batch"`."""
 
 import time
 
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stretto import Trainer
-from stretto.step.split_check import SplitCheck
+from stretto.step.method import MethodChoice
 
 STEPS = 1000
 
 
 def check_share(title: str, work: workloads.Workload) -> None:
     """The check is timed inside the run, since two runs differ by far more than it takes."""
-    spent, real = 0.0, SplitCheck.before_step
+    spent, real = 0.0, MethodChoice.choose
 
     def timed(*arguments: object) -> None:
         nonlocal spent
@@ -27,10 +27,10 @@ def check_share(title: str, work: workloads.Workload) -> None:
     model, optimizer = work.fresh("cpu")
     arguments = {"loss": work.loss, "train_dataloader": work.data, "max_duration": f"{STEPS}ba", "grad_accum": 2}
     trainer = Trainer(model=model, optimizers=optimizer, device="cpu", progress=False, **arguments)
-    SplitCheck.before_step, start = timed, time.perf_counter()
+    MethodChoice.choose, start = timed, time.perf_counter()
     trainer.fit()
-    SplitCheck.before_step, whole = real, time.perf_counter() - start
-    print(f"The split check, {title}: {spent / whole:.2%} of {STEPS} steps at grad_accum=2 ({whole:.1f} s)")
+    MethodChoice.choose, whole = real, time.perf_counter() - start
+    print(f"The gradient check, {title}: {spent / whole:.2%} of {STEPS} steps at grad_accum=2 ({whole:.1f} s)")
 
 
 def info_nce(embeddings: Tensor, _: None) -> Tensor:

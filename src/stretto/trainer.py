@@ -238,9 +238,10 @@ class Trainer:
         return diagnose(self._run, count(step, "step"), folder, self._run.settings.checkpoints)
 
     def explain(self) -> str:
-        """The plan as text: each event's algorithms in order and why, and what is compiled and replayed."""
-        compiled = [line for phase in self._run.step.phases for line in phase.calls.explain()]
-        return "\n".join([self._run.plugins.explain(), *compiled, *self._run.step.runner.explain()])
+        """The plan as text: each event's algorithms in order and why, and what is split, compiled and replayed."""
+        step = self._run.step
+        lines = [line for phase in step.phases for line in (*step.prepare.explain(phase), *phase.calls.explain())]
+        return "\n".join([self._run.plugins.explain(), *lines, *step.runner.explain()])
 
     def snapshot(self) -> Snapshot:
         """A CPU copy from between two steps: `.weights` by name, and their `.timestamp`. Any thread may call it."""

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from stretto import Mean
-from tests.step.test_split_check import said_by
+from tests.step.test_method import said_by
 from tests.support import batches, make_trainer, mlp
 
 

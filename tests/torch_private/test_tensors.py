@@ -74,3 +74,16 @@ def test_the_generator_of_mps_is_the_one_that_torch_seeds(monkeypatch):
     generator = torch.Generator()
     monkeypatch.setattr(torch.mps, "_default_mps_generator", generator)
     assert tensors.mps_generator() is generator
+
+
+def test_emptying_the_table_of_hooks_keeps_them_from_running():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    assert tensors.hooks_after_gradient(weight) == {}
+    weight.register_post_accumulate_grad_hook(seen.append)
+    table = tensors.hooks_after_gradient(weight)
+    hooks = dict(table)
+    table.clear()
+    weight.sum().backward()
+    table.update(hooks)
+    weight.sum().backward()
+    assert len(seen) == 1

@@ -15,7 +15,7 @@ def migrate(trees: Tree) -> Tree:
     """Update the contents of `state.json` in place, and return them."""
     if "settings" in trees.get("training", {}):
         _fill_format_1(trees["training"])
-        _fill(trees["training"], row_wise_layers={})
+        _fill(trees["training"], row_wise_layers={}, methods={})
         _rename_lambdas(trees["training"]["experiment"])
     _name_libraries(trees)
     return trees

@@ -82,8 +82,8 @@ class Rewind:
         return self._mark(with_values=True)
 
     @contextmanager
-    def undoing(self, seed: int | None = None, *, any_generator: bool = False) -> Iterator[None]:
-        """Undo whatever the block changes.
+    def undoing(self, seed: int | None = None, *, any_generator: bool = False) -> Iterator["Mark"]:
+        """Undo whatever the block changes. Inside the block, the mark that this gives can say what has changed.
 
         Args:
             seed: For the global generators inside the block. Without it, the block draws what the next pass will.
@@ -101,7 +101,7 @@ class Rewind:
                 self._globals.seed(seed)
             if any_generator:
                 held.enter_context(_NotingGenerators(mark.generators))
-            yield
+            yield mark
 
     def _mark(self, with_values: bool) -> "Mark":
         self._marks += 1
@@ -168,6 +168,10 @@ class Mark:
         """All that differs from the mark. Comparing buffers waits for the device."""
         changes = (change for copy in self._copies for change in copy.changed())
         return list({(id(change.owner), change.name): change for change in changes}.values())
+
+    def changed_in_modules(self) -> list[Change]:
+        """Only the buffers and attributes among all that has changed, which is quicker to find."""
+        return [change for copy in (self.attributes, self.buffers) if copy is not None for change in copy.changed()]
 
     @contextmanager
     def revisited(self) -> Iterator[None]:

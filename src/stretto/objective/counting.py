@@ -145,6 +145,11 @@ class Counting:
         """Whether a trained part has several pieces."""
         return any(len(plan.pieces) > 1 for key, plan in self._plans.items() if key in self.trained)
 
+    @property
+    def has_pieces(self) -> bool:
+        """Whether the loss is more than one bare mean, whose count the batch tells."""
+        return self.keys != [WHOLE] or self.uses_means or self.always_watched or self.is_expanded
+
     def reads_inputs(self, batch: Any) -> bool:
         """Whether the counts may depend on more of `batch` than its targets."""
         paths = [rule.labels.path[:1] for rule in self._rules.values()]

@@ -56,6 +56,8 @@ class Objective:
         in_forward: Whether the model computes its loss in the forward pass, as Hugging Face models do.
         loss_over: The method that the user asked for, or "auto".
         method: How the gradient of a split batch is found. It may change from "terms" to "batch" during a run.
+        reason: Why "auto" has chosen that method, as a clause. It is None until a batch has been split.
+        calls_collectives: Whether the loss has been seen to talk to other processes, so that all must call it alike.
         counting: What has been learnt of the loss's terms in training.
     """
 
@@ -76,6 +78,8 @@ class Objective:
         self.model, self.spec, self._has_objectives = model, spec, has_objectives
         self.loss_over = loss_over
         self.method: Method = "terms" if loss_over == "auto" else loss_over
+        self.reason: str | None = None
+        self.calls_collectives = False
         self.device = device
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None

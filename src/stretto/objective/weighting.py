@@ -59,6 +59,7 @@ class Totals(NamedTuple):
         measured: The pieces whose `terms` are right even if they are `Mean`s.
         late: A loss's one trained piece, if only the loss can count it. Its total is then taken after the passes.
         agrees_on_misfits: Whether the processes ask each other, after the passes, if a loss could not be weighted.
+        by_samples: Whether each microbatch's loss is taken as it is, and weighted by its share of the samples.
     """
 
     samples: int
@@ -66,6 +67,7 @@ class Totals(NamedTuple):
     measured: frozenset[str] = frozenset()
     late: str | None = None
     agrees_on_misfits: bool = False
+    by_samples: bool = False
 
 
 class Weighted(NamedTuple):
@@ -126,7 +128,7 @@ class LossSums:
         try:
             pieces = self._pieces(loss, loss if as_returned is None else as_returned, microbatch, terms, watch)
             trained = trained_pieces(pieces)
-            sums = {key: self._total(key, piece) for key, piece in trained.items()}
+            sums = {key: self._total(key, piece, samples) for key, piece in trained.items()}
         except UncountedError as error:
             if totals is None or not totals.agrees_on_misfits:
                 raise
@@ -167,7 +169,7 @@ class LossSums:
     ) -> dict[str, Piece]:
         counting, batch, samples = self._counting, microbatch.batch, microbatch.samples
         pieces = counting.pieces(as_returned, batch, samples, watch, terms)
-        if self._totals is not None:
+        if self._totals is not None and not self._totals.by_samples:
             for key, piece in trained_pieces(pieces).items():
                 if piece.source == "rule" and key not in counting.trained and piece.value.requires_grad:
                     raise UncountedError(f"{described(key)} was not there when the loss was first called")
@@ -186,11 +188,13 @@ class LossSums:
                 changed[key] = piece
         return changed
 
-    def _total(self, key: str, piece: Piece) -> Count:
+    def _total(self, key: str, piece: Piece, samples: int) -> Count:
         """What a trained piece's terms are divided by."""
         totals, source = self._totals, piece.source
         if totals is None:
             return piece.terms
+        if totals.by_samples:
+            return piece.terms * (totals.samples / samples)
         if key == totals.late and (isinstance(source, Mean) or source == "call"):
             self._late_terms = self._late_terms + piece.terms
             return totals.samples

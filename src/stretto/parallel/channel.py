@@ -42,6 +42,13 @@ class Channel:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def broadcast(self, value: T, source: int) -> T:
+        """The `value` of the rank `source`. Tensors in it must be on the CPU."""
+        values = [value]
+        if self._group is not None:
+            dist.broadcast_object_list(values, group=self._group, group_src=source)
+        return values[0]
+
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and gather the results. If it raises on any rank, this raises on all."""
         if self._group is None:

@@ -1,7 +1,7 @@
 """Puts the step together from just the parts that this run needs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -27,13 +27,14 @@ from stretto.step.batches import BatchSource
 from stretto.step.blocks import CompiledBlocks
 from stretto.step.compiled import Calls, CompiledCalls, CompiledModules
 from stretto.step.extra_passes import ExtraPasses
+from stretto.step.gradient_check import GradientCheck
 from stretto.step.host_bound import HostBound
+from stretto.step.method import MethodChoice
 from stretto.step.phases import Backpropagate, NamedPhases, SinglePhase, StepPhase
 from stretto.step.preparing import Preparer
-from stretto.step.repeats import Closure, OutOfMemoryRetry, Recomputable, Rewinder, on_copies_of_batch
+from stretto.step.repeats import Closure, OutOfMemoryRetry, Recomputable, Rewinder, WholeBatchRetry, on_copies_of_batch
 from stretto.step.replay import graphs
 from stretto.step.replay.replayer import Replayer
-from stretto.step.split_check import SplitCheck
 from stretto.step.step import Passes, Runner, Step, Update
 from stretto.step.trials import Trials
 from stretto.step.whole_batch import WholeBatch
@@ -68,14 +69,17 @@ def build_step(
         NamedPhases(phases, source, gate, saved, current, parallel) if settings.phases else SinglePhase(phases, source)
     )
     trials = Trials(saved, current, plugins, logger, source.filler, parallel)
-    check = SplitCheck(saved, trials, logger, enabled=settings.audit != "off")
-    prepare = Preparer(saved, source, trials, check, parallel)
+    whole_batch = WholeBatch(saved, current, gate, plugins, source, trials, settings.seed)
+    passes = Passes(saved, current, gate, parallel, plugins.on, whole_batch)
+    choice = MethodChoice(saved, trials, settings.grad_accum == "auto", settings.audit != "off")
+    check = GradientCheck(saved, gate, trials, replace(passes, parallel=Strategy(parallel.device)))
+    prepare = Preparer(
+        saved, source, trials, choice, check, parallel, bool(plugins.plan.writers(IN_MICROBATCH, "loss"))
+    )
     rewinder = Rewinder(saved, current, gate, plugins, logger, prepare)
     has_closure = any(map(needs_closure, saved.optimizers))
     repeats = has_closure or any(map(can_recompute_gradients, plugins.plan.handlers[Event.BEFORE_STEP].values()))
     batch_loss = _batch_loss(anyone_reads_step_loss(settings, plugins.plan, parallel.channel) or has_closure, parallel)
-    whole_batch = WholeBatch(saved, current, gate, plugins, source, trials, settings.seed)
-    passes = Passes(saved, current, gate, parallel, plugins.on, whole_batch)
     runner = _runner(parts, phases, passes, Update(gate, plugins.on, Closure(rewinder, batch_loss)), repeats)
     return Step(
         phases=phases,
@@ -123,6 +127,8 @@ def _with_repeats(
     passes: Backpropagate, rewinder: Rewinder, settings: Settings, repeats: bool, note: Callable[[str], None]
 ) -> Backpropagate:
     """Only a run that may need to go back pays for marking the way."""
+    if settings.loss_over == "auto":
+        passes = WholeBatchRetry(passes, rewinder)
     if settings.grad_accum == "auto":
         passes = OutOfMemoryRetry(passes, rewinder, note)
     if repeats:

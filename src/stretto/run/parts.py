@@ -40,6 +40,7 @@ def make_parts(run: Run, experiment: Mapping[str, Any]) -> dict[str, Stateful]:
         "postponed": PostponedWork(),
         "compiled_shapes": CompiledShapes(),
         "row_wise_layers": RowWiseLayers(),
+        "methods": Methods(),
         "script": Script(experiment),
     }
 
@@ -283,6 +284,19 @@ class RowWiseLayers(Stateful):
 
     def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
         run.step.whole_batch.search.load_state_dict(state["row_wise_layers"])
+
+
+class Methods(Stateful):
+    """How each phase's gradient is found when a batch is split, and when that is checked next."""
+
+    def state_dict(self, run: Run) -> StateDict:
+        choice = run.step.prepare.choice
+        return {"methods": {phase.name or "": choice.state_dict(phase.objective) for phase in run.step.phases}}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        for phase in run.step.phases:
+            if stored := state["methods"].get(phase.name or ""):
+                run.step.prepare.choice.load_state_dict(phase.objective, stored)
 
 
 class Script(Stateful):

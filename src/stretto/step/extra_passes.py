@@ -54,7 +54,7 @@ class ExtraPasses:
             self._learn_terms(microbatches[0])
             return torch.cat([self._sample_losses(microbatch) for microbatch in microbatches])
 
-    def _undoing(self) -> AbstractContextManager[None]:
+    def _undoing(self) -> AbstractContextManager[object]:
         """The global generators move on, so that two calls draw different dropout, as two calls of a model do."""
         return Rewind(self.saved.models.values()).undoing()
 

@@ -1,8 +1,8 @@
-"""The host's work before a step: splitting the batch, and counting the loss terms in agreement with the others."""
+"""The host's work before a step: it splits the batch, settles the method, and counts the loss terms with the others."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from stretto.core.modules import training_batch_norms
 from stretto.data.batch import own_copy
 from stretto.data.spec import Count
 from stretto.data.targets import weighted_targets, with_plain_targets
+from stretto.errors import DataError
 from stretto.integrations.packing import skips_ahead
 from stretto.objective.counting import Counting, UncountedError
 from stretto.objective.objective import Objective
@@ -22,9 +23,11 @@ from stretto.objective.weighting import Microbatch, Totals
 from stretto.parallel import Precision, Strategy
 from stretto.state import RunState
 from stretto.step.batches import BatchSource
+from stretto.step.gradient_check import GradientCheck, Verdict
+from stretto.step.method import MethodChoice
 from stretto.step.phases import StepInputs, StepPhase
-from stretto.step.split_check import SplitCheck
-from stretto.step.trials import Needs, Trials
+from stretto.step.probes import Probes
+from stretto.step.trials import Needs, Trials, attempt
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,10 @@ class Preparer:
     saved: RunState
     source: BatchSource
     trials: Trials
-    check: SplitCheck
+    choice: MethodChoice
+    check: GradientCheck
     parallel: Strategy
+    algorithms_write_loss: bool
 
     def __call__(self, phase: StepPhase, batch: Any, earlier: StepInputs | None = None) -> StepInputs:
         """To split a batch again, pass the `earlier` inputs, and the processes need not trade their counts anew."""
@@ -50,17 +55,31 @@ class Preparer:
                 batch, parts, [Microbatch(batch, whole.samples, terms, skips_ahead(whole.host))], None, 0, source.filler
             )
 
-        if objective.over_batch:
-            return self._unsplit(whole, earlier)
+        # Where the other processes may not be here, nothing can be chosen anew.
+        earlier = None if self.parallel.channel.size == 1 else earlier
         split = Splitter(objective, source.feed.collate, self.parallel.device)
-        portions = [] if whole is None else split(whole, parts_for(whole.samples, self.saved, self.parallel))
-        if not counting.settled and (earlier is None or self.parallel.channel.size == 1):
-            self._learn(objective, portions)
+        if earlier is None and objective.method == "terms" and not counting.settled:
+            self._check_rows(split, whole)
+        portions = [] if whole is None else [whole]
+        if whole is not None and not objective.over_batch:
+            portions = split(whole, parts_for(whole.samples, self.saved, self.parallel))
         if earlier is None:
-            self.check.layers(objective, [portion.batch for portion in portions])
-            self.check.before_step(split, whole, len(portions), source.drawn_samples)
-        inputs = self._counted(objective, portions, None if self.parallel.channel.size == 1 else earlier)
-        return inputs._replace(batch=batch)
+            self._choose(phase, split, whole, portions)
+        try:
+            if not objective.over_batch:
+                return self._counted(objective, portions, earlier)._replace(batch=batch)
+        except UncountedError as error:
+            self.choice.give_up_counting(objective, error.why)
+        return self._unsplit(whole, earlier)
+
+    def may_misfit(self, objective: Objective) -> bool:
+        """Whether the passes look into the loss's parts, and so may meet one that has no count."""
+        return objective.method == "terms" and (self.algorithms_write_loss or objective.counting.has_pieces)
+
+    def explain(self, phase: StepPhase) -> list[str]:
+        """How the gradient of a split batch is found, if batches are split."""
+        is_split = self.saved.grad_accum > 1 or self.parallel.topology.data_size > 1
+        return [self.choice.explain(phase.objective, phase.name)] * is_split
 
     def arithmetic(self) -> str:
         """How a batch is divided. Other trainers multiply by grad_accum, so this is always spelt out."""
@@ -83,6 +102,36 @@ class Preparer:
             samples = self.source.agree(samples, [], [microbatch.batch for microbatch in own])[0]
         return StepInputs(batch, self.saved.grad_accum, own, Totals(samples, {}), 0, self.source.filler)
 
+    def _check_rows(self, split: Splitter, whole: Portion | None) -> None:
+        """A collator may have made more rows than samples in some fields and not in others, which no slice can cut."""
+        if split.objective.loss_over == "auto":
+            has_other_rows = whole is not None and split.cuts_other_rows(whole, self.source.drawn_samples)
+            cut = attempt(partial(split, whole, self.saved.grad_accum)) if whole and has_other_rows else None
+            if any(self.parallel.channel.exchange([isinstance(cut, DataError)])[0]):
+                self.choice.give_up_counting(split.objective, "the batch's rows are not its samples")
+
+    def _choose(self, phase: StepPhase, split: Splitter, whole: Portion | None, portions: list[Portion]) -> None:
+        objective, choice = phase.objective, self.choice
+        if not (objective.counting.settled or objective.over_batch):
+            choice.learn(objective, partial(self._learn, objective, portions))
+        choice.layers(objective, [portion.batch for portion in portions])
+        if whole is not None and not objective.over_batch:
+            choice.warn_of_one_row(whole, len(portions), self.source.drawn_samples)
+        if len(portions) > 1 or self.parallel.topology.data_size > 1:
+            choice.choose(objective, partial(self._checked, phase, split, whole, portions))
+
+    def _checked(
+        self, phase: StepPhase, split: Splitter, whole: Portion | None, portions: list[Portion], is_first: bool
+    ) -> Verdict:
+        objective, probes = phase.objective, Probes.of(split, self.parallel, whole, portions)
+        if not objective.counting.settled and self.parallel.channel.size > 1:
+            self._learn(objective, probes.own_or_borrowed())  # A process that has had no data must count alike too.
+        feed = self.source.feed
+        if self.choice.leaves_shares_whole and not feed.collates_in_order and feed.collator is None:
+            probes = replace(probes, may_be_stacked=True)
+        alone = replace(self, parallel=Strategy(self.parallel.device))
+        return self.check(phase, probes, partial(alone._counted, objective, earlier=None), is_first)
+
     def _counted(self, objective: Objective, portions: list[Portion], earlier: StepInputs | None) -> StepInputs:
         """The microbatches with their terms, and the totals of those over the global batch."""
         counting, source, channel = objective.counting, self.source, self.parallel.channel
@@ -101,10 +150,8 @@ class Preparer:
             samples, fillers = sum(portion.samples for portion in portions), 0
             if channel.size > 1:
                 samples, sums, fillers = source.agree(samples, sums, [portion.batch for portion in portions])
-            may_misfit = late is not None or counting.always_watched or counting.is_expanded
-            totals = Totals(
-                samples, dict(zip(keys, sums, strict=True)), measured, late, may_misfit and channel.size > 1
-            )
+            agrees, by_samples = channel.size > 1 and self.may_misfit(objective), objective.method == "microbatch"
+            totals = Totals(samples, dict(zip(keys, sums, strict=True)), measured, late, agrees, by_samples)
             inputs = StepInputs(None, self.saved.grad_accum, [], totals, fillers, source.filler)
         microbatches = [
             Microbatch(
@@ -157,12 +204,14 @@ class Preparer:
         if chosen:
             _initialise_lazy_modules(objective, chosen[0].batch)
 
+        def watch_loss(batch: Any) -> Any:
+            loss, watch = trials.loss(objective, batch)
+            return parts_of(loss), loss, watch
+
         def look(batch: Any) -> Any:
-            # A real fault comes up again in the step, with its events and its notes.
-            with suppress(Exception):
-                loss, watch = trials.loss(objective, batch)
-                return parts_of(loss), loss, watch
-            return None
+            seen = attempt(partial(watch_loss, batch))
+            # The next try gives the loss more to work with. A real fault comes up in the step, with its notes.
+            return None if isinstance(seen, Exception) else seen
 
         def look_with(needs: Needs) -> tuple[Any, bool]:
             trials.needs = needs
@@ -216,6 +265,6 @@ def _initialise_lazy_modules(objective: Objective, batch: Any) -> None:
     if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
         modes = Modes(list(model.modules()))
         model.eval()
-        with torch.no_grad(), suppress(Exception):
-            objective.outputs(own_copy(batch), Precision.FP32)
+        with torch.no_grad():  # The layers are made even if the loss that follows them can't be taken like this.
+            attempt(partial(objective.outputs, own_copy(batch), Precision.FP32))
         modes.restore()

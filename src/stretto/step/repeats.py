@@ -1,4 +1,4 @@
-"""Repeats a step's forward and backward passes: after an out-of-memory error, or when an algorithm asks for it."""
+"""Repeats a step's forward and backward passes: after running out of memory, by another method, or for an algorithm."""
 
 import gc
 import warnings
@@ -15,6 +15,7 @@ from stretto.core.modules import training_batch_norms
 from stretto.core.rewind import Mark, Rewind
 from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
+from stretto.objective.counting import UncountedError
 from stretto.objective.weighting import LossSums
 from stretto.optim import Gate
 from stretto.plugins.dispatch import Dispatcher
@@ -83,6 +84,32 @@ class OutOfMemoryRetry:
                 torch.get_device_module(device).empty_cache()
             self.note(f"Out of memory: batches are now split into {saved.grad_accum} microbatches.")
             warn_of_split_batch_norm(saved.models.main, saved.grad_accum)
+
+
+@dataclass(frozen=True)
+class WholeBatchRetry:
+    """Takes a step again by the whole-batch method, if its loss turns out to have a part that was not counted."""
+
+    passes: Backpropagate
+    rewinder: Rewinder
+
+    def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
+        prepare, start, first = self.rewinder.prepare, None, inputs
+        # One bare mean is so unlikely to grow a part that its steps pay for no mark, and for no word between processes.
+        if inputs.totals is not None and prepare.may_misfit(phase.objective):
+            start = self.rewinder.mark()
+            if self.rewinder.plugins.plan.writers(IN_MICROBATCH, "batch", "inputs", "targets"):
+                copies = [microbatch._replace(batch=own_copy(microbatch.batch)) for microbatch in inputs.microbatches]
+                first = inputs._replace(microbatches=copies)
+        try:
+            return self.passes(phase, first)
+        except UncountedError as error:
+            if phase.objective.method != "terms" or (start is None and prepare.parallel.channel.size > 1):
+                raise
+            prepare.choice.give_up_counting(phase.objective, error.why)
+        if start is not None:
+            start.restore()
+        return self.passes(phase, prepare(phase, inputs.batch, inputs))
 
 
 @dataclass

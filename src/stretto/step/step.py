@@ -124,7 +124,7 @@ class Passes:
             for index in range(passes := len(inputs.microbatches) + inputs.fillers):
                 self.parallel.before_microbatch(last=index == passes - 1)
                 if index < len(inputs.microbatches):
-                    self._accumulate(phase, inputs.microbatches[index], losses)
+                    self.accumulate(phase, inputs.microbatches[index], losses)
                     if self.parallel.lockstep:
                         inputs.filler.batch = self.current.batch
                 else:
@@ -138,14 +138,14 @@ class Passes:
         losses = LossSums(phase.objective.counting, totals, self.saved.clock)
         with phase.calls.in_force(self.saved.precision):
             for microbatch in microbatches:
-                self._accumulate(phase, microbatch, losses)
+                self.accumulate(phase, microbatch, losses)
         return losses
 
     def finish(self, losses: LossSums) -> None:
         self.parallel.finish_gradients()
         losses.finish(self.gate.gradients, self.parallel)
 
-    def _accumulate(self, phase: StepPhase, microbatch: Microbatch, losses: LossSums) -> None:
+    def accumulate(self, phase: StepPhase, microbatch: Microbatch, losses: LossSums) -> None:
         """Add one microbatch's share to the gradients and to `losses`."""
         current, on = self.current, self.on
         current.batch, current.samples = microbatch.batch, microbatch.samples

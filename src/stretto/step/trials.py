@@ -9,7 +9,7 @@ import torch
 
 from stretto.access import BATCH_KEYS
 from stretto.core.copies import Copy, Fields, Generators, StateDict
-from stretto.core.rewind import Rewind
+from stretto.core.rewind import Mark, Rewind
 from stretto.data.batch import own_copy
 from stretto.events import Event, between
 from stretto.models import Models
@@ -26,6 +26,14 @@ T = TypeVar("T")
 _UP_TO_THE_LOSS = between(Event.BEFORE_FORWARD, Event.BEFORE_LOSS)
 
 
+def attempt(work: Callable[[], T]) -> T | Exception:
+    """What `work` returns, or else the error that it raises, for a caller that has another way to go on."""
+    try:
+        return work()
+    except Exception as error:
+        return error.with_traceback(None)  # That would hold on to the activations.
+
+
 def plugin_copies(plugins: Sequence[Plugin], saved: RunState, logger: Logger) -> list[Copy]:
     """For a `Rewind`: the state of these plug-ins, the random streams of all, and what has been logged so far."""
     streams = Generators((saved.streams, name, stream) for name, stream in saved.streams.named().items())
@@ -35,11 +43,11 @@ def plugin_copies(plugins: Sequence[Plugin], saved: RunState, logger: Logger) ->
 @contextmanager
 def leaving_no_trace(
     models: Models, parallel: Strategy, seed: int | None = None, others: Callable[[], list[Copy]] = list
-) -> Iterator[None]:
+) -> Iterator[Mark]:
     """Undoes all that the passes inside change. Without a `seed`, they draw what the next real passes will."""
-    with Rewind(models.values(), device=parallel.device, others=others).undoing(seed, any_generator=True):
+    with Rewind(models.values(), device=parallel.device, others=others).undoing(seed, any_generator=True) as mark:
         try:
-            yield
+            yield mark
         finally:
             parallel.release()
 
@@ -74,21 +82,21 @@ class Trials:
         self._needs[self._current.phase] = needs
 
     @contextmanager
-    def traceless(self, seed: int | None = None, shaped: bool = True) -> Iterator[None]:
+    def traceless(self, seed: int | None = None, shaped: bool = True) -> Iterator[Mark]:
         """As `leaving_no_trace`, and the State and the algorithms that took part are put back too."""
         saved, current = self._saved, self._current
         shapers = self._shapers if shaped else []
 
         def others() -> list[Copy]:
             plugins = plugin_copies([saved.algorithms[name] for name in shapers], saved, self._logger)
-            return [Fields(current, "batch", "outputs", "loss"), *plugins]
+            return [Fields(current, "batch", "outputs", "loss", "samples"), *plugins]
 
         with (
             self._plugins.without_callbacks(only=shapers),
-            leaving_no_trace(saved.models, self.parallel, seed, others),
+            leaving_no_trace(saved.models, self.parallel, seed, others) as mark,
             torch.set_grad_enabled(self.needs.gradients),
         ):
-            yield
+            yield mark
 
     def run(
         self, objective: Objective, batch: Any, halves: ForwardAndLoss, precision: Precision | None = None

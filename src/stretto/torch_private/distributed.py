@@ -8,6 +8,9 @@ from torch import Tensor
 REDISTRIBUTE_LOGGER = "torch.distributed.tensor._redistribute"
 """The name of the logger that warns about gathering a DTensor."""
 
+PARALLEL_LAYERS = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.modules._functions")
+"""The modules from which FSDP, tensor parallelism and SyncBatchNorm call their collectives."""
+
 
 def open_groups() -> list[Any]:
     """Every process group that has not been destroyed, oldest first."""
