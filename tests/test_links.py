@@ -60,7 +60,7 @@ def test_the_table_of_arguments_has_every_one():
 
 def test_the_page_of_warnings_quotes_the_source_and_every_module_that_warns():
     phrases = re.findall(r'"([^"]+)"', "".join(re.findall(r"^\|[^|]*", prose(ROOT / "docs/warnings.md"), re.MULTILINE)))
-    texts, warns, worded_by_callers = {}, [], ("errors.py", "submodules.py")
+    texts, warns, worded_by_callers = {}, [], ("errors.py", "wrapping.py")
     for path in ROOT.glob("src/**/*.py"):
         source = path.read_text("utf-8")
         texts[path] = [str(node.value) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]

@@ -194,7 +194,7 @@ def test_algorithms_go_back_as_a_new_trainer_would(tmp_path, recipe):
         options = {"run_dir": tmp_path / name, "checkpoints": Checkpoints(rollback=Rollback()), "audit": "off"}
         return catalogue.trainer_with(catalogue.RECIPES[recipe], callbacks=[AskOnce(6)], **options)
 
-    with mock.patch.object(catalogue.onednn_linear, "_SMALLEST", 0):
+    with mock.patch("stretto.functional.layers._SMALLEST", 0):
         broken = fit_with_a_new_trainer_at_the_rollback(lambda: run("broken"))
     assert_same_bits(catalogue.outcome(run("whole")), catalogue.outcome(broken))
 
