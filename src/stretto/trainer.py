@@ -75,7 +75,8 @@ class Trainer:
         eval_dataloader: One loader, or a dict of named ones.
         max_duration: Where the run ends, counted from its very start, such as `"10ep"` or `"3e9tok"`.
         eval_interval: How often to evaluate. The end of the run is always evaluated.
-        metrics: By name: functions `(outputs, targets) -> mean`, or objects with `update`, `compute` and `reset`.
+        metrics: By name: functions `(outputs, targets) -> number`, or objects with `update`, `compute` and `reset`.
+            A function that is a mean over samples is taken batch by batch, and any other once, on all the outputs.
         evaluators: By name, functions `(model, state, logger)` that each evaluation calls for a number, a `Mean` or a
             dict of them.
         eval_loss: False for a model that has no loss in eval mode.

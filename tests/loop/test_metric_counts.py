@@ -7,8 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from stretto import Mean
-from tests.step.test_method import said_by
-from tests.support import batches, make_trainer, mlp
+from tests.support import make_trainer
 
 
 def next_token_loss(outputs, labels):
@@ -16,15 +15,13 @@ def next_token_loss(outputs, labels):
 
 
 def evaluated(metric, size):
-    """Its result in batches of `size`, what was said, and all the outputs and labels."""
+    """Its result in batches of `size`, and all the outputs and labels."""
     torch.manual_seed(0)
     model, tokens = nn.Embedding(3, 3), torch.randint(3, (12, 7))
     labels = tokens.masked_fill(torch.arange(7) >= torch.randint(2, 8, (12, 1)), -100)
-    trainer, results = make_trainer(model, loss=next_token_loss, metrics={"score": metric}), {}
-    said = said_by(
-        lambda: results.update(trainer.evaluate(list(zip(tokens.split(size), labels.split(size), strict=True))))
-    )
-    return results["eval/score"], said, model(tokens), labels
+    trainer = make_trainer(model, loss=next_token_loss, metrics={"score": metric})
+    results = trainer.evaluate(list(zip(tokens.split(size), labels.split(size), strict=True)))
+    return results["eval/score"], model(tokens), labels
 
 
 METRICS = {
@@ -39,20 +36,12 @@ METRICS = {
 @pytest.mark.parametrize("size", [1, 5])
 @pytest.mark.parametrize("kind", METRICS)
 def test_a_score_does_not_depend_on_the_batch_size(kind, size):
-    found, said, outputs, labels = evaluated(METRICS[kind], size)
-    assert (found, said) == (pytest.approx(torch.as_tensor(METRICS[kind](outputs, labels)).item()), [])
-
-
-@pytest.mark.parametrize("metric", [lambda o, t: (t >= 0).sum(), lambda o, t: Mean(o[..., 0].sum(1).max())])
-def test_one_that_is_no_mean_is_warned_of(metric):
-    (said,) = said_by(
-        lambda: make_trainer(mlp(), metrics={"score": lambda o, t: metric(o[:, None], t)}).evaluate(batches())
-    )
-    assert "'score'" in said and "depends on the batch size" in said
+    found, outputs, labels = evaluated(METRICS[kind], size)
+    assert found == pytest.approx(torch.as_tensor(METRICS[kind](outputs, labels)).item())
 
 
 def test_torchmetrics_gets_the_labels_that_the_loss_scores():
-    found, _, outputs, labels = evaluated(torchmetrics.text.Perplexity(ignore_index=-100), 5)
+    found, outputs, labels = evaluated(torchmetrics.text.Perplexity(ignore_index=-100), 5)
     assert found == pytest.approx(next_token_loss(outputs, labels).exp().item())
 
 

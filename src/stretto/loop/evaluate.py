@@ -9,7 +9,7 @@ from stretto.core.rewind import Rewind
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.data import Feed
 from stretto.data.batch import describe
-from stretto.errors import ConfigError, noting, warn
+from stretto.errors import ConfigError, noting
 from stretto.events import Event
 from stretto.loop.inference import Interrupted
 from stretto.loop.metrics import Tally
@@ -76,7 +76,7 @@ def evaluate(
             results = merged(results, {f"{prefix}/{name}": value for name, value in scores.items()})
         results = merged(results, run_evaluators(run, interruptible))
         logged.add_logged(logger._take_means())
-        results = merged(results, logged.results())
+        results = merged(results, logged.means())
         run.saved.eval_metrics = dict(results)
         with mark.accepting_attributes():
             fire(Event.EVAL_END)
@@ -127,8 +127,9 @@ def _merged(evaluator: str, shares: list[dict[str, _Score]]) -> dict[str, float]
         if count is not None:
             means.add(name, value, count)
         elif not math.isclose(numbers.setdefault(name, value), value, rel_tol=1e-5) and not math.isnan(value):
-            warn(
-                f"The evaluator {evaluator!r} gave each process another {name}, and only the first one's is kept. If "
-                "each scores a share of the data, return stretto.Mean(value, count).",
+            raise ConfigError(
+                f"The evaluator {evaluator!r} gave each process another {name}: {numbers[name]:.6g} and {value:.6g}. "
+                "If each process scores a share of the data, or draws its own samples, return "
+                "stretto.Mean(value, count). If the first process scores all of it, return None on the others."
             )
     return numbers | means.means()

@@ -28,8 +28,8 @@ def own_batches(
 ) -> Iterator[Iterator[Portion | None]]:
     """Gives this process's batches, each while it is in the State. Samples are 0 unless the loader has told them.
 
-    With `together`, all processes get equally many: None, where one has no batch. Under FSDP such a process calls
-    `idle` with a spare one, to run the model just as the others will.
+    It gives None where this process has no share of a batch. With `together`, all processes get equally many. Under FSDP
+    a process with no share calls `idle` with a spare batch, to run the model just as the others will.
     """
     done = 0
 
@@ -78,8 +78,7 @@ def _batches(
             continue
         if parallel.sharded:
             idle(filler.batch)
-        if together:
-            yield None
+        yield None
     # Under FSDP this also finds out whether all ran the same blocks for the last batch.
     if not any(channel.exchange([had_data])[0]):
         raise feed.all_dropped()

@@ -1,21 +1,24 @@
 """The running totals of one evaluation loader: exact means, however the data is batched."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from stretto.core.device_queue import DeviceQueue
+from stretto.core.trees import map_tensors, tensors_in
 from stretto.data.batch import describe, host_copy, move
-from stretto.data.rows import even_slices, split_batch
 from stretto.data.spec import Count
 from stretto.errors import ConfigError, noting
 from stretto.integrations.torchmetrics import compute_together, is_torchmetric, update_arguments
-from stretto.mean import Mean
-from stretto.objective.watching import Watch, watching
+from stretto.loop.mean_form import checked_number
+from stretto.loop.metric_functions import MetricFunctions
 from stretto.parallel import Strategy
 from stretto.state.logger import Logged, MeanSums, merged
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def is_stateful(metric: Any) -> bool:
@@ -43,17 +46,14 @@ class Tally:
     Attributes:
         needs_every_batch: Whether some metric object can't merge its state across processes, as torchmetrics can.
             Then every process shows it every process's outputs.
-
-    With `warn`, metric functions are checked for depending on how the data is batched.
     """
 
-    def __init__(
-        self, metrics: Mapping[str, Any], parallel: Strategy, warn: Callable[[str, str], None] | None = None
-    ) -> None:
+    def __init__(self, metrics: Mapping[str, Any], parallel: Strategy, ignore_index: int = -100) -> None:
         self._parallel, self._channel, device = parallel, parallel.channel, parallel.device
         self._device = device
         self._objects = {name: metric for name, metric in metrics.items() if is_stateful(metric)}
-        self._functions = {name: metric for name, metric in metrics.items() if name not in self._objects}
+        functions = {name: metric for name, metric in metrics.items() if name not in self._objects}
+        self._functions = MetricFunctions(functions, parallel, ignore_index)
         apart = self._channel.size > 1
         distinct = {id(metric): (name, metric) for name, metric in self._objects.items()}  # One may have two names.
         self._unmerged = {name: metric for name, metric in distinct.values() if apart and not is_torchmetric(metric)}
@@ -61,8 +61,7 @@ class Tally:
         self.needs_every_batch = bool(self._unmerged)
         self._queue = DeviceQueue(device)
         self._sums, self._totals = MeanSums(), MeanSums()
-        self._warn, self._batches, self._has_data = warn, 0, False
-        self._first: tuple[Any, Any, int, Count] | None = None
+        self._turns, self._has_data = 0, False
         for metric in metrics.values():
             if isinstance(metric, nn.Module):
                 metric.to(device)
@@ -71,27 +70,30 @@ class Tally:
                 metric.reset()
 
     def add_mean(self, name: str, mean: Any, count: Count, fallback: int = 0) -> None:
-        if name in self._functions:
+        if name in self._functions.names:
             raise ConfigError(f"A metric and a part of the loss are both called {name!r}. Rename one of them.")
         self._add(name, mean, count, fallback)
 
-    def _add(self, name: str, mean: Any, count: Count, fallback: int) -> None:
-        self._queue.put((_number(name, mean), count), lambda read: self._sums.add(name, read[0], read[1], fallback))
+    def _add(self, name: str, mean: Any, count: Count, fallback: int = 0) -> None:
+        numbers = checked_number(name, mean), count
+        self._queue.put(numbers, lambda read: self._sums.add(name, read[0], read[1], fallback))
 
     def add_logged(self, means: Iterable[Logged]) -> None:
         for logged in means:
-            self.add_mean(*logged)
+            self.add_mean(logged.name, logged.value, logged.terms, logged.fallback)
 
-    def add_metrics(self, outputs: Any, targets: Any, samples: int, terms: Count, is_shifted: bool) -> None:
-        """`terms` are the loss's. `is_shifted` says that it scores each position against the next one's label."""
-        self._has_data = True
-        for name, function in self._functions.items():
-            with _raised_by(name):
-                mean, count = _measured(function, outputs, targets, samples, terms)
-            self._add(name, mean, *count)
-        if self._functions and self._warn is not None and self._first is None:
-            self._first = outputs, targets, samples, terms
-        self._batches += 1
+    def add_metrics(self, outputs: Any, targets: Any, samples: int, is_shifted: bool, has_other_rows: bool) -> None:
+        """Score this process's share of the next batch.
+
+        Args:
+            is_shifted: Whether the loss scores each position against the next one's label.
+            has_other_rows: Whether the collator made more rows than it was given samples.
+        """
+        self._has_data, self._turns = True, self._turns + 1
+        if any(tensor.dtype in _HALVES for tensor in tensors_in(outputs)):
+            outputs = map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, outputs)
+        for name, mean, count in self._functions.add(self._turns, outputs, targets, samples, has_other_rows):
+            self._add(name, mean, count)
         for name, metric in self._local.items():
             with _raised_by(name):
                 metric.update(*update_arguments(metric, outputs, targets, is_shifted))
@@ -100,6 +102,7 @@ class Tally:
 
     def add_nothing(self) -> None:
         """Take the turn of a process that has no batch."""
+        self._turns += 1
         if self._unmerged:
             self._show_all([])
 
@@ -110,16 +113,16 @@ class Tally:
                     with _raised_by(name):
                         metric.update(outputs, targets)
 
-    def results(self) -> dict[str, float]:
-        """Every mean, by name. One with no terms is NaN."""
+    def means(self) -> dict[str, float]:
+        """Every mean over all the processes, by name. One with no terms is NaN. Call it once."""
         self._queue.read()
         for share in self._channel.gather(dict(self._sums)):
             self._totals.merge(share)
-        results = self._totals.means()
-        if self._warn is not None and self._first is not None and (self._batches > 1 or self._channel.size > 1):
-            for name, function in self._functions.items():
-                if complaint := _dependence_on_batches(function, *self._first):
-                    self._warn(f"metric {name}", f"The metric {name!r} {complaint}")
+        return self._totals.means()
+
+    def with_metrics(self, means: Mapping[str, float], loss: float | None) -> dict[str, float]:
+        """The `means`, and the metrics that are no means. `loss` is that of all the data, if the model takes it."""
+        results = {**means, **self._functions.results(loss)}
         for name, metric in self._objects.items():
             merges = self._channel.size > 1 and is_torchmetric(metric)
             with _raised_by(name):
@@ -131,51 +134,12 @@ class Tally:
         return results
 
     def has_terms(self, name: str) -> bool:
-        """Whether a mean among the `results` had any."""
+        """Whether a mean among the `means` had any."""
         return bool(self._totals[name][1])
 
 
 def _raised_by(name: str) -> AbstractContextManager[None]:
     return noting(f"Raised by the metric {name!r}.")
-
-
-def _number(name: str, mean: Any) -> float | Tensor:
-    if isinstance(mean, Tensor) and mean.numel() == 1:
-        return mean.detach().reshape(())
-    if not getattr(mean, "ndim", 0) and hasattr(mean, "__float__"):
-        return float(mean)
-    raise ConfigError(f"The metric {name!r} returned {describe(mean)}. Return the batch's mean as a scalar.")
-
-
-def _measured(function: Any, outputs: Any, targets: Any, samples: int, terms: Count) -> tuple[Any, tuple[Count, int]]:
-    """A metric's value, with its count and fallback: a Mean's own, else those of the mean that it was seen to take."""
-    with watching(watch := Watch((outputs, targets))):
-        mean = function(outputs, targets)
-    if isinstance(mean, Mean):
-        return mean, (samples if mean.count is None else mean.count, 0)
-    found = watch.form_of(mean)
-    return mean, (terms, samples) if isinstance(found, str) or not found.means else (found.means[0].count, 0)
-
-
-def _dependence_on_batches(function: Any, outputs: Any, targets: Any, samples: int, terms: Count) -> str | None:
-    """What to say if a batch's score is not the weighted one of its halves."""
-    with suppress(Exception):  # Not every model's outputs can be cut into rows.
-        sums = MeanSums()
-        halves = split_batch({"outputs": outputs, "targets": targets}, 2, samples)
-        sizes = [rows.stop - rows.start for rows in even_slices(samples, 2)]
-        for half, size in zip(halves, sizes, strict=True):
-            mean, (count, fallback) = _measured(function, half["outputs"], half["targets"], size, size)
-            if fallback and float(terms) != samples:  # It goes by the loss's terms, which only the whole batch tells.
-                return None
-            sums.add("", float(mean), float(count), fallback)
-        together, apart = float(function(outputs, targets)), sums.means()[""]
-        if abs(together - apart) > 0.02 * max(abs(together), abs(apart), 0.01):
-            return (
-                f"is {together:.5g} for one batch, but {apart:.5g} from its halves, so it depends on the batch size. "
-                "Return a stretto.Mean with its own count or, if it is no mean, as F1 and perplexity are not, pass an "
-                "object with update, compute and reset, such as one of torchmetrics'."
-            )
-    return None
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from stretto.data import Feed
 from stretto.data.batch import own_copy
@@ -14,12 +15,11 @@ from stretto.events import Event
 from stretto.loop.inference import own_batches
 from stretto.loop.metrics import Tally
 from stretto.mean import Mean
-from stretto.objective.counting import Piece
+from stretto.objective.counting import Terms
 from stretto.objective.objective import Halves, loss_in
-from stretto.objective.parts import name_of, weight_of
+from stretto.objective.parts import name_of, parts_of, trained_parts, value_of, weight_of
 from stretto.objective.splitting import MicrobatchOutputs, Portion, detached, everyones, joined
 from stretto.objective.watching import AutogradCalls, Watch, watching
-from stretto.objective.weighting import trained_pieces
 from stretto.run.run import Run
 from stretto.step.phases import StepPhase
 
@@ -27,7 +27,7 @@ from stretto.step.phases import StepPhase
 class LoaderScores:
     def __init__(self, run: Run, feed: Feed) -> None:
         self._run, self._feed = run, feed
-        self._tally = Tally(run.settings.metrics, run.parallel)
+        self._tally = Tally(run.settings.metrics, run.parallel, run.objective.ignore_index)
         self._losses = [_Loss(run, phase, self._tally) for phase in run.step.phases if run.settings.eval_loss]
         # An objective keeps the model's outputs to itself, so metrics then need a pass of their own.
         shared = next((loss for loss in self._losses if loss.objective is run.objective), None)
@@ -48,8 +48,9 @@ class LoaderScores:
                     run.plugins.fire(Event.EVAL_BATCH_END)
                     logged.add_logged(run.logger._take_means())
         run.parallel.release()
-        results = self._tally.results()
-        totals = {loss.name: loss.total(results) for loss in self._losses}
+        means = self._tally.means()
+        totals = {loss.name: loss.total(means) for loss in self._losses}
+        results = self._tally.with_metrics(means, totals.get("loss") if run.objective.in_forward and not self._own_pass else None)
         return totals | {name: value for name, value in results.items() if name not in totals}
 
     def _idle(self, batch: Any) -> None:
@@ -72,9 +73,12 @@ class LoaderScores:
             self._forward_for_metrics(portion)
         if run.settings.metrics:
             targets = targets_of(current.batch, run.objective.spec)
-            terms = counting.unweighted(portion.host, portion.samples)
             is_shifted = counting.labels is not None and counting.labels.skips_first
-            self._tally.add_metrics(current.outputs, targets, portion.samples, terms, is_shifted)
+            self._tally.add_metrics(current.outputs, targets, portion.samples, is_shifted, self._has_other_rows(portion))
+
+    def _has_other_rows(self, portion: Portion) -> bool:
+        drawn = self._feed.drawn_samples
+        return drawn is not None and portion.samples > drawn and self._run.objective.spec.count_samples is None
 
     def _forward_for_metrics(self, portion: Portion) -> None:
         """A loss that the model takes anyway tells how its outputs line up with the labels."""
@@ -99,8 +103,11 @@ class LoaderScores:
         if run.parallel.channel.rank:
             self._tally.add_nothing()
             return
-        self._losses[0].tally(objective.counting.fresh().pieces(current.loss, None, whole.samples, None))
-        self._tally.add_metrics(whole.outputs, whole.targets, whole.samples, whole.samples, is_shifted=False)
+        parts = parts_of(current.loss)
+        counts = {key: part.count if isinstance(part, Mean) else None for key, part in parts.items()}
+        terms = {key: Terms(whole.samples if count is None else count, stated=True) for key, count in counts.items()}
+        self._losses[0].tally({key: (part, terms[key]) for key, part in parts.items()}, whole.samples)
+        self._tally.add_metrics(whole.outputs, whole.targets, whole.samples, False, False)
 
 
 class _Loss:
@@ -128,29 +135,22 @@ class _Loss:
         loss, counting = self._run.current.loss, self.counting
         if watch is not None and not counting.settled:
             counting.learn(watch, loss, portion.host, portion.samples)
-        self.tally(counting.pieces(loss, portion.host, portion.samples, watch))
+        self.tally(counting.measure(loss, portion.host, portion.samples, watch), portion.samples)
 
     def _take(self, batch: Any) -> Watch | None:
         current, objective = self._run.current, self.objective
-        watch = Watch(batch) if not self.counting.settled or self.counting.unseen or self.counting.is_expanded else None
+        watch = Watch(batch) if not self.counting.settled or self.counting.unseen else None
         forward = watching(watch if objective.in_forward else None)(objective.forward)
         loss = noting("If the model has no loss in eval mode, pass eval_loss=False.")(watching(watch)(objective.loss))
-
-        def between(outputs: Any) -> tuple[Any, Any]:
-            if watch is not None:
-                watch.follow(outputs)
-            return outputs, batch
-
         with torch.set_grad_enabled(self._takes_gradients):
-            current.outputs, current.loss = objective(batch, self._run.saved.precision, Halves(forward, loss), between)
+            current.outputs, current.loss = objective(batch, self._run.saved.precision, Halves(forward, loss))
         return watch
 
-    def tally(self, pieces: Mapping[str, Piece]) -> None:
-        trained = trained_pieces(pieces)
-        for key, piece in pieces.items():
-            part = piece.source if isinstance(piece.source, Mean) else piece.value
+    def tally(self, measured: Mapping[str, tuple[Tensor, Terms]], samples: int) -> None:
+        trained = trained_parts({key: part for key, (part, _) in measured.items()}, self.counting.has_total)
+        for key, (part, terms) in measured.items():
             name = self._prefix + name_of(key, part)
-            self._tally.add_mean(name, piece.value, piece.terms)
+            self._tally.add_mean(name, value_of(part), terms.count, samples * (not terms.stated))
             if key in trained:
                 self._weights[name] = weight_of(part, self._run.saved.clock)
 

@@ -122,6 +122,7 @@ class Dispatcher:
             return
         algorithms, callbacks = self._table[event]
         handler = algorithms[0][1] if algorithms else callbacks[0]
+        outer, self._logger._event = self._logger._event, event
         try:
             self.watching = None  # A callback may have called evaluate().
             for match, handler, follow_ups in algorithms:
@@ -139,7 +140,7 @@ class Dispatcher:
             error.add_note(f"Raised by {handler.plugin.name} at {event.name}.")
             raise
         finally:
-            self.watching = None
+            self.watching, self._logger._event = None, outer
 
     @contextmanager
     def without_callbacks(self, only: Container[str] | None = None) -> Iterator[None]:

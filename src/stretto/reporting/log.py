@@ -16,11 +16,14 @@ from stretto.parallel import Strategy
 from stretto.reporting.history import MEDIA_KEY
 from stretto.reporting.media import MediaFiles
 from stretto.state import Logger, RunState
-from stretto.state.logger import Logged, MeanSums, merged, terms_of
+from stretto.state.logger import Logged, MeanSums, averaged, merged, terms_of
 
 MOST_DISCARDED_IN_A_ROW = 50
 _MOST_EMPTY_IN_A_ROW = 10
 _SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row")
+
+_Label = tuple[str, int, bool]
+"""The fields of a `Logged` that never wait on the device."""
 
 
 class _Step(NamedTuple):
@@ -94,7 +97,7 @@ class TrainingLog:
         number: int,
         phase: str,
         samples: int,
-        labels: list[tuple[str, int]],
+        labels: list[_Label],
         reasons: list[str],
         values: list[float],
     ) -> None:
@@ -221,8 +224,7 @@ class TrainingLog:
             if self._observe is not None:
                 self._observe(step.number, step.phase, float(loss.value) if step.terms else None, step.non_finite)
         self._add([mean for _, _, later, _ in everyone for mean in later], discarded=False)
-        for _, values, *_ in reversed(everyone):  # Where processes log under one name, the first one's value stands.
-            self._latest.update(values)
+        self._latest |= averaged(Logged(*item, terms=1) for _, values, *_ in everyone for item in values.items())
         self._media += self._media_files.add([rank_media for *_, rank_media in shares])
         if any(step.non_finite for step in steps):
             own_names = self._gate.take_non_finite()
@@ -233,7 +235,9 @@ class TrainingLog:
             self._culprits = sorted({*self._culprits, *found}, key=lambda name: (order.get(name, len(order)), name))
 
     def _add(self, means: Sequence[Logged], discarded: bool) -> None:
-        for name, value, count, fallback in means:
+        if numbers := [mean for mean in means if mean.of_step]:
+            self._latest |= averaged(numbers)
+        for name, value, count, fallback, _ in (mean for mean in means if not mean.of_step):
             # A discarded step is reported as such; its NaN would only hide the other steps' losses.
             is_left_out = discarded and not math.isfinite(value)
             self._sums.add(name, float(value), 0 if is_left_out else float(count), fallback)
@@ -285,17 +289,17 @@ def _prefix(phase: str | None) -> str:
     return f"train/{phase}/" if phase else "train/"
 
 
-def _labels(means: Sequence[Logged]) -> list[tuple[str, int]]:
-    return [(mean.name, mean.fallback) for mean in means]
+def _labels(means: Sequence[Logged]) -> list[_Label]:
+    return [(mean.name, mean.fallback, mean.of_step) for mean in means]
 
 
 def _numbers(means: Sequence[Logged]) -> list[float | Tensor]:
     return [number for mean in means for number in (mean.value, mean.terms)]
 
 
-def _read(labels: Sequence[tuple[str, int]], numbers: Sequence[float]) -> list[Logged]:
+def _read(labels: Sequence[_Label], numbers: Sequence[float]) -> list[Logged]:
     rows = zip(labels, numbers[::2], numbers[1::2], strict=True)
-    return [Logged(name, value, terms, fallback) for (name, fallback), value, terms in rows]
+    return [Logged(name, value, terms, fallback, of_step) for (name, fallback, of_step), value, terms in rows]
 
 
 def _steps(numbers: list[int]) -> str:

@@ -93,7 +93,13 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     results, current = DeviceQueue(settings.device), Current()
     saved = _initial_state(settings, objective.models, phases.distinct(ready), results, parallel)
     names = [phase.name for phase in settings.phases]
-    logger = Logger(lambda: current.samples, lambda: saved.clock.timer.counts.batch, names)
+
+    def samples() -> int:
+        """Those of the data that the plug-in which is logging has been shown."""
+        is_unsplit = logger._event is Event.AFTER_DATALOADER
+        return source.portion(current.batch, objective).samples if is_unsplit else current.samples
+
+    logger = Logger(samples, lambda: saved.clock.timer.counts.batch, names)
     if settings.objectives:
         check_writes_reach_objectives(plan)
     check_writes_take_effect(plan, saved.feed, objective.in_forward)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 from stretto.arguments import require
 from stretto.core.copies import Fields
 from stretto.errors import ConfigError
+from stretto.events import ON_OWN_DATA, Event
 from stretto.mean import Mean
 from stretto.state.media import MOST_IMAGES, Media, as_images, as_rows
 from stretto.time.units import COUNTERS
@@ -19,12 +21,18 @@ _RESERVED = (*COUNTERS, "discarded", "discarded_steps", "media_files")
 
 
 class Logged(NamedTuple):
-    """A mean on its way to being merged with others of its name. `fallback` is its count if `terms` proves false."""
+    """A mean on its way to being merged with others of its name.
+
+    Attributes:
+        fallback: Its count, if `terms` proves false.
+        of_step: Whether it was logged as a plain number, which is merged only with the others of its step.
+    """
 
     name: str
     value: float | Tensor
     terms: float | Tensor
     fallback: int = 0
+    of_step: bool = False
 
 
 def terms_of(value: float, count: float, fallback: float) -> float:
@@ -45,6 +53,15 @@ def merged(*sources: Mapping[str, float]) -> dict[str, float]:
                 )
             values[name] = value
     return values
+
+
+def averaged(numbers: Iterable[Logged]) -> dict[str, float]:
+    """The weighted average of each name's values, which must be on the host. Equal values stay exactly as they are."""
+    sums, values = MeanSums(), defaultdict[str, list[Any]](list)
+    for number in numbers:
+        sums.add(number.name, float(number.value), float(number.terms))
+        values[number.name].append(number.value)
+    return {name: values[name][0] if len(set(values[name])) == 1 else mean for name, mean in sums.means().items()}
 
 
 class MeanSums(dict[str, list[float]]):
@@ -68,7 +85,7 @@ class MeanSums(dict[str, list[float]]):
 
 
 class Logger:
-    """What a plug-in is handed to log with. The next metrics line gets the latest value of each name, or a mean."""
+    """What a plug-in is handed to log with. What it logs goes into the next metrics line."""
 
     def __init__(
         self, samples: Callable[[], int] = lambda: 1, step: Callable[[], int] = lambda: 0, phases: Iterable[str] = ()
@@ -76,6 +93,7 @@ class Logger:
         self._samples, self._step = samples, step
         self._losses = [f"train/{phase}/loss" for phase in phases] or ["train/loss"]
         self._media: list[Media] = []  # It is replaced as it grows, so an old one serves as a mark.
+        self._event: Event | None = None  # The one whose plug-ins are running.
         self._media_kinds: dict[str, str] = {}
         self.pending: dict[str, float | Tensor] = {}
         self.means: list[Logged] = []
@@ -91,6 +109,8 @@ class Logger:
     def log_metrics(self, metrics: Mapping[str, float | Tensor]) -> None:
         """Log numbers or one-element tensors. A tensor stays on its device until the line is written.
 
+        The line shows a plain number's latest value, averaged over the processes. One that is logged from
+        AFTER_DATALOADER to AFTER_BACKWARD is averaged over all the microbatches of its step, weighted by their samples.
         A `Mean` is averaged over the microbatches, processes and steps of the line, or over an evaluation.
         """
         for name, value in metrics.items():
@@ -104,15 +124,10 @@ class Logger:
                 self.means.append(
                     Logged(name, value.detach().clone(), count.clone() if isinstance(count, Tensor) else count)
                 )
-            elif isinstance(value, Tensor) and value.numel() == 1:
-                self.pending[name] = value.detach().reshape(()).clone()
-            elif isinstance(value, (int, float)):
-                self.pending[name] = value
-            elif isinstance(value, Real):
-                self.pending[name] = float(value)
+            elif self._event in ON_OWN_DATA:
+                self.means.append(Logged(name, _number(name, value), self._samples(), of_step=True))
             else:
-                found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-                raise ConfigError(f"The metric {name!r} is {found}. Log a number or a one-element tensor.")
+                self.pending[name] = _number(name, value)
 
     def log_images(self, name: str, images: Any) -> None:
         """Log one image, a batch or a list of them, as a grid under `state.step`. It needs Pillow.
@@ -136,3 +151,14 @@ class Logger:
             raise ConfigError(f"{media.name!r} is the name of both images and a table. Give each its own.")
         if any(map(len, media.items)):
             self._media = [*self._media, media]
+
+
+def _number(name: str, value: Any) -> float | Tensor:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.detach().reshape(()).clone()
+    if isinstance(value, (int, float)):
+        return value
+    if isinstance(value, Real):
+        return float(value)
+    found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+    raise ConfigError(f"The metric {name!r} is {found}. Log a number or a one-element tensor.")

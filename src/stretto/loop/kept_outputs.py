@@ -1,0 +1,131 @@
+"""Keeps an evaluation's outputs and targets on the host, for the metric functions that must see all of them at once."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto.core.trees import map_leaves, map_tensors, rebuild, tensors_in
+from stretto.data.batch import host_copy
+from stretto.data.rows import join_rows, split_rows
+from stretto.data.spec import is_integer
+from stretto.parallel import Strategy
+
+NOT_KEPT = "(not kept, because it has no row for each sample)"
+"""What a metric finds in place of a key-value cache, or of anything else that can't be joined."""
+
+
+@dataclass(frozen=True)
+class _Folded:
+    """Outputs that had a row for each target, such as each token, with those of each sample put into one row."""
+
+    tensor: Tensor
+
+
+class Scored(NamedTuple):
+    """Outputs and targets in a form that can be cut and joined by rows."""
+
+    tree: dict[str, Any]
+    rows: int
+
+    @classmethod
+    def of(cls, outputs: Any, targets: Any, samples: int) -> "Scored":
+        shape = targets.shape if isinstance(targets, Tensor) and targets.ndim and not targets.is_nested else (samples,)
+        rows = shape[0]
+        if rows == 1 and isinstance(outputs, Tensor) and outputs.shape[:1] != (1,) and len(shape) == 1:
+            outputs = outputs[None]  # squeeze() has taken the only row's dimension too.
+
+        def lists_rows(node: Any) -> bool:
+            return type(node) in (list, tuple) and len(node) == rows
+
+        def with_rows(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf if leaf is None or isinstance(leaf, str | int | float) or lists_rows(leaf) else NOT_KEPT
+            if not leaf.ndim or leaf.shape[0] == rows:
+                return leaf
+            return _Folded(leaf.unflatten(0, (rows, -1))) if leaf.shape[0] == math.prod(shape) else NOT_KEPT
+
+        return cls(map_leaves(with_rows, {"outputs": outputs, "targets": targets}, lists_rows), rows)
+
+    @property
+    def arguments(self) -> tuple[Any, Any]:
+        """The outputs and the targets, as a metric takes them."""
+        tree = map_leaves(
+            lambda leaf: leaf.tensor.flatten(0, 1) if type(leaf) is _Folded else leaf,
+            self.tree,
+            lambda node: type(node) is _Folded,
+        )
+        return tree["outputs"], tree["targets"]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(self.tree))
+
+    def cut(self, rows: slice) -> "Scored":
+        return Scored(split_rows(self.tree, [rows], self.rows)[0], rows.stop - rows.start)
+
+    def without_rows(self) -> "Scored":
+        """Only the single numbers, such as the loss."""
+        return self._replace(tree=map_tensors(lambda tensor: NOT_KEPT if tensor.ndim else tensor, self.tree))
+
+    def with_loss(self, loss: float) -> "Scored":
+        """With this in place of the loss that the model put among its outputs."""
+        outputs = self.tree["outputs"]
+        if not isinstance(outputs, Mapping) or not isinstance(outputs.get("loss"), Tensor):
+            return self
+        return self._replace(tree=self.tree | {"outputs": rebuild(outputs, {**outputs, "loss": torch.tensor(loss)})})
+
+    @property
+    def length(self) -> int | None:
+        """The length of the rows, if the targets are sequences of class indices."""
+        targets = self.tree["targets"]
+        return targets.shape[1] if is_integer(targets) and targets.ndim == 2 else None
+
+    def padded(self, length: int, ignore_index: int) -> "Scored":
+        """With sequences of this length. The added targets are ignored ones, and the added outputs are zeros."""
+
+        def pad(tensor: Tensor, value: int = 0) -> Tensor:
+            if tensor.shape[:2] != (self.rows, self.length):
+                return tensor
+            added = tensor.new_full((self.rows, length - tensor.shape[1], *tensor.shape[2:]), value)
+            return torch.cat([tensor, added], 1)
+
+        outputs, targets = map_tensors(pad, self.tree["outputs"]), pad(self.tree["targets"].long(), ignore_index)
+        return self._replace(tree={"outputs": outputs, "targets": targets})
+
+
+def join(batches: Sequence[Scored]) -> Scored:
+    """Raises a `RowsError` if they are not slices of one whole. A single number becomes its average over the rows."""
+    sizes = [batch.rows for batch in batches]
+    tree = {key: join_rows([batch.tree[key] for batch in batches], sizes, key) for key in ("outputs", "targets")}
+    return Scored(tree, sum(sizes))
+
+
+class KeptOutputs:
+    """This process's batches.
+
+    Attributes:
+        size: In bytes.
+        is_complete: Whether none has been dropped.
+    """
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[int, Scored]] = []
+        self.size, self.is_complete = 0, True
+
+    def add(self, turn: int, batch: Scored) -> None:
+        """`turn` is the number of the global batch of which this is a share."""
+        self._batches.append((turn, batch._replace(tree=host_copy(batch.tree))))
+        self.size += batch.size
+
+    def drop(self) -> None:
+        self._batches, self.size, self.is_complete = [], 0, False
+
+    def everyones(self, parallel: Strategy) -> list[Scored]:
+        """The batches of all the processes, in dataset order."""
+        shares = parallel.gather_shares(self._batches)
+        return [batch for _, batch in sorted((item for share in shares for item in share), key=lambda item: item[0])]
