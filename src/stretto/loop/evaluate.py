@@ -76,7 +76,7 @@ def evaluate(
             results = merged(results, {f"{prefix}/{name}": value for name, value in scores.items()})
         results = merged(results, run_evaluators(run, interruptible))
         logged.add_logged(logger._take_means())
-        results = merged(results, logged.means())
+        results = merged(results, logged.results())
         run.saved.eval_metrics = dict(results)
         with mark.accepting_attributes():
             fire(Event.EVAL_END)

@@ -21,6 +21,7 @@ from stretto.data.spec import Count
 from stretto.errors import ConfigError
 from stretto.loop.kept_outputs import Scored, join
 from stretto.mean import Mean
+from stretto.objective.forms import Average
 from stretto.objective.watching import Watch, watching
 from stretto.state.logger import MeanSums
 
@@ -70,12 +71,14 @@ class MetricFunction:
         return None if self.is_mean is False or measured is None or measured.count is None else measured
 
     def _call(self, outputs: Any, targets: Any, samples: int, trace: "_Trace | None" = None) -> Measured:
-        with watching(watch := Watch()), trace or nullcontext(), _DelayedReads() if self._delays_reads else nullcontext():
+        with watching(watch := Watch((outputs, targets))), trace or nullcontext(), _DelayedReads() if self._delays_reads else nullcontext():
             value = self.function(outputs, targets)
         if isinstance(value, Mean):
             return Measured(value, samples if value.count is None else value.count)
-        found = watch.reduction_of(value)
-        return Measured(value, None if found is None else found.count)
+        means = [] if isinstance(form := watch.form_of(value), str) else form.means
+        # Several means are one only if their counts agree on any batch, as those that follow from shapes do.
+        counts = {mean.count if isinstance(mean, Average) and mean.has_fixed_shape else mean for mean in means}
+        return Measured(value, means[0].count if len(counts) == 1 else None)
 
     def _examine(self, outputs: Any, targets: Any, samples: int) -> Measured | None:
         try:

@@ -60,7 +60,7 @@ class Tally:
         self._local = {name: metric for name, metric in distinct.values() if name not in self._unmerged}
         self.needs_every_batch = bool(self._unmerged)
         self._queue = DeviceQueue(device)
-        self._sums, self._totals = MeanSums(), MeanSums()
+        self._sums = MeanSums()
         self._turns, self._has_data = 0, False
         for metric in metrics.values():
             if isinstance(metric, nn.Module):
@@ -69,10 +69,10 @@ class Tally:
             with _raised_by(name):
                 metric.reset()
 
-    def add_mean(self, name: str, mean: Any, count: Count, fallback: int = 0) -> None:
+    def check_name(self, name: str) -> None:
+        """Refuse the name of a part of the loss, if a metric function has it."""
         if name in self._functions.names:
             raise ConfigError(f"A metric and a part of the loss are both called {name!r}. Rename one of them.")
-        self._add(name, mean, count, fallback)
 
     def _add(self, name: str, mean: Any, count: Count, fallback: int = 0) -> None:
         numbers = checked_number(name, mean), count
@@ -80,7 +80,7 @@ class Tally:
 
     def add_logged(self, means: Iterable[Logged]) -> None:
         for logged in means:
-            self.add_mean(logged.name, logged.value, logged.terms, logged.fallback)
+            self._add(logged.name, logged.value, logged.terms, logged.fallback)
 
     def add_metrics(self, outputs: Any, targets: Any, samples: int, is_shifted: bool, has_other_rows: bool) -> None:
         """Score this process's share of the next batch.
@@ -113,16 +113,13 @@ class Tally:
                     with _raised_by(name):
                         metric.update(outputs, targets)
 
-    def means(self) -> dict[str, float]:
-        """Every mean over all the processes, by name. One with no terms is NaN. Call it once."""
+    def results(self, loss: float | None = None) -> dict[str, float]:
+        """Every score by name. A mean with no terms is NaN. `loss` is that of all the data, if the model takes it."""
         self._queue.read()
+        totals = MeanSums()
         for share in self._channel.gather(dict(self._sums)):
-            self._totals.merge(share)
-        return self._totals.means()
-
-    def with_metrics(self, means: Mapping[str, float], loss: float | None) -> dict[str, float]:
-        """The `means`, and the metrics that are no means. `loss` is that of all the data, if the model takes it."""
-        results = {**means, **self._functions.results(loss)}
+            totals.merge(share)
+        results = totals.means() | self._functions.results(loss)
         for name, metric in self._objects.items():
             merges = self._channel.size > 1 and is_torchmetric(metric)
             with _raised_by(name):
@@ -132,10 +129,6 @@ class Tally:
                     value = metric.compute()
             results = merged(results, dict(_scalars(name, value)))
         return results
-
-    def has_terms(self, name: str) -> bool:
-        """Whether a mean among the `means` had any."""
-        return bool(self._totals[name][1])
 
 
 def _raised_by(name: str) -> AbstractContextManager[None]:

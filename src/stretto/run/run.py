@@ -70,6 +70,7 @@ class Run:
         files: None without a `run_dir`, and on every process but the first.
         parts: What a checkpoint saves besides the model's weights, by name.
         inherited_tokenizer: The files of the tokenizer of the run at `start_from`, if the script gives none.
+        counted_in_evaluation: The names of each phase and evaluation loader whose loss has proved to be a sum of means.
     """
 
     settings: Settings
@@ -94,6 +95,7 @@ class Run:
     intervals: Intervals | None = None
     pending: PendingWork | None = None
     inherited_tokenizer: dict[str, bytes] | None = None
+    counted_in_evaluation: set[tuple[str | None, str]] = field(default_factory=set)
 
     def verify_replays(self) -> None:
         """Raise on every process if one of them may have replayed a step with an old value."""
