@@ -93,9 +93,9 @@ class Shift(Algorithm):
 
     def apply(self, event, state, logger):
         self.calls += 1
-        logger.log_metrics({"calls": 1 + (logger.pending["calls"] if self.calls % 2 == 0 else self.calls - 1)})
+        logger.log_metrics({"calls": self.calls})
         drawn = torch.rand((), generator=state.rng)
-        shift = {"plug-in state": self.calls, "plug-in stream": drawn, "log": logger.pending["calls"]}[self.kind]
+        shift = {"plug-in state": self.calls, "plug-in stream": drawn, "log": len(logger.means)}[self.kind]
         state.inputs = state.inputs + shift / 4
 
 

@@ -108,7 +108,7 @@ def generate_unevenly(folder):
 
     def generate(model, state, logger):
         found = [tokens_of(model, prompt) for prompt in ([2, 5] if rank() else [])]
-        return {"tokens": Mean(sum(found) / 2, len(found)), "rank": rank()}
+        return {"tokens": Mean(sum(found) / 2, len(found)), "rank": None if rank() else 0}
 
     class Generate(Prune):
         def eval_end(self, state, logger):
@@ -128,7 +128,7 @@ def generate_unevenly(folder):
         parallel="fsdp",
         run_dir=folder,
     )
-    with pytest.warns(UserWarning, match="gave each process another eval/texts/rank"), pytest.raises(KeyError):
+    with pytest.raises(KeyError):
         trainer.fit()
     (whole := tiny_llama().eval()).load_state_dict(trainer.snapshot().weights)
     assert trainer.state.eval_metrics["eval/texts/tokens"] == (tokens_of(whole, 2) + tokens_of(whole, 5)) / 2

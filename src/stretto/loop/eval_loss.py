@@ -117,7 +117,9 @@ class EvalLoss:
             samples = 0 if portion is None else portion.samples
             counts = [piece.terms for piece in trained_pieces(pieces).values()]
             # A count on the device would have to be waited for.
-            self._has_other_counts |= any(not getattr(count, "is_cpu", True) or bool(count != samples) for count in counts)
+            self._has_other_counts |= any(
+                not getattr(count, "is_cpu", True) or bool(count != samples) for count in counts
+            )
             if not turn or not self._has_other_counts:
                 return True
         split = Splitter(self.objective, self._feed.collate, self._parallel.device)
@@ -155,7 +157,11 @@ class EvalLoss:
             if whole is None:
                 self._forward(portion, spare)
         if whole is None:
-            own = [] if portion is None else [(portion.samples, joinable(current.outputs), objective.targets(portion.batch))]
+            own = (
+                []
+                if portion is None
+                else [(portion.samples, joinable(current.outputs), objective.targets(portion.batch))]
+            )
             whole = joined(everyones([MicrobatchOutputs(*share) for share in own], self._parallel))
             current.loss = objective.loss_of_whole(whole.outputs, whole.targets, self._run.saved.precision)
         if objective.function is not None and objective.loss_over == "batch":
@@ -238,4 +244,4 @@ class EvalLoss:
 
 
 def _needs_watch(counting: Counting) -> bool:
-    return not counting.settled or bool(counting.unseen) or counting.is_expanded or counting.always_watched
+    return not counting.settled or bool(counting.unseen) or counting.is_expanded or counting.branches

@@ -30,15 +30,16 @@ _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__in
 
 
 class Measured(NamedTuple):
-    """What a function returned. `count` is None if it was not seen to be a mean."""
+    """What a function returned. `terms` is None unless it was seen to be a mean, and may follow from shapes alone."""
 
     value: Any
-    count: Count | None
+    terms: Count | None
+    follows_shapes: bool = False
 
     @property
     def is_empty(self) -> bool:
         """Whether it is what a mean of no terms gives."""
-        return not self.count and (not (value := float(self.value)) or math.isnan(value))
+        return not self.terms and (not (value := float(self.value)) or math.isnan(value))
 
 
 class MetricFunction:
@@ -57,6 +58,7 @@ class MetricFunction:
         self.is_certain, self.reads_rows = False, True
         self.error: Exception | None = None
         self._delays_reads = False
+        self._terms_by_shapes: dict[tuple[Any, ...], Count | None] = {}
 
     def measure(self, outputs: Any, targets: Any, samples: int) -> Measured | None:
         """This batch's mean and count, unless it has no terms or the function is no mean."""
@@ -64,21 +66,35 @@ class MetricFunction:
             with warnings.catch_warnings(action="ignore"):  # They would be about a batch that nobody asked to score.
                 measured = self._examine(outputs, targets, samples)
         elif self.is_mean:
-            measured = self._call(outputs, targets, samples)
-            self.is_mean = measured.count is not None or measured.is_empty
+            measured = self._call_known_mean(outputs, targets, samples)
+            self.is_mean = measured.terms is not None or measured.is_empty
         else:
             return None
-        return None if self.is_mean is False or measured is None or measured.count is None else measured
+        return None if self.is_mean is False or measured is None or measured.terms is None else measured
+
+    def _call_known_mean(self, outputs: Any, targets: Any, samples: int) -> Measured:
+        """Watching takes longer than most metrics do, so it is left out where the shapes tell the count."""
+        shapes = samples, *(None if tensor.is_nested else tensor.shape for tensor in tensors_in((outputs, targets)))
+        if shapes in self._terms_by_shapes:
+            return Measured(self.function(outputs, targets), self._terms_by_shapes[shapes])
+        measured = self._call(outputs, targets, samples)
+        if self.is_certain and measured.follows_shapes and None not in shapes:
+            self._terms_by_shapes[shapes] = measured.terms
+        return measured
 
     def _call(self, outputs: Any, targets: Any, samples: int, trace: "_Trace | None" = None) -> Measured:
-        with watching(watch := Watch((outputs, targets))), trace or nullcontext(), _DelayedReads() if self._delays_reads else nullcontext():
+        with (
+            watching(watch := Watch((outputs, targets))),
+            trace or nullcontext(),
+            _DelayedReads() if self._delays_reads else nullcontext(),
+        ):
             value = self.function(outputs, targets)
         if isinstance(value, Mean):
             return Measured(value, samples if value.count is None else value.count)
         means = [] if isinstance(form := watch.form_of(value), str) else form.means
         # Several means are one only if their counts agree on any batch, as those that follow from shapes do.
         counts = {mean.count if isinstance(mean, Average) and mean.has_fixed_shape else mean for mean in means}
-        return Measured(value, means[0].count if len(counts) == 1 else None)
+        return Measured(value, means[0].count, means[0] not in counts) if len(counts) == 1 else Measured(value, None)
 
     def _examine(self, outputs: Any, targets: Any, samples: int) -> Measured | None:
         try:
@@ -98,10 +114,10 @@ class MetricFunction:
             # One look at a value may be a guard against a batch with no terms. More are a loop over the classes.
             if trace.mixes_rows or trace.branches > 1 or not self.reads_rows:
                 self.is_mean = False
-            elif measured.count is None:
+            elif measured.terms is None:
                 self.is_mean = None if trace.branches and measured.is_empty else False
             else:
-                self._confirm(Scored.of(outputs, targets, samples), measured.count)
+                self._confirm(Scored.of(outputs, targets, samples), measured.terms)
         except Exception:
             self.is_mean = False
         return measured
@@ -120,16 +136,17 @@ class MetricFunction:
             self.is_mean = self.is_certain = isinstance(count, int) and not count % batch.rows
             return
         twice, doubled_trace = self._traced(*join([few, few]).arguments, 2 * rows)
-        terms = float(once.count or 0)
-        if not trace.is_doubled_in(doubled_trace) or not is_close(2 * terms, float(twice.count or 0)):
+        terms = float(once.terms or 0)
+        if not trace.is_doubled_in(doubled_trace) or not is_close(2 * terms, float(twice.terms or 0)):
             self.is_mean = False
         elif not terms:
             self.is_mean = None if once.is_empty else False
         else:
             apart = MeanSums()
             for part in map(few.cut, even_slices(rows, 2)):
-                value, part_terms = self._call(*own_copy(part.arguments), part.rows)
-                apart.add(self.name, float(value), float(part_terms or 0))
+                outputs, targets = own_copy(part.arguments)
+                measured = self._call(outputs, targets, part.rows)
+                apart.add(self.name, float(measured.value), float(measured.terms or 0))
             # A selection that is empty beside one with terms is a class that this batch happens to lack.
             self.is_mean = not trace.has_empty and all(
                 is_close(float(once.value), other) for other in (float(twice.value), apart.means()[self.name])
@@ -175,7 +192,9 @@ class _Trace(TorchFunctionMode):
     def is_doubled_in(self, other: "_Trace") -> bool:
         return len(self._magnitudes) == len(other._magnitudes) and all(
             2 * elements == other_elements and is_close(2 * float(total), float(other_total))
-            for (elements, total), (other_elements, other_total) in zip(self._magnitudes, other._magnitudes, strict=True)
+            for (elements, total), (other_elements, other_total) in zip(
+                self._magnitudes, other._magnitudes, strict=True
+            )
         )
 
     def __torch_function__(

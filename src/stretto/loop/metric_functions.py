@@ -33,15 +33,15 @@ class MetricFunctions:
         for function in self._functions:
             was_mean = function.is_mean
             # It may write to its arguments, which may have to be kept.
-            arguments = own_copy((outputs, targets)) if was_mean and self._kept.is_complete else (outputs, targets)
+            given = own_copy((outputs, targets)) if was_mean and self._kept.is_complete else (outputs, targets)
             with noting(f"Raised by the metric {function.name!r}."):
-                measured = function.measure(*arguments, samples)
+                measured = function.measure(given[0], given[1], samples)
             if was_mean and not function.is_mean and not self._kept.is_complete:
                 raise ConfigError(
                     f"The metric {function.name!r} was a mean on the first batches, but not on batch {turn}. {_REMEDY}"
                 )
-            if measured is not None and measured.count is not None:
-                yield function.name, measured.value, measured.count
+            if measured is not None and measured.terms is not None:
+                yield function.name, measured.value, measured.terms
         if self._kept.is_complete:
             self._keep(turn, outputs, targets, samples)
         for function in self._functions:

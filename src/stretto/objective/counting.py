@@ -5,7 +5,7 @@ the part's own key.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -136,11 +136,6 @@ class Counting:
         return next((f"{described(key)} {why}" for key, why in self.uncounted.items() if key in self.trained), None)
 
     @property
-    def labels(self) -> Labels | None:
-        """What the main cross-entropy scores, if there is one."""
-        return self._rules[WHOLE].labels if WHOLE in self._rules else None
-
-    @property
     def is_expanded(self) -> bool:
         """Whether a trained part has several pieces."""
         return any(len(plan.pieces) > 1 for key, plan in self._plans.items() if key in self.trained)
@@ -245,13 +240,6 @@ class Counting:
         if self._rules or self._spec.count_terms is not None:
             return self.count(batches.replace(batch, "targets", indices), samples)
         return dict.fromkeys(self.keys, count_targets(indices, self._ignore_index))
-
-    def unweighted(self, batch: Any, samples: int) -> Count:
-        """The main part's terms, with each class counting alike."""
-        rule = self._rules.get(WHOLE)
-        if self._spec.count_terms is None and rule is not None and rule.weights is not None:
-            return _count_by(replace(rule, weights=None), batch, samples)
-        return self.count(batch, samples)[WHOLE]
 
     def pieces(
         self, loss: Any, batch: Any, samples: int, watch: Watch | None, terms: Mapping[str, Count] | None = None

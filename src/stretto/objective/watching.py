@@ -22,7 +22,7 @@ from stretto.mean import Mean
 from stretto.objective import forms
 from stretto.objective.dependence import Dependence, Depends, tensors_among
 from stretto.objective.forms import EPSILON, Average, CrossEntropy, Form, Found, Reduction, Sum
-from stretto.objective.labels import CASTS, RESHAPES, Operation, Origins, writes_in_place
+from stretto.objective.labels import CASTS, RESHAPES, Operation, Origins, labels_of, writes_in_place
 from stretto.torch_private.compiler import is_compiler_loaded
 
 _READS = {"item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__"}
@@ -63,6 +63,17 @@ class Watch(TorchFunctionMode):
         self.follow(batch)
         for tensor in tensors_in(None if batch is None else batches.find(batch, "targets")):
             self._dependence.mark(tensor, Depends.BATCH | Depends.TARGETS)
+
+    @property
+    def scores_next_labels(self) -> bool:
+        """Whether a cross-entropy scored each position against the next one's label, as a language model's does."""
+        means = {mean for _, form in self._forms.values() if isinstance(form, Form) for mean in form.means}
+        scored = [
+            labels_of(mean.origin, mean.targets, mean.ignore_index)
+            for mean in means
+            if isinstance(mean, CrossEntropy) and mean.origin is not None
+        ]
+        return any(labels is not None and labels.skips_first for labels in scored)
 
     def follow(self, tree: Any, scalars: bool = True) -> None:
         """Take the tensors in `tree` to depend on the batch. Without `scalars`, leave out the single numbers."""
