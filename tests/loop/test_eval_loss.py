@@ -109,6 +109,12 @@ def check_on_this_process():
     by_shares = by_hand(contrastive, [4, 3] * 3 + [1])
     assert evaluated(contrastive, "loss", loss_over="microbatch") == pytest.approx(by_shares, rel=1e-5)
 
+    def talks(outputs, targets):
+        torch.distributed.all_reduce(processes := torch.ones(()))
+        return F.mse_loss(outputs, targets) * processes
+
+    assert evaluated(talks, "loss") == pytest.approx(2 * by_hand(F.mse_loss, SIZE), rel=1e-5)
+
     shown = Watch(Event.EVAL_BATCH_END, lambda state: (len(state.inputs), len(state.outputs)))
     evaluated(contrastive, "loss", callbacks=[shown])
     assert shown.seen == 2 * ([(3, 3)] * 3 if rank() else [(4, 4)] * 3 + [(1, 1)])

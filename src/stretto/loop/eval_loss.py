@@ -18,6 +18,7 @@ from stretto.errors import DataError, noting
 from stretto.events import Event
 from stretto.loop.loss_check import adds_up
 from stretto.loop.loss_totals import LossTotals
+from stretto.objective.collectives import OwnCollectives
 from stretto.objective.counting import Counting, Piece, UncountedError
 from stretto.objective.global_batch import global_batch, own_collator
 from stretto.objective.layers import in_slices
@@ -29,15 +30,15 @@ from stretto.objective.weighting import trained_pieces
 from stretto.run.run import Run
 from stretto.step.layer_search import LayerSearch
 from stretto.step.phases import StepPhase
+from stretto.step.trials import attempt, leaving_no_trace
 
 T = TypeVar("T")
 
 
 class EvalLoss:
-    """All processes must call `add` for each global batch, unless `is_together` is false.
+    """All processes must call `add` for each global batch.
 
     Attributes:
-        is_together: Whether the processes may have to take a loss together.
         is_shifted: Whether the loss scores each position against the next one's label.
         whole: The latest global batch's outputs and targets, if the user has asked that a `loss=fn` be given those.
     """
@@ -53,7 +54,7 @@ class EvalLoss:
         self._method: Method = self.objective.method if is_chosen else "terms"
         self._is_checked = is_chosen or (phase.name, feed.name) in run.counted_in_evaluation
         self._is_shared_out = run.parallel.topology.data_size > 1
-        self.is_together = self._is_shared_out and self._method != "microbatch"
+        self._calls_collectives = self.objective.calls_collectives
         self._shows_own = bool(run.settings.metrics or run.plugins.at([Event.EVAL_BATCH_END]))
         self._takes_gradients = self._has_other_counts = self.is_shifted = False
         self.whole: MicrobatchOutputs | None = None
@@ -61,9 +62,11 @@ class EvalLoss:
     def add(self, turn: int, portion: Portion | None, spare: Any) -> None:
         """Score this process's share of a batch, and leave its outputs and the loss in the State.
 
-        `spare` is a batch that a process with no share can run under FSDP, where all must run the model alike.
+        `spare` is a batch that a process with no share can run, if the model or the loss needs all the processes.
         """
         with self._run.step.switcher.active(self._phase):
+            if not turn and self._is_shared_out and not self.objective.counting.settled:  # Else training has looked.
+                self._look_for_collectives(portion, spare)
             if self._method == "terms" and self._add_counted(turn, portion, spare):
                 return
             if self._method == "terms":  # It has proved to be no sum of means. Its share has been run already.
@@ -79,6 +82,16 @@ class EvalLoss:
 
     def results(self) -> dict[str, float]:
         return {self._prefix + name: value for name, value in self._totals.results(self._method).items()}
+
+    def _look_for_collectives(self, portion: Portion | None, spare: Any) -> None:
+        """A loss that talks to the other processes itself is written to be given each one's share."""
+        batch, parallel = spare if portion is None else portion.batch, self._parallel
+        with leaving_no_trace(self._run.saved.models, parallel), watching(Watch()), OwnCollectives() as collectives:
+            if batch is not None:
+                attempt(partial(self._call, own_copy(batch), None))
+        if any(parallel.channel.exchange([collectives.happened])[0]):
+            self._calls_collectives = True
+            self._method = "microbatch" if self.objective.loss_over == "auto" else self._method
 
     # The counted method.
 
@@ -123,7 +136,7 @@ class EvalLoss:
             if not turn or not self._has_other_counts:
                 return True
         split = Splitter(self.objective, self._feed.collate, self._parallel.device)
-        verdict = adds_up(run, split, portion, self._pieces_of, spare if portion is None else portion.batch)
+        verdict = adds_up(run, split, portion, self._pieces_of, spare)
         if verdict:
             self._is_checked = True
             run.counted_in_evaluation.add((self._phase.name, self._feed.name))
@@ -197,7 +210,14 @@ class EvalLoss:
     def _run_share(self, portion: Portion | None, spare: Any, on_copy: bool = False) -> Watch | None:
         current, counting = self._run.current, self._counting
         if portion is None:
-            if self._parallel.sharded:  # The loss is taken too, since it may call a companion.
+            if spare is None and self._calls_collectives:
+                raise DataError(
+                    f"The loss calls collectives, but this process has no share of {self._feed.name}'s first batch. "
+                    "Use a batch size of at least the number of processes."
+                )
+            if (
+                self._parallel.sharded or self._calls_collectives
+            ):  # The loss is taken too, since it may call a companion.
                 self._with_gradients_if_needed(partial(self._call, spare, None))
             return None
 

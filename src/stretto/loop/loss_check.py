@@ -7,6 +7,7 @@ in two, and it rises by log 2 when each sample is given twice, however well the 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from stretto.objective.splitting import Portion, Splitter
 from stretto.objective.weighting import add_up, trained_pieces
 from stretto.parallel import Precision
 from stretto.run.run import Run
-from stretto.step.trials import leaving_no_trace
+from stretto.step.trials import attempt, leaving_no_trace
 
 _MOST_ROWS = 4
 _MOST_PASSES = 4
@@ -42,17 +43,18 @@ def adds_up(
         pieces: Takes the loss.
         spare: A batch for the passes that a process has to run under FSDP, because the others do.
     """
-    models, taken = run.saved.models, dict[int, dict[str, Piece] | None]()
+    models, taken = run.saved.models, dict[int, dict[str, Piece] | Exception]()
     comparisons = [] if portion is None else _comparisons(split, portion)
     trials = {id(trial): trial for together, parts in comparisons for trial in (*parts, together)}
     fillers = [Portion(spare, spare, 1)] * (_MOST_PASSES - len(trials)) * run.parallel.sharded
     for trial in (*trials.values(), *fillers):
-        taken[id(trial)] = None
-        with leaving_no_trace(models, run.parallel), held_still(models.values()), suppress(Exception):
-            taken[id(trial)] = pieces(trial._replace(batch=own_copy(trial.batch)))
+        with leaving_no_trace(models, run.parallel), held_still(models.values()):
+            taken[id(trial)] = attempt(partial(pieces, trial._replace(batch=own_copy(trial.batch))))
 
     def agrees(comparison: _Comparison) -> bool | None:
-        calls = [found for trial in (comparison.together, *comparison.parts) if (found := taken[id(trial)])]
+        calls = [
+            found for trial in (comparison.together, *comparison.parts) if isinstance(found := taken[id(trial)], dict)
+        ]
         if len(calls) <= len(comparison.parts):
             return False
         if not any(piece.terms for piece in trained_pieces(calls[0]).values()):

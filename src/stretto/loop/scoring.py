@@ -28,7 +28,7 @@ class LoaderScores:
 
     def results(self, logged: Tally, interruptible: bool) -> dict[str, float]:
         run = self._run
-        together = self._tally.needs_every_batch or any(loss.is_together for loss in self._losses)
+        together = self._tally.needs_every_batch or (bool(self._losses) and run.parallel.topology.data_size > 1)
         with own_batches(run, self._feed, together, self._keep_spare, interruptible) as portions:
             for turn, portion in enumerate(portions):
                 if portion is not None and portion.collated is None:
@@ -48,6 +48,7 @@ class LoaderScores:
 
     def _score(self, turn: int, portion: Portion | None) -> None:
         run, topology = self._run, self._run.parallel.topology
+        self._spare = self._spare if portion is None else portion.batch
         for loss in self._losses:
             is_last = loss is self._losses[-1] and not self._own_pass
             own = portion if is_last or portion is None else portion._replace(batch=own_copy(portion.batch))
