@@ -398,7 +398,7 @@ def stacked_rows(kind, parts):
 
 
 @pytest.mark.parametrize("kind", ["Loader", "stream"])
-@pytest.mark.parametrize("parts", [2, 3, 7])
+@pytest.mark.parametrize("parts", [2, 3, 4, 7])
 def test_without_it_stacked_pairs_are_right_too(kind, parts):
     stacked_rows(kind, parts)
 

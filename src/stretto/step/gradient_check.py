@@ -105,16 +105,19 @@ class _Check:
     weigh: Callable[[list[Portion]], StepInputs]
 
     def verdict(self, probes: Probes, is_first: bool) -> Verdict:
-        """Try small probes. If those show nothing, try two whole microbatches."""
+        """Try small probes. If those show nothing, try the step's own microbatches."""
         found = [self._on(probe, probes) for probe in self._made(partial(probes.small, 3 if is_first else 1))]
         verdicts = {verdict.kind: verdict for verdict in found}
         if "failed" in verdicts:
             return verdicts["failed"]
         if "passed" in verdicts and "crashed" not in verdicts:
             return verdicts["passed"]
-        for probe in self._made(probes.large):
-            return self._on(probe, probes, is_last_resort=True)
-        return next(iter(found), Verdict("crashed", "the batch can't be cut or joined in any other way"))
+        verdict = next(iter(found), Verdict("crashed", "the batch can't be cut or joined in any other way"))
+        for is_entire in (False, True):
+            for probe in self._made(partial(probes.large, is_entire)):
+                if (verdict := self._on(probe, probes, is_last_resort=True)).kind != "crashed":
+                    return verdict
+        return verdict
 
     def passes_on_stacked_pairs(self, probes: Probes) -> bool:
         return any(self._on(probe, probes).kind == "passed" for probe in self._made(probes.of_stacked_pairs))

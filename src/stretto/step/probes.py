@@ -71,14 +71,20 @@ class Probes:
         count = max(1, len(rows) // size)
         return [self._cut(pool, rows[first::count][:size]) for first in range(count)]
 
-    def large(self) -> list[Probe]:
-        """Two of the step's own microbatches, for a model or a batch that can't be cut anywhere else."""
+    def large(self, is_entire: bool) -> list[Probe]:
+        """Two of the step's own microbatches, or an entire share, for a loss that crashes on any other rows."""
 
         def own() -> list[list[Any]]:
-            if self.share is None or len(self.microbatches) < 2:
-                return [[portion.batch] for portion in self.microbatches]
-            pair = self.split(self.share, -(-len(self.microbatches) // 2))[0]
-            return [[portion.batch for portion in (pair, *self.split(pair, 2))]]
+            share, parts = self.share, self.microbatches
+            if share is None or len(parts) < 2 + is_entire:
+                return [] if is_entire else [[portion.batch] for portion in parts]
+            if not is_entire and len(parts) > 2:
+                if callable(self.split.objective.spec.split):
+                    parts = self.split(share := self.split(share, -(-len(parts) // 2))[0], 2)
+                else:
+                    parts = parts[:2]
+                    share = self._take(share, range(parts[0].samples + parts[1].samples))
+            return [[portion.batch for portion in (share, *parts)]]
 
         lent = [list(map(self._portion, batches)) for batches in self._lent(own)]
         if cut := [Probe(whole, parts) for whole, *parts in lent if len(parts) > 1]:
