@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from stretto.step.gradient_check import GradientCheck, Verdict
 from tests import simulator
 from tests.gpu import IS_SIMULATED
 from tests.simulator import faults, steps
@@ -49,6 +50,12 @@ def pytest_runtest_call():
 def pytest_runtest_teardown():
     with faults.refused():  # Or a fixture's fault would fail the next test.
         return (yield)
+
+
+@pytest.fixture
+def no_gradient_check(monkeypatch):
+    """For a test that counts the passes or the reads of ordinary steps, and would count the check's among them."""
+    monkeypatch.setattr(GradientCheck, "__call__", lambda *_: Verdict("passed"))
 
 
 @pytest.fixture

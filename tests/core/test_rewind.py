@@ -145,8 +145,7 @@ def doing(event, act, **access):
 
 
 EXTRA_PASSES = {
-    "watching the loss": lambda *_: {},
-    "the split check": lambda *_: {"audit": "first"},
+    "watching the loss, and the gradient check": lambda *_: {},
     "evaluation": lambda *_: {"eval_dataloader": batches(1), "eval_interval": "1ba"},
     "the whole batch": lambda *_: {"loss_over": "batch"},
     "a second pass": doing(

@@ -132,6 +132,7 @@ def two_parts(outputs, targets):
     ],
     ids=["one mean", "one that is trained", "two", "two whose counts are given"],
 )
+@pytest.mark.usefixtures("no_gradient_check")
 def test_a_counting_pass_is_made_only_where_parts_count_differently(loss, spec, passes):
     model, (inputs, targets), seen = mlp(), samples(8), []
 

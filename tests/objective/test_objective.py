@@ -119,8 +119,6 @@ def test_packed_sequences_are_split_by_sequence_and_weighted_by_token():
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (nn.CrossEntropyLoss(reduction="sum"), 'reduction="mean"'),
-        (partial(F.cross_entropy, reduction="none"), 'reduction="mean"'),
         (nn.CrossEntropyLoss, r"loss=CrossEntropyLoss\(\)"),
         ("cross_entropy", "loss=F.cross_entropy"),
     ],
@@ -128,6 +126,12 @@ def test_packed_sequences_are_split_by_sequence_and_weighted_by_token():
 def test_a_loss_that_cannot_work_is_refused_at_set_up(loss, message):
     with pytest.raises(ConfigError, match=message):
         make_trainer(loss=loss)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_loss_that_is_not_reduced_is_refused_in_the_first_step(parts):
+    with pytest.raises(ConfigError, match="not a scalar. Return a mean"):
+        make_trainer(loss=partial(F.cross_entropy, reduction="none"), grad_accum=parts).fit()
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ def test_so_evaluation_does_not_depend_on_the_batch_size(kind):
         assert found["eval/loss"] == pytest.approx(loss(model(images), masks).item())
 
 
+@pytest.mark.usefixtures("no_gradient_check")
 def test_once_the_rule_is_learnt_no_pass_is_added():
     (model, images, masks), passes = segmentation(), []
     model.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))

@@ -191,6 +191,7 @@ def test_a_loss_that_changes_its_form_is_not_weighted_by_the_old_one(later):
 @pytest.mark.parametrize(
     ("name", "trials"), [("masked", 1), ("indexed", 1), ("sum over the samples", 1), ("two means", 1 + 3 * 2)]
 )
+@pytest.mark.usefixtures("no_gradient_check")
 def test_only_several_observed_counts_cost_a_pass_in_each_step(name, trials, monkeypatch):
     passes, forward = [], Net.forward
     monkeypatch.setattr(Net, "forward", lambda *given: passes.append(torch.is_grad_enabled()) or forward(*given))

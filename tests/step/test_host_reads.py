@@ -131,7 +131,8 @@ def test_nothing_is_read_between_flushes(kind, options, precision, tmp_path):
         log_interval="1ep",
         run_dir=tmp_path,
     )
-    assert set(reads) == {("tolist", 8), ("__dlpack__", 8)}  # The flush, and the final checkpoint.
+    after_gradient_check = {(name, step) for name, step in reads if step}
+    assert after_gradient_check == {("tolist", 8), ("__dlpack__", 8)}  # The flush, and the final checkpoint.
 
 
 def test_noting_token_ids_reads_only_the_loaded_batch():

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from stretto import Access, Event
 from stretto.algorithms import MixUp
 from stretto.data.targets import Share
-from stretto.objective.counting import Terms
 from stretto.schedules import Cosine
 from stretto.step.preparing import Preparer
 from tests.support import Do, batches, make_trainer, weights
@@ -23,7 +22,7 @@ def test_microbatch_weights_rates_and_mixing_shares_can_all_be_tensors(monkeypat
     def weights_as_tensors(*arguments):
         inputs = prepare(*arguments)
         weighted = [
-            each._replace(terms={"": Terms(torch.tensor(each.terms[""].count))}) for each in inputs.microbatches
+            each._replace(terms={"": torch.tensor(each.terms[""])}) for each in inputs.microbatches
         ]
         totals = inputs.totals._replace(terms={"": torch.tensor(inputs.totals.terms[""])})
         converted.extend(weighted)

@@ -227,7 +227,7 @@ class _Check:
             self._parallel.release()
             return float(objective.total(taken, self.saved.clock).detach())
 
-        with self.trials.traceless(seed=0, shaped=self.trials.needs.algorithms) as mark, torch.enable_grad():
+        with self.trials.traceless(shaped=self.trials.needs.algorithms) as mark, torch.enable_grad():
             first = loss()
             mark.generators.restore()
             if math.isclose(first, loss(), rel_tol=1e-6) or math.isnan(first):
@@ -244,7 +244,7 @@ class _Check:
         if self._parallel.sharded:
             self._parallel.before_microbatch(last=True)
         try:
-            with self.trials.traceless(seed=0, shaped=self.trials.needs.algorithms) as mark:
+            with self.trials.traceless(shaped=self.trials.needs.algorithms) as mark:
                 with self._in(way), torch.enable_grad():
                     yield
                 if note is not None:
