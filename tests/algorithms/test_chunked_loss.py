@@ -8,14 +8,16 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import TensorDataset
 
-from stretto import ConfigError
+from stretto import FSDP, ConfigError, Event, Loader
 from stretto.algorithms import ChunkedLoss, LabelSmoothing
 from stretto.functional.chunked_loss import apply_chunked_loss
 from tests.hugging_face import tiny
 from tests.networks import seeded
 from tests.processes import run_on
-from tests.support import make_trainer
+from tests.objective.reference import one_step, plain_step
+from tests.support import Watch, make_trainer
 
 SMALL = {"vocab_size": tiny.VOCABULARY, "hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
@@ -188,3 +190,43 @@ def test_several_processes_get_the_weights_of_one_without_it():
     expected = trained_weights("auto", list)
     for found in run_on(2, chunked_on_both)[0]:
         torch.testing.assert_close(found, expected, atol=2e-6, rtol=1e-4)
+
+
+class Widest(TorchDispatchMode):
+    """Notes the most rows of logits that any one operation has made."""
+
+    rows = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten._log_softmax.default and result.shape[-1] == 50:
+            self.rows = max(self.rows, len(result))
+        return result
+
+
+def perplexity(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten()).exp() / 50
+
+
+def tagger():
+    return seeded(lambda: nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 50)))
+
+
+TAGGED = torch.randint(50, (2, 12, 8), generator=torch.Generator().manual_seed(0))
+
+
+def whole_batch_step(parallel):
+    widest = Widest()
+    watch = [Watch(Event.BEFORE_FORWARD, lambda _: widest.__enter__())]
+    watch.append(Watch(Event.AFTER_LOSS, lambda _: widest.__exit__(None, None, None)))
+    options = {"algorithms": ChunkedLoss("3", chunks=2), "grad_accum": 3, "parallel": parallel, "callbacks": watch}
+    taken, said = one_step(tagger(), Loader(TensorDataset(*TAGGED), 12), loss=perplexity, loss_over="batch", **options)
+    return taken, said, widest.rows
+
+
+@pytest.mark.parametrize(("processes", "parallel"), [(1, "auto"), (2, "ddp"), (2, FSDP(blocks=nn.Embedding))])
+def test_a_loss_of_the_whole_batch_holds_no_more_logits_than_a_microbatchs_chunk(processes, parallel):
+    expected = plain_step(tagger(), lambda model: perplexity(model(TAGGED[0]), TAGGED[1]))
+    for taken, said, rows in run_on(processes, whole_batch_step, parallel):
+        torch.testing.assert_close(taken, expected)
+        assert said == [] and rows == TAGGED[0].numel() // (processes * 3 * 2)

@@ -457,3 +457,13 @@ def test_it_resumes_to_the_same_bits(tmp_path, make, given):
         return trainer.state.model
 
     assert_same_bits(run(tmp_path, "1ba", "3ba", "6ba"), run(None, "6ba"))
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [({"loss": spread}, "the forward pass and its backward"), ({"loss": None, "objective": objective_of}, "nothing")],
+)
+def test_explain_says_what_is_compiled(graphs, given, said):  # noqa: F811
+    trainer = make_trainer(loss_over="batch", grad_accum=2, compile=True, max_duration="1ba", **given)
+    trainer.fit()
+    assert f"Compiled: {said}" in trainer.explain()

@@ -23,6 +23,7 @@ from stretto.errors import ConfigError
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
 from stretto.integrations import adapter_for
 from stretto.integrations.peft import base_layer
+from stretto.objective.layers import on_own_rows
 from stretto.parallel.shards import is_sharded
 from stretto.torch_private.modules import uncompiled
 from stretto.torch_private.tensors import register_pytree_node, tree_map_only
@@ -218,7 +219,7 @@ class DeferredLogits:
         if dim is None or dim % self.hidden.ndim != self.recipe.axis:
             return self._whole("argmax").argmax(dim, keepdim)
         with torch.no_grad():
-            best = torch.cat([self.recipe.logits(rows).argmax(1) for rows in self._chunks()]).view(self._row_shape)
+            best = self._by_chunks(lambda rows: self.recipe.logits(rows).argmax(1)).view(self._row_shape)
         return best.unsqueeze(dim) if keepdim else best
 
     def __getattr__(self, name: str) -> Any:
@@ -258,11 +259,9 @@ class DeferredLogits:
         ignored, reduction = options.get("ignore_index", -100), options.get("reduction", "mean")
         same, head = (weight, ignored, options.get("label_smoothing", 0.0)), self.recipe.head
         may_draw = not runs(head.module, nn.Linear)  # An adapter has dropout.
-        losses = torch.cat(
-            [
-                checkpoint(self.recipe.losses, rows, targets, *same, use_reentrant=False, preserve_rng_state=may_draw)
-                for rows, targets in zip(self._chunks(), target.reshape(-1).chunk(head.chunks), strict=True)
-            ]
+        losses = self._by_chunks(
+            lambda *chunk: checkpoint(self.recipe.losses, *chunk, *same, use_reentrant=False, preserve_rng_state=may_draw),
+            target.reshape(-1),
         )
         if reduction == "none":
             return losses.view(target.shape)
@@ -284,8 +283,14 @@ class DeferredLogits:
     def _rows(self) -> Tensor:
         return self.hidden.movedim(self.recipe.axis, -1).reshape(-1, self.hidden.shape[self.recipe.axis])
 
-    def _chunks(self) -> tuple[Tensor, ...]:
-        return self._rows().chunk(self.recipe.head.chunks)
+    def _by_chunks(self, function: Callable[..., Tensor], *others: Tensor) -> Tensor:
+        """`function` of each chunk of the rows and of `others`. A whole batch has as many chunks as its microbatches."""
+
+        def joined(parts: int, *tensors: Tensor) -> Tensor:
+            chunks = [tensor.chunk(parts * self.recipe.head.chunks) for tensor in tensors]
+            return torch.cat([function(*chunk) for chunk in zip(*chunks, strict=True)])
+
+        return on_own_rows(joined, self._rows(), *others)
 
     def _of(self, hidden: Tensor, axis: int | None = None) -> "DeferredLogits":
         """Deferred logits that apply the same operations to other hidden states."""

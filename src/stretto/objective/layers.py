@@ -59,8 +59,22 @@ def in_slices(layers: RowWise, parts: int, parallel: Strategy) -> Iterator[None]
             held.enter_context(GlobalGenerators(parallel.device).seeded(parallel.gather_shares(_draw_seed())[0]))
         for module in layers.cached:
             held.enter_context(without_cache(module))
-        held.enter_context(_Slicer(layers, parts, parallel).installed(layers.cuts))
+        _slicers.append(slicer := _Slicer(layers, parts, parallel))
+        held.callback(_slicers.pop)
+        held.enter_context(slicer.installed(layers.cuts))
         yield
+
+
+def on_own_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """For row-wise work that is no module's call, such as a deferred head: `function(parts, *tensors)`.
+
+    Inside `in_slices`, each process gives `function` its share of the rows, and the results are gathered. `function`
+    must itself take those rows in `parts` times as many pieces as it would take a microbatch.
+    """
+    return _slicers[-1].on_own_rows(function, tensors) if _slicers else function(1, *tensors)
+
+
+_slicers: list["_Slicer"] = []  # Not for each thread, since a GPU's backward pass runs in another.
 
 
 class Interceptor:
@@ -149,6 +163,17 @@ class _Slicer(Interceptor):
         with self._own_noise():
             joined = run_and_gather(run, own, join, self._rewinds[module], parallel, fillers)
         return layouts[0].unflatten(joined)
+
+    def on_own_rows(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+        topology, rows = self._parallel.topology, len(tensors[0])
+        if self._is_inside or rows < topology.data_size:
+            return function(1, *tensors)
+        own = even_slices(rows, topology.data_size)[topology.data_rank]
+        share = [shared_input(tensor, self._parallel)[own] for tensor in tensors]
+        with self._own_noise():
+            return run_and_gather(
+                lambda rows: function(self._parts, *rows), [share], lambda results: torch.cat(list(results)), Rewind(), self._parallel
+            )
 
     def _own_slices(self, rows: int) -> tuple[list[slice], list[slice]]:
         """The rows of this process's passes, and of its fillers. Every process runs at least one pass."""

@@ -142,7 +142,7 @@ def _check_size(outputs: Any, times: int = 1) -> None:
             f"The loss needs the whole batch at once, but the outputs for it take {size / 2**30:.1f} GiB, and at most "
             f"{MAX_GATHERED_BYTES / 2**30:.0f} GiB are gathered. If the loss is a mean of independent terms, return a "
             'stretto.Mean with their count. Or pass loss_over="microbatch" to take the loss of each microbatch '
-            "separately, or use a smaller batch."
+            "separately, or use a smaller batch. ChunkedLoss keeps a language model's logits from being gathered."
         )
 
 

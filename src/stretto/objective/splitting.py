@@ -120,6 +120,6 @@ def _join(trees: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
     except RowsError as error:
         raise DataError(
             f"The loss must see the whole batch, but the microbatches' {error.path} can't be joined, because {error}. "
-            "Give tensors with a row for each sample, and the same sizes otherwise, or single numbers with no dimension: squeeze() a "
-            "temperature. Compare the samples with each other in the loss."
+            "Give tensors with a row for each sample, and the same sizes otherwise, or single numbers with no "
+            "dimension: squeeze() a temperature. Compare the samples with each other in the loss."
         ) from None

@@ -78,11 +78,11 @@ class CompiledBlocks(CompiledModules):
         except Exception as error:
             raise self._as_eager(error, batch)  # noqa: B904
 
-    def explain(self) -> list[str]:
+    def _what_is_compiled(self) -> list[str]:
         counts = Counter(type(block).__name__ for block in self._modules)
         blocks = ", ".join(f"{count} x {name}" for name, count in counts.items())
         loss = ", and the loss" * ((self._shapes, _call) in self._graphs)
-        return [f"Compiled: {blocks}{loss}. The rest runs eagerly", f"  {self._policy.summary()}"]
+        return [f"Compiled: {blocks}{loss}. The rest runs eagerly"]
 
     def _call_of(self, module: nn.Module) -> Callable[..., Any]:
         return partial(_call_block, self._graph(call_uncompiled, self._kinds[module]), module)

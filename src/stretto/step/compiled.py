@@ -28,7 +28,13 @@ from stretto.torch_private.modules import call_uncompiled, called_through, is_co
 
 
 class Calls:
-    """Calls the forward pass and the loss eagerly. In an unsplit run, the first call is watched to count its terms."""
+    """Calls the forward pass and the loss eagerly. In an unsplit run, the first call is watched to count its terms.
+
+    Attributes:
+        is_bypassed: Whether the latest step ran the objective on the whole batch, with its layers in slices.
+    """
+
+    is_bypassed = False
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
@@ -169,6 +175,11 @@ class CompiledCalls(Calls):
         return self._objective.loss(outputs, batch) if loss is None else loss
 
     def explain(self) -> list[str]:
+        if self.is_bypassed:
+            return ["Compiled: nothing, because the loss is over the whole batch, and its layers run in slices"]
+        return [*self._what_is_compiled(), f"  {self._policy.summary()}"]
+
+    def _what_is_compiled(self) -> list[str]:
         splits = self._between + ["the targets are weighted"] * self._weighted
         splits += ["the loss is over the whole batch"] * self._objective.over_batch
         splits += ["the loss returns a Mean"] * self._objective.counting.uses_means
@@ -177,7 +188,6 @@ class CompiledCalls(Calls):
         return [
             f"Compiled: {parts} screen and the update run eagerly",
             *(f"  split because {split}" for split in splits),
-            f"  {self._policy.summary()}",
         ]
 
     def state_dict(self) -> dict[str, Any]:
@@ -253,12 +263,9 @@ class CompiledModules(CompiledCalls):
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:
         return self._objective.forward(batch)
 
-    def explain(self) -> list[str]:
+    def _what_is_compiled(self) -> list[str]:
         kinds = ", ".join(sorted({type(module).__name__ for module in self._modules}))
-        return [
-            f"Compiled: {kinds}. What calls them, the screen and the update run eagerly",
-            f"  {self._policy.summary()}",
-        ]
+        return [f"Compiled: {kinds}. What calls them, the screen and the update run eagerly"]
 
     def _call_of(self, module: nn.Module) -> Callable[..., Any]:
         return partial(self._graph(call_uncompiled, module), module)

@@ -123,13 +123,12 @@ class LayerSearch:
     def _values(self, objective: Objective, trial: _Trial) -> list[float] | None:
         """The parts of the loss with the noise held still, or None if it can't be taken on some process."""
         trials, values = self._trials, None
-        with trials.traceless(shaped=trials.needs.algorithms), held_still(self._saved.models.values()):
-            with suppress(Exception):
-                values = [part.item() for part in tensors_in(self._loss(objective, trial))]
+        with trials.traceless(shaped=trials.needs.algorithms), held_still(self._saved.models.values()), suppress(Exception):
+            values = [part.item() for part in tensors_in(self._loss(objective, trial))]
         return values if all(trials.parallel.channel.gather(values is not None)) else None
 
     def _check_order(self, objective: Objective, trial: _Trial) -> None:
-        """Shares can be laid end to end if the loss doesn't depend on their order. [chosen; rejected] rows fail that."""
+        """Shares can be laid end to end if the loss doesn't depend on their order, as [chosen; rejected] does."""
         same, reverse = torch.arange(trial.samples), torch.arange(trial.samples).flip(0)
         orders = [torch.cat(shares) for shares in ((same, reverse, same), (same, same, reverse))]
         with suppress(RowsError):
@@ -152,7 +151,7 @@ class LayerSearch:
 
 
 def _first_rows(batch: Any, count: int, samples: int) -> Any:
-    """The first `count` rows, or None. Where some fields have several rows for each sample, all are cut in proportion."""
+    """The first `count` rows, or None. Fields with several rows for each sample are cut in proportion."""
     with suppress(RowsError):
         return split_rows(batch, [slice(0, count)], samples)[0]
     call = Call([batch], {})

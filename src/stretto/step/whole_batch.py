@@ -86,6 +86,7 @@ class WholeBatch:
         current.outputs = current.loss = None
         self._gate.gradients.clear()
         microbatches = self._microbatches(phase, inputs.batch)
+        phase.calls.is_bypassed = microbatches is None
         # DDP is told that more is to come, or it would send buckets between the collectives that gather the outputs.
         start = partial(parallel.before_microbatch, last=parallel.sharded)
         if microbatches is None:
