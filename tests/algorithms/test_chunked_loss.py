@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
-from stretto import FSDP, ConfigError, Event, Loader
+from stretto import ConfigError, Event, Loader
 from stretto.algorithms import ChunkedLoss, LabelSmoothing
 from stretto.functional.chunked_loss import apply_chunked_loss
+from stretto.parallel import FSDP
 from tests.hugging_face import tiny
 from tests.networks import seeded
 from tests.processes import run_on

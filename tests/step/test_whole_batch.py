@@ -467,3 +467,18 @@ def test_explain_says_what_is_compiled(graphs, given, said):  # noqa: F811
     trainer = make_trainer(loss_over="batch", grad_accum=2, compile=True, max_duration="1ba", **given)
     trainer.fit()
     assert f"Compiled: {said}" in trainer.explain()
+
+
+def peeking_step():
+    def peek(state):
+        return state.model(torch.ones(4, 6)).detach() if state.rank == 0 else None
+
+    loader, watches = Loader(TensorDataset(*samples(9)), 9), [Watch(event, peek) for event in IN_MICROBATCH]
+    options = {"loss": None, "objective": objective_of, "loss_over": "batch", "callbacks": watches}
+    return one_step(mlp(), loader, **options)[0], [seen for watch in watches for seen in watch.seen]
+
+
+def test_a_callback_may_call_the_model_on_one_process_alone():
+    (taken, seen), _ = run_on(2, peeking_step, timeout=30)
+    torch.testing.assert_close(taken, plain_step(mlp(), lambda model: objective_of(model, samples(9), None)))
+    torch.testing.assert_close(seen, [mlp()(torch.ones(4, 6)).detach()] * len(IN_MICROBATCH))

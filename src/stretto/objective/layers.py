@@ -10,7 +10,7 @@ other module runs whole on every process, so finding fewer modules costs only me
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
@@ -72,6 +72,11 @@ def on_own_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     must itself take those rows in `parts` times as many pieces as it would take a microbatch.
     """
     return _slicers[-1].on_own_rows(function, tensors) if _slicers else function(1, *tensors)
+
+
+def unsliced() -> AbstractContextManager[None]:
+    """Inside it, `in_slices` is off, so that a process can call the modules by itself and on rows of its own."""
+    return _slicers[-1].inside() if _slicers else nullcontext()
 
 
 _slicers: list["_Slicer"] = []  # Not for each thread, since a GPU's backward pass runs in another.
@@ -168,6 +173,8 @@ class _Slicer(Interceptor):
         topology, rows = self._parallel.topology, len(tensors[0])
         if self._is_inside or rows < topology.data_size:
             return function(1, *tensors)
+        if not torch.is_grad_enabled():  # Such as an accuracy, which not every process may be taking.
+            return function(self._parts * topology.data_size, *tensors)
         own = even_slices(rows, topology.data_size)[topology.data_rank]
         share = [shared_input(tensor, self._parallel)[own] for tensor in tensors]
         with self._own_noise():

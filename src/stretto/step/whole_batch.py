@@ -19,7 +19,7 @@ in "Scaling Deep Contrastive Learning Batch Size under Memory Limited Setup", 20
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ from stretto.events import IN_MICROBATCH, Event, between
 from stretto.integrations.packing import skips_ahead
 from stretto.objective.cuts import agree
 from stretto.objective.global_batch import global_batch, own_collator
-from stretto.objective.layers import RowWise, in_slices
+from stretto.objective.layers import RowWise, in_slices, unsliced
 from stretto.objective.objective import Halves, Objective
 from stretto.objective.parts import WHOLE
 from stretto.objective.slices import run_and_gather
@@ -116,14 +116,21 @@ class WholeBatch:
             share = current.batch
         current.batch, current.samples = self.global_batch(objective, share), samples
         parts = parts_for(max(samples // parallel.topology.data_size, 1), self._saved, parallel)
+        # A plug-in may call the model on one process alone. One that writes the loss is a part of it, and can't.
+        for_plugins = nullcontext if self._writes_loss else unsliced
+
+        def between_halves(outputs: Any) -> tuple[Any, Any]:
+            with for_plugins():
+                return show_outputs(current, on, outputs)
+
         start()
         with matrix_products(self._saved.precision), in_slices(layers, parts, parallel):
-            between_halves = partial(show_outputs, current, on)
             current.loss = as_returned = objective(current.batch, self._saved.precision, None, between_halves)[1]
-            on.after_loss()
-            on.before_backward()
+            with for_plugins():
+                on.after_loss()
+                on.before_backward()
             losses = self._backward(objective, current.loss, as_returned, current.outputs, samples)
-            on.after_backward()
+        on.after_backward()
         return losses
 
     def _gathering_outputs(
