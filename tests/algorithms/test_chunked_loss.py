@@ -16,8 +16,8 @@ from stretto.functional.chunked_loss import apply_chunked_loss
 from stretto.parallel import FSDP
 from tests.hugging_face import tiny
 from tests.networks import seeded
-from tests.processes import run_on
 from tests.objective.reference import one_step, plain_step
+from tests.processes import run_on
 from tests.support import Watch, make_trainer
 
 SMALL = {"vocab_size": tiny.VOCABULARY, "hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8}

@@ -215,7 +215,7 @@ def most_blocks_gathered():
 
 def test_running_a_slice_again_does_not_gather_the_whole_model():
     for calls, most in run_on(2, most_blocks_gathered):
-        assert calls == 6 * 2 * 2 and most <= 2
+        assert calls == 6 * (2 + 1) and most <= 2
 
 
 def check_dropout(parallel):

@@ -223,7 +223,13 @@ def on(processes, function, *arguments):
 
 @pytest.mark.parametrize(
     ("processes", "size", "parts", "parallel", "loss_over"),
-    [(1, 9, 4, "auto", "batch"), (3, 2, 2, "ddp", "batch"), (2, 9, 2, "ddp", "auto"), (2, 7, 4, "fsdp", "auto")],
+    [
+        (1, 9, 4, "auto", "batch"),
+        (3, 2, 2, "ddp", "batch"),
+        (2, 9, 2, "ddp", "auto"),
+        (2, 7, 4, "fsdp", "batch"),
+        (2, 9, 2, "fsdp", "auto"),
+    ],
 )
 def test_every_form_of_loss_has_the_unsplit_gradient(processes, size, parts, parallel, loss_over):
     inputs, labels = samples(size)

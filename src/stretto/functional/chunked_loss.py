@@ -260,7 +260,9 @@ class DeferredLogits:
         same, head = (weight, ignored, options.get("label_smoothing", 0.0)), self.recipe.head
         may_draw = not runs(head.module, nn.Linear)  # An adapter has dropout.
         losses = self._by_chunks(
-            lambda *chunk: checkpoint(self.recipe.losses, *chunk, *same, use_reentrant=False, preserve_rng_state=may_draw),
+            lambda *chunk: checkpoint(
+                self.recipe.losses, *chunk, *same, use_reentrant=False, preserve_rng_state=may_draw
+            ),
             target.reshape(-1),
         )
         if reduction == "none":

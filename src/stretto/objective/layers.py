@@ -52,7 +52,7 @@ def in_slices(layers: RowWise, parts: int, parallel: Strategy) -> Iterator[None]
     """Inside it, each process runs its share of those modules' rows, in `parts` slices. Run the backward pass inside.
 
     All processes must enter it, hold the same whole batch, and backpropagate `loss / data_size`. Noise that is drawn
-    outside the modules is then the same on all of them. The slices run again in the backward pass, unless `parts` is 1.
+    outside the modules is then the same on all of them. All slices but the last run again in the backward pass.
     """
     with ExitStack() as held:
         if parallel.topology.data_size > 1:
@@ -179,7 +179,11 @@ class _Slicer(Interceptor):
         share = [shared_input(tensor, self._parallel)[own] for tensor in tensors]
         with self._own_noise():
             return run_and_gather(
-                lambda rows: function(self._parts, *rows), [share], lambda results: torch.cat(list(results)), Rewind(), self._parallel
+                lambda rows: function(self._parts, *rows),
+                [share],
+                lambda results: torch.cat(list(results)),
+                Rewind(),
+                self._parallel,
             )
 
     def _own_slices(self, rows: int) -> tuple[list[slice], list[slice]]:

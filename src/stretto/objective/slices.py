@@ -39,8 +39,9 @@ def run_and_gather(
         outputs = run_and_gather(model, microbatches, torch.cat, rewind, parallel)
         (loss(outputs) * parallel.gradient_factor / parallel.topology.data_size).backward()
 
-    With more than one pass, none keeps its activations: `function` is called again in the backward pass, on a fresh
-    copy of its batch and with the same draws. That second call may be cut short by an exception of torch's.
+    Only the last pass keeps its activations, because the backward pass begins there. For each other one, `function` is
+    called again in the backward pass, on a fresh copy of its batch and with the same draws. That second call may be
+    cut short by an exception of torch's.
 
     Args:
         function: Returns a tree of tensors and of other values that can be pickled.
@@ -54,9 +55,13 @@ def run_and_gather(
     Raises:
         ConfigError: If the outputs take more than `MAX_GATHERED_BYTES`.
     """
-    repeats = len(batches) + len(fillers) > 1 and torch.is_grad_enabled()
+    passes = len(batches) + len(fillers)
+    to_follow = iter(range(passes - 1, -1, -1))
 
     def run(batch: Any) -> Any:
+        if passes > 1:  # Slices that shared a weight's cast would add up its gradient in half precision.
+            torch.clear_autocast_cache()
+        repeats = next(to_follow) and torch.is_grad_enabled()
         return _checkpointed(function, batch, rewind, parallel) if repeats else function(batch)
 
     results = []
@@ -85,7 +90,6 @@ def _checkpointed(function: Callable[[Any], T], batch: Any, rewind: Rewind, para
         with mark.revisited(), parallel.recomputing():
             return function(own_copy(batch))
 
-    torch.clear_autocast_cache()  # Slices that shared a weight's cast would add up its gradient in half precision.
     # The empty tensor tells torch which device's autocast to repeat.
     anchor = torch.empty(0, device=parallel.device)
     result: T = checkpoint(lambda _: run(), anchor, use_reentrant=False, preserve_rng_state=False)

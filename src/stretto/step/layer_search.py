@@ -123,7 +123,11 @@ class LayerSearch:
     def _values(self, objective: Objective, trial: _Trial) -> list[float] | None:
         """The parts of the loss with the noise held still, or None if it can't be taken on some process."""
         trials, values = self._trials, None
-        with trials.traceless(shaped=trials.needs.algorithms), held_still(self._saved.models.values()), suppress(Exception):
+        with (
+            trials.traceless(shaped=trials.needs.algorithms),
+            held_still(self._saved.models.values()),
+            suppress(Exception),
+        ):
             values = [part.item() for part in tensors_in(self._loss(objective, trial))]
         return values if all(trials.parallel.channel.gather(values is not None)) else None
 
