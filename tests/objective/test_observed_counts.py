@@ -39,7 +39,7 @@ def zero_is_void(outputs, targets):
 
 LOSSES = {
     "in a lambda": lambda o, t: F.cross_entropy(o, t, ignore_index=255),
-    "weighted": lambda o, t: F.cross_entropy(o, t, CLASS_WEIGHTS.to(o.dtype), ignore_index=255),
+    "weighted": lambda o, t: F.cross_entropy(o, t, CLASS_WEIGHTS.to(o), ignore_index=255),
     "in a module": Wrapped(),
     "flattened nll": lambda o, t: F.nll_loss(
         o.log_softmax(1).movedim(1, -1).flatten(0, 2), t.view(-1), ignore_index=255

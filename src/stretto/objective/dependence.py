@@ -60,7 +60,7 @@ class Dependence:
     def of_result(self, name: str, args: Sequence[Any], given: Sequence[Tensor], result: Any) -> Depends:
         """What the result of the function `name` depends on. `given` holds all the tensors among its arguments."""
         depends = Depends.NOTHING
-        for tensor in given:
+        for tensor in given[:1] if name in CASTS else given:  # `x.to(y)` takes only a type from `y`.
             depends |= self.of(tensor)
         if name.endswith("_like") or name.startswith("new_"):  # These take only a shape or a type from it.
             is_number = isinstance(result, Tensor) and not result.ndim
