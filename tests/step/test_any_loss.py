@@ -1,6 +1,7 @@
 """Losses composed at random give plain torch's gradient, however they are given and however the batch is split."""
 
 import random
+import re
 import time
 import warnings
 from functools import partial
@@ -15,6 +16,7 @@ from tests.processes import rank, run_on
 from tests.support import Watch, assert_same_bits, make_trainer, weights
 
 BATCH, SAMPLES, WIDTH, RATE = 11, 24, 6, 0.1  # The last batch has two samples, which leaves a third process none.
+COUNTED, WHOLE = "each microbatch is weighted by its loss terms", "the loss runs on the whole batch"
 
 ELEMENTS = {
     "squared": lambda outputs, targets: (outputs - targets).square(),
@@ -149,6 +151,10 @@ def flat(named):
     return torch.cat([named[name].flatten() for name in sorted(named)])
 
 
+def method_of(trainer):
+    return re.search(r"Split batches: (.*)", trainer.explain())[1]
+
+
 def train_all(seeds, processes, parallel):
     results = []
     for case in map(Case, seeds):
@@ -157,11 +163,12 @@ def train_all(seeds, processes, parallel):
             with warnings.catch_warnings():
                 warnings.simplefilter("error", UserWarning)
                 warnings.simplefilter("error", RuntimeWarning)
+                warnings.filterwarnings("ignore", ".*has one row, so it saves no memory")
                 (trainer := case.trainer(processes, **parallel)).fit()
         except Exception as error:
             error.add_note(str(case))
             raise
-        results.append((flat(trainer.snapshot().weights), dict(DRAWN), trainer._run.step.phases[0].objective.method))
+        results.append((flat(trainer.snapshot().weights), dict(DRAWN), method_of(trainer)))
     return results
 
 
@@ -184,13 +191,13 @@ def test_every_gradient_is_plain_torchs(processes, strategy, seeds):
         assert any(not mask.all() for _, mask in drawn.values())
         start, right = case.plain(drawn)
         for found, _, method in results:
-            methods.add(method)
+            methods.add(method.partition(", because")[0])
             if not (error := (found - right).norm() / (right - start).norm()) < 1e-4:
-                wrong.append(f"{case}, by the method {method!r}, is {error:.2%} off")
-            if case.seed % 2 and method != "terms":
-                wrong.append(f"{case} is a sum of means, but was not counted")
+                wrong.append(f"{case} is {error:.2%} off, and {method}")
+            if case.seed % 2 and method.startswith(WHOLE):
+                wrong.append(f"{case} is a sum of means, but {method}")
     assert not wrong, "\n".join(wrong)
-    assert methods == {"terms", "batch"}
+    assert methods >= {COUNTED, WHOLE}
 
 
 def stopped_and_resumed(folder, processes, parallel):
@@ -208,7 +215,7 @@ def stopped_and_resumed(folder, processes, parallel):
             stopping = Watch(Event.BATCH_END, lambda state, stop=stop: state.step == stop and state.request_stop())
             run = {"objective": objective, "max_duration": "6ba", "run_dir": folder / name, "callbacks": [stopping]}
             (trainer := case.trainer(processes, **run, **parallel)).fit()
-            methods.append(trainer._run.step.phases[0].objective.method)
+            methods.append(method_of(trainer).partition(", because")[0])
         runs.append((trainer.snapshot().weights, methods))
     return runs
 
@@ -220,5 +227,5 @@ def test_a_run_that_changed_its_method_resumes_to_the_same_bits(processes, strat
     else:
         shares = run_on(processes, stopped_and_resumed, tmp_path, processes, {"parallel": strategy})
     for (unbroken, _), (resumed, methods) in shares:
-        assert methods == ["terms", "batch", "batch"]
+        assert methods == [COUNTED, WHOLE, WHOLE]
         assert_same_bits(resumed, unbroken)

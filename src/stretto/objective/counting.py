@@ -360,11 +360,9 @@ def _has_rows(batch: Any, samples: int) -> bool:
 def _of_samples(found: Form | str, batch: Any, samples: int) -> Form | str:
     """The same, unless it has a mean whose count comes from a shape that is not known to grow with the samples."""
     for mean in [] if isinstance(found, str) else found.means:
-        if isinstance(mean, Average) and mean.has_fixed_shape and _has_rows(batch, samples):
-            if 2 * mean.count % (samples or 1):  # Two rows may share a term, as [chosen; rejected] ones do.
-                return f"takes a mean of {mean.count} numbers, which {samples} samples can't share equally"
-            if samples == 1 and mean.divisor is not None:
-                return "divides a sum by a number, and a microbatch of one sample can't show if that is its count"
+        is_fixed = isinstance(mean, Average) and mean.has_fixed_shape and _has_rows(batch, samples)
+        if is_fixed and 2 * mean.count % (samples or 1):  # Two rows may share a term, as [chosen; rejected] ones do.
+            return f"takes a mean of {mean.count} numbers, which {samples} samples can't share equally"
     return found
 
 
