@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from stretto import BatchSpec, Mean
 from stretto.models import Models
 from stretto.objective.counting import Counting, UncountedError
 from stretto.objective.watching import Watch
 from stretto.objective.weighting import add_up
+from tests.objective.reference import one_step, plain_step
 from tests.processes import rank, run_on
 from tests.support import make_trainer, metrics_lines, weights
 
@@ -63,6 +65,7 @@ COUNTED = {
     "weight decay": lambda o, t, m: masked(o, t) + 0.1 * m.body[0].weight.square().sum(),
     "learnt variance": lambda o, t, m: (-m.log_variance).exp() * entropy(o, t) + m.log_variance,
     "learnt and masked": lambda o, t, m: masked(o, t) / m.log_variance.exp() + m.log_variance,
+    "checkpointed": lambda o, t, m: checkpoint(masked, o, t, use_reentrant=False) + F.l1_loss(o, t),
     "short cut": lambda o, t, m: with_a_short_cut(o, t),
 }
 UNCOUNTED = {
@@ -135,13 +138,18 @@ def test_a_sum_of_means_gives_plain_torchs_weights_and_losses(name, way, parts, 
     assert [line["train/loss"] for line in metrics_lines(tmp_path)] == pytest.approx(losses, rel=1e-4)
 
 
-def all_on_uneven_shares():
-    return {name: trained(name, rows=[slice(3), slice(3, 8)][rank()], grad_accum=1 + (name < "n")) for name in COUNTED}
+def on_uneven_shares(names, way, parallel):
+    run = {"rows": [slice(3), slice(3, 8)][rank()], "parallel": parallel}
+    return {name: trained(name, way, grad_accum=1 + index % 2, **run) for index, name in enumerate(names)}
 
 
-def test_and_so_it_does_on_two_processes():
-    for found in run_on(2, all_on_uneven_shares):
-        torch.testing.assert_close(found, {name: plain(name)[0] for name in COUNTED})
+@pytest.mark.parametrize(
+    ("names", "way", "parallel"),
+    [([*COUNTED], "loss", "ddp"), (["masked", "three means", "learnt and masked"], "forward", "fsdp")],
+)
+def test_and_so_it_does_on_two_processes(names, way, parallel):
+    for found in run_on(2, on_uneven_shares, names, way, parallel):
+        torch.testing.assert_close(found, {name: plain(name)[0] for name in names})
 
 
 @pytest.mark.parametrize("way", ["loss", "objective", "forward"])
@@ -197,6 +205,14 @@ def test_only_several_observed_counts_cost_a_pass_in_each_step(name, trials, mon
     monkeypatch.setattr(Net, "forward", lambda *given: passes.append(torch.is_grad_enabled()) or forward(*given))
     trained(name, grad_accum=2, audit="off")
     assert (passes.count(False), passes.count(True)) == (trials, 6)
+
+
+def test_a_mean_with_a_count_can_be_taken_of_each_microbatch():
+    model, (inputs, targets) = Net(), data()[0]
+    loss = lambda o, t: {"positive": Mean.over(o.square(), t > 1), "all": masked(o, t)}  # noqa: E731
+    right = plain_step(model, lambda m: sum(sum(loss(m(inputs[i]), targets[i]).values()) for i in torch.arange(8).chunk(2)) / 2)
+    found, _ = one_step(model, (inputs, targets), loss=loss, grad_accum=2, loss_over="microbatch")
+    torch.testing.assert_close(found, right)
 
 
 def test_a_part_that_is_a_sum_of_means_is_logged_as_that_of_the_whole_batch(tmp_path):

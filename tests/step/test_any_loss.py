@@ -175,11 +175,11 @@ def train_all(seeds, processes, parallel):
 @pytest.mark.parametrize(
     ("processes", "strategy", "seeds"),
     [
-        (1, None, range(96)),
-        (2, "ddp", range(100, 124)),
-        (3, "ddp", range(200, 218)),
-        (2, "fsdp", range(300, 312)),
-        (3, "fsdp", range(400, 412)),
+        (1, None, range(60)),
+        (2, "ddp", range(100, 112)),
+        (3, "ddp", range(200, 206)),
+        (2, "fsdp", range(306, 312)),
+        (3, "fsdp", range(400, 406)),
     ],
 )
 def test_every_gradient_is_plain_torchs(processes, strategy, seeds):

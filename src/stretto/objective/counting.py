@@ -18,7 +18,7 @@ from stretto.data.targets import weighted_targets, with_plain_targets
 from stretto.errors import ConfigError
 from stretto.mean import Mean, checked_count
 from stretto.models import Models
-from stretto.objective.forms import Average, CrossEntropy, Form
+from stretto.objective.forms import Average, CrossEntropy, Form, by_way_of
 from stretto.objective.labels import Labels, labels_of
 from stretto.objective.parts import WHOLE, check_total, described, items_of, parts_of, trained_parts, value_of
 from stretto.objective.watching import Watch
@@ -302,6 +302,8 @@ class Counting:
             if name == plan.rest and form.has_rest:
                 values.append(form.rest if divisor is None else form.rest * (count / divisor))
             value = sum(values, part.new_zeros(()))
+            if self.watches_model and part.requires_grad:
+                value = by_way_of(value, part)
             source = "call" if name in self.unseen else "rule"
             pieces[name] = Piece(key, value, count, count if divisor is None else divisor, source, divisor is not None)
         return pieces

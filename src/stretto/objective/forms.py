@@ -159,6 +159,21 @@ def as_loss(found: Found) -> Found:
     return found
 
 
+def by_way_of(piece: Tensor, whole: Tensor) -> Tensor:
+    """`piece`, tied to `whole` so that a backward pass visits that too. FSDP has hooks on what a model returns."""
+    return _ByWayOf.apply(piece, whole)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _ByWayOf(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, piece: Tensor, whole: Tensor) -> Tensor:
+        return piece.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient, None  # A zero would become NaN in the 0/0 of a mean with no terms.
+
+
 def nonzero(count: Count) -> Count:
     """`count`, or 1 in place of 0, so that with no terms anywhere every weight is 0."""
     return torch.where(count == 0, 1, count) if isinstance(count, Tensor) else count or 1

@@ -4,7 +4,7 @@ import inspect
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -130,7 +130,8 @@ class Watch(TorchFunctionMode):
             if len(stacked) == len(given):
                 self._stacks[id(result)] = result, stacked
         elif not result.ndim or (numbers and result.numel() == 1):
-            found = self._reduced(name, operation, result, depends) or self._combined(name, args, options)
+            with _saving_apart():
+                found = self._reduced(name, operation, result, depends) or self._combined(name, args, options)
             if found or numbers or name in _STATISTICS:
                 self._forms[id(result)] = result, found or f"applies {name.strip('_')} to the batch as a whole"
             return False
@@ -285,6 +286,15 @@ def watching(watch: Watch | None) -> Iterator[None]:
     """Watch a pass that is no part of training. What the user has compiled runs eagerly, to be seen into."""
     may_be_compiled = watch is not None and is_compiler_loaded()
     with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(), watch or nullcontext():
+        yield
+
+
+@contextmanager
+def _saving_apart() -> Iterator[None]:
+    """Hide the pieces from activation checkpointing, which must find the same saved tensors when it runs unwatched."""
+    with ExitStack() as held:
+        with suppress(RuntimeError):  # torch.func allows no such hooks, and so no checkpointing either.
+            held.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         yield
 
 
