@@ -8,11 +8,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from stretto import BatchSpec, Mean
+from stretto import BatchSpec, Event, Mean
 from stretto.models import Models
 from stretto.objective.counting import Counting, UncountedError
 from stretto.objective.watching import Watch
 from stretto.objective.weighting import add_up
+from tests import support
 from tests.objective.reference import one_step, plain_step
 from tests.processes import rank, run_on
 from tests.support import make_trainer, metrics_lines, weights
@@ -197,20 +198,21 @@ def test_a_loss_that_changes_its_form_is_not_weighted_by_the_old_one(later):
 
 
 @pytest.mark.parametrize(
-    ("name", "trials"), [("masked", 1), ("indexed", 1), ("sum over the samples", 1), ("two means", 1 + 3 * 2)]
+    ("name", "trials"), [("masked", 0), ("indexed", 0), ("sum over the samples", 0), ("two means", 2)]
 )
 @pytest.mark.usefixtures("no_gradient_check")
 def test_only_several_observed_counts_cost_a_pass_in_each_step(name, trials, monkeypatch):
     passes, forward = [], Net.forward
     monkeypatch.setattr(Net, "forward", lambda *given: passes.append(torch.is_grad_enabled()) or forward(*given))
-    trained(name, grad_accum=2, audit="off")
-    assert (passes.count(False), passes.count(True)) == (trials, 6)
+    trained(name, grad_accum=2, callbacks=[support.Watch(Event.BATCH_START, lambda _: passes.clear())])
+    assert passes == [False] * trials + [True] * 2
 
 
 def test_a_mean_with_a_count_can_be_taken_of_each_microbatch():
     model, (inputs, targets) = Net(), data()[0]
     loss = lambda o, t: {"positive": Mean.over(o.square(), t > 1), "all": masked(o, t)}  # noqa: E731
-    right = plain_step(model, lambda m: sum(sum(loss(m(inputs[i]), targets[i]).values()) for i in torch.arange(8).chunk(2)) / 2)
+    halves = list(zip(inputs.chunk(2), targets.chunk(2), strict=True))
+    right = plain_step(model, lambda m: sum(part for x, t in halves for part in loss(m(x), t).values()) / 2)
     found, _ = one_step(model, (inputs, targets), loss=loss, grad_accum=2, loss_over="microbatch")
     torch.testing.assert_close(found, right)
 

@@ -37,7 +37,7 @@ MEANS = {
 OTHERS = {
     "sum": lambda x, t: x.sum() / 20,
     "sum over a split's size": lambda x, t: x.sum() / 4,
-    "count in Python": lambda x, t: x.sum() / sum(row[0] > 0 for row in t.tolist()) if (t[:, 0] > 0).any() else x.mean(),
+    "count in Python": lambda x, t: x.sum() / max(sum(row[0] > 0 for row in t.tolist()), 1),
     "times the length": lambda x, t: x.mean() * len(x) / 8,
     "ratio": lambda x, t: (x * (t > 0)).sum() / (x.sum() + 1),
     "sorted": lambda x, t: (x.sum(1).sort().values * torch.linspace(0.2, 2, len(x))).mean(),
@@ -73,7 +73,7 @@ class Body(nn.Module):
 
 
 def record(numbers, masks, gradient):
-    """A filler's gradient is 0. So is that of a sample which the loss leaves out, and whose mask makes no difference."""
+    """A filler's gradient is 0. So is that of a sample that the loss leaves out, whose mask makes no difference."""
     for number, mask, row in zip(numbers.tolist(), masks, gradient, strict=True):
         if row.any():
             DRAWN[int(number)] = time.monotonic_ns(), mask
@@ -152,7 +152,8 @@ def flat(named):
 
 
 def method_of(trainer):
-    return re.search(r"Split batches: (.*)", trainer.explain())[1]
+    """What `explain` says of it, which is nothing if no batch was split."""
+    return "".join(re.findall(r"Split batches: (.*)", trainer.explain()))
 
 
 def train_all(seeds, processes, parallel):
@@ -183,7 +184,10 @@ def train_all(seeds, processes, parallel):
     ],
 )
 def test_every_gradient_is_plain_torchs(processes, strategy, seeds):
-    shares = run_on(processes, train_all, seeds, processes, {"parallel": strategy}) if strategy else [train_all(seeds, 1, {})]
+    if strategy is None:
+        shares = [train_all(seeds, 1, {})]
+    else:
+        shares = run_on(processes, train_all, seeds, processes, {"parallel": strategy})
     wrong, methods = [], set()
     for case, results in zip(map(Case, seeds), zip(*shares, strict=True), strict=True):
         records = [record for _, drawn, _ in results for record in drawn.items()]

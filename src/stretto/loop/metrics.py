@@ -74,13 +74,13 @@ class Tally:
         if name in self._functions.names:
             raise ConfigError(f"A metric and a part of the loss are both called {name!r}. Rename one of them.")
 
-    def _add(self, name: str, mean: Any, count: Count, fallback: int = 0) -> None:
+    def _add(self, name: str, mean: Any, count: Count) -> None:
         numbers = checked_number(name, mean), count
-        self._queue.put(numbers, lambda read: self._sums.add(name, read[0], read[1], fallback))
+        self._queue.put(numbers, lambda read: self._sums.add(name, read[0], read[1]))
 
     def add_logged(self, means: Iterable[Logged]) -> None:
         for logged in means:
-            self._add(logged.name, logged.value, logged.terms, logged.fallback)
+            self._add(logged.name, logged.value, logged.terms)
 
     def add_metrics(self, outputs: Any, targets: Any, samples: int, is_shifted: bool, has_other_rows: bool) -> None:
         """Score this process's share of the next batch.

@@ -160,7 +160,7 @@ class Counting:
         self.means = {key for key, part in parts.items() if isinstance(part, Mean) and part.count is not None}
         self.stated = frozenset({WHOLE, *parts, *stated} - self.means if WHOLE in stated else stated)
         self._rules, self._plans, self.unseen, self.uncounted = {}, {}, set(), {}
-        watched: list[Form] = []
+        watched: dict[str, Form] = {}
         for key in [key for key, part in parts.items() if not isinstance(part, Mean)]:
             found = watch.form_of(items[key]) if isinstance(items[key], Tensor) else Form()
             if key in self.stated:  # Its labels still tell how the outputs line up with them.
@@ -170,22 +170,23 @@ class Counting:
                 self.uncounted[key] = found
             else:
                 self._plans[key] = self._plan(key, found, batch, samples)
-                watched += [found] * (key in trained)
+                if key in trained:
+                    watched[key] = found
         if trained[0] in self._rules:
             self._rules[WHOLE] = self._rules[trained[0]]
         self._list_pieces({*parts, *stated}, trained)
-        means = [mean for form in watched for mean in form.means]
+        means = [mean for form in watched.values() for mean in form.means]
         in_model = {id(module) for module in self._models.main.modules()}
         self.watches_model = any(mean.callers & in_model for mean in means)
         self.branches = watch.branches and bool(watched)
         self.always_watched = (self.branches and not self.watches_model) or any(
             piece in self.unseen and isinstance(mean, Average)
-            for form, plan in zip(watched, (plan for key, plan in self._plans.items() if key in trained), strict=True)
-            for mean, piece in zip(form.means, plan.means, strict=True)
+            for key, form in watched.items()
+            for mean, piece in zip(form.means, self._plans[key].means, strict=True)
         )
         self.safe_when_empty = (
             all(key in self._rules and self._rules[key].weights is None for key in self.trained)
-            and not any(form.trains_factor for form in watched)
+            and not any(form.trains_factor for form in watched.values())
             and not self.uses_means
         )
         self.settled = bool(means) or not self.branches or self.uses_means or self.why_uncounted is not None

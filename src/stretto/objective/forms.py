@@ -170,7 +170,7 @@ class _ByWayOf(torch.autograd.Function):
         return piece.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None  # A zero would become NaN in the 0/0 of a mean with no terms.
 
 

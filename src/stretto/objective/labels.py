@@ -1,4 +1,4 @@
-"""Traces a cross-entropy's targets back to a tensor of the batch, so that later batches can be counted on the host."""
+"""Traces a cross-entropy's targets back to a tensor of the batch, so that the host can count later batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -16,13 +16,13 @@ from stretto.parallel import Strategy
 from stretto.reporting.history import MEDIA_KEY
 from stretto.reporting.media import MediaFiles
 from stretto.state import Logger, RunState
-from stretto.state.logger import Logged, MeanSums, averaged, merged, terms_of
+from stretto.state.logger import Logged, MeanSums, averaged, merged
 
 MOST_DISCARDED_IN_A_ROW = 50
 _MOST_EMPTY_IN_A_ROW = 10
 _SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row")
 
-_Label = tuple[str, int, bool]
+_Label = tuple[str, bool]
 """The fields of a `Logged` that never wait on the device."""
 
 
@@ -34,7 +34,6 @@ class _Step(NamedTuple):
     discarded: bool
     loss: float
     terms: float
-    samples: int
     means: list[Logged]
     non_finite: bool
     reasons: list[str]
@@ -78,25 +77,23 @@ class TrainingLog:
         phase: str | None,
         loss: Tensor | None,
         terms: Count,
-        samples: int,
         parts: Sequence[Logged],
         found_inf: Tensor,
         reasons: Mapping[str, Tensor],
     ) -> None:
-        """Queue this process's share of a step's loss, the global batch's terms and samples, and the loss's parts."""
+        """Queue this process's share of a step's loss, the global batch's terms, and the loss's parts."""
         values, labels = [found_inf, terms, 0.0 if loss is None else loss, *reasons.values()], []
         if parts or self._logger.means:
             means = [*(part._replace(name=_prefix(phase) + part.name) for part in parts), *self._logger._take_means()]
             values, labels = values + _numbers(means), _labels(means)
         number = self._saved.clock.timer.counts.batch + 1
-        self.results.put(values, partial(self._receive, number, phase or "", samples, labels, [*reasons]))
+        self.results.put(values, partial(self._receive, number, phase or "", labels, [*reasons]))
         self._has_unsettled_steps = True
 
     def _receive(
         self,
         number: int,
         phase: str,
-        samples: int,
         labels: list[_Label],
         reasons: list[str],
         values: list[float],
@@ -107,7 +104,7 @@ class TrainingLog:
         if not dropped:
             self._saved.scaler.observe(bool(found_inf))
         discarded, held = dropped or bool(found_inf), held[1:] if dropped else []
-        self._steps.append(_Step(number, phase, discarded, loss, terms, samples, means, bool(found_inf), held))
+        self._steps.append(_Step(number, phase, discarded, loss, terms, means, bool(found_inf), held))
 
     @property
     def has_news(self) -> bool:
@@ -218,7 +215,7 @@ class TrainingLog:
             reasons = sorted({reason for result in by_rank for reason in result.reasons}) if step.discarded else []
             self._count(step, reasons)
             total = sum([result.loss for result in by_rank]) / peers  # Any one of them may have met a NaN.
-            loss = Logged(f"{_prefix(step.phase)}loss", total, step.terms, step.samples)
+            loss = Logged(f"{_prefix(step.phase)}loss", total, step.terms)
             self._add([loss] + [mean for result in by_rank[::peers] for mean in result.means], step.discarded)
             self._watch_for_no_terms(step, loss)
             if self._observe is not None:
@@ -237,10 +234,10 @@ class TrainingLog:
     def _add(self, means: Sequence[Logged], discarded: bool) -> None:
         if numbers := [mean for mean in means if mean.of_step]:
             self._latest |= averaged(numbers)
-        for name, value, count, fallback, _ in (mean for mean in means if not mean.of_step):
+        for name, value, count, _ in (mean for mean in means if not mean.of_step):
             # A discarded step is reported as such; its NaN would only hide the other steps' losses.
             is_left_out = discarded and not math.isfinite(value)
-            self._sums.add(name, float(value), 0 if is_left_out else float(count), fallback)
+            self._sums.add(name, float(value), 0 if is_left_out else float(count))
 
     def _count(self, step: _Step, reasons: Sequence[str]) -> None:
         """A step counts once, however many of its phases were discarded."""
@@ -259,7 +256,7 @@ class TrainingLog:
         before = self._empty_in_a_row.get(step.phase, 0)
         if step.discarded or before == _MOST_EMPTY_IN_A_ROW:
             return
-        in_a_row = 0 if terms_of(float(loss.value), step.terms, step.samples) else before + 1
+        in_a_row = 0 if step.terms else before + 1
         self._empty_in_a_row[step.phase] = in_a_row
         if in_a_row == _MOST_EMPTY_IN_A_ROW and not self._channel.rank:
             warn(
@@ -290,7 +287,7 @@ def _prefix(phase: str | None) -> str:
 
 
 def _labels(means: Sequence[Logged]) -> list[_Label]:
-    return [(mean.name, mean.fallback, mean.of_step) for mean in means]
+    return [(mean.name, mean.of_step) for mean in means]
 
 
 def _numbers(means: Sequence[Logged]) -> list[float | Tensor]:
@@ -299,7 +296,7 @@ def _numbers(means: Sequence[Logged]) -> list[float | Tensor]:
 
 def _read(labels: Sequence[_Label], numbers: Sequence[float]) -> list[Logged]:
     rows = zip(labels, numbers[::2], numbers[1::2], strict=True)
-    return [Logged(name, value, terms, fallback, of_step) for (name, fallback, of_step), value, terms in rows]
+    return [Logged(name, value, terms, of_step) for (name, of_step), value, terms in rows]
 
 
 def _steps(numbers: list[int]) -> str:

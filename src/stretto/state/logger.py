@@ -24,20 +24,13 @@ class Logged(NamedTuple):
     """A mean on its way to being merged with others of its name.
 
     Attributes:
-        fallback: Its count, if `terms` proves false.
         of_step: Whether it was logged as a plain number, which is merged only with the others of its step.
     """
 
     name: str
     value: float | Tensor
     terms: float | Tensor
-    fallback: int = 0
     of_step: bool = False
-
-
-def terms_of(value: float, count: float, fallback: float) -> float:
-    """A mean of no terms is 0 or NaN. Any other value shows that a count which was only inferred is false."""
-    return count or (fallback if value and math.isfinite(value) else 0)
 
 
 def merged(*sources: Mapping[str, float]) -> dict[str, float]:
@@ -67,9 +60,9 @@ def averaged(numbers: Iterable[Logged]) -> dict[str, float]:
 class MeanSums(dict[str, list[float]]):
     """For each name, the sum of its terms and how many they are."""
 
-    def add(self, name: str, value: float, count: float, fallback: float = 0) -> None:
+    def add(self, name: str, value: float, count: float) -> None:
         sums = self.setdefault(name, [0.0, 0.0])
-        if count := terms_of(value, count, fallback):
+        if count:  # A mean of no terms may be NaN.
             sums[0] += value * count
             sums[1] += count
 

@@ -88,7 +88,7 @@ class Step:
             current.outputs, current.loss = None, torch.full((), torch.nan, device=gate.finite.device)
             return
         losses, found_inf = self.learn(phase, inputs)
-        self.log.add_step(phase.name, losses.loss, losses.terms, losses.samples, losses.parts, found_inf, gate.reasons)
+        self.log.add_step(phase.name, losses.loss, losses.terms, losses.parts, found_inf, gate.reasons)
 
     def learn(self, phase: StepPhase, inputs: StepInputs) -> tuple[LossSums, Tensor]:
         """The device's half of a phase. Returns the losses, and 1 if the step was not finite or else 0."""
