@@ -189,6 +189,24 @@ def test_every_process_calls_a_loss_that_has_collectives(parallel):
     assert first == second and set(first) == {2}
 
 
+def resumed_with_others(kind, run_dir, end):
+    def gathering(outputs, targets):
+        if dist.is_initialized():
+            dist.all_reduce(torch.ones(()))
+        return contrastive(outputs, targets)
+
+    inputs, targets = samples(8 * 34)
+    data = Loader(TensorDataset(inputs, targets + 3 * (torch.arange(8 * 34) // 8 == 31) * (kind == "later")), 8)
+    loss = gathering if kind == "collectives" else centred_later
+    return fitted(loss=loss, train_dataloader=data, run_dir=run_dir, max_duration=end).explain()
+
+
+@pytest.mark.parametrize(("kind", "words"), [("collectives", "calls collectives itself"), ("later", WHOLE)])
+def test_a_run_that_moves_to_several_processes_keeps_the_whole_batch_unless_it_has_collectives(kind, words, tmp_path):
+    assert WHOLE in resumed_with_others(kind, tmp_path, "33ba")
+    assert all(words in said for said in run_on(2, resumed_with_others, kind, tmp_path, "34ba"))
+
+
 class Centred(nn.Module):
     """As DINO's loss does, it subtracts a running mean of earlier batches."""
 

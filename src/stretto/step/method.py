@@ -54,6 +54,7 @@ class MethodChoice:
     def __init__(self, saved: RunState, trials: Trials, splits_as_needed: bool, audits: bool) -> None:
         self._saved, self._trials, self._splits_as_needed, self._audits = saved, trials, splits_as_needed, audits
         self._checks: defaultdict[Objective, _Checks] = defaultdict(_Checks)
+        self._earlier_reasons: dict[Objective, str] = {}
         self._with_checked_plan: set[Objective] = set()
         self._has_seen_batch = self._has_warned = False
 
@@ -63,6 +64,10 @@ class MethodChoice:
         return self._split[1] == 1
 
     @property
+    def _is_alone(self) -> bool:
+        return self._trials.parallel.channel.size == 1
+
+    @property
     def _split(self) -> list[int]:
         """The numbers of processes and microbatches, with 0 for "auto". A change calls for a check."""
         return [self._trials.parallel.topology.data_size, 0 if self._splits_as_needed else self._saved.grad_accum]
@@ -70,7 +75,7 @@ class MethodChoice:
     def learn(self, objective: Objective, learn: Callable[[], None]) -> None:
         """Run the trial passes in `learn`, and find out from them whether the loss calls collectives itself."""
         parallel = self._trials.parallel
-        if parallel.channel.size > 1 and not objective.calls_collectives:
+        if not self._is_alone and not objective.calls_collectives:
             with OwnCollectives() as collectives:  # type: ignore[no-untyped-call]
                 learn()
             if not any(parallel.channel.exchange([collectives.happened])[0]):
@@ -84,7 +89,8 @@ class MethodChoice:
         """Settle the method for a step that is split. `check` is told whether this is the first check."""
         if objective.method != "terms":
             return
-        if objective.counting.uncounted and objective.loss_over == "auto" and (why := objective.counting.why_uncounted):
+        why = objective.counting.why_uncounted if objective.counting.uncounted else None
+        if (why := why or self._earlier_reasons.get(objective)) and objective.loss_over == "auto":
             self.give_up_counting(objective, why)
             return
         checks, step = self._checks[objective], self._saved.clock.timer.counts.batch + 1
@@ -156,10 +162,15 @@ class MethodChoice:
 
     def state_dict(self, objective: Objective) -> dict[str, Any]:
         chosen = {"loss_over": objective.loss_over, "method": objective.method, "reason": objective.reason}
-        return chosen | {"checks": asdict(self._checks[objective])}
+        return chosen | {"checks": asdict(self._checks[objective]), "was_alone": self._is_alone}
 
     def load_state_dict(self, objective: Objective, state: Mapping[str, Any]) -> None:
         """Whether a loss calls collectives depends on the processes, so each run finds that out for itself."""
-        if state["loss_over"] == objective.loss_over and "microbatch" not in (state["method"], objective.method):
+        if state["loss_over"] != objective.loss_over or "microbatch" in (state["method"], objective.method):
+            return
+        if state["was_alone"] and not self._is_alone and objective.loss_over == "auto":
+            if state["method"] == "batch":  # That holds only if no collective shows up, now that there are others.
+                self._earlier_reasons[objective] = state["reason"]
+        else:
             objective.method, objective.reason = state["method"], state["reason"]
             self._checks[objective] = _Checks(**state["checks"])
