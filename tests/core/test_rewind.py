@@ -93,9 +93,9 @@ class Shift(Algorithm):
 
     def apply(self, event, state, logger):
         self.calls += 1
-        logger.log_metrics({"calls": self.calls})
+        logger.log_metrics({"calls": 1 + (logger.means[-1].value if self.calls % 2 == 0 else self.calls - 1)})
         drawn = torch.rand((), generator=state.rng)
-        shift = {"plug-in state": self.calls, "plug-in stream": drawn, "log": len(logger.means)}[self.kind]
+        shift = {"plug-in state": self.calls, "plug-in stream": drawn, "log": logger.means[-1].value}[self.kind]
         state.inputs = state.inputs + shift / 4
 
 

@@ -86,7 +86,8 @@ class EvalLoss:
     def _look_for_collectives(self, portion: Portion | None, spare: Any) -> None:
         """A loss that talks to the other processes itself is written to be given each one's share."""
         batch, parallel = spare if portion is None else portion.batch, self._parallel
-        with leaving_no_trace(self._run.saved.models, parallel), watching(Watch()), OwnCollectives() as collectives:
+        collectives = OwnCollectives()  # type: ignore[no-untyped-call]
+        with leaving_no_trace(self._run.saved.models, parallel), watching(Watch()), collectives:
             if batch is not None:
                 attempt(partial(self._call, own_copy(batch), None))
         if any(parallel.channel.exchange([collectives.happened])[0]):

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -122,20 +123,20 @@ class MetricFunction:
             self.is_mean = False
         return measured
 
-    def _traced(self, outputs: Any, targets: Any, samples: int) -> tuple[Measured, "_Trace"]:
+    def _traced(self, outputs: Any, targets: Any, samples: int, sums: bool = False) -> tuple[Measured, "_Trace"]:
         outputs, targets = own_copy((outputs, targets))  # It may write to them, and they may have to be kept.
-        return self._call(outputs, targets, samples, trace := _Trace((outputs, targets))), trace
+        return self._call(outputs, targets, samples, trace := _Trace((outputs, targets), sums)), trace
 
     def _confirm(self, batch: Scored, count: Count) -> None:
         """Try a few of the batch's rows: given twice, and in two parts."""
         rows = min(batch.rows, max(2, _PROBED_BYTES * batch.rows // max(batch.size, 1)))
         try:
             few = batch.cut(slice(0, rows))
-            once, trace = self._traced(*few.arguments, rows)
+            once, trace = self._traced(*few.arguments, rows, sums=True)
         except Exception:  # What it reads can't be cut into rows, so only the number of its terms can tell.
             self.is_mean = self.is_certain = isinstance(count, int) and not count % batch.rows
             return
-        twice, doubled_trace = self._traced(*join([few, few]).arguments, 2 * rows)
+        twice, doubled_trace = self._traced(*join([few, few]).arguments, 2 * rows, sums=True)
         terms = float(once.terms or 0)
         if not trace.is_doubled_in(doubled_trace) or not is_close(2 * terms, float(twice.terms or 0)):
             self.is_mean = False
@@ -168,7 +169,7 @@ def is_close(first: float, second: float) -> bool:
 
 
 class _Trace(TorchFunctionMode):
-    """Notes each tensor that a function computes from its arguments.
+    """Notes each tensor that a function computes from its arguments. With `sums`, it notes their magnitudes too.
 
     Attributes:
         mixes_rows: Whether something that was taken over all the rows went back into a tensor, or out of torch.
@@ -177,10 +178,10 @@ class _Trace(TorchFunctionMode):
         reads_numbers: Whether it used one that has none.
     """
 
-    def __init__(self, arguments: Any) -> None:
+    def __init__(self, arguments: Any, sums: bool) -> None:
         super().__init__()
         self._arguments = {id(tensor): tensor for tensor in tensors_in(arguments)}
-        self._derived = dict(self._arguments)  # Holding each tensor keeps its id from being used again.
+        self._derived, self._sums = WeakValueDictionary(self._arguments), sums
         self._magnitudes: list[tuple[int, Tensor]] = []
         self.mixes_rows = self.reads_rows = self.reads_numbers = False
         self.branches = 0
@@ -211,8 +212,8 @@ class _Trace(TorchFunctionMode):
             self.branches += 1
         for tensor in tensors_in(args[0] if name == "__setitem__" else result):
             self._derived[id(tensor)] = tensor
-            if tensor.ndim:
-                self.mixes_rows |= any(not source.ndim for source in sources)
+            self.mixes_rows |= bool(tensor.ndim) and any(not source.ndim for source in sources)
+            if tensor.ndim and self._sums:
                 self._magnitudes.append((tensor.numel(), tensor.float().abs().nan_to_num_(0, 0).sum()))
         return result
 
