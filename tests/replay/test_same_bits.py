@@ -207,7 +207,7 @@ def test_a_traceable_algorithm_is_a_part_of_the_graph(device):
 
         def apply(self, event, state, logger):
             state.inputs = state.inputs + torch.randn_like(state.inputs)
-            logger.log_metrics({"level": Mean.over(state.inputs)})
+            logger.log_metrics({"level": Mean.over(state.inputs), "plain": state.inputs.mean(), "same": 0.1})
 
     assert_replays_alike(lambda: {"algorithms": Noise(), "grad_accum": 2}, device, passes=16, update=15)
 

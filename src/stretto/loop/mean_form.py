@@ -27,6 +27,8 @@ from stretto.objective.watching import Watch, watching
 from stretto.state.logger import MeanSums
 
 _PROBED_BYTES = 16 * 2**20
+_OF_SMALL_BATCHES = (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError)
+"""What a sound metric may raise on one batch, for lack of a class or of samples."""
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__contains__"}
 
 
@@ -100,7 +102,7 @@ class MetricFunction:
     def _examine(self, outputs: Any, targets: Any, samples: int) -> Measured | None:
         try:
             measured, trace = self._traced(outputs, targets, samples)
-        except Exception as error:  # If the fault is its own, it comes up again when it is given all the data.
+        except _OF_SMALL_BATCHES as error:  # If the fault is its own, it comes up again when it is given all the data.
             self.is_mean, self.error = False, error
             return None
         checked_number(self.name, measured.value)

@@ -87,10 +87,7 @@ class MetricFunctions:
                 raise _refusal(function, f"the batches' {error.path} can't be joined, because {error}") from None
             whole = whole if loss is None else whole.with_loss(loss)
             arguments = move(own_copy(whole.arguments) if len(batches) == 1 else whole.arguments, self._parallel.device)
-            with noting(
-                f"Raised by the metric {function.name!r}. It was not seen to be a mean, so it was given all the "
-                f"outputs and targets, without those that have no row for each sample. {_REMEDY}"
-            ):
+            with noting(f"Raised by the metric {function.name!r}."), noting(_GIVEN_ALL):
                 return float(checked_number(function.name, function.function(*arguments)))
 
         lengths = {batch.length for batch in batches}
@@ -109,6 +106,10 @@ class MetricFunctions:
 _REMEDY = (
     "If it is a mean, return stretto.Mean(value, count). If not, pass an object with update, compute and reset, such "
     "as one of torchmetrics'."
+)
+_GIVEN_ALL = (
+    "It was not seen to be a mean, so it was given all the outputs and targets at once, without those that have no row "
+    f"for each sample. {_REMEDY}"
 )
 
 
