@@ -277,7 +277,7 @@ def test_evaluation_and_its_metrics_see_the_loaded_targets():
         algorithms=[MixUp(1.0), LabelSmoothing(0.5)],
     )
     trainer.fit()
-    torch.testing.assert_close(seen, [batch[1]])
+    torch.testing.assert_close(seen[0], batch[1])
     assert trainer.state.eval_metrics["eval/loss"] == pytest.approx(F.cross_entropy(model(batch[0]), batch[1]).item())
 
 

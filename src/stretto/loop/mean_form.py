@@ -52,6 +52,7 @@ class MetricFunction:
         is_mean: None until a batch has had terms to tell by.
         is_certain: Whether no other batch could show otherwise, so that no outputs need be kept in case one does.
         reads_rows: False if it looks only at single numbers, such as the loss among the outputs.
+        value: What it gave on the latest batch that it was examined on.
         error: What it raised on one batch, as some do on a batch of one class.
     """
 
@@ -59,6 +60,7 @@ class MetricFunction:
         self.name, self.function = name, function
         self.is_mean: bool | None = None
         self.is_certain, self.reads_rows = False, True
+        self.value: float | Tensor | None = None
         self.error: Exception | None = None
         self._delays_reads = False
         self._terms_by_shapes: dict[tuple[Any, ...], Count | None] = {}
@@ -105,13 +107,13 @@ class MetricFunction:
         except _OF_SMALL_BATCHES as error:  # If the fault is its own, it comes up again when it is given all the data.
             self.is_mean, self.error = False, error
             return None
-        checked_number(self.name, measured.value)
+        self.value = checked_number(self.name, measured.value)
         if isinstance(measured.value, Mean):
             self.is_mean = self.is_certain = True
             return measured
         self.reads_rows = trace.reads_rows or not trace.reads_numbers
         try:
-            if not isinstance(measured.value, Tensor) and not self._delays_reads:
+            if trace.branches and not isinstance(measured.value, Tensor) and not self._delays_reads:
                 self._delays_reads = True
                 measured, trace = self._traced(outputs, targets, samples)
             # One look at a value may be a guard against a batch with no terms. More are a loop over the classes.

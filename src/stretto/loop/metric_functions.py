@@ -23,12 +23,13 @@ class MetricFunctions:
     ) -> None:
         self.names, self._parallel, self._ignore_index = functions.keys(), parallel, ignore_index
         self._functions = [MetricFunction(name, function) for name, function in functions.items()]
-        self._kept, self._has_other_rows = KeptOutputs(), False
+        self._kept, self._batches, self._has_other_rows = KeptOutputs(), 0, False
 
     def add(
         self, turn: int, outputs: Any, targets: Any, samples: int, has_other_rows: bool
     ) -> Iterator[tuple[str, Any, Count]]:
         """Gives the name, value and count of each mean on this batch, and keeps the batch if any function needs it."""
+        self._batches += 1
         self._has_other_rows |= has_other_rows
         for function in self._functions:
             was_mean = function.is_mean
@@ -70,6 +71,9 @@ class MetricFunctions:
         batches, results = None, {}
         for function, *found in zip(self._functions, *verdicts, strict=True):
             if True in found and False not in found:
+                continue
+            if self._batches == len(found) == 1 and function.value is not None:  # That one batch was all the data.
+                results[function.name] = float(function.value)
                 continue
             if not all(is_complete):
                 raise _too_large(function)
