@@ -28,8 +28,8 @@ def own_batches(
 ) -> Iterator[Iterator[Portion | None]]:
     """Gives this process's batches, each while it is in the State. Samples are 0 unless the loader has told them.
 
-    It gives None where this process has no share of a batch. With `together`, all processes get equally many. Under FSDP
-    a process with no share calls `idle` with a spare batch, to run the model just as the others will.
+    It gives None where this process has no share of a batch. With `together`, all processes get equally many. Under
+    FSDP a process with no share calls `idle` with a spare batch, to run the model just as the others will.
     """
     done = 0
 

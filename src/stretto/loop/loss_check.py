@@ -1,7 +1,7 @@
 """Tests on a few evaluation samples that the means in a loss are of terms that each depend on one sample.
 
-A contrastive loss ends in a cross-entropy, so its form looks like any other's. But its value changes when a batch is cut
-in two, and it rises by log 2 when each sample is given twice, however well the model has learnt.
+A contrastive loss ends in a cross-entropy, so its form looks like any other's. But its value changes when a batch is
+cut in two, and it rises by log 2 when each sample is given twice, however well the model has learnt.
 """
 
 import math
