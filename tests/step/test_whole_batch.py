@@ -24,6 +24,8 @@ from stretto import (
 )
 from stretto.algorithms import SAM, ActivationCheckpointing, LabelSmoothing, MixUp, SelectiveBackprop
 from stretto.events import IN_MICROBATCH
+from stretto.parallel import FSDP
+from tests.gpu import GPU
 from tests.objective.reference import assert_right_and_quiet, one_step, plain_step
 from tests.processes import rank, run_on
 from tests.step.test_compiled_step import graphs  # noqa: F401
@@ -488,3 +490,30 @@ def test_a_callback_may_call_the_model_on_one_process_alone():
     (taken, seen), _ = run_on(2, peeking_step, timeout=30)
     torch.testing.assert_close(taken, plain_step(mlp(), lambda model: objective_of(model, samples(9), None)))
     torch.testing.assert_close(seen, [mlp()(torch.ones(4, 6)).detach()] * len(IN_MICROBATCH))
+
+
+def rows_at_forward(parallel):
+    watch, model = Watch(Event.AFTER_FORWARD, lambda state: len(state.outputs)), nn.Sequential(mlp(), nn.Linear(3, 3))
+    one_step(model, Loader(TensorDataset(*samples(12)), 12), loss=spread, grad_accum=2, parallel=parallel, callbacks=watch)
+    return watch.seen
+
+
+@pytest.mark.parametrize("parallel", ["ddp", FSDP(blocks=nn.Linear)], ids=["ddp", "fsdp"])
+def test_with_no_option_only_the_outputs_of_a_row_wise_model_are_gathered(parallel):
+    assert run_on(2, rows_at_forward, parallel) == [[3, 3]] * 2
+
+
+@pytest.mark.cuda
+@both_ways
+@pytest.mark.parametrize("replay", [False, True])
+@pytest.mark.filterwarnings("ignore:.*eager")
+def test_on_a_gpu_it_gives_the_unsplit_weights(given, replay):
+    def fitted(**options):
+        optimizers = lambda model: torch.optim.SGD(model.parameters(), lr=0.1)  # noqa: E731
+        trainer = make_trainer(device=GPU, optimizers=optimizers, max_duration="18ba", **given, **options)
+        trainer.fit()
+        return trainer
+
+    split = fitted(grad_accum=2, replay=replay)
+    torch.testing.assert_close(split.snapshot().weights, fitted().snapshot().weights, rtol=1e-3, atol=1e-4)
+    assert ("eager, because the loss is taken over the whole batch" in split.explain()) == replay

@@ -286,7 +286,7 @@ class DeferredLogits:
         return self.hidden.movedim(self.recipe.axis, -1).reshape(-1, self.hidden.shape[self.recipe.axis])
 
     def _by_chunks(self, function: Callable[..., Tensor], *others: Tensor) -> Tensor:
-        """`function` of each chunk of the rows and of `others`. A whole batch has as many chunks as its microbatches."""
+        """`function` of each chunk of the rows and of `others`. A whole batch has `chunks` for each microbatch."""
 
         def joined(parts: int, *tensors: Tensor) -> Tensor:
             chunks = [tensor.chunk(parts * self.recipe.head.chunks) for tensor in tensors]

@@ -1,5 +1,6 @@
 """Finds the modules that treat rows independently, by trying each on a few samples, whole and in slices."""
 
+import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -194,7 +195,7 @@ def _gates_open(roots: Sequence[nn.Module]) -> Iterator[None]:
 def _has_foreign_hooks(module: nn.Module) -> bool:
     """Whether the user has a hook on a layer inside `module`. It may collect features, and must see all their rows."""
     inner = [layer for layer in module.modules() if layer is not module]
-    hooks = [hook for layer in inner for kind in FORWARD_HOOKS for hook in getattr(layer, kind).values()]
+    hooks = [inspect.unwrap(hook) for layer in inner for kind in FORWARD_HOOKS for hook in getattr(layer, kind).values()]
     homes = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
     return not homes <= _HOOKING_LIBRARIES
 

@@ -59,7 +59,7 @@ class LayerSearch:
         step, found = self._saved.clock.timer.counts.batch + 1, self._found.get(phase.name or "")
         if found is None or step >= found.next_search:
             layers = self._search(phase.objective, batch(), checks_order)
-            found = self._found[phase.name or ""] = _Found(layers, step + 1 if found is None else 8 * step)
+            found = self._found[phase.name or ""] = _Found(layers, step + 1 if found is None else 32 * step)
         return found.layers
 
     def state_dict(self) -> dict[str, Any]:
