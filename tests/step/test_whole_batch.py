@@ -494,7 +494,9 @@ def test_a_callback_may_call_the_model_on_one_process_alone():
 
 def rows_at_forward(parallel):
     watch, model = Watch(Event.AFTER_FORWARD, lambda state: len(state.outputs)), nn.Sequential(mlp(), nn.Linear(3, 3))
-    one_step(model, Loader(TensorDataset(*samples(12)), 12), loss=spread, grad_accum=2, parallel=parallel, callbacks=watch)
+    one_step(
+        model, Loader(TensorDataset(*samples(12)), 12), loss=spread, grad_accum=2, parallel=parallel, callbacks=watch
+    )
     return watch.seen
 
 

@@ -195,7 +195,9 @@ def _gates_open(roots: Sequence[nn.Module]) -> Iterator[None]:
 def _has_foreign_hooks(module: nn.Module) -> bool:
     """Whether the user has a hook on a layer inside `module`. It may collect features, and must see all their rows."""
     inner = [layer for layer in module.modules() if layer is not module]
-    hooks = [inspect.unwrap(hook) for layer in inner for kind in FORWARD_HOOKS for hook in getattr(layer, kind).values()]
+    hooks = [
+        inspect.unwrap(hook) for layer in inner for kind in FORWARD_HOOKS for hook in getattr(layer, kind).values()
+    ]
     homes = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
     return not homes <= _HOOKING_LIBRARIES
 
