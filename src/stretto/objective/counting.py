@@ -164,8 +164,8 @@ class Counting:
         for key in [key for key, part in parts.items() if not isinstance(part, Mean)]:
             found = watch.form_of(items[key]) if isinstance(items[key], Tensor) else Form()
             if key in self.stated:  # Its labels still tell how the outputs line up with them.
-                rules = [] if isinstance(found, str) else [self._rule(mean) for mean in found.means]
-                self._rules |= {key: rule for rule in rules[:1] if rule is not None}
+                if isinstance(found, Form) and found.means and (rule := self._rule(found.means[0])):
+                    self._rules[key] = rule
             elif isinstance(found := _of_samples(found, batch, samples), str):
                 self.uncounted[key] = found
             else:
