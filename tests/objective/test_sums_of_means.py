@@ -171,6 +171,19 @@ def test_any_other_loss_says_why_it_is_not_counted(why):
     assert why in learnt(UNCOUNTED[why], Net(), *data()[1]).why_uncounted
 
 
+@pytest.mark.parametrize(
+    ("rows", "loss"),
+    [
+        (slice(1), lambda o, t: o.sum() / len(o) + (o * (t > 0)).sum() / max(int((t > 0).sum()), 1)),
+        (slice(6, 8), lambda o, t: (o * (t > 0)).sum() / 2 / int((t > 0).sum())),
+    ],
+    ids=["one row and no terms", "a factor that equals the rows"],
+)
+def test_a_divisor_that_could_be_either_of_two_counts_is_not_guessed(rows, loss):
+    inputs, targets = data()[1]
+    assert "either of two counts" in learnt(loss, Net(), inputs[rows], targets[rows]).why_uncounted
+
+
 def test_the_pieces_of_some_calls_add_up_to_the_loss_of_all_their_samples():
     model, (inputs, targets), calls = Net(), data()[1], []
     loss = lambda o, t: COUNTED["three means"](o, t, model)  # noqa: E731

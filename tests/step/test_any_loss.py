@@ -198,7 +198,7 @@ def test_every_gradient_is_plain_torchs(processes, strategy, seeds):
             methods.add(method.partition(", because")[0])
             if not (error := (found - right).norm() / (right - start).norm()) < 1e-4:
                 wrong.append(f"{case} is {error:.2%} off, and {method}")
-            if case.seed % 2 and method.startswith(WHOLE):
+            if case.seed % 2 and method.startswith(WHOLE) and "either of two counts" not in method:
                 wrong.append(f"{case} is a sum of means, but {method}")
     assert not wrong, "\n".join(wrong)
     assert methods >= {COUNTED, WHOLE}

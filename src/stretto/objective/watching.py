@@ -26,6 +26,7 @@ from stretto.objective.labels import CASTS, RESHAPES, Operation, Origins, labels
 from stretto.torch_private.compiler import is_compiler_loaded
 
 _READS = {"item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__"}
+_UNCLEAR = "divides by a Python number that could be either of two counts"
 _STATISTICS = {"std", "var", "norm", "median", "logsumexp"}
 _QUOTIENTS = {"div", "truediv", "itruediv", "true_divide", "divide"}
 _ELEMENTWISE_LOSSES = {
@@ -246,8 +247,8 @@ class Watch(TorchFunctionMode):
         return self._quotient(first, second, args[1]) if name in _QUOTIENTS else None
 
     def _quotient(self, form: Form, divisor: Form, given: Any) -> Found:
-        if not isinstance(given, Tensor) and form.is_sum and (average := self._average_over(form, given)):
-            return forms.averaged(form, average)
+        if not isinstance(given, Tensor) and (found := self._over_number(form, given)):
+            return found
         if not divisor.pieces:
             return forms.divided(form, divisor)
         if isinstance(given, Tensor) and Depends.GRADIENT in self._dependence.of(given):
@@ -258,15 +259,23 @@ class Watch(TorchFunctionMode):
             self._averages[id(divisor)] = divisor, _over(divisor.total().detach(), form.callers | divisor.callers)
         return forms.averaged(form, self._averages[id(divisor)][1])
 
-    def _average_over(self, total: Form, number: float) -> Average | None:
-        """What a sum over a Python number is a mean of: a count that was read from a tensor, or one of its sizes."""
-        for count, source in reversed(self._counts_read):
-            if math.isclose(number, count, rel_tol=0, abs_tol=EPSILON * 1.01) or (not count and 0 < number <= 1):
-                return _over(count, total.callers | source.callers)
-        shapes = [reduction.shape for reduction in total.pieces if isinstance(reduction, Sum)]
-        if any(number in accumulate(shape, operator.mul) for shape in shapes):
-            return replace(_over(number, total.callers), has_fixed_shape=not (self._has_read or self._has_selected))
-        return None
+    def _over_number(self, form: Form, number: float) -> Found | None:
+        """`form` over a count that was read from a tensor, or over one of its sizes. None if the number is neither."""
+        reads = [read for read in self._counts_read if math.isclose(number, read[0], rel_tol=0, abs_tol=EPSILON * 1.01)]
+        if not form.is_sum:  # Its own divisor may have been a factor that only looked like a count.
+            is_unclear = reads and any(is_number(mean.divisor) and mean.divisor != number for mean in form.means)
+            return _UNCLEAR if is_unclear else None
+        shapes = [reduction.shape for reduction in form.pieces if isinstance(reduction, Sum)]
+        is_size = any(number in accumulate(shape, operator.mul) for shape in shapes)
+        if number == 1 and (empty := [read for read in self._counts_read if not read[0]]):  # As from `max(count, 1)`.
+            if is_size or reads:
+                return _UNCLEAR
+            reads = empty
+        if reads:
+            count, source = reads[-1]
+            return forms.averaged(form, _over(count, form.callers | source.callers))
+        average = replace(_over(number, form.callers), has_fixed_shape=not (self._has_read or self._has_selected))
+        return forms.averaged(form, average) if is_size else None
 
 
 class AutogradCalls(TorchFunctionMode):
