@@ -21,9 +21,7 @@ def test_microbatch_weights_rates_and_mixing_shares_can_all_be_tensors(monkeypat
 
     def weights_as_tensors(*arguments):
         inputs = prepare(*arguments)
-        weighted = [
-            each._replace(terms={"": torch.tensor(each.terms[""])}) for each in inputs.microbatches
-        ]
+        weighted = [each._replace(terms={"": torch.tensor(each.terms[""])}) for each in inputs.microbatches]
         totals = inputs.totals._replace(terms={"": torch.tensor(inputs.totals.terms[""])})
         converted.extend(weighted)
         return inputs._replace(microbatches=weighted, totals=totals)
