@@ -98,6 +98,18 @@ def test_microbatch_weights_each_loss_by_its_samples(loss):
     assert_right_and_quiet(model, (inputs, targets), of_microbatches, loss=loss, loss_over="microbatch", grad_accum=3)
 
 
+def test_a_mean_of_unlabelled_samples_survives_mixed_targets():
+    def loss(outputs, targets):
+        labelled = Mean.over(F.cross_entropy(outputs, targets, reduction="none"), targets != -100)
+        return {"labelled": labelled, "size": Mean.over(outputs.square().mean(1))}
+
+    inputs, targets = samples(8)
+    data = [(inputs, targets.index_fill(0, torch.arange(7), -100))]
+    whole, split = (fitted(loss=loss, train_dataloader=data, algorithms=MixUp(), grad_accum=n, seed=0) for n in (1, 8))
+    assert_trained_as(split, whole.snapshot().weights)
+    assert COUNTED in split.explain()
+
+
 @pytest.fixture
 def checked_steps(monkeypatch):
     steps, check = [], GradientCheck.__call__

@@ -238,7 +238,8 @@ class Counting:
 
     def count_share(self, batch: Any, indices: Tensor, samples: int) -> dict[str, Count]:
         """`count` for one set of a batch's mixed targets. `SoftLoss` makes any loss a mean of the labelled ones."""
-        if self._rules or self._spec.count_terms is not None:
+        counts_itself = self.uses_means and not (self._plans or self.uncounted)  # A Mean may be of unlabelled ones.
+        if self._rules or counts_itself or self._spec.count_terms is not None:
             return self.count(batches.replace(batch, "targets", indices), samples)
         return dict.fromkeys(self.keys, count_targets(indices, self._ignore_index))
 

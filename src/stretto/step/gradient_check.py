@@ -319,7 +319,8 @@ def _projected(gradient: Tensor) -> Tensor:
 @cache
 def _directions(size: int) -> Tensor:
     generator = torch.Generator().manual_seed(size)
-    return torch.randn(size, _DIRECTIONS, generator=generator, dtype=torch.float32, device="cpu") / _DIRECTIONS**0.5
+    directions = torch.empty(size, _DIRECTIONS, dtype=torch.float32, device="cpu")
+    return directions.normal_(std=_DIRECTIONS**-0.5, generator=generator)
 
 
 def _rounding_unit(saved: RunState, precision: Precision, device: torch.device) -> float:

@@ -21,7 +21,7 @@ from stretto.objective.probing import find_row_wise
 from stretto.parallel import Precision
 from stretto.state import RunState
 from stretto.step.phases import StepPhase
-from stretto.step.trials import Trials
+from stretto.step.trials import Trials, attempt
 
 
 class _Found(NamedTuple):
@@ -122,13 +122,10 @@ class LayerSearch:
 
     def _values(self, objective: Objective, trial: _Trial) -> list[float] | None:
         """The parts of the loss with the noise held still, or None if it can't be taken on some process."""
-        trials, values = self._trials, None
-        with (
-            trials.traceless(shaped=trials.needs.algorithms),
-            held_still(self._saved.models.values()),
-            suppress(Exception),
-        ):
-            values = [part.item() for part in tensors_in(self._loss(objective, trial))]
+        trials = self._trials
+        with trials.traceless(shaped=trials.needs.algorithms), held_still(self._saved.models.values()):
+            found = attempt(lambda: [part.item() for part in tensors_in(self._loss(objective, trial))])
+        values = None if isinstance(found, Exception) else found
         return values if all(trials.parallel.channel.gather(values is not None)) else None
 
     def _check_order(self, objective: Objective, trial: _Trial) -> None:
