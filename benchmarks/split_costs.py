@@ -40,9 +40,9 @@ def info_nce(embeddings: Tensor, _: Tensor) -> Tensor:
     return F.cross_entropy(20 * left @ right.T, torch.arange(len(left)))
 
 
-def encoder_trainer(grad_accum: int, **loss: Any) -> Trainer:
+def encoder_trainer(grad_accum: int, dropout: float = 0.1, **loss: Any) -> Trainer:
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
     model = nn.Sequential(nn.Embedding(1000, 128), encoder, nn.AdaptiveAvgPool2d((1, 128)), nn.Flatten())
     return Trainer(
@@ -72,10 +72,13 @@ def whole_batch_memory() -> None:
         print(f"InfoNCE on 256 texts as {name} takes {peak:.0f} MB at grad_accum=8, {share}")
 
 
-def whole_batch_time(rounds: int = 5) -> None:
-    """CPU time, against cross-entropy on the same model. They take turns, a step each, after the first two steps."""
+def whole_batch_time(dropout: float, rounds: int = 5) -> None:
+    """CPU time, against cross-entropy on the same model. They take turns, a step each, after the first two steps.
+
+    The extra time is a second forward pass. A CPU draws dropout so slowly that it doubles that pass, so both are shown.
+    """
     losses = {"counted": {"loss": F.cross_entropy}, **WHOLE_BATCH}
-    trainers = {name: encoder_trainer(8, **loss) for name, loss in losses.items()}
+    trainers = {name: encoder_trainer(8, dropout, **loss) for name, loss in losses.items()}
     seconds: dict[str, list[float]] = {name: [] for name in trainers}
     for trainer in trainers.values():
         trainer.fit()
@@ -88,13 +91,14 @@ def whole_batch_time(rounds: int = 5) -> None:
     counted = seconds.pop("counted")
     for name, times in seconds.items():
         ratio = f"{spread(ratios(times, counted))} times a counted step's {statistics.median(counted):.2f} s"
-        print(f"A whole-batch step as {name} takes {ratio} at grad_accum=8")
+        print(f"A whole-batch step as {name} takes {ratio}, at grad_accum=8 and dropout={dropout}")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print(hardware())
     whole_batch_memory()
-    whole_batch_time()
+    whole_batch_time(dropout=0.0)
+    whole_batch_time(dropout=0.1)
     check_share("the MLP", workloads.mlp_ready())
     check_share("the demo's GPT", workloads.gpt_ready(workloads.fashion_data.FOLDER))

@@ -29,7 +29,7 @@ from torch import Tensor
 from stretto.access import BATCH_KEYS
 from stretto.core.rewind import Rewind
 from stretto.core.seeding import derive_seed
-from stretto.core.trees import flatten, tensors_in
+from stretto.core.trees import flatten, map_tensors, tensors_in
 from stretto.data.batch import host_copy, move, own_copy
 from stretto.errors import DataError
 from stretto.events import IN_MICROBATCH, Event, between
@@ -228,6 +228,7 @@ class WholeBatch:
 
         def run(batch: Any) -> MicrobatchOutputs:
             outputs, _, batch = trials.run(objective, own_copy(batch), Halves(objective.forward))
+            outputs = map_tensors(Tensor.detach, outputs)
             return MicrobatchOutputs(sum(own.samples for own in portions), outputs, objective.targets(batch))
 
         def trial() -> list[MicrobatchOutputs]:
