@@ -13,13 +13,8 @@ from stretto.data import batch as batches
 from stretto.data.rows import RowsError, join_rows
 from stretto.data.targets import mixed_alike, weighted_targets
 from stretto.errors import DataError
-from stretto.objective.splitting import Portion, everyones
+from stretto.objective.splitting import REMEDIES, Portion, everyones
 from stretto.parallel import Strategy
-
-REMEDIES = (
-    "If the loss is a mean of independent terms, return it as a Mean, and nothing needs to be gathered. To take the "
-    'loss of each microbatch separately, as other trainers do, pass loss_over="microbatch".'
-)
 
 
 def global_batch(share: Portion | None, feed: Feed, parallel: Strategy, seed: int, as_loaded: bool = True) -> Any:

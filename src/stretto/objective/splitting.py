@@ -18,6 +18,11 @@ from stretto.parallel import Strategy
 
 T = TypeVar("T")
 
+REMEDIES = (
+    "If the loss is a mean of independent terms, return it as a Mean, and nothing needs to be gathered. To take the "
+    'loss of each microbatch separately, as other trainers do, pass loss_over="microbatch".'
+)
+
 
 class Portion(NamedTuple):
     """Some samples of a batch, or all of them.
@@ -70,11 +75,6 @@ class MicrobatchOutputs(NamedTuple):
     targets: Any
 
 
-def detached(outputs: Any) -> Any:
-    """A copy of the tensors and plain values in `outputs`. Other objects, such as a key-value cache, are let go."""
-    return map_tensors(lambda tensor: tensor.detach().clone(), joinable(outputs))
-
-
 def joinable(outputs: Any) -> Any:
     """The tensors and plain values in `outputs`, with None in place of any other object."""
     return map_leaves(
@@ -121,5 +121,5 @@ def _join(trees: Sequence[Any], sizes: Sequence[int], name: str) -> Any:
         raise DataError(
             f"The loss must see the whole batch, but the microbatches' {error.path} can't be joined, because {error}. "
             "Give tensors with a row for each sample, and the same sizes otherwise, or single numbers with no "
-            "dimension: squeeze() a temperature. Compare the samples with each other in the loss."
+            f"dimension: squeeze() a temperature. Compare the samples with each other in the loss. {REMEDIES}"
         ) from None
