@@ -11,27 +11,28 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stretto import Trainer
-from stretto.step.method import MethodChoice
+from stretto.step.preparing import Preparer
 
 STEPS = 1000
 
 
 def check_share(title: str, work: workloads.Workload) -> None:
     """The check is timed inside the run, since two runs differ by far more than it takes."""
-    spent, real = 0.0, MethodChoice.choose
+    spent, real = 0.0, Preparer._checked
 
-    def timed(*arguments: object) -> None:
+    def timed(*arguments: object) -> object:
         nonlocal spent
         start = time.perf_counter()
-        real(*arguments)
+        verdict = real(*arguments)
         spent += time.perf_counter() - start
+        return verdict
 
     model, optimizer = work.fresh("cpu")
     arguments = {"loss": work.loss, "train_dataloader": work.data, "max_duration": f"{STEPS}ba", "grad_accum": 2}
     trainer = Trainer(model=model, optimizers=optimizer, device="cpu", progress=False, **arguments)
-    MethodChoice.choose, start = timed, time.perf_counter()
+    Preparer._checked, start = timed, time.perf_counter()
     trainer.fit()
-    MethodChoice.choose, whole = real, time.perf_counter() - start
+    Preparer._checked, whole = real, time.perf_counter() - start
     print(f"The gradient check, {title}: {spent / whole:.2%} of {STEPS} steps at grad_accum=2 ({whole:.1f} s)")
 
 
