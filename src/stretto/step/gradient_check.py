@@ -168,8 +168,10 @@ class _Check:
         scale, gap = self._distances(whole, {}, parts)
         if not math.isfinite(scale) or not (scale or gap):
             return Verdict("unclear", "the gradient was zero or not finite")
+        if gap <= _LEAST_GAP * scale:
+            return Verdict("passed")
         unit = _rounding_unit(self.saved, way.precision, self._parallel.device)
-        if gap <= max(_LEAST_GAP, 2 * unit) * scale:
+        if gap <= 2 * unit * scale:
             return Verdict("passed")
         # Rounding can flip a ReLU or a router's choice. So measure what errors of its size do to this very gradient.
         (rounding,) = self._distances(whole, self._agreed(partial(together, unit)))
