@@ -14,6 +14,7 @@ import torch
 
 from stretto.data.batch import move, own_copy
 from stretto.data.rows import RowsError, join_rows
+from stretto.data.samples import Collated
 from stretto.errors import DataError
 from stretto.objective.counting import Piece
 from stretto.objective.noise import held_still
@@ -82,7 +83,8 @@ def _comparisons(split: Splitter, portion: Portion) -> list[_Comparison]:
 
 def _doubled(split: Splitter, portion: Portion) -> Portion | None:
     if portion.collated is not None and split.collate is not None:
-        host = split.collate(list(portion.collated.samples) * 2)
+        twice = Collated(None, portion.collated.samples * 2, portion.collated.seed)
+        host = twice.rows(slice(0, None), split.collate, split.device).batch
         return Portion(move(host, split.device), host, 2 * portion.samples)
     if split.objective.spec.split is None:
         with suppress(RowsError):
