@@ -50,7 +50,7 @@ def test_a_removed_record_stream_is_caught(monkeypatch):
     assert faults_on_large_batches() == []
     rewrite(monkeypatch, Upload, "__call__", "copied.record_stream(main)", "pass")
     found = faults_on_large_batches()
-    assert found and all("at upload.py" in fault and "freed without record_stream" in fault for fault in found)
+    assert found and all("at batch.py" in fault and "freed without record_stream" in fault for fault in found)
 
 
 @needs_simulator
@@ -58,7 +58,7 @@ def test_a_removed_wait_stream_is_caught(monkeypatch):
     assert faults_on_large_batches() == []
     rewrite(monkeypatch, Upload, "__call__", "main.wait_stream(stream)", "pass")
     found = faults_on_large_batches()
-    assert found and all("does not wait for copy_ at upload.py" in fault for fault in found)
+    assert found and all("does not wait for copy_ at batch.py" in fault for fault in found)
 
 
 @needs_simulator
@@ -75,7 +75,7 @@ def test_a_batch_that_is_left_on_the_host_is_caught(monkeypatch):
 @pytest.mark.parametrize("replay", [False, True])
 def test_an_added_item_is_caught(replay, monkeypatch):
     assert faults_in_fit(replay=replay) == []
-    rewrite(monkeypatch, Step, "learn", "return StepResult", "found_inf.item(); return StepResult")
+    rewrite(monkeypatch, Step, "learn", "return losses", "found_inf.item(); return losses")
     (fault,) = faults_in_fit(replay=replay)
     assert fault.startswith("the host waits for the device in an ordinary step, at step.py")
     assert faults_in_fit(replay=replay, max_duration=f"{steps.FIRST_STEPS}ba") == []
