@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from stretto import BatchSpec, ConfigError, ConflictError, Loader, Mean
+from stretto import BatchSpec, Callback, ConfigError, ConflictError, Loader, Mean
 from stretto.algorithms import MixUp
 from stretto.step.gradient_check import GradientCheck
 from tests.objective.reference import assert_right_and_quiet, one_step
@@ -158,6 +158,34 @@ def train_with_a_late_part(parallel):
     data = zip(inputs.split(8), targets.split(8), strict=True)
     assert_trained_as(trainer, by_hand(mlp(), lambda o, t: sum(with_a_late_part(o, t).values()), data))
     assert WHOLE in trainer.explain()
+
+
+def with_a_late_term(outputs, targets):
+    late = contrastive(outputs, targets) if with_a_late_term.is_on else 0
+    return F.cross_entropy(outputs, targets) + late
+
+
+class SwitchOn(Callback):
+    def batch_start(self, state, logger):
+        with_a_late_term.is_on = state.timer.batch == "2ba"
+
+
+def train_with_a_late_term(parallel):
+    inputs, targets = samples(32)
+    data = Loader(TensorDataset(inputs, targets), 8)
+    trainer = fitted(loss=with_a_late_term, train_dataloader=data, parallel=parallel, callbacks=[SwitchOn()])
+    weight = iter([0, 0, 1, 0])
+    data = zip(inputs.split(8), targets.split(8), strict=True)
+    assert_trained_as(
+        trainer, by_hand(mlp(), lambda o, t: F.cross_entropy(o, t) + next(weight) * contrastive(o, t), data)
+    )
+    assert "has gained a term" in trainer.explain()
+
+
+def test_a_term_that_is_added_between_two_checks_gets_the_whole_batch_at_once():
+    train_with_a_late_term("ddp")
+    run_on(2, train_with_a_late_term, "ddp")
+    run_on(2, train_with_a_late_term, "fsdp")
 
 
 def test_a_step_with_an_unforeseen_part_is_taken_again_on_the_whole_batch():

@@ -112,6 +112,7 @@ class Counting:
         branches: Whether the loss takes decisions on the targets, so that it may skip a mean with no terms.
         safe_when_empty: Whether the loss is known to give a gradient of zero, not NaN, when it has no terms.
         has_unchecked_total: Whether the step must call `check_total`, because the loss is never watched.
+        reductions: For each part, the most reductions that it was made of in the first step that showed any.
     """
 
     def __init__(self, spec: BatchSpec, ignore_index: int, models: Models) -> None:
@@ -125,6 +126,7 @@ class Counting:
         self.unseen: set[str] = set()
         self.stated = frozenset[str]()
         self.uncounted: dict[str, str] = {}
+        self.reductions: dict[str, int] = {}
 
     def fresh(self) -> "Counting":
         """One that has seen nothing, for the same loss on other data or in another mode."""

@@ -91,7 +91,13 @@ class Objective:
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_cross_entropy = inner is F.cross_entropy or type(inner) is nn.CrossEntropyLoss
         self._is_plain_cross_entropy = is_cross_entropy and _option(self.function, "weight", None) is None
+        self._is_torchs_own = (getattr(inner, "__module__", None) or "").startswith("torch.")
         self._soft_loss = SoftLoss(self.ignore_index)
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether a term that the loss gains in mid-run must be noticed, so that the method can change."""
+        return self.loss_over == "auto" and self.method == "terms" and not self._is_torchs_own
 
     @property
     def over_batch(self) -> bool:
@@ -315,7 +321,8 @@ class FunctionObjective(Objective):
 
     def __init__(self, function: Callable[..., Any], plain: Objective, view: State) -> None:
         super().__init__(plain.model, None, plain.spec, plain.device, plain.loss_over, plain.models.companions, True)
-        self.function, self.in_forward, self._is_plain_cross_entropy = None, True, False
+        self.function, self.in_forward = None, True
+        self._is_plain_cross_entropy = self._is_torchs_own = False
         self._call, self._view = function, view
 
     @property

@@ -11,10 +11,12 @@ from torch.autograd.function import BackwardCFunction
 
 from stretto.core.trees import tensors_in
 from stretto.data.spec import Count
+from stretto.data.targets import weighted_targets
 from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.objective.counting import Counting, Piece, UncountedError
 from stretto.objective.forms import nonzero
+from stretto.objective.growth import reductions_in
 from stretto.objective.parts import (
     WHOLE,
     check_total,
@@ -60,6 +62,7 @@ class Totals(NamedTuple):
         late: A loss's one trained piece, if only the loss can count it. Its total is then taken after the passes.
         agrees_on_misfits: Whether the processes ask each other, after the passes, if a loss could not be weighted.
         by_samples: Whether each microbatch's loss is taken as it is, and weighted by its share of the samples.
+        may_grow: Whether to look out for a term that the loss didn't have at first.
     """
 
     samples: int
@@ -68,6 +71,7 @@ class Totals(NamedTuple):
     late: str | None = None
     agrees_on_misfits: bool = False
     by_samples: bool = False
+    may_grow: bool = False
 
 
 class Weighted(NamedTuple):
@@ -100,6 +104,7 @@ class LossSums:
         self._counting, self._totals, self._clock = counting, totals, clock
         self._late_terms: Count = 0
         self._misfit: str | None = None
+        self._known_reductions = {} if totals is None else counting.reductions.copy()
         self.loss: Tensor | None = None
         self.terms = 0 if totals is None else _first_nonzero([totals.terms[key] for key in counting.trained])
         self.samples = 0 if totals is None else totals.samples
@@ -173,6 +178,8 @@ class LossSums:
             for key, piece in trained_pieces(pieces).items():
                 if piece.source == "rule" and key not in counting.trained and piece.value.requires_grad:
                     raise UncountedError(f"{described(key)} was not there when the loss was first called")
+        if self._totals is not None and self._totals.may_grow and watch is None and weighted_targets(batch) is None:
+            self._check_growth(trained_pieces(pieces))
         if as_returned is loss:
             return pieces
         before, now, changed = items_of(as_returned), items_of(loss), dict[str, Piece]()
@@ -187,6 +194,15 @@ class LossSums:
             else:
                 changed[key] = piece
         return changed
+
+    def _check_growth(self, pieces: Mapping[str, Piece]) -> None:
+        """Of the parts whose counts were observed. Those that the user has stated are the user's word."""
+        most = self._counting.reductions
+        for key, piece in pieces.items():
+            if piece.source == "rule" and (found := reductions_in(piece.value)):
+                if found > self._known_reductions.get(key, found):
+                    raise UncountedError(f"{described(key)} has gained a term since the loss was first called")
+                most[key] = max(found, most.get(key, 0))
 
     def _total(self, key: str, piece: Piece, samples: int) -> Count:
         """What a trained piece's terms are divided by."""

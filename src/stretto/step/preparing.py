@@ -39,6 +39,7 @@ class Preparer:
     check: GradientCheck
     parallel: Strategy
     algorithms_write_loss: bool
+    is_checking: bool = False
 
     def __call__(self, phase: StepPhase, batch: Any, earlier: StepInputs | None = None) -> StepInputs:
         """To split a batch again, pass the `earlier` inputs, and the processes need not trade their counts anew."""
@@ -129,7 +130,7 @@ class Preparer:
         feed = self.source.feed
         if self.choice.leaves_shares_whole and not feed.collates_in_order and feed.collator is None:
             probes = replace(probes, may_be_stacked=True)
-        alone = replace(self, parallel=Strategy(self.parallel.device))
+        alone = replace(self, parallel=Strategy(self.parallel.device), is_checking=True)
         return self.check(phase, probes, partial(alone._counted, objective, earlier=None), is_first)
 
     def _counted(self, objective: Objective, portions: list[Portion], earlier: StepInputs | None) -> StepInputs:
@@ -150,8 +151,9 @@ class Preparer:
             samples, fillers = sum(portion.samples for portion in portions), 0
             if channel.size > 1:
                 samples, sums, fillers = source.agree(samples, sums, [portion.batch for portion in portions])
-            agrees, by_samples = channel.size > 1 and self.may_misfit(objective), objective.method == "microbatch"
-            totals = Totals(samples, dict(zip(keys, sums, strict=True)), measured, late, agrees, by_samples)
+            grows, by_samples = objective.may_grow and not self.is_checking, objective.method == "microbatch"
+            agrees = channel.size > 1 and (grows or self.may_misfit(objective))
+            totals = Totals(samples, dict(zip(keys, sums, strict=True)), measured, late, agrees, by_samples, grows)
             inputs = StepInputs(None, self.saved.grad_accum, [], totals, fillers, source.filler)
         microbatches = [
             Microbatch(

@@ -27,6 +27,11 @@ def is_scalar(node: Any) -> bool:
     return all(size == 1 for result in node._input_metadata for size in result.shape)
 
 
+def has_no_dimensions(node: Any) -> bool:
+    """Whether a node of the autograd graph is that of a 0-dim tensor, and so not of a row that happens to be short."""
+    return not any(result.shape for result in node._input_metadata)
+
+
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a call to an aten operator by name, in the order of its schema. Defaults are not filled in."""
     return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | dict(kwargs)
