@@ -203,3 +203,28 @@ def test_a_mean_of_outputs_that_cannot_be_looked_into():
     inputs, targets = in_class_order()
     found = scores({"surprise": surprise}, Loader(TensorDataset(inputs, targets), 7), Gaussian(), loss=surprise)
     assert found == pytest.approx({"surprise": surprise(Gaussian()(inputs), targets).item()})
+
+
+class Pairing(nn.Linear):
+    def forward(self, inputs):
+        return {"embeddings": inputs, "similarities": inputs @ inputs.flip(1).T}
+
+
+def retrieval(outputs, _):
+    return hits(outputs["similarities"], torch.arange(len(outputs["similarities"]))).mean()
+
+
+def evaluate_pairs(metric, batches):
+    trainer = Trainer(model=Pairing(1, 1), eval_loss=False, metrics={"it": metric}, device="cpu", progress=False)
+    return trainer.evaluate(batches)["eval/it"]
+
+
+def test_similarities_of_a_batchs_samples_are_not_joined_as_rows():
+    inputs = in_class_order()[0]
+    by_batch = [retrieval(Pairing(1, 1)(batch), None) * len(batch) for batch in inputs.split(6)]
+    assert evaluate_pairs(retrieval, list(inputs.split(6))) == pytest.approx(sum(by_batch) / 29)
+    with pytest.raises(ConfigError, match=r"6 x 6 in batches of 6 may pair up.*return stretto\.Mean"):
+        evaluate_pairs(retrieval, list(inputs[:24].split(6)))
+    for rows in (inputs, inputs[:24]):
+        spread = evaluate_pairs(lambda outputs, _: outputs["embeddings"].std(), list(rows.split(6)))
+        assert spread == pytest.approx(rows.std())

@@ -519,3 +519,17 @@ def test_on_a_gpu_it_gives_the_unsplit_weights(given, replay):
     split = fitted(grad_accum=2, replay=replay)
     torch.testing.assert_close(split.snapshot().weights, fitted().snapshot().weights, rtol=1e-3, atol=1e-4)
     assert ("eager, because the loss is taken over the whole batch" in split.explain()) == replay
+
+
+def test_a_split_that_moves_rows_leaves_the_loss_their_first_order():
+    def in_pairs(batch, parts):
+        halves = [torch.stack(tensor.chunk(2)).chunk(parts, dim=1) for tensor in batch]
+        return [[part.flatten(0, 1) for part in parts] for parts in zip(*halves, strict=True)]
+
+    def preference(outputs, _):
+        chosen, rejected = outputs.chunk(2)
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    batch, spec = list(samples(8)), BatchSpec(split=in_pairs)
+    whole = lambda model: preference(model(batch[0]), None)  # noqa: E731
+    assert_right_and_quiet(mlp(), [batch], whole, loss=preference, loss_over="batch", batch_spec=spec, grad_accum=2)

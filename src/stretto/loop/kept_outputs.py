@@ -1,5 +1,6 @@
 """Keeps an evaluation's outputs and targets on the host, for the metric functions that must see all of them at once."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,17 @@ class Scored(NamedTuple):
     def without_rows(self) -> "Scored":
         """Only the single numbers, such as the loss."""
         return self._replace(tree=map_tensors(lambda tensor: NOT_KEPT if tensor.ndim else tensor, self.tree))
+
+    @property
+    def squares(self) -> set[int]:
+        """Which of the outputs' tensors have a column for each row, as the similarities of a batch's samples do."""
+        tensors = enumerate(tensors_in(self.tree["outputs"]))
+        return {index for index, tensor in tensors if tensor.shape == (self.rows, self.rows)}
+
+    def without_outputs(self, indices: set[int]) -> "Scored":
+        index = itertools.count()
+        outputs = map_tensors(lambda tensor: NOT_KEPT if next(index) in indices else tensor, self.tree["outputs"])
+        return self._replace(tree=self.tree | {"outputs": outputs})
 
     def with_loss(self, loss: float) -> "Scored":
         """With this in place of the loss that the model put among its outputs."""

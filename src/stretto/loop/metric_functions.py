@@ -1,6 +1,8 @@
 """Scores an evaluation with its metric functions: batch by batch for a mean, and else once on all the outputs."""
 
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from stretto.data.batch import move, own_copy
@@ -80,8 +82,23 @@ class MetricFunctions:
             if any(has_other_rows):
                 raise _refusal(function, "the collator makes more rows than samples, so batches can't be joined")
             batches = self._kept.everyones(self._parallel) if batches is None else batches
-            results[function.name] = self._on_all(function, batches, loss)
+            results[function.name] = self._on_rows_or_pairs(function, batches, loss)
         return results
+
+    def _on_rows_or_pairs(self, function: MetricFunction, batches: Sequence[Scored], loss: float | None) -> float:
+        """Outputs that pair up a batch's samples can't be joined, so a function of them is averaged over batches."""
+        squares, sizes = set.intersection(*(batch.squares for batch in batches)), [batch.rows for batch in batches]
+        may_be_chance = len(set(sizes)) == 1  # Such as ten classes, in batches of ten.
+        if not squares or len(batches) == 1 or (may_be_chance and batches[0].tree["targets"] is not None):
+            return self._on_all(function, batches, loss)
+        with suppress(AttributeError, IndexError, TypeError):  # What a function raises that needs one of the squares.
+            return self._on_all(function, [batch.without_outputs(squares) for batch in batches], loss)
+        if may_be_chance:
+            reason = (
+                f"an output of {sizes[0]} x {sizes[0]} in batches of {sizes[0]} may pair up the samples of one batch"
+            )
+            raise _refusal(function, f"{reason}. If it doesn't, evaluate at another batch size")
+        return statistics.fmean([self._on_all(function, [batch], loss) for batch in batches], sizes)
 
     def _on_all(self, function: MetricFunction, batches: Sequence[Scored], loss: float | None) -> float:
         def score(batches: Sequence[Scored]) -> float:

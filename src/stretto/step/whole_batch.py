@@ -27,6 +27,7 @@ import torch
 from torch import Tensor
 
 from stretto.access import BATCH_KEYS
+from stretto.core.copies import same
 from stretto.core.rewind import Rewind
 from stretto.core.seeding import derive_seed
 from stretto.core.trees import flatten, map_tensors, tensors_in
@@ -193,6 +194,8 @@ class WholeBatch:
             whole, split = source.portion(share, objective), Splitter(objective, source.feed.collate, parallel.device)
             with suppress(DataError):
                 portions = split(whole, parts_for(whole.samples, self._saved, parallel))
+            if portions is not None and callable(objective.spec.split) and _reorders(whole, portions):
+                portions = None
         # A collator may have padded each share to a length of its own.
         compares = self._collates_again and objective.spec.split is None and share is not None
         widths = tuple(tensor.shape[1:] for tensor in tensors_in(share)) if compares else None
@@ -236,6 +239,20 @@ class WholeBatch:
                 return trials.on_each([own.batch for own in portions], run, run)
 
         return all(self._parallel.channel.gather(all(map(_are_joinable, trial(), trial()))))
+
+
+def _reorders(whole: Portion, portions: Sequence[Portion]) -> bool:
+    """Whether a split has moved rows, as one does that keeps the pairs of [chosen; rejected] together."""
+    pieces = zip(tensors_in(whole.host), *(tensors_in(portion.host) for portion in portions), strict=False)
+    return any(
+        not same(torch.cat(parts), tensor)
+        for tensor, *parts in pieces
+        if tensor.ndim > 1 and _are_rows_of(tensor, parts)  # A vector may hold indices that each part renumbers.
+    )
+
+
+def _are_rows_of(tensor: Tensor, parts: Sequence[Tensor]) -> bool:
+    return all(part.shape[1:] == tensor.shape[1:] for part in parts) and sum(map(len, parts)) == len(tensor)
 
 
 def _are_joinable(first: MicrobatchOutputs, second: MicrobatchOutputs) -> bool:
