@@ -97,12 +97,13 @@ def given_to_the_loss(algorithms, **arguments):
     images = F.one_hot(classes).float()[:, :, None, None].repeat(1, 1, 16, 12)
 
     def loss(scores, targets):
-        if scores.requires_grad:  # Not the trial that learns how the loss counts.
-            probabilities.append(targets)
+        probabilities.append(targets)
         return F.cross_entropy(scores, targets)
 
     arguments |= {"train_dataloader": [(images, classes)] * 6, "algorithms": algorithms, "loss": loss}
-    return torch.cat(loaded(convnet(4), lambda state: state.inputs, **arguments)), torch.cat(probabilities)
+    inputs = torch.cat(loaded(convnet(4), lambda state: state.inputs, **arguments))
+    steps = probabilities[-6 * arguments.get("grad_accum", 1) :]  # The trials of the loss come before them.
+    return inputs, torch.cat(steps)
 
 
 @pytest.mark.parametrize("kinds", [(MixUp, CutMix), (CutMix, MixUp)])

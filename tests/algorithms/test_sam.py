@@ -140,7 +140,7 @@ def test_algorithms_shape_the_second_pass_as_they_did_the_first(tmp_path):
     fitted(algorithms=[SAM(), twice], grad_accum=2, max_duration="2ba", audit="strict", run_dir=tmp_path)
     fitted(algorithms=[once], grad_accum=2, max_duration="2ba")
     assert_same_bits(twice.seen, once.seen[:2] * 2 + once.seen[2:] * 2)
-    assert (twice.calls, metrics_lines(tmp_path)[0]["seen"]) == (4, 6)
+    assert (twice.calls, metrics_lines(tmp_path)[0]["seen"]) == (4, (5 + 6) / 2)
 
 
 def test_the_parameters_of_a_loss_module_ascend_too():

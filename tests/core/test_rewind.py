@@ -16,7 +16,7 @@ from stretto.core.seeding import CPU, GlobalGenerators, derive_seed
 from stretto.step.preparing import Preparer
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*a Callback only watches", "ignore:.*is logged for each microbatch")
+pytestmark = pytest.mark.filterwarnings("ignore:.*a Callback only watches")
 
 
 def assign(name, update):

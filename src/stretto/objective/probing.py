@@ -92,8 +92,8 @@ class _Search(Interceptor):
                 yield
 
         self._tried = {}
-        # The noise between the tries is real, or a generator's rows would all be alike. A try may leave something behind
-        # that the loss then trips on.
+        # The noise between the tries is real, or a generator's rows would all be alike. A try may leave something
+        # behind that the loss then trips on.
         _unless_it_fails(lambda: self.loss(trying(), repeatable))
         cuts: dict[nn.Module, dict[Any, Cut]] = {}
         for (module, form), tries in self._tried.items():
