@@ -14,6 +14,7 @@ from stretto.data.targets import with_plain_targets
 from stretto.diagnosis.layers import LOSS, Finding, LayerWatch
 from stretto.diagnosis.result import Sample
 from stretto.objective.objective import Objective
+from stretto.objective.parts import WHOLE
 from stretto.objective.splitting import Splitter
 from stretto.objective.weighting import LossSums
 from stretto.parallel import shards
@@ -39,20 +40,24 @@ def score_samples(run: Run, objective: Objective, batch: Any) -> Scores:
     trials, models, scores = run.step.prepare.trials, run.saved.models, Scores({}, set(), [])
     singles = {} if batch is None else _singles(run, objective, batch, scores.notes)
     if objective.over_batch:
-        scores.notes.append('Under loss_over="batch" a sample has no loss of its own.')
+        scores.notes.append("The loss is taken on the whole batch, so a sample has no loss of its own.")
         return scores._replace(losses=dict.fromkeys(singles))
 
     def score(single: Any) -> float | None:
         watch.infinite.clear()
         try:
-            loss = float(objective.total(trials.loss(objective, single)[0], run.saved.clock).detach())
+            parts, seen = trials.loss(objective, single)
+            loss = float(objective.total(parts, run.saved.clock).detach())
         except Exception as error:
             scores.notes[:] = [f"A sample could not be scored alone ({type(error).__name__}: {error})."]
             return None
         if math.isfinite(loss):
             scores.masks.update(watch.infinite)
             return loss
-        return loss if objective.count_terms(with_plain_targets(single), 1) else 0.0  # A mean of no terms is NaN.
+        counting, single = objective.counting, with_plain_targets(single)
+        if not counting.settled:  # In a run's first step, the loss has not been watched yet.
+            (counting := counting.fresh()).learn(seen, parts, single, 1)
+        return loss if counting.count(single, 1)[WHOLE] else 0.0  # A mean of no terms is NaN.
 
     with (watch := LayerWatch()).on(models), trials.traceless(seed=0):
         for root in models.values():
