@@ -23,7 +23,9 @@ class Mean(Tensor):
     Args:
         value: The mean. Where `count` is 0 it is ignored, and may be NaN.
         count: A number or a tensor. None is the samples.
-        weight: What this part of a loss is multiplied by: a number or a schedule. With the number 0 it is only logged.
+        weight: What this part of a loss is multiplied by: a number or a schedule. The part is logged without
+            it, but `eval/loss` moves with it. With the number 0 the part is only logged, as `train/<key>` and
+            `eval/<key>`.
 
     Example:
         >>> mean = Mean.over(torch.tensor([1.0, 2.0, 9.0]), mask=torch.tensor([True, True, False]))
