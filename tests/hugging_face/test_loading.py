@@ -12,7 +12,7 @@ from stretto import Checkpoints
 from tests.hugging_face.tiny import build, sgd, trainer_for
 from tests.support import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("error:.*eval mode", "ignore:fan_in_fan_out")
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
 @pytest.fixture
@@ -45,29 +45,19 @@ def test_a_loaded_model_that_holds_all_that_is_trained_gets_its_dropout(wrap, lo
     assert_same_bits(fit(model), fit(by_hand))
 
 
-def test_a_frozen_batch_norm_in_it_stays_in_eval_mode(loaded):
-    loaded.norm = nn.BatchNorm1d(2).requires_grad_(False).eval()
-    fit(Wrapper(loaded))
-    assert [module for module in loaded.modules() if not module.training] == [loaded.norm]
-
-
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_teacher_stays_in_eval_mode_with_no_warning(frozen, loaded):
+def test_a_teacher_stays_in_eval_mode(frozen, loaded):
     fit(Wrapper(build("causal", seed=1), teacher=loaded.requires_grad_(not frozen)))
     assert not any(module.training for module in loaded.modules())
 
 
-def test_a_backbone_that_learns_in_eval_mode_beside_other_parameters_is_named_once(loaded):
-    with pytest.warns(UserWarning, match=r"model.inner is trained in eval mode.*model.inner.train\(\)") as said:
-        fit(Wrapper(loaded, scaled=True))
-    assert sum("eval mode" in str(each.message) for each in said) == 1 and not loaded.training
-    loaded.train().transformer.drop.eval()
-    fit(Wrapper(loaded, scaled=True))
+def test_a_backbone_that_learns_beside_other_parameters_gets_its_dropout(loaded):
+    model = Wrapper(loaded, scaled=True)
+    by_hand = copy.deepcopy(model).train()
+    assert_same_bits(fit(model), fit(by_hand))
+    loaded.transformer.drop.eval()
+    fit(model)
     assert not loaded.transformer.drop.training
-
-
-def test_with_no_dropout_the_mode_is_not_worth_a_warning():
-    assert not fit(Wrapper(build("causal").eval(), scaled=True)).inner.training
 
 
 @pytest.mark.parametrize("task", ["causal", "renamed"])

@@ -1,4 +1,4 @@
-"""Finds the parts of a model: a submodule by name, its batch norms, its dropouts and what can be called."""
+"""Finds the parts of a model: a submodule by name, its batch norms and what can be called."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from stretto.errors import ConfigError
-from stretto.torch_private.modules import BatchNormBase, DropoutBase, plain_name, uncompiled
+from stretto.torch_private.modules import BatchNormBase, plain_name, uncompiled
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -45,11 +45,9 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, BatchNormBase)
 
 
-def dropouts(module: nn.Module) -> list[float]:
-    """The rates above 0 at which the module itself drops in train mode, as a layer or by a setting of its own."""
-    if isinstance(module, DropoutBase):
-        return [module.p] if module.p else []
-    return [rate for name, rate in vars(module).items() if "drop" in name and isinstance(rate, float) and rate]
+def keeps_statistics(module: nn.Module) -> bool:
+    """Whether it is a normalisation layer that can have running statistics, as BatchNorm and InstanceNorm can."""
+    return hasattr(module, "track_running_stats")
 
 
 def plain_weights(model: nn.Module) -> dict[str, Any]:

@@ -156,6 +156,7 @@ class Mark:
         others: Sequence[Copy],
     ) -> None:
         self._rewind, self.attributes, self.buffers, self.generators = rewind, attributes, buffers, generators
+        self.modes = modes
         # Modes come first: a module's own train() may look at its attributes to learn what it has to undo.
         copies: list[Copy | None] = [modes, attributes, buffers, generators, *others]
         self._copies = [copy for copy in copies if copy is not None]

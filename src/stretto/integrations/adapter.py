@@ -59,10 +59,6 @@ class ModelAdapter:
         """The function that draws the weights of each module inside `model`, after that module's own reset."""
         return model._init_weights if is_pretrained(model) and hasattr(type(model), "_init_weights") else None
 
-    def was_loaded(self, model: nn.Module) -> bool:
-        """Whether the model came from `from_pretrained`, which leaves it in eval mode."""
-        return bool(getattr(model, "name_or_path", None))
-
     def configs(self, module: nn.Module) -> dict[str, Any]:
         """The config objects that `module` itself holds. Its main config has the empty name.
 

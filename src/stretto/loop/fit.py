@@ -9,7 +9,6 @@ from stretto.events import Event, between
 from stretto.loop.evaluate import evaluate, evaluate_unless_signalled
 from stretto.loop.session import fitting, session, why_stopped
 from stretto.run.checkpointer import Checkpointer
-from stretto.run.modes import warn_of_training_in_eval_mode
 from stretto.run.run import Intervals, PendingWork, Run
 from stretto.run.saving import check_storable
 from stretto.state import Algorithm, Callback
@@ -69,8 +68,6 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
                 run.step.source.pass_over(until)
                 run.trouble.clear()
             _step(run)
-            if saved.clock.timer.counts.batch == first_step and run.parallel.topology.rank == 0:
-                warn_of_training_in_eval_mode(saved.models.main)
             over = _after_step(run, checkpointer)
             if checkpointer is not None and saved.clock.timer.counts.batch - first_step in _STATE_CHECKS:
                 check_storable(run)

@@ -94,9 +94,7 @@ class MetricFunctions:
         with suppress(AttributeError, IndexError, TypeError):  # What a function raises that needs one of the squares.
             return self._on_all(function, [batch.without_outputs(squares) for batch in batches], loss)
         if may_be_chance:
-            reason = (
-                f"an output of {sizes[0]} x {sizes[0]} in batches of {sizes[0]} may pair up a batch's samples"
-            )
+            reason = f"an output of {sizes[0]} x {sizes[0]} in batches of {sizes[0]} may pair up a batch's samples"
             raise _refusal(function, f"{reason}. If it doesn't, evaluate at another batch size")
         return statistics.fmean([self._on_all(function, [batch], loss) for batch in batches], sizes)
 

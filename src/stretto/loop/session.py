@@ -8,14 +8,11 @@ import torch
 
 from stretto.core.seeding import repeatable_rnn_dropout
 from stretto.errors import CheckpointError, ConfigError
-from stretto.events import AFTER_INIT
 from stretto.integrations.packing import documents_apart
 from stretto.loop.signals import deferred_signals
-from stretto.optim.gate import held_by
 from stretto.parallel import on_device
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.export import store_export_files
-from stretto.run.modes import wake_loaded
 from stretto.run.run import Run
 from stretto.state import RunState
 from stretto.state.run_state import Requests
@@ -57,7 +54,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
         held.enter_context(saved.randomness)
         held.enter_context(repeatable_rnn_dropout(saved.models.values(), parallel.device))
         held.enter_context(documents_apart(saved.models.values()))
-        _set_train_mode(run)
+        held.enter_context(run.step.train_mode.entered())
         try:
             yield
         except Exception as error:
@@ -78,15 +75,6 @@ def noting_step(method: str, clock: Clock) -> Iterator[None]:
 
 def why_stopped(requests: Requests) -> str:
     return signal.Signals(requests.signal).name if requests.signal else requests.stop or ""
-
-
-def _set_train_mode(run: Run) -> None:
-    """Inside a model in train mode, a submodule in eval mode was meant so, unless it was only loaded that way."""
-    model = run.saved.models.main
-    if not model.training:
-        model.train()
-    elif not (run.saved.clock.timer.counts.batch and run.plugins.plan.writers(AFTER_INIT, "trainable")):
-        wake_loaded(model, held_by(*run.saved.optimizers))  # Otherwise the modes are as an algorithm has left them.
 
 
 def require_training_arguments(saved: RunState, method: str) -> None:

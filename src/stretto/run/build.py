@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from stretto.checkpoint.owner import Owner
 from stretto.core.device_queue import DeviceQueue
 from stretto.core.seeding import Streams, TrainingStream
-from stretto.events import Event
+from stretto.events import AFTER_INIT, Event
 from stretto.integrations.quantized import keep_quantized_layout
 from stretto.models import Models
 from stretto.objective.objective import Objective
@@ -79,7 +79,8 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
 
     # What plug-ins can reach, from INIT on.
     ready = phases.ready_optimizers(settings)
-    phases.settle_companions(settings.companions, settings.model, phases.distinct(ready))
+    writes_companions = bool(plan.writers(AFTER_INIT, "companions"))
+    phases.settle_companions(settings.companions, settings.model, phases.distinct(ready), writes_companions)
     objective = Objective(
         settings.model,
         settings.loss,

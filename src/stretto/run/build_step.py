@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stretto import cuda
 from stretto.access import BATCH_KEYS
-from stretto.events import IN_MICROBATCH, Event
+from stretto.events import AFTER_INIT, IN_MICROBATCH, Event
 from stretto.objective.objective import FunctionObjective, Objective
 from stretto.objective.weighting import zero_weight
 from stretto.optim import Gate
@@ -36,6 +36,7 @@ from stretto.step.repeats import Closure, OutOfMemoryRetry, Recomputable, Rewind
 from stretto.step.replay import graphs
 from stretto.step.replay.replayer import Replayer
 from stretto.step.step import Passes, Runner, Step, Update
+from stretto.step.train_mode import TrainMode
 from stretto.step.trials import Trials
 from stretto.step.whole_batch import WholeBatch
 
@@ -81,6 +82,7 @@ def build_step(
     repeats = has_closure or any(map(can_recompute_gradients, plugins.plan.handlers[Event.BEFORE_STEP].values()))
     batch_loss = _batch_loss(anyone_reads_step_loss(settings, plugins.plan, parallel.channel) or has_closure, parallel)
     runner = _runner(parts, phases, passes, Update(gate, plugins.on, Closure(rewinder, batch_loss)), repeats)
+    sets_modes = bool(plugins.plan.writers(AFTER_INIT, "trainable"))
     return Step(
         phases=phases,
         switcher=switcher,
@@ -88,6 +90,7 @@ def build_step(
         current=current,
         rates=rates,
         source=source,
+        train_mode=TrainMode(saved, source, trials, switcher, phases, sets_modes),
         prepare=prepare,
         runner=runner,
         backpropagate=_with_repeats(runner.passes, rewinder, settings, repeats, note),

@@ -87,8 +87,13 @@ def describe_phases(given: Sequence[Phase], groups: Groups) -> list[dict[str, An
     ]
 
 
-def settle_companions(companions: Mapping[str, nn.Module], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """Freeze the companions and put them in eval mode. One that takes part in training is refused, unchanged."""
+def settle_companions(
+    companions: Mapping[str, nn.Module], model: nn.Module, optimizers: Sequence[Optimizer], are_written: bool
+) -> None:
+    """Freeze the companions. One that takes part in training is refused, unchanged.
+
+    They are put in eval mode unless an algorithm writes them, because a momentum teacher may need batch statistics.
+    """
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     own |= {id(module) for module in model.modules()}
     trained = set(map(id, held_by(*optimizers)))
@@ -117,7 +122,9 @@ def settle_companions(companions: Mapping[str, nn.Module], model: nn.Module, opt
                     "part of the model, or leave it out of the optimizer."
                 )
     for companion in companions.values():
-        companion.eval().requires_grad_(False)
+        companion.requires_grad_(False)
+        if not are_written:
+            companion.eval()
 
 
 def callable_modules(models: Models) -> list[nn.Module]:

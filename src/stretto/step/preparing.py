@@ -204,7 +204,7 @@ class Preparer:
         ]
         chosen, waiting = waiting[:1], waiting[1:]
         if chosen:
-            _initialise_lazy_modules(objective, chosen[0].batch)
+            initialise_lazy_modules(objective, chosen[0].batch)
 
         def watch_loss(batch: Any) -> Any:
             loss, watch = trials.loss(objective, batch)
@@ -261,7 +261,7 @@ def parts_for(samples: int, saved: RunState, parallel: Strategy) -> int:
     return parts
 
 
-def _initialise_lazy_modules(objective: Objective, batch: Any) -> None:
+def initialise_lazy_modules(objective: Objective, batch: Any) -> None:
     """This must last, so it can't be left to a trial. In eval mode no statistics change, and dropout is idle."""
     model = objective.model
     if any(map(is_lazy, (*model.parameters(), *model.buffers()))):

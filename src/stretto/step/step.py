@@ -27,6 +27,7 @@ from stretto.step.batches import BatchSource
 from stretto.step.host_bound import HostBound
 from stretto.step.phases import Backpropagate, SinglePhase, StepInputs, StepPhase, show_outputs
 from stretto.step.preparing import Preparer
+from stretto.step.train_mode import TrainMode
 from stretto.step.whole_batch import WholeBatch
 
 
@@ -36,6 +37,7 @@ class Step:
 
     Attributes:
         switcher: Says which phases are due, and switches between them.
+        train_mode: Puts the trained parts of the model in training mode.
         prepare: Splits the batch into microbatches, and counts the terms that weight their losses.
         backpropagate: Runs the forward and backward passes, and repeats them where the run needs that.
         whole_batch: Stands in for the microbatches' passes where the loss must see the whole batch at once.
@@ -51,6 +53,7 @@ class Step:
     current: Current
     rates: LearningRates
     source: BatchSource
+    train_mode: TrainMode
     prepare: Preparer
     backpropagate: Backpropagate
     whole_batch: WholeBatch
@@ -73,6 +76,8 @@ class Step:
             self.gate.open()  # From here on, changes to the model's buffers can be undone.
             if current.batch is not None:  # With several processes, this one's share may be empty.
                 on.after_dataloader()
+            if self.train_mode.undecided:
+                self.train_mode.decide(current.batch)
         for phase in due:
             self.switcher.train(phase, self._train, on.after_step)
 
