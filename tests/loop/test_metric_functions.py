@@ -228,3 +228,14 @@ def test_similarities_of_a_batchs_samples_are_not_joined_as_rows():
     for rows in (inputs, inputs[:24]):
         spread = evaluate_pairs(lambda outputs, _: outputs["embeddings"].std(), list(rows.split(6)))
         assert spread == pytest.approx(rows.std())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_batch_whose_one_term_pythons_max_hides_still_counts(order):
+    def precision(outputs, targets):
+        return (outputs.argmax(1) * targets).sum() / max(1, outputs.argmax(1).sum())
+
+    pairs = ([1, 1, 0, 0], [1, 1, 0, 0]), ([1, 0, 0, 0], [0, 0, 0, 0])
+    data = [(F.one_hot(torch.tensor(predicted)).float(), torch.tensor(true)) for predicted, true in pairs[::order]]
+    trainer = Trainer(model=nn.Identity(), eval_loss=False, metrics={"it": precision}, device="cpu", progress=False)
+    assert trainer.evaluate(data)["eval/it"] == pytest.approx(2 / 3)

@@ -4,20 +4,20 @@ import pytest
 import torch
 from torch import nn
 
-from stretto import Event, cuda
+from stretto import Callback, Event, cuda
 from tests.gpu import GPU, each_device
 from tests.resume.workload import Jitter, assert_resumes_at_every_step, logged, make_run
 from tests.support import Watch, assert_same_bits, make_trainer, mlp
 
 
-def limited(model, most, also_on_call=None, error=torch.OutOfMemoryError, message="CUDA out of memory"):
+def limited(model, most, error=torch.OutOfMemoryError, message="CUDA out of memory"):
     """Make `model` run out of memory at the end of a forward pass. Returns the sizes that it is tried with."""
     sizes = []
 
     def check(module, inputs, outputs):
         if torch.is_grad_enabled():
             sizes.append(len(outputs))
-            if len(outputs) > most or len(sizes) == also_on_call:
+            if len(outputs) > most:
                 raise error(message)
 
     model.register_forward_hook(check)
@@ -40,8 +40,16 @@ def line_of(model, **arguments):
 )
 def test_each_retry_splits_the_whole_batch_and_counts_it_once(tmp_path, failure):
     (model := nn.Linear(1, 1, bias=False)).weight.data.fill_(1)
-    sizes = limited(model, most=2, also_on_call=5, **failure)
-    end = line_of(model, run_dir=tmp_path).fit()
+    limited(model, most=2, **failure)
+    sizes = []
+
+    class FailsOnceMore(Callback):
+        def before_forward(self, state, logger):
+            sizes.append(len(state.inputs))
+            if len(sizes) == 5:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+    end = line_of(model, run_dir=tmp_path, callbacks=[FailsOnceMore()]).fit()
     assert sizes == [8, 4, 2, 2, 2, *[1] * 8]
     assert (model.weight.item(), end.batch, end.sample) == (1 - 4.5, 1, 8)
     assert [(line["sample"], line["train/loss"]) for line in logged(tmp_path)] == [(8, 4.5)]

@@ -132,7 +132,7 @@ def test_checks_come_at_growing_intervals_and_at_once_for_another_split(checked_
 
 
 def centred_later(outputs, targets):
-    return Mean((outputs - outputs.mean(0) * (targets > 2).any() - 1).square().mean())
+    return Mean((outputs - (outputs.mean(0) if (targets > 2).any() else 0) - 1).square().mean())
 
 
 def test_a_fault_that_a_later_check_finds_changes_the_method_for_good(tmp_path):
@@ -503,3 +503,77 @@ def test_targets_can_be_found_by_a_function(layout):
     loss = lambda o, t: Mean.over(F.cross_entropy(o, t[0], reduction="none"), t[1])  # noqa: E731
     whole = lambda model: (F.cross_entropy(model(inputs), classes, reduction="none") * trust).sum() / trust.sum()  # noqa: E731
     assert_right_and_quiet(model, batch, whole, loss=loss, batch_spec=spec, grad_accum=2)
+
+
+def triplet(outputs, targets):
+    distances, is_same = torch.cdist(outputs, outputs), targets[:, None] == targets
+    return F.relu((distances * is_same).amax(1) - (distances + 1e6 * is_same).amin(1) - 9).mean()
+
+
+def cox(outputs, targets):
+    return -((outputs[:, 0] - outputs[:, 0].logcumsumexp(0)) * (targets > 2)).mean()
+
+
+def rebalanced(outputs, targets):
+    rare = (targets > 2).float()
+    return F.binary_cross_entropy_with_logits(
+        outputs[:, 0], rare, pos_weight=(1 - rare).sum() / rare.sum().clamp(min=1)
+    )
+
+
+def grouped(outputs, targets):
+    rewards = targets.float().view(-1, 4)
+    return (outputs[:, 0] * (rewards - rewards.mean(1, keepdim=True)).flatten()).mean()
+
+
+HIDDEN_TERMS = {
+    "compares each sample": triplet,
+    "logcumsumexp over the samples": cox,
+    "by a statistic of the batch": rebalanced,
+    "in pairs or groups": grouped,
+    "function of the batch's statistics": lambda o, t: 0 * o.mean(0).repeat(32).square().mean(),
+    "topk over the samples": lambda o, t: o[:, 0].topk(min(len(o), 16)).values.mean(),
+}
+
+
+@pytest.mark.parametrize("reason", HIDDEN_TERMS)
+def test_a_term_that_mixes_rows_is_found_while_its_gradient_shows_nothing(reason):
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs, targets % 3) + HIDDEN_TERMS[reason](outputs, targets)
+
+    inputs, targets = samples(76)
+    targets[40::9] += 3
+    data = list(zip(inputs.split(32), targets.split(32), strict=True))
+    trainer = fitted(loss=loss, train_dataloader=data, max_duration="3ba", grad_accum=4)
+    assert_trained_as(trainer, by_hand(mlp(), loss, data))
+    assert reason in trainer.explain()
+
+
+def test_a_logged_part_that_mixes_rows_leaves_the_loss_counted():
+    trainer = fitted(loss=lambda o, t: {"loss": F.cross_entropy(o, t), "similarity": (o @ o.T).mean().detach()})
+    assert COUNTED in trainer.explain()
+
+
+def test_a_sum_whose_weight_starts_at_zero_is_found_as_it_rises():
+    def ramped(model, batch, state):
+        return F.cross_entropy(outputs := model(batch[0]), batch[1]) + state.timer.batch.value * outputs.sum() / 12
+
+    weight = iter(range(4))
+    trainer = fitted(loss=None, objective=ramped)
+    assert_trained_as(
+        trainer, by_hand(mlp(), lambda o, t: F.cross_entropy(o, t) + next(weight) * o.sum() / 12, batches())
+    )
+
+
+def test_a_resume_just_where_the_loss_changes_gives_the_same_bits(tmp_path):
+    def switching(model, batch, state):
+        outputs = model(batch[0])
+        return contrastive(outputs, None) if state.timer.batch >= "2ba" else outputs.square().mean()
+
+    def trained(**arguments):
+        return fitted(nn.Sequential(nn.Dropout(0.2), mlp()), loss=None, objective=switching, **arguments)
+
+    assert COUNTED in trained(max_duration="2ba", run_dir=tmp_path).explain()
+    resumed = trained(run_dir=tmp_path)
+    assert WHOLE in resumed.explain()
+    assert_same_bits(resumed.snapshot().weights, trained().snapshot().weights)

@@ -8,7 +8,7 @@ on the way to the mean is then just the first one twice. A sort, a count by clas
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from stretto.core.trees import tensors_in
 from stretto.data.batch import describe, own_copy
-from stretto.data.rows import even_slices
+from stretto.data.rows import RowsError, even_slices
 from stretto.data.spec import Count
 from stretto.errors import ConfigError
 from stretto.loop.kept_outputs import Scored, join
@@ -75,7 +75,16 @@ class MetricFunction:
             self.is_mean = measured.terms is not None or measured.is_empty
         else:
             return None
+        if self.is_mean is not False and measured is not None and measured.terms is None:
+            measured = measured._replace(terms=self._hidden_term(outputs, targets, samples))
         return None if self.is_mean is False or measured is None or measured.terms is None else measured
+
+    def _hidden_term(self, outputs: Any, targets: Any, samples: int) -> Count | None:
+        """Python's `max(1, count)` makes one term look like none. Given the batch twice, it shows two."""
+        with suppress(RowsError, *_OF_SMALL_BATCHES):
+            twice = join([Scored.of(outputs, targets, samples)] * 2).arguments
+            return terms / 2 if (terms := self._call(*twice, 2 * samples).terms) else None
+        return None
 
     def _call_known_mean(self, outputs: Any, targets: Any, samples: int) -> Measured:
         """Watching takes longer than most metrics do, so it is left out where the shapes tell the count."""

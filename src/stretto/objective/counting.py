@@ -4,6 +4,7 @@ A part that adds up means with different counts is taken apart into *pieces*, on
 the part's own key.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -112,7 +113,7 @@ class Counting:
         branches: Whether the loss takes decisions on the targets, so that it may skip a mean with no terms.
         safe_when_empty: Whether the loss is known to give a gradient of zero, not NaN, when it has no terms.
         has_unchecked_total: Whether the step must call `check_total`, because the loss is never watched.
-        reductions: For each part, the most reductions that it was made of in the first step that showed any.
+        reductions: For each part, the reductions that it was made of in the first step that showed any.
     """
 
     def __init__(self, spec: BatchSpec, ignore_index: int, models: Models) -> None:
@@ -126,7 +127,7 @@ class Counting:
         self.unseen: set[str] = set()
         self.stated = frozenset[str]()
         self.uncounted: dict[str, str] = {}
-        self.reductions: dict[str, int] = {}
+        self.reductions: dict[str, Counter[str]] = {}
 
     def fresh(self) -> "Counting":
         """One that has seen nothing, for the same loss on other data or in another mode."""

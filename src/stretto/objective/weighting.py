@@ -178,8 +178,8 @@ class LossSums:
             for key, piece in trained_pieces(pieces).items():
                 if piece.source == "rule" and key not in counting.trained and piece.value.requires_grad:
                     raise UncountedError(f"{described(key)} was not there when the loss was first called")
-        if self._totals is not None and self._totals.may_grow and watch is None and weighted_targets(batch) is None:
-            self._check_growth(trained_pieces(pieces))
+        if self._totals and self._totals.may_grow and not counting.branches and weighted_targets(batch) is None:
+            self._check_growth(trained_parts(parts_of(as_returned)))
         if as_returned is loss:
             return pieces
         before, now, changed = items_of(as_returned), items_of(loss), dict[str, Piece]()
@@ -195,14 +195,14 @@ class LossSums:
                 changed[key] = piece
         return changed
 
-    def _check_growth(self, pieces: Mapping[str, Piece]) -> None:
+    def _check_growth(self, parts: Mapping[str, Tensor]) -> None:
         """Of the parts whose counts were observed. Those that the user has stated are the user's word."""
-        most = self._counting.reductions
-        for key, piece in pieces.items():
-            if piece.source == "rule" and (found := reductions_in(piece.value)):
-                if found > self._known_reductions.get(key, found):
+        counting = self._counting
+        for key, part in parts.items():
+            if not isinstance(part, Mean) and key not in counting.stated and (found := reductions_in(part)):
+                if not found <= self._known_reductions.get(key, found):
                     raise UncountedError(f"{described(key)} has gained a term since the loss was first called")
-                most[key] = max(found, most.get(key, 0))
+                counting.reductions[key] = found | counting.reductions.get(key, found)
 
     def _total(self, key: str, piece: Piece, samples: int) -> Count:
         """What a trained piece's terms are divided by."""

@@ -18,6 +18,7 @@ from stretto.data.batch import own_copy
 from stretto.data.rows import join_rows
 from stretto.objective.noise import held_still
 from stretto.objective.objective import ForwardAndLoss, Halves, Objective
+from stretto.objective.row_mixing import Trace, how_rows_mix
 from stretto.objective.splitting import Portion
 from stretto.objective.weighting import LossSums, Microbatch
 from stretto.optim import Gate
@@ -27,6 +28,7 @@ from stretto.step.compiled import Calls
 from stretto.step.phases import StepInputs, StepPhase
 from stretto.step.probes import Probe, Probes
 from stretto.step.trials import Trials, attempt
+from stretto.torch_private.compiler import is_compiler_loaded
 from stretto.torch_private.tensors import hooks_after_gradient
 
 T = TypeVar("T")
@@ -154,7 +156,11 @@ class _Check:
                     whole = self._agreed(together)
                     # The samples can be taken together, so the whole-batch method serves if their parts crash.
                     verdict = Verdict("failed" if is_last_resort else "crashed")
-                    return self._compare(probe, way, whole, together)
+                    verdict = self._compare(probe, way, whole, together)
+                    if verdict.kind != "failed" and objective.may_grow and halves is objective:
+                        mixing = self._agreed(partial(self._row_mixing, probe, way, probes.may_be_stacked))
+                        verdict = verdict if mixing is None else Verdict("failed", mixing)
+                    return verdict
             except _Crash as crash:
                 verdict = verdict._replace(reason=f"the gradient check raised {crash}")
         return verdict
@@ -180,6 +186,21 @@ class _Check:
         size = f"is {gap / scale:.2%} off" if scale and math.isfinite(gap) else "is nothing like"
         sizes = " and ".join(str(part.samples) for part in probe.parts)
         return Verdict("failed", f"the weighted gradient of {sizes} samples {size} that of all {probe.whole.samples}")
+
+    def _row_mixing(self, probe: Probe, way: _Way, may_group: bool) -> str | None:
+        def traced(portion: Portion) -> Trace:
+            def total() -> Tensor:
+                return self._objective.total(self.trials.run(self._objective, batch, self._objective)[1], clock)
+
+            batch, clock = own_copy(portion.batch), self.saved.clock
+            with self.trials.traceless(shaped=self.trials.needs.algorithms), self._in(way), torch.enable_grad():
+                with torch.compiler.set_stance("force_eager") if is_compiler_loaded() else nullcontext():
+                    trace = Trace(self.saved.models.values(), total)
+                self._parallel.release()
+            return trace
+
+        whole, part = probe.whole, probe.parts[-1]
+        return how_rows_mix(traced(whole), whole.samples, traced(part), part.samples, may_group)
 
     def _together(self, whole: Portion, way: _Way, halves: ForwardAndLoss, jitter: float = 0) -> Sketch:
         """The gradient as plain torch takes it."""

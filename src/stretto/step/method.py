@@ -5,7 +5,7 @@ gradient check. Any other loss gets the whole-batch method ("batch"), and the ru
 """
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -20,7 +20,9 @@ from stretto.step.gradient_check import Verdict
 from stretto.step.trials import Trials, attempt
 
 _GROWTH = 32
-"""Checks come in steps 1, 32, 1024 and so on. More would cost a tiny model over 1% of its first thousand steps."""
+"""One of torch's own losses is checked in steps 1, 32, 1024 and so on. More would cost a tiny model over 1%."""
+_GROWTH_OF_OWN_LOSS = 4
+"""The user's is checked in steps 1, 2, 8, 32 and so on, since a weight that starts at zero hides its term."""
 _NAMES = {
     "terms": "each microbatch is weighted by its loss terms",
     "batch": "the loss runs on the whole batch",
@@ -101,9 +103,10 @@ class MethodChoice:
         if verdict.kind == "failed":
             self.give_up_counting(objective, verdict.reason)
             return
-        checks.split, checks.next_step = self._split, _GROWTH
+        checks.split = self._split
+        checks.next_step, growth = (2, _GROWTH_OF_OWN_LOSS) if objective.may_grow else (_GROWTH, _GROWTH)
         while checks.next_step <= step:
-            checks.next_step *= _GROWTH
+            checks.next_step *= growth
         if verdict.kind == "passed":
             checks.unpassed_step = None
             objective.reason = f"the loss is a sum of means, and passed the gradient check in step {step}"
@@ -162,7 +165,12 @@ class MethodChoice:
 
     def state_dict(self, objective: Objective) -> dict[str, Any]:
         chosen = {"loss_over": objective.loss_over, "method": objective.method, "reason": objective.reason}
-        return chosen | {"checks": asdict(self._checks[objective]), "was_alone": self._is_alone}
+        reductions = {key: dict(kinds) for key, kinds in objective.counting.reductions.items()}
+        return chosen | {
+            "checks": asdict(self._checks[objective]),
+            "was_alone": self._is_alone,
+            "reductions": reductions,
+        }
 
     def load_state_dict(self, objective: Objective, state: Mapping[str, Any]) -> None:
         """Whether a loss calls collectives depends on the processes, so each run finds that out for itself."""
@@ -174,3 +182,4 @@ class MethodChoice:
         else:
             objective.method, objective.reason = state["method"], state["reason"]
             self._checks[objective] = _Checks(**state["checks"])
+            objective.counting.reductions = {key: Counter(kinds) for key, kinds in state["reductions"].items()}

@@ -75,7 +75,8 @@ class Preparer:
 
     def may_misfit(self, objective: Objective) -> bool:
         """Whether the passes look into the loss's parts, and so may meet one that has no count."""
-        return objective.method == "terms" and (self.algorithms_write_loss or objective.counting.has_pieces)
+        looks_into = self.algorithms_write_loss or objective.counting.has_pieces or objective.may_grow
+        return objective.method == "terms" and looks_into
 
     def explain(self, phase: StepPhase) -> list[str]:
         """How the gradient of a split batch is found, if batches are split."""
@@ -152,7 +153,7 @@ class Preparer:
             if channel.size > 1:
                 samples, sums, fillers = source.agree(samples, sums, [portion.batch for portion in portions])
             grows, by_samples = objective.may_grow and not self.is_checking, objective.method == "microbatch"
-            agrees = channel.size > 1 and (grows or self.may_misfit(objective))
+            agrees = channel.size > 1 and self.may_misfit(objective)
             totals = Totals(samples, dict(zip(keys, sums, strict=True)), measured, late, agrees, by_samples, grows)
             inputs = StepInputs(None, self.saved.grad_accum, [], totals, fillers, source.filler)
         microbatches = [

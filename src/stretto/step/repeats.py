@@ -95,7 +95,7 @@ class WholeBatchRetry:
 
     def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
         prepare, start, first = self.rewinder.prepare, None, inputs
-        # One bare mean is so unlikely to grow a part that its steps pay for no mark.
+        # One of torch's own losses can't grow a part, so its steps pay for no mark and for no word between processes.
         if inputs.totals is not None and prepare.may_misfit(phase.objective):
             start = self.rewinder.mark()
             if self.rewinder.plugins.plan.writers(IN_MICROBATCH, "batch", "inputs", "targets"):
@@ -104,12 +104,10 @@ class WholeBatchRetry:
         try:
             return self.passes(phase, first)
         except UncountedError as error:
-            is_agreed = prepare.parallel.channel.size == 1 or (inputs.totals and inputs.totals.agrees_on_misfits)
-            if phase.objective.method != "terms" or not is_agreed:
+            if phase.objective.method != "terms" or start is None:
                 raise
             prepare.choice.give_up_counting(phase.objective, error.why)
-        if start is not None:
-            start.restore()
+        start.restore()
         return self.passes(phase, prepare(phase, inputs.batch, inputs))
 
 
