@@ -35,6 +35,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    torch.default_generator.manual_seed(0)  # A Trainer that is given no seed takes this one.
     steps.waits_are_declared = item.get_closest_marker("host_waits") is not None
     if item.get_closest_marker("compiler") and not shutil.which(os.environ.get("CXX", "g++")):
         pytest.skip("needs a C++ compiler")

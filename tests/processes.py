@@ -142,6 +142,7 @@ def _work(call, environment, backend, simulation, pipe):
     faulthandler.register(signal.SIGUSR1)
     multiprocessing.set_start_method(None, force=True)  # Loader workers start as they would in a script.
     torch.set_num_threads(1)
+    torch.default_generator.manual_seed(0)
     is_simulated, steps.waits_are_declared = simulation
     try:
         if is_simulated:

@@ -37,6 +37,7 @@ def make_trainer(model=None, **arguments):
         "optimizers": lambda model: torch.optim.AdamW(model.parameters(), lr=0.01),
         "train_dataloader": batches(),
         "max_duration": "1ep",
+        "seed": 0,
         "device": "cpu",
         "progress": False,
     }

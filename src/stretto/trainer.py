@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from stretto.arguments import count, flag
 from stretto.checkpoint import Checkpoints
+from stretto.core.seeding import script_seed
 from stretto.data import BatchSpec
 from stretto.diagnosis import Diagnosis
 from stretto.diagnosis.rerun import diagnose
@@ -92,7 +93,8 @@ class Trainer:
         run_dir: A path or an fsspec URL where the run is saved, and resumed from. Without it nothing is written.
         checkpoints: When to save, what to keep and where to start.
         config: The experiment's own settings, as plain JSON. They are recorded, and compared on a resume.
-        seed: Fixes data order, augmentation, dropout and plug-in randomness.
+        seed: Fixes data order, augmentation, dropout and plug-in randomness. By default it is the script's
+            `torch.manual_seed`, and a resumed run keeps the one that it began with.
         device: `"auto"` takes CUDA, else MPS, else the CPU.
         parallel: How the processes of `torchrun` share the model: `"ddp"`, the default, `"fsdp"`, or a `Mesh`.
         compile: Whether to compile the forward pass and the loss with torch.compile. `"blocks"` compiles each
@@ -134,7 +136,7 @@ class Trainer:
         run_dir: str | os.PathLike[str] | None = None,
         checkpoints: Checkpoints | None = None,
         config: Mapping[str, Any] | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         device: str | torch.device = "auto",
         parallel: Literal["auto", "ddp", "fsdp"] | DDP | FSDP | Mesh = "auto",
         compile: bool | Literal["blocks"] = False,
@@ -172,7 +174,8 @@ class Trainer:
             run_dir=None if run_dir is None else Place.of(run_dir, "run_dir"),
             checkpoints=checked_checkpoints(checkpoints, run_dir),
             config=checked_config(config),
-            seed=checked_seed(seed),
+            seed=script_seed() if seed is None else checked_seed(seed),
+            seed_is_given=seed is not None,
             device=device,
             parallel=as_options(parallel),
             compile=checked_compile(compile),

@@ -76,6 +76,13 @@ class Owner:
             with self._reaching():
                 self._channel.on_first(lambda: self._check(self._latest(), check))
 
+    def latest_settings(self) -> Mapping[str, Any]:
+        """Those of the latest owner of a remote folder. They are empty if there has been none."""
+        if self.folder.remote is None:
+            return {}
+        with self._reaching():
+            return self._settings(self._latest())
+
     def take(self, settings: Mapping[str, Any], check: SettingsCheck) -> None:
         """Take a remote folder over, until `locked` ends. Every process calls it."""
         if self.folder.remote is not None:
@@ -122,14 +129,17 @@ class Owner:
         return _Claim(name, stamps.get(name))
 
     def _check(self, claim: _Claim | None, check: SettingsCheck) -> None:
+        if settings := self._settings(claim):
+            check(settings)
+
+    def _settings(self, claim: _Claim | None) -> Mapping[str, Any]:
         if claim is None:
-            return
+            return {}
         try:
             record = json.loads((self._claims / claim.name).read())
         except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):  # Superseded just now, or damaged.
-            return
-        if isinstance(record, dict) and isinstance(record.get("settings"), dict):
-            check(record["settings"])
+            return {}
+        return record["settings"] if isinstance(record, dict) and isinstance(record.get("settings"), dict) else {}
 
     def _latest(self) -> _Claim | None:
         stamps = self._stamps()

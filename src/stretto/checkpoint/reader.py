@@ -268,6 +268,17 @@ def _verify(manifest: Manifest, fetched: list[LocalFiles], channel: Channel) -> 
         raise DamagedError(damage)
 
 
+def read_settings(place: Place) -> dict[str, Any]:
+    """The settings that a checkpoint was saved with. One process can call it, and it fetches no tensors."""
+    manifest = Manifest.read(place)
+    with place.fetched([json_name()]) as local:
+        manifest.verify(local, [json_name()])
+        try:
+            return dict(json.loads((local / json_name()).read_bytes())["training"]["settings"])
+        except _MALFORMED:
+            raise DamagedError(f"{json_name()} holds no settings") from None
+
+
 def locate(place: Place) -> Place | None:
     """The checkpoint at `place`: that folder itself, or the newest of the run or `checkpoints/` folder there."""
     with _reading(place):

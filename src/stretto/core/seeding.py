@@ -27,6 +27,11 @@ def derive_seed(seed: int, *path: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+def script_seed() -> int:
+    """The seed that `torch.manual_seed` was last given. If it was never called, torch has chosen one at random."""
+    return torch.initial_seed() % 2**63
+
+
 class GeneratorStates(NamedTuple):
     """What the global generators held at one moment."""
 

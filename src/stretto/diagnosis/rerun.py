@@ -19,9 +19,10 @@ from stretto.loop.fit import fit
 from stretto.loop.session import require_training_arguments
 from stretto.parallel import on_device
 from stretto.reporting.history import recorded_lines
-from stretto.run.build import build_in_place
+from stretto.run.build import build_in_place, under_seed
 from stretto.run.run import Run
 from stretto.run.saving import forget_updates, put_back, restore
+from stretto.run.seed import stored_seed
 from stretto.state import Callback, Logger, State
 from stretto.storage import Place
 from stretto.time import Clock, Interval
@@ -88,7 +89,7 @@ def diagnose(run: Run, step: int, folder: Place | None, policy: Checkpoints, kee
     if run.current.thread is not None:
         raise ConfigError("diagnose() was called while this Trainer is at work. Call it after fit() has returned.")
     follower = _Follower(step)
-    with _borrowed(run, follower, keep) as twin:
+    with _borrowed(run, follower, folder, keep) as twin:
         history = twin.parallel.channel.on_first(lambda: _history(folder))
         can_stay = not run.step.source.holds_batch
         notes = _go_before(twin, step, folder, history.checkpoints, policy.allow_changes, can_stay)
@@ -167,7 +168,7 @@ class _Follower(Callback):
 
 
 @contextmanager
-def _borrowed(run: Run, follower: Callback, keep: bool) -> Iterator[Run]:
+def _borrowed(run: Run, follower: Callback, folder: Place | None, keep: bool) -> Iterator[Run]:
     """The run's model, optimizers and data, without its callbacks, files or display."""
     with ExitStack() as held:
         held.enter_context(run.parallel.reporting_failures())
@@ -180,6 +181,10 @@ def _borrowed(run: Run, follower: Callback, keep: bool) -> Iterator[Run]:
         twin = build_in_place(run, follower)
         if keep:
             held.enter_context(put_back(run, twin))
+        if folder is not None and not run.settings.seed_is_given:  # The Trainer may have been built without the folder.
+            seed = run.parallel.channel.on_first(lambda: stored_seed(folder))
+            if seed is not None and seed != run.settings.seed:
+                twin = build_in_place(held.enter_context(under_seed(run, seed)), follower)
         yield twin
 
 

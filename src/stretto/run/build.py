@@ -1,6 +1,7 @@
 """From the settings to a run that is ready for its first step, in one pass: each part is made from those above it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TypedDict
 
@@ -41,6 +42,7 @@ from stretto.run.phases import check_coverage, move_state, rebind
 from stretto.run.rollback import TroubleWatch
 from stretto.run.run import Run
 from stretto.run.saving import warm_start
+from stretto.run.seed import choose_seed
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
 from stretto.schedules import LearningRates
@@ -60,6 +62,8 @@ def build(settings: Settings) -> tuple[Run, Checkpointer | None]:
     owner = None if settings.run_dir is None else Owner(settings.run_dir, parallel.channel)
     if owner is not None:  # So that every part writes through the owner's check.
         settings = replace(settings, run_dir=owner.folder)
+    if not settings.seed_is_given:
+        settings = replace(settings, seed=parallel.channel.on_first(lambda: choose_seed(settings, owner)))
     meta = MetaModel(settings, parallel)
     with parallel.reporting_failures(), on_device(settings.device), meta.checked():
         run = _build_run(settings, parallel, meta)
@@ -173,6 +177,29 @@ def build_in_place(run: Run, callback: Callback) -> Run:
     loop["log"].load_state_dict(run.log.state_dict())
     pending = None if run.pending is None else replace(run.pending)
     return replace(run, settings=settings, plugins=plugins, files=None, intervals=None, pending=pending, **loop)
+
+
+@contextmanager
+def under_seed(run: Run, seed: int) -> Iterator[Run]:
+    """A `run` to pass to `build_in_place`, whose data and random streams start anew from `seed` inside the block."""
+    settings, saved, context, parallel = replace(run.settings, seed=seed), run.saved, run.context, run.parallel
+    old, share = run.step.source.feed, parallel.topology.data_rank
+    feed = open_train_feed(settings.train_dataloader, seed, settings.batch_spec, parallel)
+    for name in ("batch_size", "transform", "collate"):  # Algorithms may have set them.
+        if getattr(feed, name) != getattr(old, name):
+            setattr(feed, name, getattr(old, name))
+    fresh = {"feed": feed, "randomness": TrainingStream(settings.device, seed, share), "streams": Streams(seed, share)}
+    eval_feeds = open_eval_feeds(settings.eval_dataloader, seed, settings.batch_spec, parallel)
+    with ExitStack() as held:
+        held.callback(feed.close)
+        for name, value in fresh.items():
+            held.callback(setattr, saved, name, getattr(saved, name))
+            setattr(saved, name, value)
+        held.callback(context.eval_feeds.update, dict(context.eval_feeds))
+        held.callback(context.description.update, seed=run.settings.seed)
+        context.eval_feeds.update(eval_feeds)
+        context.description.update(seed=seed)
+        yield replace(run, settings=settings)
 
 
 class _Loop(TypedDict):

@@ -59,6 +59,7 @@ class Settings:
     checkpoints: Checkpoints
     config: dict[str, Any]
     seed: int
+    seed_is_given: bool
     device: torch.device
     parallel: DDP | FSDP | Mesh
     compile: bool | Literal["blocks"]

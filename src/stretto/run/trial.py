@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from stretto.checkpoint import Checkpoints
-from stretto.core.seeding import GlobalGenerators
+from stretto.core.seeding import GlobalGenerators, script_seed
 from stretto.data import Loader
 from stretto.errors import ConfigError
 from stretto.parallel import choose_device
@@ -52,7 +52,7 @@ def trial_arguments(
 ) -> Iterator[dict[str, Any]]:
     """Arguments with no `run_dir`, and with copies of all that training changes. Build and run the trial in the block.
 
-    The global generators start from the same seed for every trial, and are put back afterwards.
+    The global generators start from the script's seed for every trial, and are put back afterwards.
 
     Args:
         given: The arguments of the real run.
@@ -61,7 +61,7 @@ def trial_arguments(
     """
     arguments, memo = without_run_dir(given), _Memo()
     with ExitStack() as held:
-        held.enter_context(GlobalGenerators(choose_device(given.get("device", "auto"))).seeded(0))
+        held.enter_context(GlobalGenerators(choose_device(given.get("device", "auto"))).seeded(script_seed()))
         for name in ("train_dataloader", "eval_dataloader"):
             if given.get(name) is not None:
                 arguments[name] = _copy_data(given[name], name, copy_batches, memo, held)

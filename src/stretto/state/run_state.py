@@ -138,7 +138,7 @@ class RunContext:
     channel: Channel
     train_dataloader: Any
     eval_dataloader: Any
-    eval_feeds: Mapping[str, Feed]
+    eval_feeds: dict[str, Feed]
     run_dir: Place | None
     batch_spec: BatchSpec
     ignore_index: int

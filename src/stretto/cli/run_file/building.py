@@ -49,7 +49,10 @@ class Builder:
                 self._reseed()
                 self._built[name] = self._build(given)
         self._problems.raise_any()
-        return {name: value for name, value in self._built.items() if not name.startswith(ANCHORS_PREFIX)}
+        arguments = {name: value for name, value in self._built.items() if not name.startswith(ANCHORS_PREFIX)}
+        if arguments.get("seed") is None:  # The file's own, although the code that it names may have set another.
+            arguments["seed"] = self._seed
+        return arguments
 
     def trainer(self, arguments: Mapping[str, Any]) -> Trainer:
         try:
