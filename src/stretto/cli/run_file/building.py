@@ -1,12 +1,14 @@
 """Makes the objects that a checked run file names, and the Trainer from them."""
 
 import copy
+import random
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,9 +19,12 @@ from stretto.cli.run_file.document import ANCHORS_PREFIX, Document
 from stretto.cli.run_file.names import Reference
 from stretto.cli.run_file.parsing import Scalar
 from stretto.cli.run_file.problems import Problems, RunFileError, Where, arose_in_users_code
-from stretto.core.seeding import GlobalGenerators
+from stretto.cli.run_file.shared_draws import drawn_apart
+from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.errors import safe_message
 from stretto.run.settings import checked_seed, instance_of
+
+_LOADERS = ("train_dataloader", "eval_dataloader")
 
 
 class Builder:
@@ -30,7 +35,8 @@ class Builder:
         self._seed = self._read_seed()
         self._built: dict[str, Any] = {}
         sys.path.insert(0, str(document.modules))  # For good, as for a script: loader workers import from it too.
-        self._reseed()
+        self._drew: set[str] = set()  # The loaders that drew random numbers as they were built.
+        self._reseed(self._seed)
         self._arguments = check(document, problems)
         if problems:
             self.arguments()
@@ -46,8 +52,11 @@ class Builder:
         """Builds the Trainer's arguments. Each starts from the same seed, so none depends on the file's other keys."""
         for name, given in self._arguments.items():
             if name not in self._built:
-                self._reseed()
+                self._reseed(self._seed)
                 self._built[name] = self._build(given)
+                if name in _LOADERS and self._has_drawn():
+                    self._drew.add(name)
+                    self._draw_evaluation_apart()
         self._problems.raise_any()
         arguments = {name: value for name, value in self._built.items() if not name.startswith(ANCHORS_PREFIX)}
         if arguments.get("seed") is None:  # The file's own, although the code that it names may have set another.
@@ -158,15 +167,36 @@ class Builder:
         checked = FAILED if seed is NO_FIT else self._attempt(node.where, lambda: checked_seed(seed))
         return 0 if checked is FAILED else checked
 
-    def _reseed(self) -> None:
-        GlobalGenerators().seed(self._seed)
-        torch.manual_seed(self._seed)  # The accelerators' too.
+    def _reseed(self, seed: int) -> None:
+        GlobalGenerators().seed(seed)
+        torch.manual_seed(seed)  # The accelerators' too.
+
+    def _has_drawn(self) -> bool:
+        """Whether the global generators have moved on from the file's seed."""
+        now = _draw()
+        self._reseed(self._seed)
+        return now != _draw()
+
+    def _draw_evaluation_apart(self) -> None:
+        def build_again() -> Any:
+            self._reseed(derive_seed(self._seed, "eval_dataloader"))
+            built = self._build(self._arguments["eval_dataloader"])
+            self._problems.raise_any()
+            return built
+
+        if self._drew.issuperset(_LOADERS) and not self._problems:
+            train, evaluation = (self._built[name] for name in _LOADERS)
+            self._built["eval_dataloader"] = drawn_apart(train, evaluation, build_again)
 
     def _subject_of(self, error: StrettoError) -> Where:
         """The Trainer's errors name their argument, and the first key that one mentions is taken to be it."""
         fields = self._root.fields
         words = ["algorithms"] * isinstance(error, ConflictError) + re.findall(r"\w+", str(error).lower())
         return next((fields[word].where for word in words if word in fields), Where(self._root.where.source))
+
+
+def _draw() -> tuple[float, ...]:
+    return torch.rand((), dtype=torch.float64, device="cpu").item(), np.random.random(), random.random()
 
 
 def _one_line(error: Exception) -> str:

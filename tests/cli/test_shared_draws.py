@@ -1,0 +1,44 @@
+"""A run file's evaluation set is not made of its training set's random draws, and a random split stays a split."""
+
+import torch
+
+from tests.cli.test_train import built
+
+SPLIT = """
+def split(part: int):
+    inputs = torch.arange(600.0).view(100, 6)
+    return torch.utils.data.random_split(TensorDataset(inputs, torch.arange(100) % 3), [70, 30])[part]
+"""
+
+
+def rows(loader):
+    return {tuple(loader.dataset[index][0].tolist()) for index in range(len(loader.dataset))}
+
+
+def loader(dataset):
+    return f"{{_target_: Loader, batch_size: 8, dataset: {{_target_: project.{dataset}}}}}"
+
+
+def test_random_sets_differ_and_the_training_set_is_that_of_the_seed(run_file):
+    arguments = built(run_file, f"eval_dataloader={loader('data, size: 16')}")
+    assert not rows(arguments["train_dataloader"]) & rows(arguments["eval_dataloader"])
+    expected = torch.randn(32, 6, generator=torch.Generator().manual_seed(7))
+    assert torch.equal(arguments["train_dataloader"].dataset.tensors[0], expected)
+    assert rows(built(run_file, f"eval_dataloader={loader('data, size: 16')}")["eval_dataloader"]) == rows(
+        arguments["eval_dataloader"]
+    )
+
+
+def test_each_part_of_a_random_split_is_kept(run_file):
+    with (run_file.parent / "project.py").open("a") as module:
+        module.write(SPLIT)
+    train = f"train_dataloader={loader('split, part: 0')}"
+    for part, count in ((0, 70), (1, 100)):
+        arguments = built(run_file, train, f"eval_dataloader={loader(f'split, part: {part}')}")
+        assert len(rows(arguments["train_dataloader"]) | rows(arguments["eval_dataloader"])) == count
+
+
+def test_named_loaders_are_drawn_apart_too(run_file):
+    arguments = built(run_file, "eval_dataloader=null", f"eval_dataloader={{a: {loader('data')}, b: {loader('data')}}}")
+    sets = [arguments["train_dataloader"], *arguments["eval_dataloader"].values()]
+    assert len(set().union(*map(rows, sets))) == 3 * 32
