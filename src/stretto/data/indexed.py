@@ -3,6 +3,7 @@
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from stretto.arguments import count
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.data.feed import Feed, Transform, call_set_epoch, length_of, reads_data
 from stretto.data.order import Indices, Order, SamplerOrder
+from stretto.data.own_generators import OwnGenerators
 from stretto.data.reading import SampleReader, TensorReader
 from stretto.data.workers import ReadingWorkers, Task, WorkerOptions, pinned
 from stretto.errors import ConfigError
@@ -49,6 +51,7 @@ class IndexedFeed(Feed):
         self._drop_last, self._pin = drop_last, pin_memory
         self._seed, self._rank, self._world_size = seed, rank, world_size
         self._generators = GlobalGenerators(device)
+        self._own_generators = OwnGenerators()
         self._length = length_of(reader.dataset)
         self._epoch: int | None = None
         self._position = self._drawn = self._drawn_from = 0
@@ -71,7 +74,7 @@ class IndexedFeed(Feed):
             self.close()  # Workers hold copies of the dataset as it was.
         self._epoch, self._length, self._position, self._drawn = epoch, length, 0, 0
         self._workers_in_step = False
-        self._tensors = TensorReader.replacing(self._reader)
+        self._tensors, self._own_generators = TensorReader.replacing(self._reader), self._reader.own_generators()
         self._order.begin(epoch)
         self.exhausted = not self._has_batch_at(0)
 
@@ -118,13 +121,13 @@ class IndexedFeed(Feed):
 
     @reads_data
     def drawn_again(self) -> list[Any]:
-        with self._generators.seeded(self._seed_at(self._drawn_from)):
+        with self._seeded_at(self._drawn_from):
             samples: list[Any] = replace(self._reader, collate_fn=list).read(self.drawn_indices)
         return samples
 
     def drawn_singly(self) -> list[Any]:
         samples = self.drawn_again()
-        with self._generators.seeded(self._seed_at(self._drawn_from)):
+        with self._seeded_at(self._drawn_from):
             return [self._reader.collate_fn([sample]) for sample in samples]
 
     @property
@@ -162,7 +165,7 @@ class IndexedFeed(Feed):
             return
         self.close()
         self._reader = replace(self._reader, transform=transform)
-        self._tensors = TensorReader.replacing(self._reader)
+        self._tensors, self._own_generators = TensorReader.replacing(self._reader), self._reader.own_generators()
 
     def refresh(self) -> None:
         if self._workers is not None:
@@ -230,8 +233,14 @@ class IndexedFeed(Feed):
         assert self._epoch is not None
         return derive_seed(self._seed, "batch", self._epoch, position)
 
+    @contextmanager
+    def _seeded_at(self, position: int) -> Iterator[None]:
+        seed = self._seed_at(position)
+        with self._generators.seeded(seed), self._own_generators.seeded(seed):
+            yield
+
     def _read(self, start: int, share: Indices) -> Any:
-        with self._generators.seeded(self._seed_at(start)):
+        with self._seeded_at(start):
             return self._reader.read(share)
 
     def _pinned(self, batch: Any) -> Any:

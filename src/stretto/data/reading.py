@@ -11,6 +11,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from stretto.data.batch import move
 from stretto.data.feed import Transform
 from stretto.data.order import Indices
+from stretto.data.own_generators import OwnGenerators
 from stretto.data.token_files import TokenFiles, read_batch
 
 
@@ -27,6 +28,9 @@ class SampleReader:
     collate_fn: Callable[[Any], Any]
     transform: Transform | None = None
     batched: bool = True
+
+    def own_generators(self) -> OwnGenerators:
+        return OwnGenerators(self.dataset, self.transform, self.collate_fn)
 
     def read(self, indices: Indices) -> Any:
         keys = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)

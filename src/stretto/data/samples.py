@@ -10,6 +10,7 @@ import torch
 
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.data.loader import Loader, collate_fn_of
+from stretto.data.own_generators import OwnGenerators
 from stretto.torch_private.data_loading import is_stock
 
 Collate = Callable[[list[Any]], Any]
@@ -24,7 +25,7 @@ class Collated:
     def rows(self, rows: slice, collate: Collate, device: torch.device) -> "Collated":
         """Some of the samples, collated by themselves under a seed of their own."""
         samples, seed = self.samples[rows], derive_seed(self.seed, rows.start, rows.stop)
-        with GlobalGenerators(device).seeded(seed):
+        with GlobalGenerators(device).seeded(seed), OwnGenerators(collate).seeded(seed):
             return Collated(collate(_copies(samples)), samples, seed)
 
 

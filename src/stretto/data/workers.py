@@ -30,6 +30,7 @@ from stretto.core.seeding import GlobalGenerators
 from stretto.core.trees import map_tensors, tensors_in
 from stretto.data.batch import compact
 from stretto.data.order import Indices
+from stretto.data.own_generators import OwnGenerators
 from stretto.data.reading import SampleReader
 from stretto.torch_private.data_loading import (
     drop_persistent_iterator,
@@ -145,15 +146,16 @@ class _Tasks:
 class _TaskDataset(Dataset[Any]):
     def __init__(self, reader: SampleReader) -> None:
         self.reader = reader
-        self._generators: GlobalGenerators | None = None
+        self._generators: tuple[GlobalGenerators, OwnGenerators] | None = None
 
     def __getitem__(self, task: Task) -> Any:
         indices, seed = task
         if not len(indices):
             return None
-        if self._generators is None:  # Made in the worker, because it cannot be pickled.
-            self._generators = GlobalGenerators()
-        self._generators.seed(seed)
+        if self._generators is None:  # Made in the worker, after its worker_init_fn.
+            self._generators = GlobalGenerators(), self.reader.own_generators()
+        for generators in self._generators:
+            generators.seed(seed)
         return self.reader.read(indices)
 
 

@@ -10,6 +10,7 @@ from stretto.core.seeding import GlobalGenerators
 from stretto.core.trees import tensors_in
 from stretto.data import Feed
 from stretto.data import batch as batches
+from stretto.data.own_generators import OwnGenerators
 from stretto.data.rows import RowsError, join_rows
 from stretto.data.targets import mixed_alike, weighted_targets
 from stretto.errors import DataError
@@ -47,7 +48,7 @@ def _collated_once(
     samples = [sample for sent in parallel.gather_shares(list(map(batches.host_copy, own))) for sample in sent]
 
     def collate_all() -> Any:
-        with GlobalGenerators(parallel.device).seeded(seed):
+        with GlobalGenerators(parallel.device).seeded(seed), OwnGenerators(collate).seeded(seed):
             return batches.host_copy(collate(samples))
 
     # On one process, because a collator with a generator of its own would give each another batch.
