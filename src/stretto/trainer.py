@@ -21,7 +21,7 @@ from stretto.loop.inference import predict
 from stretto.loop.metrics import checked_metrics
 from stretto.loop.session import noting_step
 from stretto.optim import LossScaleOptions
-from stretto.parallel import DDP, FSDP, Mesh, Precision, choose_device, resolve_precision
+from stretto.parallel import DDP, FSDP, Mesh, Precision, as_precision, choose_device
 from stretto.parallel.options import as_options
 from stretto.phase import Phase, checked_objective
 from stretto.plugins.listing import list_plugins
@@ -84,7 +84,9 @@ class Trainer:
         grad_accum: How many microbatches each batch is split into. One loader batch is always one optimizer step.
             `"auto"` splits more finely whenever memory runs out.
         batch_spec: How to count and split batches that the defaults misjudge.
-        precision: `"fp32"`, `"tf32"`, `"bf16"`, `"fp16"`, or `"amp"`: bf16 where the device has it, else fp16.
+        precision: `"fp32"`, `"tf32"`, `"bf16"`, `"fp16"`, or `"amp"`: bf16 where the device has it, else fp16, or fp32
+            on a CPU. The default is fp32, or autocast for a half-precision model, whose trained weights become fp32.
+            `"bf16-true"` keeps bfloat16 weights, for an optimizer that is made for them.
         scaler: How the loss scale moves in fp16.
         algorithms: Plug-ins that change the run. Their order in the list means nothing; a `Chain` gives one.
         callbacks: Plug-ins that watch it.
@@ -128,7 +130,7 @@ class Trainer:
         eval_loss: bool = True,
         grad_accum: int | Literal["auto"] = 1,
         batch_spec: BatchSpec | None = None,
-        precision: Precision | str = "fp32",
+        precision: Precision | str | None = None,
         scaler: LossScaleOptions | None = None,
         algorithms: Algorithm | Chain | Iterable[Algorithm | Chain] = (),
         callbacks: Callback | Iterable[Callback] = (),
@@ -167,7 +169,7 @@ class Trainer:
             eval_loss=flag(eval_loss, "eval_loss"),
             grad_accum="auto" if grad_accum == "auto" else count(grad_accum, "grad_accum"),
             batch_spec=instance_of(BatchSpec, batch_spec or BatchSpec(), "batch_spec"),
-            precision=resolve_precision(precision, device),
+            precision=None if precision is None else as_precision(precision),
             scaler=instance_of(LossScaleOptions, scaler or LossScaleOptions(), "scaler"),
             plugins=list_plugins(algorithms, callbacks),
             audit=audit,

@@ -163,7 +163,7 @@ def test_a_fact_that_an_average_may_break_is_refused():
 
 
 def test_half_precision_weights_are_averaged_in_full():
-    trainer = counting(EMA(0.999), torch.bfloat16, max_duration="100ba")
+    trainer = counting(EMA(0.999), torch.bfloat16, max_duration="100ba", precision="bf16-true")
     nn.init.constant_(trainer.state.model.weight, 128)
     trainer.fit()  # Each update is below 0.1, and bfloat16 counts in ones here.
     expected = 128 + sum(0.001 * 0.999 ** (100 - step) * step for step in range(1, 101))

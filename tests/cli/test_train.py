@@ -150,8 +150,8 @@ def test_all_mistakes_are_reported_together_in_the_order_of_their_lines(command,
         "  FILE:11: algorithms.0: GradientClipping needs a max_norm above 0, but got -1.0.",
         "  FILE:21: max_duraton: Trainer has no such argument. Did you mean max_duration?",
         "  FILE:25: seed: This key is given twice, first on line 22. Keep one.",
-        "  override 'precision=bf17': precision: Expected 'fp32' or 'tf32' or 'bf16' or 'fp16' or 'amp', but got "
-        "'bf17'. Did you mean bf16?",
+        "  override 'precision=bf17': precision: Expected 'fp32' or 'tf32' or 'bf16' or 'bf16-true' or 'fp16' or "
+        "'amp', but got 'bf17'. Did you mean bf16?",
     ]
 
 

@@ -68,10 +68,10 @@ def test_a_model_of_mixed_types_is_exported_and_read_back_to_the_bit(task, tmp_p
         nn.init.normal_(norm.float().weight)
         return model
 
-    trainer_for(model := mixed(0), task).export(tmp_path)
+    trainer_for(model := mixed(0), task, precision="bf16-true").export(tmp_path)
     assert {each.dtype for each in load_file(tmp_path / "model.safetensors").values()} == {
         torch.bfloat16,
         torch.float32,
     }
-    trainer_for(other := mixed(1), task, checkpoints=Checkpoints(weights_from=tmp_path))
+    trainer_for(other := mixed(1), task, precision="bf16-true", checkpoints=Checkpoints(weights_from=tmp_path))
     assert_same_bits(other, model)

@@ -17,7 +17,7 @@ def switches():
 
 @each_device
 def test_it_is_on_in_every_pass_and_nowhere_else(device, monkeypatch):
-    monkeypatch.setattr("stretto.trainer.resolve_precision", lambda name, device: Precision(name))  # As on CUDA.
+    monkeypatch.setattr("stretto.run.build.resolve_precision", lambda name, device: Precision(name))  # As on CUDA.
     model, seen, before = mlp(), set(), switches()
     model.register_forward_hook(lambda *_: seen.add(("train" if model.training else "eval", MATMUL.allow_tf32)))
     model[0].weight.register_hook(lambda _: seen.add(("backward", MATMUL.allow_tf32)))

@@ -151,12 +151,11 @@ def test_a_gradient_assigned_in_another_layout_is_applied_to_the_right_elements(
 
 
 @pytest.mark.parametrize("fused", [None, True])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sgd_updates_every_element_of_half_precision_parameters(dtype, fused):
-    model, twin = mlp().to(dtype), mlp().to(dtype)
-    data = [(inputs.to(dtype), targets) for inputs, targets in batches()]
+def test_sgd_updates_every_element_of_half_precision_parameters(fused):
+    model, twin = mlp().bfloat16(), mlp().bfloat16()
+    data = [(inputs.bfloat16(), targets) for inputs, targets in batches()]
     optimizer = SGD(model.parameters(), lr=0.1, fused=fused)
-    make_trainer(model, optimizers=optimizer, train_dataloader=data).fit()
+    make_trainer(model, optimizers=optimizer, train_dataloader=data, precision="bf16-true").fit()
     by_hand(twin, SGD(twin.parameters(), lr=0.1), data)
     assert_same_bits(model, twin)
     assert optimizer.param_groups[0]["fused"] is fused

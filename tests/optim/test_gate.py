@@ -63,7 +63,8 @@ def test_a_nan_batch_leaves_no_trace(name, precision, position):
 @pytest.mark.parametrize("name", ["AdamW", "SGD"])
 def test_a_nan_batch_leaves_no_trace_in_bf16_parameters(name, position):
     clean, spoilt = ([(x.bfloat16(), y) for x, y in data] for data in (batches(), with_bad_batch(batches(), position)))
-    assert_no_trace(lambda: mlp(batch_norm=True).bfloat16(), clean, spoilt, optimizers=OPTIMIZERS[name])
+    options = {"optimizers": OPTIMIZERS[name], "precision": "bf16-true"}
+    assert_no_trace(lambda: mlp(batch_norm=True).bfloat16(), clean, spoilt, **options)
 
 
 class Sparse(nn.Module):
@@ -241,5 +242,8 @@ def test_the_schedule_moves_on_over_a_discarded_step(precision, tmp_path):
 
 
 def test_fp16_weights_cannot_take_a_scaled_loss():
+    model = mlp()
+    model[0].half()
+    model[-1].bfloat16()
     with pytest.raises(ConfigError, match=r"model\.float\(\)"):
-        make_trainer(mlp().half(), precision="fp16")
+        make_trainer(model, precision="bf16-true").state.precision = "fp16"

@@ -28,7 +28,6 @@ EXPECTED = {
     "stretto.plugins.audit.fingerprints": "The audit reads checksums in each handler's first three calls.",
     "stretto.step.gradient_check.GradientCheck.__call__": "The loss is checked again at growing intervals.",
     "stretto.step.layer_search.LayerSearch._search": "So are the layers that a loss of the whole batch runs in slices.",
-    "stretto.optim.half_weights.HalfWeights.check_samples": "So is an update of half-precision weights.",
     "stretto.parallel.sharded.Sharded._wait_for_pass": "Under FSDP the host waits after each pass of a split step.",
     "stretto.data.batch.InFlight.admit": "The host is held back when it is many large batches ahead.",
     "stretto.core.varying._adds_alike": "A device is asked once how it rounds, before its first recording.",

@@ -331,7 +331,7 @@ class Routed(nn.Module):
 
 def test_rounding_keeps_a_mean_on_the_counted_method():
     data = [(inputs.bfloat16(), targets) for inputs, targets in batches(8, 32)]
-    arguments = {"train_dataloader": data, "precision": "fp32"}
+    arguments = {"train_dataloader": data, "precision": "bf16-true"}
     with warnings.catch_warnings(action="ignore"):
         for loss, method in ((F.cross_entropy, COUNTED), (policy_gradient, WHOLE)):
             trainer = make_trainer(Routed().bfloat16(), loss=loss, optimizers=sgd, grad_accum=2, **arguments)

@@ -13,6 +13,7 @@ from stretto.loop.signals import deferred_signals
 from stretto.parallel import on_device
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.export import store_export_files
+from stretto.run.half_weights import refuse_trained_half_weights
 from stretto.run.run import Run
 from stretto.state import RunState
 from stretto.state.run_state import Requests
@@ -25,6 +26,7 @@ def fitting(run: Run) -> Iterator[None]:
     requests, parallel = run.context.requests, run.parallel
     require_training_arguments(run.saved, "fit")
     _refuse_outer_autocast()
+    refuse_trained_half_weights(run.settings, run.saved)
     with ExitStack() as held:
         held.enter_context(run.snapshots.owned())
         held.enter_context(run.stall.watching())

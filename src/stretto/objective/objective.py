@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from stretto.core.trees import children
+from stretto.core.trees import children, map_tensors
 from stretto.data import batch as batches
 from stretto.data.rows import count_samples, split_batch
 from stretto.data.spec import BatchSpec, Count, count_targets, count_tokens, is_integer, targets_of
@@ -59,6 +59,7 @@ class Objective:
         reason: Why "auto" has chosen that method, as a clause. It is None until a batch has been split.
         calls_collectives: Whether the loss has been seen to talk to other processes, so that all must call it alike.
         counting: What has been learnt of the loss's terms in training.
+        widens_batches: Whether a batch's half-precision tensors are cast to fp32, as the model's weights were.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Objective:
         self.loss_over = loss_over
         self.method: Method = "terms" if loss_over == "auto" else loss_over
         self.reason: str | None = None
-        self.calls_collectives = False
+        self.calls_collectives = self.widens_batches = False
         self.device = device
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None
@@ -123,9 +124,13 @@ class Objective:
             between: Takes the outputs, outside autocast, and returns the outputs and the batch for the loss.
         """
         call, halves = caller_in(precision, self.device), halves or self
+        if self.widens_batches:
+            batch = map_tensors(_widened, batch)
         outputs = call(halves.forward, batch)
         if between is not None:
             outputs, batch = between(outputs)
+            if self.widens_batches:
+                batch = map_tensors(_widened, batch)
         return outputs, call(halves.loss, outputs, batch)
 
     def outputs(self, batch: Any, precision: Precision) -> Any:
@@ -309,6 +314,10 @@ def watched(halves: ForwardAndLoss, objective: Objective, batch: Any) -> tuple[H
 def loss_in(outputs: Any) -> Any:
     """The loss that a model has computed in its forward pass, or None."""
     return outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _option(loss: Any, name: str, default: Any) -> Any:

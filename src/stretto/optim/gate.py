@@ -14,7 +14,6 @@ from stretto.optim.buffers import BufferGuard
 from stretto.optim.closure import needs_closure, step_with_closure
 from stretto.optim.fused import FusedStep
 from stretto.optim.gradients import Gradients, norm_limit
-from stretto.optim.half_weights import HalfWeights
 from stretto.optim.scaler import DeviceScaler
 from stretto.parallel import Strategy
 
@@ -65,7 +64,6 @@ class Gate:
         device = parallel.device
         self._models, self.scaler, self._parallel, self._late_writes = models, scaler, parallel, late_writes
         self._steps = {optimizer: FusedStep(optimizer, device) for optimizer in optimizers}
-        self._half_weights = {step.optimizer: HalfWeights(step, parallel.channel) for step in self._steps.values()}
         self._with_closure = set(filter(needs_closure, optimizers))
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         self._limits: dict[torch.dtype, Tensor] = {}
@@ -173,19 +171,12 @@ class Gate:
         self.finite, self.reasons = self.finite & ~dropped, {"": dropped, **self.reasons}
         return dropped
 
-    def sample_half_weights(self, optimizers: Sequence[Optimizer]) -> None:
-        """Before `update`, which may be a replay: note a few weights now and then, for `finish_update` to compare."""
-        for optimizer in optimizers if self.gradients.has_half else ():
-            self._half_weights[optimizer].sample_if_due()
-
     def finish_update(self, own_step: Callable[[FusedStep], None]) -> None:
         """Let the optimizers that are off the fused path make their steps, which takes the one host read."""
         if self._unfused and self.finite:
             with torch.no_grad():
                 for step in self._unfused:
-                    self._half_weights[step.optimizer].update(self.parameters, own_step)
-        for half_weights in self._half_weights.values() if self.gradients.has_half else ():
-            half_weights.check_samples(self.parameters, self.finite)
+                    own_step(step)
 
     def verdict(self) -> Verdict:
         return Verdict(self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons)

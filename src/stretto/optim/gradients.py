@@ -24,7 +24,7 @@ class Gradients:
     def __init__(self, parameters: Mapping[str, Tensor], parallel: Strategy) -> None:
         self._names, self._parameters = tuple(parameters), list(parameters.values())
         self._parallel, self._device = parallel, parallel.device
-        self.has_half = any(parameter.dtype in _HALF for parameter in self._parameters)
+        self._has_half = any(parameter.dtype in _HALF for parameter in self._parameters)
         self._largest_norms: dict[tuple[str, ...], Tensor] = {}  # By the parameters that had gradients.
         self.present: list[Tensor] = []
         self._copies: list[int] = []  # Those of `present` that another process holds too, and counts for all.
@@ -76,7 +76,7 @@ class Gradients:
             return torch.zeros((), dtype=torch.float32, device=self._device)
         if self.sparse:
             values = [value.coalesce().values() if value.is_sparse else value for value in values]
-        if self.has_half:
+        if self._has_half:
             parts = [torch.linalg.vector_norm(v, dtype=torch.float32 if v.dtype in _HALF else None) for v in values]
             norms = torch.stack(parts)
         else:

@@ -2,6 +2,7 @@
 
 from stretto.parallel.channel import Channel as Channel
 from stretto.parallel.devices import Precision
+from stretto.parallel.devices import as_precision as as_precision
 from stretto.parallel.devices import autocast as autocast
 from stretto.parallel.devices import choose_device as choose_device
 from stretto.parallel.devices import matrix_products as matrix_products

@@ -50,14 +50,16 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Precision(StrEnum):
-    """The precision of the forward pass. `AMP` is bf16 where the device has it, else fp16 with loss scaling.
+    """The precision of the forward pass. `AMP` is bf16 where the device has it, else fp16, or fp32 on a CPU.
 
-    `TF32` is fp32 with TensorFloat-32 matrix products on CUDA, and plain fp32 elsewhere.
+    `TF32` is fp32 with TensorFloat-32 matrix products on CUDA, and plain fp32 elsewhere. `BF16_TRUE` trains bfloat16
+    weights as they are, with no autocast.
     """
 
     FP32 = "fp32"
     TF32 = "tf32"
     BF16 = "bf16"
+    BF16_TRUE = "bf16-true"
     FP16 = "fp16"
     AMP = "amp"
 
@@ -66,17 +68,25 @@ _DTYPES = {Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
 _UNCHANGED = nullcontext()
 
 
+def as_precision(wanted: Precision | str) -> Precision:
+    try:
+        return Precision(wanted.lower())
+    except (ValueError, AttributeError):
+        raise ConfigError(
+            f'precision={wanted!r} is unknown. Use "fp32", "tf32", "bf16", "bf16-true", "fp16" or "amp".'
+        ) from None
+
+
 def resolve_precision(wanted: Precision | str, device: torch.device) -> Precision:
     """The precision that `wanted` comes to on `device`: never `AMP`."""
-    try:
-        precision = Precision(wanted.lower())
-    except (ValueError, AttributeError):
-        raise ConfigError(f'precision={wanted!r} is unknown. Use "fp32", "tf32", "bf16", "fp16" or "amp".') from None
+    precision = as_precision(wanted)
     if precision is Precision.TF32 and not cuda.is_gpu(device):
         return Precision.FP32
     if precision is not Precision.AMP:
         return precision
-    return Precision.BF16 if _has_bf16(device) else Precision.FP16
+    if _has_bf16(device):
+        return Precision.BF16
+    return Precision.FP32 if device.type == "cpu" else Precision.FP16
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
@@ -93,7 +103,7 @@ def caller_in(precision: Precision, device: torch.device) -> Callable[..., Any]:
         with autocast(precision, device):
             return function(*arguments)
 
-    return operator.call if precision is Precision.FP32 else call
+    return operator.call if precision in (Precision.FP32, Precision.BF16_TRUE) else call
 
 
 def matrix_products(precision: Precision) -> AbstractContextManager[None]:
@@ -120,7 +130,9 @@ def _has_bf16(device: torch.device) -> bool:
     if cuda.is_gpu(device):
         with cuda.runtime.device(device):
             return bool(cuda.runtime.is_bf16_supported(including_emulation=False))
-    return bool(device.type == "cpu" or torch.backends.mps.is_macos_or_newer(14, 0))
+    if device.type == "cpu":
+        return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    return bool(torch.backends.mps.is_macos_or_newer(14, 0))
 
 
 def allocate(model: nn.Module, device: torch.device, chosen: Callable[[Tensor], bool] = lambda _: True) -> None:

@@ -16,7 +16,7 @@ from stretto.models import Models
 from stretto.objective.objective import Objective
 from stretto.optim.gate import Gate, LateWrites
 from stretto.optim.scaler import DeviceScaler
-from stretto.parallel import Precision, Strategy, on_device
+from stretto.parallel import Precision, Strategy, on_device, resolve_precision
 from stretto.parallel.launch import make_strategy
 from stretto.plugins.assumptions import (
     check_hyperparameters,
@@ -36,6 +36,7 @@ from stretto.run.checkpointer import Checkpointer
 from stretto.run.description import describe_arguments, describe_experiment, describe_optimizers
 from stretto.run.feeds import check_times, open_eval_feeds, open_train_feed
 from stretto.run.finite_weights import FiniteWeights
+from stretto.run.half_weights import settle_half_weights, takes_widened_batches
 from stretto.run.meta_model import MetaModel
 from stretto.run.parts import make_parts
 from stretto.run.phases import check_coverage, move_state, rebind
@@ -122,6 +123,8 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
 
     experiment = describe_experiment(settings)
     groups = _initialise(settings, saved, ready, context, plugins, parallel, meta)
+    for caller in (objective, *objectives):
+        caller.widens_batches = takes_widened_batches(saved.models)
 
     # What needs the finished model and its optimizers.
     rates = LearningRates(saved.schedulers, saved.optimizers, saved.clock)
@@ -250,7 +253,7 @@ def _initial_state(
         schedulers=settings.schedulers,
         scaler=DeviceScaler(settings.device, max(len(models.parameter_names()), 1), settings.scaler, results),
         grad_accum=1 if settings.grad_accum == "auto" else settings.grad_accum,
-        precision=settings.precision,
+        precision=resolve_precision(settings.precision or Precision.FP32, settings.device),
         algorithms=settings.plugins.algorithms,
         callbacks=settings.plugins.callbacks,
         randomness=TrainingStream(settings.device, seed, share),
@@ -292,6 +295,10 @@ def _initialise(
     with saved.randomness:
         with meta.refusing_values(plan):
             plugins.fire(Event.INIT)
+        after_init = saved.precision
+        settle_half_weights(settings, saved, plan)
+        if saved.precision is not after_init:
+            context.description["precision"] = str(saved.precision)
         agreement.check_same(channel, agreement.shared_facts(plan, models, saved.feed, context))
         with meta.filled_once_placed(saved.optimizers):
             rebind(saved.optimizers, parallel.place(models))

@@ -11,6 +11,7 @@ from stretto.checkpoint.optimizer_state import Portable, add_groups, capture_opt
 from stretto.errors import listed, warn
 from stretto.events import Event
 from stretto.optim.gate import held_by, parameter_names
+from stretto.run.half_weights import retype_state
 from stretto.run.run import Resume, Run, StateDict, Stateful
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.torch_private.modules import plain_name
@@ -56,6 +57,7 @@ class Optimizers(Stateful):
                     restore_optimizer(member, member_entry, portable, kept)
             if entry["class"] == type(optimizer).__name__:
                 attributes.restore(entry["attributes"], portable)
+        retype_state(self.with_inner(run), resume.earlier_types)
         run.step.gate.optimizer_state_changed()
 
         lost = [name for name in _unheld(run) if any(name in entry["state"] for entry in state["optimizers"])]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from stretto.objective.objective import Objective
 from stretto.parallel import Strategy
 from stretto.plugins.dispatch import Dispatcher
@@ -118,6 +120,7 @@ class Resume:
         reset: What `Checkpoints(reset=...)` asks to begin afresh.
         position: This process's place in the data, or None if it is to begin a new epoch.
         process_state: The entries of every `process_state_dict`, or None if the processes are not the same as then.
+        earlier_types: The type in which each weight was saved, if it has another now.
     """
 
     source: Place
@@ -125,6 +128,7 @@ class Resume:
     reset: Collection[str]
     position: StateDict | None
     process_state: StateDict | None
+    earlier_types: Mapping[torch.Tensor, torch.dtype]
 
 
 class Stateful(ABC):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -29,6 +30,7 @@ from stretto.parallel import shards
 from stretto.run.description import guarded_changes
 from stretto.run.feeds import find_position, saved_peers
 from stretto.run.modes import evaluation_mode, has_eval_weights
+from stretto.run.optimizer_parts import tensor_names
 from stretto.run.run import Resume, Run
 from stretto.storage import Place
 from stretto.torch_private.modules import plain_name
@@ -62,6 +64,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
         changes=_allowed_changes(run, state["settings"], checkpoint.place, allow_changes, reset),
         position=find_position(run, checkpoint, state) if trains and "data" not in reset else None,
         process_state=checkpoint.read_own(topology.rank) if trains and same_processes else None,
+        earlier_types=_earlier_types(run, weights, state) if trains else {},
     )
 
     load_weights(model, weights)
@@ -73,6 +76,14 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
         eval_weights = checkpoint.read(checkpoint.evaluation_part, tensors)
         load_weights(model, check_weights(model, eval_weights, checkpoint.place))
     run.plugins.leave_weights()
+
+
+def _earlier_types(run: Run, weights: Mapping[str, Any], state: Mapping[str, Any]) -> dict[Tensor, torch.dtype]:
+    stored = {**weights, **state["loose_tensors"]}
+    for prefix, own in state["other_modules"].items():
+        stored |= {f"{prefix}.{name}": value for name, value in own.items()}
+    found = {tensor: stored[name].dtype for tensor, name in tensor_names(run).items() if name in stored}
+    return {tensor: dtype for tensor, dtype in found.items() if dtype is not tensor.dtype}
 
 
 def _allowed_changes(

@@ -51,7 +51,7 @@ class Settings:
     eval_loss: bool
     grad_accum: int | Literal["auto"]
     batch_spec: BatchSpec
-    precision: Precision
+    precision: Precision | None
     scaler: LossScaleOptions
     plugins: PluginList
     audit: str

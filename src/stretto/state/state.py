@@ -145,7 +145,7 @@ class State:
     def precision_context(self, precision: Precision | str | None = None) -> AbstractContextManager[Any]:
         """The context for a forward pass in `precision`, by default the run's."""
         resolved = self.precision if precision is None else resolve_precision(precision, self.device)
-        if resolved is Precision.FP32:
+        if resolved in (Precision.FP32, Precision.BF16_TRUE):
             return torch.autocast(self.device.type, enabled=False)
         return autocast(resolved, self.device)
 

@@ -99,7 +99,6 @@ class Step:
         """The device's half of a phase. Returns the losses, and 1 if the step was not finite or else 0."""
         losses = self.backpropagate(phase, inputs)
         self.current.loss = self.batch_loss(losses.loss)
-        self.gate.sample_half_weights(phase.optimizers)
         found_inf = self.runner.update(phase)
         self.gate.finish_update(partial(self.runner.own_step, phase))
         return losses, found_inf

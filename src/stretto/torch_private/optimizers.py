@@ -133,8 +133,7 @@ def kernel_for(optimizer: Optimizer, device: torch.device) -> Kernel | None:
 def dtypes_on(device: torch.device) -> tuple[torch.dtype, ...]:
     """The types of the parameters that the kernels are given.
 
-    On the CPU, fused SGD silently skips most elements of a half-precision one. An update of a float16 one can overflow,
-    and must be undoable.
+    On the CPU, fused SGD silently skips most elements of a half-precision one.
     """
     return (torch.float32, torch.bfloat16) if cuda.is_gpu(device) else (torch.float32,)
 

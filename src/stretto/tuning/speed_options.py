@@ -51,7 +51,7 @@ def worth_trying(state: State, given: Mapping[str, Any]) -> list[str]:
         "compile": True,
         "blocks": on_cuda,
         "tf32": on_cuda and in_fp32,
-        "bf16": state.precision not in (Precision.BF16, Precision.FP16),
+        "bf16": state.precision in (Precision.FP32, Precision.TF32),
         "ChannelsLast": any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in modules),
         "OneDNNLinear": on_cpu and in_fp32 and any(isinstance(module, nn.Linear) for module in modules),
         "ChunkedLoss": on_cuda and any(hasattr(module, "lm_head") for module in modules),
