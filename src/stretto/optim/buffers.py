@@ -51,6 +51,12 @@ class _FlatCopy:
             share(self._after)
         foreach_copy_(self.buffers, self._after_views)
 
+    def share(self, share: Callable[[Tensor], None]) -> None:
+        if self._is_saved:
+            foreach_copy_(self._after_views, self.buffers)
+            share(self._after)
+            foreach_copy_(self.buffers, self._after_views)
+
     def take_non_finite(self) -> list[str]:
         if self._non_finite is None:
             return []
@@ -108,6 +114,13 @@ class BufferGuard:
         self._track_reassigned()
         for block in self.blocks:
             block.keep_if(finite, share)
+
+    @torch.no_grad()
+    def share(self, share: Callable[[Tensor], None]) -> None:
+        """Make the persistent buffers equal on all processes, if `keep_if` was not asked to."""
+        self._track_reassigned()
+        for block in self.blocks:
+            block.share(share)
 
     def take_non_finite(self) -> list[str]:
         """The buffers that have become non-finite since the last call. It reads the device."""

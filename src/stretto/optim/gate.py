@@ -45,6 +45,10 @@ class Verdict(NamedTuple):
 class Gate:
     """Takes each update from `open`, through `screen` and `update`, to `finish_update`.
 
+    Args:
+        shares_late: Whether an algorithm writes buffers after the update. Each process then keeps its own until
+            `share_buffers`, so that the algorithm can add them up.
+
     Attributes:
         finite: A device boolean: whether the latest step passed its screens and, after `update`, was not discarded.
         screened_norm: The gradients' norm as `screen` found it.
@@ -60,6 +64,7 @@ class Gate:
         parallel: Strategy,
         late_writes: LateWrites,
         may_discard: bool,
+        shares_late: bool,
     ) -> None:
         device = parallel.device
         self._models, self.scaler, self._parallel, self._late_writes = models, scaler, parallel, late_writes
@@ -69,6 +74,7 @@ class Gate:
         self._limits: dict[torch.dtype, Tensor] = {}
         self._norm: Tensor | None = None
         self.is_open = False
+        self._shares_late, self._buffers_differ = shares_late, False
         self._unfused: list[FusedStep] = []
         self._may_discard, self.screened_norm = may_discard, self._zero
         self.reasons: Mapping[str, Tensor] = {}
@@ -91,6 +97,7 @@ class Gate:
     def open(self) -> None:
         """Begin an update, unless one has begun: from here on, what happens to the buffers can be undone."""
         if self._has_buffers and not self.is_open:
+            self.share_buffers()  # An earlier phase may have left them unequal.
             self.buffers.save()
         self.is_open = True
 
@@ -152,7 +159,7 @@ class Gate:
         # Exactly 0 or 1, as the kernels demand. Never a product with the gradients: 0 * inf is NaN.
         found_inf = torch.where(self.finite, self._zero, self._one)
         if self._has_buffers:
-            self.buffers.keep_if(self.finite, share=self._parallel.follow_leader)
+            self.buffers.keep_if(self.finite, share=None if self._shares_late else self._parallel.follow_leader)
         self.is_open = False
         with torch.set_grad_enabled(False):
             self._unfused = [
@@ -173,10 +180,17 @@ class Gate:
 
     def finish_update(self, own_step: Callable[[FusedStep], None]) -> None:
         """Let the optimizers that are off the fused path make their steps, which takes the one host read."""
+        self._buffers_differ = self._shares_late
         if self._unfused and self.finite:
             with torch.no_grad():
                 for step in self._unfused:
                     own_step(step)
+
+    def share_buffers(self) -> None:
+        """Make the buffers equal on all processes, if the latest update has left that for later."""
+        if self._buffers_differ:
+            self._buffers_differ = False
+            self.buffers.share(self._parallel.follow_leader)
 
     def verdict(self) -> Verdict:
         return Verdict(self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons)

@@ -80,6 +80,7 @@ class Dispatcher:
 
     Attributes:
         on: Fires the events of a step, as `fire` does.
+        last_buffer_writer: On several processes, the last algorithm to write buffers after an update, if any does.
         failed: The plug-in that last raised an exception.
         watching: A new object for each stay in an event's callbacks, during which the weights don't change; else None.
     """
@@ -106,6 +107,14 @@ class Dispatcher:
             for event in Event
             if plan.order(event) or self._watchers[event]
         }
+        buffer_writers = [
+            handler
+            for event in (Event.AFTER_STEP, Event.BATCH_END)
+            if parallel.channel.size > 1 and (writers := plan.writers(event, "buffers"))
+            for _, handler, _ in self._table[event][0]
+            if handler.plugin.name in writers
+        ]
+        self.last_buffer_writer = buffer_writers[-1] if buffer_writers else None
         self.on = StepEvents(self.fire, self._table)
         swappers = sorted(declaration.name for declaration in listed.declarations if declaration.has_eval_weights)
         self._eval_weights = [EvalWeights(listed.algorithms[name], state, parallel, self._audits) for name in swappers]
@@ -130,6 +139,8 @@ class Dispatcher:
                     handler.call()
                     for follow_up in follow_ups:
                         follow_up()
+                if handler is self.last_buffer_writer and (gate := self._state._current.gate) is not None:
+                    gate.share_buffers()  # At once, so that a weight average after it is the same on all processes.
             if callbacks:
                 with self._isolation.of(self._watchers[event]):
                     self.watching = object()

@@ -134,7 +134,9 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
             rates.check(has_evaluation=settings.evaluates)
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
     late_writes, may_discard = _late_writes(saved, plan), bool(plan.writers(Event.BEFORE_STEP, "step"))
-    gate = current.gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, late_writes, may_discard)
+    shares_late = plugins.last_buffer_writer is not None
+    gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, late_writes, may_discard, shares_late)
+    current.gate = gate
     parts = StepParts(settings, saved, current, plugins, logger, gate, parallel)
     loop = _build_loop(parts, objectives, groups, source, rates, results)
     run = Run(
