@@ -15,9 +15,9 @@ class SharedMean(nn.SyncBatchNorm):
     """torch's own refuses CPU tensors. This one waits for the other processes as it does."""
 
     def forward(self, x):
-        mean = x.detach().mean(0)
-        dist.all_reduce(mean)
-        return x - mean / dist.get_world_size()
+        sums = torch.cat([x.detach().sum(0), torch.tensor([len(x)])])
+        dist.all_reduce(sums)
+        return x - sums[:-1] / sums[-1]
 
 
 def trainer_with(*algorithms, **arguments):

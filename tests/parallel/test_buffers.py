@@ -1,8 +1,11 @@
-"""What each process's buffers hold after a step."""
+"""What each process's buffers hold after a step, and whose samples count in shared statistics."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.nn.functional import all_reduce
+from torch.nn import functional as F
 
 from stretto import Access, Event
 from stretto.algorithms import EMA
@@ -46,3 +49,38 @@ def test_an_algorithm_adds_up_each_process_s_counts_before_the_buffers_are_made_
     for totals, _, _ in first:
         assert_same_bits(totals, expected)
     assert_same_bits(first, second)
+
+
+class Centred(nn.SyncBatchNorm):
+    """torch's own refuses CPU tensors. Like it, this weights processes by their rows and talks in both passes."""
+
+    def forward(self, inputs):
+        sums = torch.cat([inputs.sum(0), torch.tensor([len(inputs)])])
+        sums = all_reduce(sums) if dist.is_initialized() else sums
+        return (inputs - sums[:-1] / sums[-1]) * self.weight + self.bias
+
+
+def centred():
+    return nn.Sequential((layers := mlp())[0], Centred(16), *layers[1:])
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def train_on_unequal_data(parallel):
+    first, second, last = batches(3)
+    data = [[first, last], [second]][rank()]
+    (trainer := make_trainer(centred(), train_dataloader=data, optimizers=sgd, parallel=parallel)).fit()
+    return trainer.snapshot().weights
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_a_process_with_no_data_adds_nothing_to_shared_statistics(parallel):
+    first, second, last = batches(3)
+    optimizer = sgd(plain := centred())
+    for inputs, targets in (map(torch.cat, zip(first, second, strict=True)), last):
+        optimizer.zero_grad()
+        F.cross_entropy(plain(inputs), targets).backward()
+        optimizer.step()
+    torch.testing.assert_close(dict(run_on(2, train_on_unequal_data, parallel)[0]), dict(plain.state_dict()))

@@ -19,6 +19,7 @@ from stretto.objective.weighting import LossSums, Microbatch, Totals, backward, 
 from stretto.optim import Gate
 from stretto.optim.fused import FusedStep
 from stretto.parallel import Strategy
+from stretto.parallel.sync_batch_norm import adding_no_samples
 from stretto.plugins.dispatch import StepEvents
 from stretto.reporting.log import TrainingLog
 from stretto.schedules import LearningRates
@@ -168,8 +169,8 @@ class Passes:
 
     def _run_filler(self, phase: StepPhase, batch: object) -> None:
         """Run a pass that adds nothing, because another process has one more microbatch and needs our collectives."""
-        device = self.parallel.device
-        with self.parallel.filling(), Rewind(self.saved.models.values(), device=device).undoing(seed=0):
+        device, models = self.parallel.device, self.saved.models.values()
+        with self.parallel.filling(), Rewind(models, device=device).undoing(seed=0), adding_no_samples(models):
             outputs, loss = phase.objective(batch, self.saved.precision)
             backward(weightless(loss, device), outputs, 1, self.gate.scaler)
 
