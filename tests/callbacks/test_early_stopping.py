@@ -17,7 +17,7 @@ def scripted(scores, *callbacks, **arguments):
 
 
 def stopping(**arguments):
-    return EarlyStopping("eval/score", **arguments)
+    return EarlyStopping("eval/score", **{"mode": "min"} | arguments)
 
 
 @pytest.mark.parametrize("patience", ["6ba", "2ep", "48sp", "0.5dur", "1iter"])
@@ -84,7 +84,7 @@ def test_a_metric_that_never_comes_is_refused():
     with pytest.raises(ConfigError, match="Pass an eval_dataloader"):
         make_trainer(callbacks=EarlyStopping()).fit()
     with pytest.raises(ConfigError, match="gives eval/loss, eval/score"):
-        scripted([1.0], EarlyStopping("eval/accuracy")).fit()
+        scripted([1.0], EarlyStopping("eval/accuracy", mode="max")).fit()
 
 
 @pytest.mark.parametrize(

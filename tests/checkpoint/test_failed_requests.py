@@ -45,7 +45,9 @@ def make(url, steps):
         eval_interval="1ba",
         callbacks=[AskAtBadBatch()],
         run_dir=f"{url}/run",
-        checkpoints=Checkpoints("1ba", keep=1, keep_every="2ba", best="eval/step", rollback=Rollback("1ba", "2ba")),
+        checkpoints=Checkpoints(
+            "1ba", keep=1, keep_every="2ba", best="eval/step", mode="min", rollback=Rollback("1ba", "2ba")
+        ),
         device="cpu",
         audit="off",
         progress=False,

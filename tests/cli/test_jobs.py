@@ -41,7 +41,7 @@ grad_accum: 2
 seed: 7
 device: cpu
 progress: false
-checkpoints: {best: eval/size}
+checkpoints: {best: eval/size, mode: min}
 run_dir: run
 x-sgd: {_target_: torch.optim.SGD, params: {_ref_: model.parameters()}, lr: 1}
 """

@@ -34,8 +34,8 @@ def test_evaluators_alone_drive_the_best_checkpoint_and_early_stopping(tmp_path)
         evaluators={"distance": lambda model, state, logger: abs(state.step - 2)},
         eval_interval="1ba",
         max_duration="5ep",
-        callbacks=[EarlyStopping("eval/distance", patience="3ba")],
-        checkpoints=Checkpoints(best="eval/distance", keep=1),
+        callbacks=[EarlyStopping("eval/distance", mode="min", patience="3ba")],
+        checkpoints=Checkpoints(best="eval/distance", mode="min", keep=1),
         run_dir=tmp_path,
     )
     assert trainer.fit().batch.value == 5

@@ -151,7 +151,7 @@ def test_the_best_of_a_run_with_phases_or_a_moving_companion(job, best, part, tm
 def test_a_best_that_evaluation_turns_out_to_lack_loses_no_step(tmp_path):
     def run(best):
         arguments = {"evaluators": {"scores": lambda model, state, logger: {"f1": 1.0}}, "max_duration": "2ep"}
-        return make_trainer(run_dir=tmp_path, checkpoints=Checkpoints(best=best), **arguments)
+        return make_trainer(run_dir=tmp_path, checkpoints=Checkpoints(best=best, mode="min"), **arguments)
 
     with pytest.raises(ConfigError, match="no result of evaluation, which gives eval/scores/f1"):
         run("eval/scores/fl").fit()

@@ -178,7 +178,9 @@ def test_a_torch_scheduler_matches_a_hand_written_loop(tmp_path, interval, every
 def test_a_plateau_scheduler_follows_the_evaluations(tmp_path):
     model = mlp()
     optimizer = sgd(model)
-    scheduler = ComposableScheduler(ReduceLROnPlateau(optimizer, factor=0.5, patience=0), "epoch", monitor="eval/flat")
+    scheduler = ComposableScheduler(
+        ReduceLROnPlateau(optimizer, factor=0.5, patience=0), "epoch", monitor="eval/flat", mode="min"
+    )
     arguments = {"eval_dataloader": batches(1), "metrics": {"flat": lambda *_: 1.0}, "log_interval": "1ep"}
     make_trainer(
         model, optimizers=optimizer, schedulers=scheduler, max_duration="4ep", run_dir=tmp_path, **arguments

@@ -233,7 +233,7 @@ def test_the_best_checkpoint_holds_the_weights_that_earned_its_score(tmp_path):
         metrics={"score": lambda outputs, targets: torch.tensor(scores[len(seen.seen)])},
         callbacks=[seen],
         run_dir=tmp_path,
-        checkpoints=Checkpoints(every="2ba", keep=1, best="eval/score"),
+        checkpoints=Checkpoints(every="2ba", keep=1, best="eval/score", mode="min"),
     ).fit()
     assert saved_steps(tmp_path) == [4, 6]
     assert_same_bits(make_trainer(checkpoints=Checkpoints(weights_from=folder(tmp_path, 4))).state.model, seen.seen[3])

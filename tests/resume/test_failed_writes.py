@@ -60,7 +60,7 @@ class FirstTable(Callback):
 
 def evaluated_run(run_dir):
     """Step 2 is the best, step 3 a milestone, and step 5 the last. Step 1 logs a table that waits for its line."""
-    policy = Checkpoints(keep=1, keep_every="3ba", best="eval/score")
+    policy = Checkpoints(keep=1, keep_every="3ba", best="eval/score", mode="min")
     options = {
         "evaluators": {"score": score},
         "eval_interval": "2ba",

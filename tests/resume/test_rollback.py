@@ -241,7 +241,7 @@ def test_the_best_checkpoint_is_that_of_the_history_which_is_left(tmp_path):
         is_first_try = not (tmp_path / "rollbacks").exists()
         return {2: 1.0, 7: 0.0 if is_first_try else 5.0}.get(state.step, 5.0)
 
-    policy = Checkpoints("1ba", keep=1, best="eval/score", rollback=Rollback("2ba"))
+    policy = Checkpoints("1ba", keep=1, best="eval/score", mode="min", rollback=Rollback("2ba"))
     arguments = {"evaluators": {"score": score}, "eval_interval": "1ba", "train_dataloader": GOOD, "optimizers": adam}
     trainer = make_trainer(
         run_dir=tmp_path, checkpoints=policy, callbacks=[AskOnce(8)], max_duration="9ba", **arguments

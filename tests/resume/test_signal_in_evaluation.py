@@ -58,7 +58,10 @@ def build(folder, at=None, number=signal.SIGTERM, algorithms=(), **arguments):
     trainer = make_trainer(
         model,
         optimizers=optimizer,
-        schedulers=[ComposableScheduler(each, "epoch") for each in (plateau, ExponentialLR(optimizer, 0.9))],
+        schedulers=[
+            ComposableScheduler(plateau, "epoch", mode="max"),
+            ComposableScheduler(ExponentialLR(optimizer, 0.9), "epoch"),
+        ],
         train_dataloader=Loader(TensorDataset(*samples(32)), 8, shuffle=True),
         eval_dataloader=Loader(TensorDataset(*samples(17)), 4),
         max_duration="2ep",

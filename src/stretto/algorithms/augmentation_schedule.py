@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from stretto import Access, Algorithm, ConfigError, Event, State, Time
+from stretto.direction import Mode, check_mode, known_mode, required_mode
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_time
 
@@ -21,17 +22,20 @@ class AugmentationSchedule(Algorithm):
         stages: A dict from each time to the transform that starts then, in order. With `monitor`, a list of
             transforms. The default, `{"0.9dur": None}`, ends the run on unaugmented data.
         monitor: An evaluation result, such as `"eval/loss"`. The next stage starts when it stops improving.
-        mode: Whether `"min"` or `"max"` is better.
+        mode: Whether `"min"` or `"max"` is better. It can be left out for a loss, and for a metric that has
+            `higher_is_better`.
         patience: How long a stage may go without beating its own best result. By default, any evaluation that doesn't
             beat it ends the stage.
     """
+
+    mode: Mode | None = None
 
     def __init__(
         self,
         stages: Mapping[Any, Transform] | Sequence[Transform] | None = None,
         *,
         monitor: str | None = None,
-        mode: str = "min",
+        mode: Mode | None = None,
         patience: TimeLike | None = None,
     ) -> None:
         stages = {"0.9dur": None} if stages is None else stages
@@ -41,15 +45,16 @@ class AugmentationSchedule(Algorithm):
                 'AugmentationSchedule takes transforms by time, as in AugmentationSchedule({"2ep": strong}), or a list '
                 'with a result to watch, as in AugmentationSchedule([strong], monitor="eval/loss", patience="2ep").'
             )
-        if mode not in ("min", "max"):
-            raise ConfigError(f'AugmentationSchedule\'s mode must be "min" or "max", but got {mode!r}.')
+        check_mode(mode, "AugmentationSchedule")
         self._times = _in_order(list(stages)) if by_time else []
         self._transforms = list(stages.values() if isinstance(stages, Mapping) else stages)
         for transform in self._transforms:
             if transform is not None and not callable(transform):
                 raise ConfigError(f"A stage must be a function from a sample to a sample, or None, not {transform!r}.")
         self.stages = dict(zip(map(str, self._times), self._transforms, strict=True)) if by_time else tuple(stages)
-        self.monitor, self.mode = monitor, mode
+        self.monitor, self._sign = monitor, 1
+        if mode is not None:  # A mode that is left out is no setting for a resume to compare.
+            self.mode = mode
         self.patience = None if patience is None else parse_time(patience, "patience")
         self.access = {
             Event.INIT: Access(reads={"augmentation"}),
@@ -108,6 +113,9 @@ class AugmentationSchedule(Algorithm):
                 f"AugmentationSchedule waits for {self.monitor!r}, which never comes. "
                 "Pass an eval_dataloader or evaluators."
             )
+        if self.monitor is not None:
+            mode = self.mode or known_mode(self.monitor, state.settings["modes"])
+            self._sign = 1 if required_mode(mode, self.monitor, "AugmentationSchedule") == "min" else -1
 
     def _judge(self, state: State) -> None:
         if self.monitor is None or self.monitor not in state.eval_metrics:
@@ -115,7 +123,7 @@ class AugmentationSchedule(Algorithm):
                 f"AugmentationSchedule's monitor={self.monitor!r} is not among the evaluation's results. "
                 f"Use one of {sorted(state.eval_metrics)}."
             )
-        score = state.eval_metrics[self.monitor] * (1 if self.mode == "min" else -1)
+        score = state.eval_metrics[self.monitor] * self._sign
         now = 0.0 if self.patience is None else state.clock.periods(self.patience)
         if math.isfinite(score) and (not self._best or score < self._best[0]):
             self._best = [score, now]

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from stretto import Callback, ConfigError, State, Time, TimeUnit, arguments
+from stretto.direction import Mode, check_mode, known_mode, required_mode
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_time
 
@@ -18,7 +19,8 @@ class EarlyStopping(Callback):
 
     Args:
         metric: A result of evaluation.
-        mode: Whether lower or higher is better.
+        mode: `"min"` if lower is better, `"max"` if higher is. It can be left out for a loss, and for a metric that has
+            `higher_is_better`.
         patience: How long to go on after the best value. By default three epochs, or for ever if there is a `target`.
         min_delta: By how much a value must beat the best to become the best.
         target: A value that is good enough.
@@ -28,15 +30,14 @@ class EarlyStopping(Callback):
         self,
         metric: str = "eval/loss",
         *,
-        mode: Literal["min", "max"] = "min",
+        mode: Mode | None = None,
         patience: TimeLike | None = None,
         min_delta: float = 0.0,
         target: float | None = None,
     ) -> None:
         if not isinstance(metric, str) or not metric.startswith("eval/"):
             raise ConfigError(f'EarlyStopping watches a result of evaluation, such as "eval/loss", not {metric!r}.')
-        if mode not in ("min", "max"):
-            raise ConfigError(f'EarlyStopping\'s mode must be "min" or "max", but got {mode!r}.')
+        check_mode(mode, "EarlyStopping")
         if not arguments.is_number(min_delta) or not 0 <= min_delta < math.inf:
             raise ConfigError(f"EarlyStopping's min_delta must be a finite number, 0 or more, but got {min_delta!r}.")
         if patience is None and target is None:
@@ -45,7 +46,7 @@ class EarlyStopping(Callback):
         self.target = None if target is None else arguments.finite(target, "EarlyStopping's target")
         self.patience = None if patience is None else parse_time(patience, "patience")
         self.name = f"{type(self).__name__}({metric})"
-        self._sign = 1 if mode == "min" else -1
+        self._mode, self._sign = mode, 1
         self._fitting = False
         self._reset()
 
@@ -56,6 +57,7 @@ class EarlyStopping(Callback):
         self._latest_at: dict[str, float] = {}
 
     def init(self, state: State, logger: Logger) -> None:
+        self._mode = self.mode or known_mode(self.metric, state.settings["modes"])
         self._reset()
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -63,6 +65,7 @@ class EarlyStopping(Callback):
             raise ConfigError(
                 f"EarlyStopping waits for {self.metric!r}, which never comes. Pass an eval_dataloader or evaluators."
             )
+        self._sign = 1 if required_mode(self._mode, self.metric, "EarlyStopping") == "min" else -1
         if self.patience is not None:
             state.clock.check(self.patience, "EarlyStopping's patience", continuous=False)
         self._fitting = True
@@ -88,13 +91,13 @@ class EarlyStopping(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "mode": self.mode,
+            "mode": self._mode,
             "best": [self._best, dict(self._best_at)],
             "latest": [self._latest, dict(self._latest_at)],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["mode"] == self.mode:
+        if state["mode"] == self._mode:
             (self._best, self._best_at), (self._latest, self._latest_at) = state["best"], state["latest"]
 
     def _stop_if_due(self, state: State) -> None:

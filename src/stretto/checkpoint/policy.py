@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Literal, get_args
 
 from stretto.arguments import count
+from stretto.direction import Mode, check_mode, required_mode
 from stretto.errors import ConfigError
 from stretto.time import Time, TimeLike, TimeUnit, parse_time
 
@@ -50,7 +51,8 @@ class Checkpoints:
         every: How often to save, in any unit.
         keep: How many of the newest checkpoints to keep. None keeps all.
         best: An evaluation result, such as `"eval/accuracy"`. Each new best is saved, and kept beside the newest.
-        mode: Whether the best is the `"min"` or the `"max"`.
+        mode: Whether the best is the `"min"` or the `"max"`. It can be left out for a loss, and for a metric that
+            has `higher_is_better`.
         allow_changes: Resume although the seed, config, an optimizer, schedule or algorithm differs. The script wins.
         start_from: Another run's checkpoint folder, to continue from while this run has no checkpoint.
         weights_from: A checkpoint folder or an export, to take the evaluation weights from while this run has none.
@@ -62,7 +64,7 @@ class Checkpoints:
     every: TimeLike = "10min"
     keep: int | None = 3
     best: str | None = None
-    mode: Literal["min", "max"] = "min"
+    mode: Mode | None = None
     allow_changes: bool = False
     start_from: str | os.PathLike[str] | None = None
     weights_from: str | os.PathLike[str] | None = None
@@ -78,8 +80,7 @@ class Checkpoints:
             raise ConfigError(f"Checkpoints(keep={self.keep!r}) leaves nothing to resume from. Use 1 or more, or None.")
         if self.best is not None and not isinstance(self.best, str):
             raise ConfigError(f'Checkpoints(best={self.best!r}) names no result. Write, say, best="eval/loss".')
-        if self.mode not in ("min", "max"):
-            raise ConfigError(f'Checkpoints(mode={self.mode!r}) is unknown. Use "min" or "max".')
+        check_mode(self.mode, "Checkpoints")
         if self.start_from is not None and self.weights_from is not None:
             raise ConfigError(
                 "Checkpoints got both start_from and weights_from. Keep start_from to continue that run, or "
@@ -103,6 +104,11 @@ class Checkpoints:
                 "give this one a new run_dir."
             )
         object.__setattr__(self, "reset", frozenset(reset))
+
+
+def best_mode(policy: Checkpoints) -> Mode:
+    """The mode of a run's policy, which has been filled in where it is known."""
+    return required_mode(policy.mode, str(policy.best), "Checkpoints")
 
 
 def unknown_best(metric: str, known: list[str]) -> ConfigError:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stretto.checkpoint.manifest import MANIFEST, MILESTONE, DamagedError, Manifest, is_frozen
-from stretto.checkpoint.policy import Checkpoints
+from stretto.checkpoint.policy import Checkpoints, best_mode
 from stretto.checkpoint.rollbacks import History, RollbackRecords
 from stretto.errors import CheckpointError, warn
 from stretto.storage import ROLLBACKS, SET_ASIDE, Place
@@ -144,7 +144,7 @@ class CheckpointStore:
         names = sorted(name for name in self._held if name <= newest)
         needed = newest if keep_from is None else last_up_to(names, keep_from) or names[0]
         lasting = [name for name in names if name <= needed]
-        best = None if policy.best is None else best_of(self._scores(lasting, policy.best), policy.mode)
+        best = None if policy.best is None else best_of(self._scores(lasting, policy.best), best_mode(policy))
         released: set[str] = set()
         for name in names[: -policy.keep]:
             if name < needed and name != best and not self._is_milestone(name):

@@ -6,6 +6,7 @@ from typing import Any
 from stretto import Callback, Checkpoints, NonFiniteError, Phase, Precision, State
 from stretto.callbacks import Profiler
 from stretto.checkpoint.policy import unknown_best
+from stretto.direction import known_mode, required_mode
 from stretto.parallel import Mesh
 from stretto.run.feeds import check_saving
 from stretto.run.trial import listed_plugins, without_run_dir
@@ -63,6 +64,8 @@ class Trial(Callback):
         best = None if self._policy is None else self._policy.best
         if best is not None and self._steps and best not in state.eval_metrics:
             raise unknown_best(best, sorted(state.eval_metrics))
+        if self._policy is not None and best is not None:
+            required_mode(self._policy.mode or known_mode(best, state.settings["modes"]), best, "Checkpoints")
         if self._applied and not any(self._applied) and state.precision is not Precision.FP16:
             raise NonFiniteError("Every step was discarded for non-finite values. Check the data, model and loss.")
         tried = f"{self._steps} step(s){' and an evaluation' if state.eval_metrics else ''}"

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from stretto.checkpoint.owner import Owner
 from stretto.core.device_queue import DeviceQueue
 from stretto.core.seeding import Streams, TrainingStream
+from stretto.direction import known_mode
 from stretto.events import AFTER_INIT, Event
 from stretto.integrations.quantized import keep_quantized_layout
 from stretto.models import Models
@@ -60,6 +61,9 @@ from stretto.time import Clock, Timer
 def build(settings: Settings) -> tuple[Run, Checkpointer | None]:
     """Build the run, and resume it from its own checkpoints, or else from those that the script names."""
     parallel = make_strategy(settings.parallel, settings.device)
+    if (policy := settings.checkpoints).mode is None:  # Filled in now, so that the run's records have it.
+        mode = known_mode(policy.best or "eval/loss", settings.modes)
+        settings = replace(settings, checkpoints=replace(policy, mode=mode))
     owner = None if settings.run_dir is None else Owner(settings.run_dir, parallel.channel)
     if owner is not None:  # So that every part writes through the owner's check.
         settings = replace(settings, run_dir=owner.folder)
@@ -132,6 +136,7 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
         check_times(settings, saved.clock, saved.feed, context.eval_feeds, parallel.topology.data_size)
         if saved.optimizers:
             rates.check(has_evaluation=settings.evaluates)
+            rates.check_modes(settings.modes)
         warn_of_split_batch_norm(settings.model, saved.grad_accum)
     late_writes, may_discard = _late_writes(saved, plan), bool(plan.writers(Event.BEFORE_STEP, "step"))
     shares_late = plugins.last_buffer_writer is not None

@@ -13,7 +13,7 @@ from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.frozen import untouched
 from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.owner import Owner
-from stretto.checkpoint.policy import no_best, unknown_best
+from stretto.checkpoint.policy import best_mode, no_best, unknown_best
 from stretto.checkpoint.reader import ATTEMPTS, Checkpoint, open_checkpoint
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.staging import HostMemory
@@ -49,7 +49,7 @@ class Checkpointer:
         self._writer = Writer(self._store, policy, run.parallel.background, owner, run.files, run.stall.advance)
         self._memory = HostMemory()
         self._best: dict[str, float] = {}
-        self._kept_by: tuple[str | None, str] = None, policy.mode  # By the run that was resumed, until this one saves.
+        self._kept_by: tuple[str | None, str] = None, "min"  # By the run that was resumed, until this one saves.
         self.every = parse_time(policy.every, "Checkpoints.every")
         self.keep_every = None if policy.keep_every is None else parse_time(policy.keep_every, "Checkpoints.keep_every")
         self.resumed_from: Place | None = None
@@ -138,7 +138,7 @@ class Checkpointer:
         if metric is None or results is None:
             return False
         scores = self._best | {"now": results[metric]}
-        return math.isfinite(results[metric]) and best_of(scores, self._policy.mode) == "now"
+        return math.isfinite(results[metric]) and best_of(scores, best_mode(self._policy)) == "now"
 
     def save(self, results: Mapping[str, float] | None, milestone: bool = False) -> None:
         """Copy the state now and write it in the background. `results` are those of an evaluation at this step."""
@@ -152,7 +152,7 @@ class Checkpointer:
         frozen = self._writer.frozen and self._in_store(lambda: untouched(self._writer.frozen, self._store.folder))
         staged = stage(run, self._memory, frozen)
         staged.is_milestone, staged.keep_from = milestone, self._rollback_target() if run.trouble.is_on else None
-        self._kept_by = None, self._policy.mode
+        self._kept_by = None, "min"
         self._writer.start(staged, run.saved.clock.timer.counts.batch, metrics)
 
     def roll_back(self) -> None:
@@ -223,7 +223,9 @@ class Checkpointer:
 
     def best(self) -> Place:
         """The folder of the best checkpoint."""
-        metric, mode = self._kept_by if self._policy.best is None else (self._policy.best, self._policy.mode)
+        metric, mode = self._kept_by
+        if self._policy.best is not None and (self._policy.mode is not None or self._policy.best != metric):
+            metric, mode = self._policy.best, best_mode(self._policy)
         if metric is None:
             raise no_best()
         self._writer.wait()

@@ -52,6 +52,7 @@ def describe_arguments(
         "callbacks": sorted(listed.callbacks),
         "metrics": sorted(settings.metrics),
         "evaluators": sorted(settings.evaluators),
+        "modes": settings.modes,
         "companions": sorted(settings.companions),
         **writable_settings(saved, eval_feeds),
         "grad_accum": settings.grad_accum,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stretto import cuda
 from stretto.checkpoint.codec import Path, encode
-from stretto.checkpoint.policy import Checkpoints, unknown_best
+from stretto.checkpoint.policy import Checkpoints, best_mode, unknown_best
 from stretto.checkpoint.reader import Checkpoint
 from stretto.core.seeding import derive_seed
 from stretto.data import BatchSpec, Feed, open_feed
@@ -101,6 +101,7 @@ def check_times(settings: Settings, clock: Clock, feed: Feed, eval_feeds: Mappin
         is_known = any(best == name or str(best).startswith(f"{name}/") for name in results)
         if best is not None and not is_known and not (settings.evaluates and _may_name_results(settings)):
             raise unknown_best(best, results)
+        best_mode(settings.checkpoints)
 
 
 def check_saving(policy: Checkpoints, clock: Clock, feed: Feed) -> None:

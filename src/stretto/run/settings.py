@@ -16,6 +16,7 @@ from stretto.checkpoint import Checkpoints
 from stretto.core.json_values import as_json
 from stretto.core.modules import entry_points
 from stretto.data import BatchSpec
+from stretto.direction import Mode, declared_modes
 from stretto.errors import ConfigError
 from stretto.integrations.transformers import Tokenizer
 from stretto.objective.objective import LossOver
@@ -77,6 +78,15 @@ class Settings:
     def objectives(self) -> list[Callable[..., Any]]:
         """The functions that call the model themselves, one for each phase. There are none beside a `loss`."""
         return [phase.objective for phase in self.phases] or ([] if self.objective is None else [self.objective])
+
+    @cached_property
+    def modes(self) -> dict[str, Mode]:
+        """Whether lower or higher is better, by the name of the result, for the metrics and evaluators that say."""
+        loaders = self.eval_dataloader
+        prefixes = [f"eval/{name}" for name in loaders] if isinstance(loaders, Mapping) else ["eval"]
+        scorers = {f"{prefix}/{name}": metric for prefix in prefixes for name, metric in self.metrics.items()}
+        scorers |= {f"eval/{name}": evaluator for name, evaluator in self.evaluators.items()}
+        return dict(entry for name, scorer in scorers.items() for entry in declared_modes(name, scorer))
 
     @cached_property
     def evaluates(self) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from stretto.direction import Mode, check_mode, known_mode, required_mode
 from stretto.errors import CheckpointError, ConfigError
 from stretto.schedules import torch_schedulers
 from stretto.schedules.multipliers import Schedule
@@ -22,7 +23,9 @@ class ComposableScheduler:
 
     It advances from the start of the run, on discarded steps too. `warmup` multiplies the rate that it gives, and the
     scheduler never sees the product. `ReduceLROnPlateau` is stepped with the evaluation metric `monitor`, at those of
-    its intervals that have a new one.
+    its intervals that have a new one. Its mode must agree with `mode`, which says whether that metric is better at its
+    `"min"` or its `"max"`. `mode` can be left out for a loss, for a metric that has `higher_is_better`, and for a
+    scheduler that was built with another mode than its default.
 
     Any object with an `optimizer` and a `step` will do. One whose `step` needs the count, as timm's does, is told it.
 
@@ -36,6 +39,7 @@ class ComposableScheduler:
         warmup: TimeLike | None = None,
         *,
         monitor: str = "eval/loss",
+        mode: Mode | None = None,
     ) -> None:
         if isinstance(scheduler, Schedule):
             if interval is not None:
@@ -59,10 +63,11 @@ class ComposableScheduler:
             raise ConfigError(f'{type(scheduler).__name__} has t_in_epochs=False, so it needs interval="batch".')
         if not isinstance(monitor, str):
             raise ConfigError(f'monitor must name an evaluation metric, such as "eval/loss", but got {monitor!r}.')
+        check_mode(mode, "ComposableScheduler")
         self.scheduler = scheduler
         self.interval = interval
         self.warmup = None if warmup is None else parse_time(warmup, "warmup", allow_zero=True)
-        self.monitor = monitor
+        self.monitor, self.mode = monitor, mode
 
     def multiplier(self, clock: Clock) -> float:
         """The part that is a function of time: the warm-up, and the schedule if it is a pure one."""
@@ -146,6 +151,20 @@ class _TorchScheduler:
                 "Name one of those: ComposableScheduler(..., monitor=...)."
             )
         self.metric = float(metrics[self.monitor])
+
+    def check_mode(self, declared: Mapping[str, Mode]) -> None:
+        if self.monitor is None or (plateau := torch_schedulers.plateau_in(self.scheduler)) is None:
+            return
+        mode = self.wrapper.mode or known_mode(self.monitor, declared)
+        if mode is None and plateau.mode != torch_schedulers.default_mode(self.scheduler):
+            return  # The script chose it.
+        if required_mode(mode, self.monitor, "ComposableScheduler") != plateau.mode:
+            raise ConfigError(
+                f'{type(self.scheduler).__name__} has mode="{plateau.mode}", but it watches {self.monitor!r}, which is '
+                f"better when it is {'lower' if mode == 'min' else 'higher'}. It would cut the learning rate while the "
+                f'run improves. Build it with mode="{mode}", or name another result with '
+                "ComposableScheduler(..., monitor=...)."
+            )
 
     def is_due(self, epoch_ended: bool) -> bool:
         if self.wrapper.interval == "epoch" and not epoch_ended:
@@ -281,6 +300,11 @@ class LearningRates:
                     "Give it an lr, or pass no schedulers."
                 )
             target.cover_groups()
+
+    def check_modes(self, declared: Mapping[str, Mode]) -> None:
+        """Raise a ConfigError for a plateau scheduler that may take an improvement for a plateau."""
+        for member in self._stepped:
+            member.check_mode(declared)
 
     def apply(self) -> None:
         """Set every group's rate for the coming update."""

@@ -34,6 +34,19 @@ def moves(scheduler: Any, optimizer: Optimizer) -> bool:
     return scheduler.optimizer is optimizer or scheduler.optimizer.param_groups[0] is optimizer.param_groups[0]
 
 
+def plateau_in(scheduler: Any) -> ReduceLROnPlateau | None:
+    """The scheduler if it is a ReduceLROnPlateau, or else the one that it holds, as timm's does."""
+    return next(
+        (value for value in (scheduler, *vars(scheduler).values()) if isinstance(value, ReduceLROnPlateau)), None
+    )
+
+
+def default_mode(scheduler: Any) -> Any:
+    """The mode that a plateau scheduler of this class has when the script gives it none."""
+    slot = inspect.signature(type(scheduler)).parameters.get("mode")
+    return "min" if slot is None else slot.default
+
+
 class Stepper:
     """Calls a scheduler's `step` with what its signature asks for.
 
@@ -50,8 +63,7 @@ class Stepper:
         self._keyword = next((slot.name for slot in parameters if slot.name in ("metric", "metrics")), None)
         self.needs_metric = isinstance(scheduler, ReduceLROnPlateau) or required[:1] in (["metric"], ["metrics"])
         self._is_told = bool(required)
-        holds_plateau = any(isinstance(value, ReduceLROnPlateau) for value in vars(scheduler).values())
-        self.watches = self.needs_metric or (holds_plateau and self._keyword is not None)
+        self.watches = self.needs_metric or (plateau_in(scheduler) is not None and self._keyword is not None)
 
     def __call__(self, count: int, metric: float | None) -> None:
         step = getattr(self._scheduler, self._method)
