@@ -73,6 +73,6 @@ def describe_optimizer(optimizer: Optimizer, scheduled: list[str]) -> dict[str, 
     for group in optimizer.param_groups:
         left_out = _NOT_SETTINGS | {key.removeprefix("optimizer.") for key in scheduled} - {"lr"}
         groups.append(plain({key: value for key, value in group.items() if key not in left_out}))
-        if scheduled and "initial_lr" in group:
+        if (scheduled or "lr_scale" in group) and "initial_lr" in group:
             groups[-1]["lr"] = plain(group["initial_lr"])
     return {"class": type(optimizer).__name__, "groups": groups}

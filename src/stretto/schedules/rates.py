@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from stretto.direction import Mode, check_mode, known_mode, required_mode
 from stretto.errors import CheckpointError, ConfigError
-from stretto.schedules import torch_schedulers
+from stretto.schedules import lr_scale, torch_schedulers
 from stretto.schedules.multipliers import Schedule
 from stretto.schedules.torch_schedulers import is_stepped
 from stretto.time import Clock, TimeLike, parse_time
@@ -205,6 +205,8 @@ class _OptimizerRates:
         self.stepped = [member for member in stepped if torch_schedulers.moves(member.scheduler, optimizer)]
         self.rates: list[_Rate] = []
         self._covered = 0
+        self._scales: list[float] = []
+        self._has_scales = False
         if self.stepped:
             present = [group["lr"] for group in optimizer.param_groups]
             given = [rates for member in self.stepped if (rates := last_rates(member.scheduler))]
@@ -221,20 +223,35 @@ class _OptimizerRates:
                 torch_schedulers.cover_new_groups(member.scheduler)
             self._covered = len(groups)
 
+    def _missing_scales(self) -> list[float] | None:
+        """Each group's `lr_scale`, unless there is none or the rates already have it in them."""
+        if len(self._scales) != len(self.optimizer.param_groups):
+            self._scales = lr_scale.scales_to_apply(self.optimizer)
+            is_applied = any(torch_schedulers.applies_lr_scale(member.scheduler) for member in self.stepped)
+            self._has_scales = not is_applied and any(scale != 1 for scale in self._scales)
+        if not self._has_scales:
+            return None
+        # A scheduler of the script's own may apply it too. A tensor can't be read without waiting for the device.
+        numbers = [rate for rate in self.rates if not isinstance(rate, Tensor)]
+        is_applied = len(numbers) == len(self.rates) and lr_scale.are_scaled(numbers, self._scales)
+        return None if is_applied else self._scales
+
     def apply(self, multiplier: float, clock: Clock) -> None:
         if self.stepped:
             self.cover_groups()
             for member in self.stepped:
                 multiplier *= member.wrapper.multiplier(clock)
+        scales = self._missing_scales()
         for index, group in enumerate(self.optimizer.param_groups):
             rate = self.rates[index] if self.stepped else _base_rate(group)
+            factor = multiplier if scales is None else multiplier * scales[index]
             if type(group["lr"]) is float or not isinstance(group["lr"], Tensor):
-                group["lr"] = rate * multiplier
+                group["lr"] = rate * factor
             elif isinstance(rate, Tensor):
                 # In place and with no host read: compiled steps and cached kernel arguments hold this very tensor.
-                torch.mul(rate.to(group["lr"].device), multiplier, out=group["lr"])
+                torch.mul(rate.to(group["lr"].device), factor, out=group["lr"])
             else:
-                group["lr"].fill_(rate * multiplier)
+                group["lr"].fill_(rate * factor)
 
     def step(self, epoch_ended: bool) -> None:
         due = [member for member in self.stepped if member.is_due(epoch_ended)]
@@ -257,8 +274,8 @@ class _OptimizerRates:
 class LearningRates:
     """Owns the learning rates of a run. Call `apply` before each update and `step` after it.
 
-    A group's rate is its own (or what torch's schedulers made of it) times every multiplier. Between two calls of
-    `apply`, the groups hold the rates that were applied.
+    A group's rate is its own (or what torch's schedulers made of it) times its `lr_scale` and every multiplier.
+    Between two calls of `apply`, the groups hold the rates that were applied.
     """
 
     def __init__(
@@ -268,8 +285,11 @@ class LearningRates:
         self._clock = self._whole_clock = clock
         self._pure = [wrapper for wrapper in schedulers if wrapper.interval is None]
         self._stepped = [_TorchScheduler(wrapper) for wrapper in schedulers if wrapper.interval is not None]
-        targets = (_OptimizerRates(optimizer, self._stepped) for optimizer in optimizers)
+        targets = [_OptimizerRates(optimizer, self._stepped) for optimizer in optimizers]
         self._targets = [target for target in targets if self._pure or target.stepped]
+        self._unscheduled = [target.optimizer for target in targets if target not in self._targets]
+        for optimizer in self._unscheduled:
+            lr_scale.scale_new_groups(optimizer)
 
     @property
     def monitors(self) -> tuple[str, ...]:
@@ -315,6 +335,8 @@ class LearningRates:
             multiplier *= wrapper.multiplier(clock)
         for target in self._targets:
             target.apply(multiplier, clock)
+        for optimizer in self._unscheduled:
+            lr_scale.scale_new_groups(optimizer)
 
     def step(self, *, epoch_ended: bool, metrics: Mapping[str, float] | None) -> None:
         """Advance torch's schedulers after an update and any evaluation, whose results are `metrics`."""

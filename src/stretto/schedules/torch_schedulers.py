@@ -99,6 +99,11 @@ def _members(scheduler: LRScheduler) -> Iterator[LRScheduler]:
         yield from _members(child)
 
 
+def applies_lr_scale(scheduler: Any) -> bool:
+    """Whether it is one of timm's, which multiply each rate by the group's `lr_scale` in this method."""
+    return hasattr(scheduler, "update_groups")
+
+
 def cycles_momentum(scheduler: LRScheduler) -> bool:
     return any(getattr(member, "cycle_momentum", False) for member in _members(scheduler))
 

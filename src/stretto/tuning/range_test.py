@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stretto import Access, Algorithm, ConfigError, Event, NonFiniteError, State, Trainer, arguments
 from stretto.run.trial import listed_plugins
+from stretto.schedules.lr_scale import scales_to_apply
 from stretto.state import Logger
 from stretto.tuning.trial import endless_trial, step_loss
 
@@ -100,7 +101,9 @@ class _Sweep(Algorithm):
         elif event is Event.FIT_START:
             groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
             own = [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
-            self._ratios = [(group, rate / own[0] if own[0] else 1.0) for group, rate in zip(groups, own, strict=True)]
+            scales = [scale for optimizer in state.optimizers for scale in scales_to_apply(optimizer)]
+            ratios = [scale * (rate / own[0] if own[0] else 1.0) for rate, scale in zip(own, scales, strict=True)]
+            self._ratios = list(zip(groups, ratios, strict=True))
         else:
             for group, ratio in self._ratios:
                 rate = self.rates[len(self.losses)] * ratio
