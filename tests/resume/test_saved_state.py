@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adafactor, Adagrad, Adam, AdamW, NAdam, RMSprop, SparseAdam, lr_scheduler
 
-from stretto import Access, Algorithm, ComposableScheduler, Event, LossScaleOptions, Phase
+from stretto import Access, Algorithm, CheckpointError, Checkpoints, ComposableScheduler, Event, LossScaleOptions, Phase
 from stretto.schedules import Linear
 from stretto.state import RunState
 from tests.resume.workload import Jitter, assert_resumes_at_every_step, logged, make_run, stop_after
@@ -196,15 +196,43 @@ def test_a_parameter_group_that_an_algorithm_added_comes_back(tmp_path):
 
 
 def test_optimizer_state_that_has_no_place_is_not_dropped_in_silence(tmp_path):
-    def make():
+    def make(**arguments):
         (model := mlp())[0].requires_grad_(False)
-        return make_trainer(model, optimizers=AdamW(model[1:].parameters()), run_dir=tmp_path)
+        return make_trainer(model, optimizers=AdamW(model[1:].parameters()), run_dir=tmp_path, **arguments)
 
     state = (trainer := make()).state
     state.optimizers[0].add_param_group({"params": list(state.model[0].requires_grad_().parameters())})
     trainer.fit()
-    with pytest.warns(RuntimeWarning, match="state of 0.weight, 0.bias"):
-        make()
+    with pytest.raises(CheckpointError, match="was training 0.weight, 0.bias"):
+        make(max_duration="2ep").fit()
+    assert make(max_duration="2ep", checkpoints=Checkpoints(allow_changes=True)).fit().epoch == 2
+
+
+@pytest.mark.parametrize("stop", [2, 4, 6])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        None,
+        lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9),
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step),
+    ],
+)
+def test_groups_that_the_script_adds_between_fits_get_their_state_back(tmp_path, schedule, stop):
+    def script(run_dir, end):
+        weight, bias, *head = (model := mlp()).parameters()
+        weight.requires_grad_(False), bias.requires_grad_(False)
+        optimizer = AdamW(head, lr=0.01)
+        schedulers = schedule and ComposableScheduler(schedule(optimizer), "batch")
+        trainer = make_trainer(model, optimizers=optimizer, schedulers=schedulers, run_dir=run_dir, max_duration="2ba")
+        trainer.fit()
+        for thawed, until in ((weight, 5), (bias, 8)):
+            optimizer.add_param_group({"params": [thawed.requires_grad_()], "lr": 0.05})
+            trainer.state.max_duration = f"{min(until, end)}ba"
+            trainer.fit()
+        return model
+
+    script(tmp_path, stop)
+    assert_same_bits(script(tmp_path, 8), script(None, 8))
 
 
 def test_the_loss_scale_keeps_its_count_of_clean_steps(tmp_path):

@@ -59,6 +59,9 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
             if run.pending.stop is not None:
                 run.context.requests.stop = run.pending.stop
             over = _after_step(run, checkpointer) or over
+        if not over:
+            for part in run.parts.values():
+                part.begin_steps(run)
         while not over:
             run.pending = None
             run.snapshots.serve()

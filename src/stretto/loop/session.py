@@ -53,6 +53,8 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
             held.enter_context(_recorded(run, checkpointer))
             store_export_files(run, checkpointer.folder)
             checkpointer.catch_up()
+        for part in run.parts.values():
+            part.begin_fit(run)
         held.enter_context(saved.randomness)
         held.enter_context(repeatable_rnn_dropout(saved.models.values(), parallel.device))
         held.enter_context(documents_apart(saved.models.values()))

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from stretto.checkpoint.attributes import Attributes
+from stretto.checkpoint.awaited_groups import AwaitedGroups
 from stretto.checkpoint.optimizer_state import Portable, add_groups, capture_optimizer, restore_optimizer, sharing_kept
-from stretto.errors import listed, warn
+from stretto.errors import CheckpointError, listed, warn
 from stretto.events import Event
 from stretto.optim.gate import held_by, parameter_names
 from stretto.run.half_weights import retype_state
@@ -25,6 +26,7 @@ class Optimizers(Stateful):
     def __init__(self, run: Run) -> None:
         optimizers, portable = run.saved.optimizers, _portable(run)
         self._attributes = [Attributes(optimizer, optimizers, portable) for optimizer in optimizers]
+        self._awaited: dict[int, AwaitedGroups] = {}  # By the id of the optimizer.
 
     def with_inner(self, run: Run) -> list[Any]:
         """The run's optimizers, and then those that they wrap."""
@@ -33,15 +35,23 @@ class Optimizers(Stateful):
 
     def state_dict(self, run: Run) -> StateDict:
         portable = _portable(run)
+
+        def capture(optimizer: Any) -> dict[str, Any]:
+            entry = capture_optimizer(optimizer, portable)
+            if id(optimizer) in self._awaited:
+                self._awaited[id(optimizer)].add_to(entry)
+            return entry
+
         entries = [
-            capture_optimizer(optimizer, portable)
-            | {"inner": [capture_optimizer(inner, portable) for inner in attributes.inner_optimizers]}
+            capture(optimizer)
+            | {"inner": [capture(inner) for inner in attributes.inner_optimizers]}
             | {"attributes": attributes.capture(portable)}
             for optimizer, attributes in zip(run.saved.optimizers, self._attributes, strict=True)
         ]
         return {"optimizers": entries}
 
     def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        self._awaited = {}
         if "optimizer" in resume.reset:
             return
         portable, rescheduled = _portable(run), is_rescheduled(run, state, resume)
@@ -53,6 +63,8 @@ class Optimizers(Stateful):
             kept = _kept_hyperparameters(run, entry, before, now, rescheduled) if resume.changes else None
             family = [optimizer, *attributes.inner_optimizers]
             for member, member_entry in zip(family, [entry, *entry["inner"]], strict=False):
+                if "optimizers" not in resume.changes:
+                    member_entry = self._set_aside_awaited(run, member, member_entry)
                 with sharing_kept(family):
                     restore_optimizer(member, member_entry, portable, kept)
             if entry["class"] == type(optimizer).__name__:
@@ -60,13 +72,31 @@ class Optimizers(Stateful):
         retype_state(self.with_inner(run), resume.earlier_types)
         run.step.gate.optimizer_state_changed()
 
-        lost = [name for name in _unheld(run) if any(name in entry["state"] for entry in state["optimizers"])]
-        if lost and "optimizers" not in resume.changes:
-            warn(
-                f"The optimizer's saved state of {listed(lost)} is dropped, because no optimizer holds those "
-                "parameters yet. Give them to it from the start, frozen until they should train.",
-                RuntimeWarning,
+    def _set_aside_awaited(self, run: Run, optimizer: Any, entry: StateDict) -> StateDict:
+        """Keep what belongs to groups that the script has yet to add, and return the entry without those groups."""
+        if not (awaited := AwaitedGroups(optimizer, entry, _unheld(run))).names:
+            return entry
+        self._awaited[id(optimizer)] = awaited
+        return {**entry, "groups": entry["groups"][: len(optimizer.param_groups)]}
+
+    def begin_fit(self, run: Run) -> None:
+        """Restore the groups that the script has added since the resume."""
+        if self._awaited:
+            for awaited in self._awaited.values():
+                with sharing_kept(self.with_inner(run)):
+                    awaited.restore_arrivals(_portable(run))
+            self._awaited = {key: awaited for key, awaited in self._awaited.items() if awaited.names}
+            run.step.gate.optimizer_state_changed()
+
+    def begin_steps(self, run: Run) -> None:
+        """Refuse to train without the parameters that the saved run was training."""
+        names = list(dict.fromkeys(name for awaited in self._awaited.values() for name in awaited.names))
+        if names and not run.settings.checkpoints.allow_changes:
+            raise CheckpointError(
+                f"The saved run was training {listed(names)}, which no optimizer holds now. Add their parameter group "
+                "before this call of fit(). To go on without them, pass checkpoints=Checkpoints(allow_changes=True)."
             )
+        self._awaited = {}
 
     def mark(self, run: Run) -> Callable[[], None]:
         optimizers, reset_attributes = self.with_inner(run), _mark_attributes(run, self._attributes)

@@ -152,6 +152,12 @@ class Stateful(ABC):
     def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
         """Load the part from `state`, which has the entries of all the parts."""
 
+    def begin_fit(self, run: Run) -> None:  # noqa: B027 (most parts have been loaded in full)
+        """Load what had no place in the run until the script changed it, between the resume and this `fit`."""
+
+    def begin_steps(self, run: Run) -> None:  # noqa: B027
+        """Raise if the `fit` is about to take a step, and something that was saved still has no place."""
+
     def mark(self, run: Run) -> Callable[[], None]:
         """Note the present values that loading would not overwrite, and return a function that puts them back.
 

@@ -84,6 +84,8 @@ def rates_by_function(scheduler: Any) -> list[Any] | None:
         return rates_by_function(inner_schedulers(scheduler)[active])
     if type(scheduler) is not LambdaLR or len(scheduler.lr_lambdas) != len(scheduler.optimizer.param_groups):
         return None
+    if len(scheduler.base_lrs) != len(scheduler.lr_lambdas):  # The saved run had a group that is yet to be added.
+        return None
     if not all(inspect.isfunction(function) or isinstance(function, partial) for function in scheduler.lr_lambdas):
         return None
     first, again = ([function(scheduler.last_epoch) for function in scheduler.lr_lambdas] for _ in range(2))
@@ -122,7 +124,7 @@ def cover_new_groups(scheduler: LRScheduler) -> None:
     """Extend the scheduler's per-group lists to parameter groups that were added after it was built."""
     groups = scheduler.optimizer.param_groups
     for member in _members(scheduler):
-        known = len(getattr(member, "base_lrs", groups))
+        known = len(getattr(member, "lr_lambdas", getattr(member, "base_lrs", groups)))
         if known >= len(groups):
             continue
         functions = getattr(member, "lr_lambdas", [])
@@ -131,7 +133,7 @@ def cover_new_groups(scheduler: LRScheduler) -> None:
                 f"{type(member).__name__} has settings for {known} parameter group(s), but its optimizer now has "
                 f"{len(groups)}. Build it after the last group is added, or use a schedule from stretto.schedules."
             )
-        member.base_lrs.extend(group["initial_lr"] for group in groups[known:])
+        member.base_lrs.extend(group["initial_lr"] for group in groups[len(member.base_lrs) :])
         functions.extend(functions[:1] * (len(groups) - known))
 
 
