@@ -7,13 +7,13 @@ import torch
 import transformers
 from torch import nn
 
-from stretto import Event, Loader
+from stretto import DataError, Event, Loader
 from stretto.data import Packed
 from stretto.integrations.packing import documents_apart
 from tests.hugging_face.tiny import LENGTHS, build, examples, loss_by_hand, sgd, trainer_for
 from tests.support import Watch, assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("error:position_ids", "ignore:fan_in_fan_out")
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 DOCUMENTS = [each["input_ids"] for each in examples("causal")]
 IDS, POSITIONS = torch.cat(DOCUMENTS)[None], torch.cat([torch.arange(length) for length in LENGTHS])[None]
@@ -75,24 +75,75 @@ def test_a_callback_can_generate_and_pickle_as_outside_fit():
     assert_same_bits([seen.seen[0][0], generate(seen.seen[0][1])], [generate(model)] * 2)
 
 
-@pytest.mark.parametrize(
-    ("kind", "layers"), [("bloom", None), ("lfm2", ["conv", "full_attention"]), ("lfm2", ["full_attention"] * 2)]
-)
-def test_a_model_is_warned_of_just_if_it_lets_one_document_reach_the_next(kind, layers, recwarn):
+def of_kind(kind, **settings):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=int(IDS.max()) + 3, num_hidden_layers=2, layer_types=layers, initializer_range=0.5, **sizes
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=13, num_hidden_layers=2, **sizes | settings)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("bloom", {}),
+        ("opt", {"ffn_dim": 8}),
+        ("openai-gpt", {}),
+        ("falcon", {}),
+        ("roberta", {"is_decoder": True}),
+        ("mixtral", {"num_local_experts": 3}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "initializer_range": 0.5}),
+        ("lfm2", {"layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_a_model_is_refused_just_if_packing_changes_its_outputs(kind, settings):
+    model = of_kind(kind, **settings)
     alone = torch.cat([model(ids[None]).logits for ids in DOCUMENTS], dim=1)
-    leaks = not torch.allclose(packed(model).predict([PACKED])[0].logits, alone, atol=1e-4)
-    assert sum("attend to each other" in str(each.message) for each in recwarn) == leaks
+    if torch.allclose(model(**PACKED, use_cache=False).logits, alone, atol=1e-5):
+        torch.testing.assert_close(packed(model).predict([PACKED])[0].logits, alone)
+    else:
+        with pytest.raises(DataError, match="Pad the documents"):
+            packed(model).predict([PACKED])
 
 
-def test_asking_for_a_cache_of_packed_documents_is_warned_of_once():
-    with pytest.warns(UserWarning, match="documents attend to each other") as said:
-        packed(build("causal"), PACKED | {"use_cache": True}, max_duration="3ba").fit()
-    assert sum("position_ids" in str(each.message) for each in said) == 1
+@pytest.mark.usefixtures("no_generated_code")
+@pytest.mark.parametrize(("kind", "compile"), [("bloom", False), ("roberta", True)])
+def test_the_refusal_comes_before_the_first_update_under_lora_too(kind, compile):
+    model = WRAPS["lora"](of_kind(kind, is_decoder=True).train())
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(DataError, match="Pad the documents"):
+        packed(model, compile=compile).fit()
+    assert_same_bits(model.state_dict(), before)
+
+
+@pytest.mark.usefixtures("no_generated_code")
+@pytest.mark.parametrize(("padding", "compile"), [((0, 0), True), ((0, 2), False), ((2, 0), False)])
+def test_a_padding_mask_does_not_join_the_documents(padding, compile):
+    batch = PACKED | {"attention_mask": torch.ones_like(IDS)}
+    batch = {name: nn.functional.pad(rows, padding, value=-100 * (name == "labels")) for name, rows in batch.items()}
+    reference = copy.deepcopy(model := build("causal", initializer_range=0.5))
+    for _ in range(3):
+        reference.zero_grad()
+        loss_by_hand(reference, "causal").backward()
+        sgd(reference).step()
+    packed(model, batch, max_duration="3ba", compile=compile).fit()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def test_the_positions_of_padding_are_not_taken_for_packing():
+    mask, model = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 0]]), of_kind("opt", ffn_dim=8)
+    batch = {"input_ids": IDS[0, :8].view(2, 4), "attention_mask": mask}
+    batch["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)
+    with documents_apart([model]):
+        found = model(**batch).logits
+    assert torch.equal(found, model(**batch).logits)
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"), [({"use_cache": True}, "use_cache=True"), ({"attention_mask": POSITIONS != 1}, "gaps")]
+)
+def test_a_call_that_would_join_the_documents_is_refused(extra, cause):
+    with pytest.raises(DataError, match=cause):
+        packed(build("causal"), PACKED | extra).fit()
 
 
 @pytest.mark.parametrize("grad_accum", [1, 2])
@@ -109,14 +160,11 @@ def test_packed_rows_train_as_the_documents_do_alone(grad_accum):
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
-def test_several_packed_rows_under_flash_attention_are_warned_of():
+def test_several_packed_rows_under_flash_attention_are_refused():
     from transformers.modeling_flash_attention_utils import _is_packed_sequence
 
     rows = {name: each.repeat(2, 1) for name, each in PACKED.items()}
     assert _is_packed_sequence(POSITIONS, 1) and not _is_packed_sequence(rows["position_ids"], 2)
     (model := build("causal")).config._attn_implementation = "flash_attention_2"
-    model.forward = lambda **_: None  # There is no such kernel for the CPU.
-    with documents_apart([model]):
-        model(**PACKED)
-        with pytest.warns(UserWarning, match="FlashAttention on several rows"):
-            model(**rows)
+    with documents_apart([model]), pytest.raises(DataError, match="FlashAttention on several rows"):
+        model(**rows)

@@ -1,25 +1,28 @@
-"""Keeps documents that are packed into one row from attending to each other.
+"""Keeps documents that are packed into one row from attending to each other, or refuses the call.
 
 transformers finds their edges in `position_ids`, but only in a call with no attention mask and no key-value cache, and
-by default a call makes a cache. Under FlashAttention it finds them only in a batch of one row.
+by default a call makes a cache. Some architectures never find them, which `packing_check.py` detects.
 """
 
 import inspect
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from stretto import cuda
+from stretto.errors import DataError
+from stretto.integrations.packing_check import why_model_joins_documents
 from stretto.torch_private.modules import forward_pre_hooks
 from stretto.torch_private.tensors import assert_on_device
 
+Positions = Literal["skipping", "packed under a mask"] | None
+"""What a graph can't assume. With None, it takes positions as packed if there is no mask, and else as one document."""
+
 _CACHES = ("cache", "past_key_values", "cache_params")
-_CARRYING_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
 _CUT_AT_JUMPS = (
     "position_ids skip ahead, and a compiled or replayed step would cut the document at each jump. Load them on the "
     "CPU as the batch's position_ids, or pass an attention_mask of ones with them."
@@ -30,37 +33,46 @@ class _Pass(threading.local):
     """What the host knows of the pass that is under way. torch.compile can read this, unlike a ContextVar."""
 
     def __init__(self) -> None:
-        self.skips_ahead = False
+        self.positions: Positions = None
 
 
 _pass = _Pass()
 
 
-def skips_ahead(batch: Any) -> bool:
-    """Whether a batch in host memory has `position_ids` that jump within a row, and never start again."""
+def positions_of(batch: Any) -> Positions:
+    """What kind of `position_ids` a batch in host memory has."""
     positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
-    return isinstance(positions, Tensor) and positions.is_cpu and bool(_only_jumps(positions))
+    if not isinstance(positions, Tensor) or not positions.is_cpu:
+        return None
+    if (mask := batch.get("attention_mask")) is None:
+        return "skipping" if _only_jumps(positions) else None
+    is_packed = _is_padding_mask(mask, positions) and mask.is_cpu and _restarts_under(mask, positions)
+    return "packed under a mask" if is_packed and _can_drop(mask, positions) else None
 
 
 @contextmanager
-def skipping_ahead(skips: bool) -> Iterator[None]:
-    """Inside it, a graph goes by what `skips_ahead` said of its batch, since it can't look at the positions itself."""
-    earlier, _pass.skips_ahead = _pass.skips_ahead, skips
+def assuming(positions: Positions) -> Iterator[None]:
+    """Inside it, a graph goes by what `positions_of` said of its batch, since it can't look at the positions itself."""
+    earlier, _pass.positions = _pass.positions, positions
     try:
         yield
     finally:
-        _pass.skips_ahead = earlier
+        _pass.positions = earlier
 
 
 @contextmanager
 def documents_apart(models: Iterable[nn.Module]) -> Iterator[None]:
-    """Inside it, a call on packed documents makes no cache unless it asks for one. It may nest."""
-    warned: list[bool] = []
+    """Inside it, a call of a causal model on packed documents keeps them apart or raises a DataError. It may nest."""
+    checked: set[int] = set()
     with ExitStack() as hooks:
         for module in (module for model in models for module in model.modules()):
-            names = forward_arguments(module)
-            if "use_cache" in names and not any(type(hook) is _NoCache for hook in forward_pre_hooks(module)):
-                hooks.enter_context(module.register_forward_pre_hook(_NoCache(names, warned), with_kwargs=True))
+            if not hasattr(module, "save_pretrained"):
+                continue
+            is_causal = _is_causal(module)
+            is_hooked = any(type(hook) is _KeepApart for hook in forward_pre_hooks(module))
+            if (is_causal or "use_cache" in forward_arguments(module)) and not is_hooked:
+                hook = _KeepApart(_argument_names(module), is_causal, checked)
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         yield
 
 
@@ -71,7 +83,7 @@ def without_cache(model: nn.Module) -> AbstractContextManager[Any]:
 
 def _drop_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = {name for name, value in kwargs.items() if value is not None}
-    may_be_packed = "position_ids" in given and "attention_mask" not in given  # That is for `_NoCache` to decide.
+    may_be_packed = "position_ids" in given and "attention_mask" not in given  # That is for `_KeepApart` to decide.
     if len(args) > 1 or may_be_packed or given & {"use_cache", *_CACHES}:
         return None
     return args, {**kwargs, "use_cache": False}
@@ -81,52 +93,80 @@ def forward_arguments(module: nn.Module) -> tuple[str, ...]:
     """The argument names of a whole model whose config decides on a cache. Its layers make none, so they give ()."""
     if not hasattr(vars(module).get("config"), "use_cache") or not hasattr(module, "save_pretrained"):
         return ()
+    return _argument_names(module)
+
+
+def _argument_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def _is_causal(model: Any) -> bool:
+    """Whether it is a decoder of transformers, with or without a head or a PEFT model around it."""
+    if not hasattr(model, "can_generate") or "input_ids" not in _argument_names(model):
+        return False
+    if getattr(model.config, "is_encoder_decoder", False):
+        return False
+    return model.can_generate() or any(vars(module).get("is_causal") is True for module in model.modules())
 
 
 def _is_in_graph() -> bool:
     return torch.compiler.is_compiling() or cuda.is_capturing()
 
 
-class _NoCache:
-    """A forward pre-hook. It holds plain data, since a callback may copy or pickle the model."""
+class _KeepApart:
+    """A forward pre-hook. It holds plain data, since a callback may copy or pickle the model.
 
-    def __init__(self, names: tuple[str, ...], warned: list[bool]) -> None:
-        self._names, self._warned = names, warned
+    Args:
+        checked: The ids of the modules that are known to keep documents apart. The hooks share it.
+    """
+
+    def __init__(self, names: tuple[str, ...], is_causal: bool, checked: set[int]) -> None:
+        self._names, self._is_causal, self._checked = names, is_causal, checked
+        self._problem: str | None = None  # A compiled step can't check, but an eager trial has come before it.
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = {**dict(zip(self._names, args, strict=False)), **kwargs}
-        positions, asked = given.get("position_ids"), given.get("use_cache")
-        if not isinstance(positions, Tensor) or given.get("attention_mask") is not None:
+        positions, mask = given.get("position_ids"), given.get("attention_mask")
+        if not isinstance(positions, Tensor):
             return None
-        has_cache = bool(asked) or any(given.get(name) is not None for name in _CACHES)
-        if not self._warned and not _is_in_graph():
-            self._warn_if_packed(module, positions, _why_not_apart(module, positions, given, has_cache))
+        if mask is not None and not (self._is_causal and _is_packed_under(mask, positions)):
+            return None
+        has_cache = bool(given.get("use_cache")) or any(given.get(name) is not None for name in _CACHES)
+        if self._is_causal and not _is_in_graph():
+            self._problem = self._find_problem(module, given, has_cache) if _restarts(positions) else None
+        if self._problem is not None:
+            raise DataError(
+                "position_ids start again within a row, as those of packed documents do, but the documents would not "
+                f"be trained as they are alone, because {type(module).__name__} {self._problem}"
+            )
         if has_cache:
             return None
-        if asked is None and module.config.use_cache and _may_be_packed(positions):
-            if (place := self._names.index("use_cache")) < len(args):
-                return (*args[:place], False, *args[place + 1 :]), kwargs
-            return args, {**kwargs, "use_cache": False}
-        return None
+        changes: dict[str, Any] = {} if mask is None else {"attention_mask": None}
+        makes_cache = "use_cache" in self._names and getattr(module.config, "use_cache", False)
+        if makes_cache and given.get("use_cache") is None and _may_be_packed(positions):
+            changes["use_cache"] = False
+        named = [changes.pop(name, value) for name, value in zip(self._names, args, strict=False)]
+        return (*named, *args[len(named) :]), {**kwargs, **changes}
 
-    def _warn_if_packed(self, module: Any, positions: Tensor, problem: str | None) -> None:
-        if problem is not None and _restarts(positions):
-            self._warned.append(True)
-            warnings.warn(
-                "position_ids start again within a row, as packed documents' do, but "
-                f"the documents attend to each other, because {type(module).__name__} {problem}",
-                stacklevel=1,
-            )
+    def _find_problem(self, module: nn.Module, given: Mapping[str, Any], has_cache: bool) -> str | None:
+        problem = _why_call_joins_documents(module, given, has_cache)
+        if problem is None and id(module) not in self._checked:
+            inside = {id(inner) for inner in module.modules()} - self._checked
+            self._checked.update(inside)  # The check calls them too, and must not start again there.
+            problem = "could not be checked."
+            try:
+                problem = why_model_joins_documents(module, given)
+            finally:
+                if problem is not None:
+                    self._checked.difference_update(inside)
+        return problem
 
 
-def _why_not_apart(model: Any, positions: Tensor, given: Mapping[str, Any], has_cache: bool) -> str | None:
+def _why_call_joins_documents(model: Any, given: Mapping[str, Any], has_cache: bool) -> str | None:
     """Why this call would overlook the edges of packed documents, and the remedy."""
-    if given.get("seq_idx") is None and given.get("cu_seq_lens_q") is None:
-        if _CARRYING_LAYERS.intersection(getattr(model.config.get_text_config(), "layer_types", None) or ()):
-            return "has recurrent or convolutional layers, which run on across the joins. Pad the documents instead."
-        if not any("position_ids" in forward_arguments(module) for module in model.modules()):
-            return "doesn't read position_ids. Pad the documents instead."
+    positions, mask = given["position_ids"], given.get("attention_mask")
+    if mask is not None and not _can_drop(mask, positions):
+        return "is given an attention_mask with gaps inside a document. Take those tokens out, or pass a 4D mask."
     is_flash = "flash" in str(getattr(model.config, "_attn_implementation", None))
     if is_flash and positions.ndim > 1 and positions.shape[-2] > 1 and given.get("cu_seq_lens_q") is None:
         return (
@@ -150,10 +190,11 @@ def _may_be_packed(positions: Tensor) -> bool:
     """Positions that only skip ahead are one document's, though with no cache transformers would cut them apart."""
     if not _is_in_graph():  # transformers is about to read them itself.
         return bool(_restarts(positions))
+    skips = _pass.positions == "skipping"
     if positions.ndim <= 2:  # The host has not seen those that were made in the step, so the device checks.
-        is_right = ~_restarts(positions) if _pass.skips_ahead else ~_only_jumps(positions)
+        is_right = ~_restarts(positions) if skips else ~_only_jumps(positions)
         assert_on_device(is_right, _CUT_AT_JUMPS)
-    return not _pass.skips_ahead
+    return not skips
 
 
 def _rows(positions: Tensor) -> Tensor:
@@ -167,3 +208,28 @@ def _restarts(positions: Tensor) -> Tensor:
 
 def _only_jumps(positions: Tensor) -> Tensor:
     return (_rows(positions).diff() != 1).any() & ~_restarts(positions)
+
+
+def _is_padding_mask(mask: Any, positions: Tensor) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == positions.ndim == 2 and mask.shape[1] == positions.shape[1]
+
+
+def _is_packed_under(mask: Any, positions: Tensor) -> bool:
+    if not _is_padding_mask(mask, positions):
+        return False
+    return _pass.positions == "packed under a mask" if _is_in_graph() else _restarts_under(mask, positions)
+
+
+def _restarts_under(mask: Tensor, positions: Tensor) -> bool:
+    """Whether a real token starts again after another. Padding may have any positions."""
+    is_real = mask != 0
+    highest = torch.where(is_real, positions, -1).cummax(1).values[:, :-1]
+    later = positions[:, 1:]
+    falls = (later < positions[:, :-1]) & is_real[:, :-1]
+    return bool((is_real[:, 1:] & (falls | ((later == 0) & (highest >= 0)))).any())
+
+
+def _can_drop(mask: Tensor, positions: Tensor) -> bool:
+    """Whether the positions alone hide the padding from a causal model: a new document starts after each gap."""
+    after_gap = (mask[:, :-1] == 0) & (mask[:, 1:] != 0)
+    return not (after_gap & ((positions[:, 1:] != 0) | (positions[:, :-1] == -1))).any()

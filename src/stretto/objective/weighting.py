@@ -13,6 +13,7 @@ from stretto.core.trees import tensors_in
 from stretto.data.spec import Count
 from stretto.data.targets import weighted_targets
 from stretto.errors import ConfigError
+from stretto.integrations.packing import Positions
 from stretto.mean import Mean
 from stretto.objective.counting import Counting, Piece, UncountedError
 from stretto.objective.forms import nonzero
@@ -49,7 +50,7 @@ class Microbatch(NamedTuple):
     batch: Any
     samples: int
     terms: Mapping[str, Count] | None
-    skips_ahead: bool = False
+    positions: Positions = None
     is_watched: bool = False
 
 

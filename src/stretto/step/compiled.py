@@ -15,7 +15,7 @@ from stretto.data.batch import own_copy
 from stretto.data.spec import Count
 from stretto.data.targets import weighted_targets
 from stretto.events import AFTER_INIT, BETWEEN_FORWARD_AND_LOSS
-from stretto.integrations.packing import skipping_ahead
+from stretto.integrations.packing import assuming
 from stretto.objective.objective import ForwardAndLoss, Halves, Objective
 from stretto.objective.watching import Watch
 from stretto.objective.weighting import Microbatch, is_known_empty
@@ -71,12 +71,12 @@ class Calls:
 
     def of(self, microbatch: Microbatch) -> ForwardAndLoss:
         """The forward pass and the loss for this microbatch."""
-        if self._watch is None and not microbatch.skips_ahead:
+        if self._watch is None and microbatch.positions is None:
             return self._objective
         return self._halves(microbatch)
 
     def _halves(self, microbatch: Microbatch) -> Halves:
-        within = skipping_ahead(microbatch.skips_ahead)  # As a decorator, it is entered anew for each call.
+        within = assuming(microbatch.positions)  # As a decorator, it is entered anew for each call.
         return Halves(within(partial(self.forward, microbatch)), within(partial(self.loss, microbatch)))
 
     def forward(self, microbatch: Microbatch, batch: Any) -> Any:

@@ -14,7 +14,7 @@ from stretto.data.batch import own_copy
 from stretto.data.spec import Count
 from stretto.data.targets import weighted_targets, with_plain_targets
 from stretto.errors import DataError
-from stretto.integrations.packing import skips_ahead
+from stretto.integrations.packing import positions_of
 from stretto.objective.counting import Counting, UncountedError
 from stretto.objective.objective import Objective
 from stretto.objective.parts import TOTAL, parts_of
@@ -53,7 +53,12 @@ class Preparer:
                 self._learn(objective, [whole])
             terms = None if phase.calls.is_watching else counting.count(whole.host, whole.samples)
             return StepInputs(
-                batch, parts, [Microbatch(batch, whole.samples, terms, skips_ahead(whole.host))], None, 0, source.filler
+                batch,
+                parts,
+                [Microbatch(batch, whole.samples, terms, positions_of(whole.host))],
+                None,
+                0,
+                source.filler,
             )
 
         # Where the other processes may not be here, nothing can be chosen anew.
@@ -161,7 +166,7 @@ class Preparer:
                 portion.batch,
                 portion.samples,
                 own,
-                skips_ahead(portion.host),
+                positions_of(portion.host),
                 is_counted and _needs_watch(counting, own, inputs.totals),
             )
             for portion, own in zip(portions, terms, strict=True)

@@ -34,7 +34,7 @@ from stretto.core.trees import flatten, map_tensors, tensors_in
 from stretto.data.batch import host_copy, move, own_copy
 from stretto.errors import DataError
 from stretto.events import IN_MICROBATCH, Event, between
-from stretto.integrations.packing import skips_ahead
+from stretto.integrations.packing import positions_of
 from stretto.objective.cuts import agree
 from stretto.objective.global_batch import global_batch, own_collator
 from stretto.objective.layers import RowWise, in_slices, unsliced
@@ -204,7 +204,7 @@ class WholeBatch:
             return None
         if objective not in self._has_rows:
             self._has_rows[objective] = self._outputs_have_rows(objective, portions[:1])
-        microbatches = [Microbatch(own.batch, own.samples, None, skips_ahead(own.host)) for own in portions]
+        microbatches = [Microbatch(own.batch, own.samples, None, positions_of(own.host)) for own in portions]
         return microbatches if self._has_rows[objective] else None
 
     @property
