@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stretto import BatchSpec, ConfigError
+from stretto import BatchSpec, ConfigError, DataError
 from stretto.algorithms import MixUp
 from tests.objective.reference import assert_right_and_quiet, one_step
 from tests.support import assert_same_bits, make_trainer, metrics_lines, mlp, samples
@@ -133,13 +133,24 @@ def test_and_that_term_is_logged_and_evaluated(tmp_path):
     assert metrics_lines(tmp_path)[0]["train/loss"] == pytest.approx(right)
 
 
-def test_only_a_run_of_batches_with_nothing_to_learn_from_is_warned_of(recwarn):
+def test_batches_with_no_labels_are_legal_beside_anything_to_learn_from(recwarn):
     empty = [(samples(8)[0], torch.full((8,), -100))]
-    make_trainer(train_dataloader=[*empty * 9, samples(8), *empty * 9]).fit()
+    make_trainer(train_dataloader=[*empty * 12, samples(8), *empty * 12]).fit()
     make_trainer(train_dataloader=empty * 11, loss=lambda o, t: o.square().mean()).fit()
     assert not recwarn
-    make_trainer(train_dataloader=empty * 21).fit()
-    assert ["no terms in 10 steps" in str(each.message) for each in recwarn] == [True]
+
+
+@pytest.mark.parametrize(("batches", "duration", "steps"), [(9, "5ba", 5), (4, "50ep", 10), (200, "1ep", 110)])
+def test_a_run_whose_labels_are_all_ignored_is_refused(batches, duration, steps):
+    empty = [(samples(8)[0], torch.full((8,), -100))]
+    with pytest.raises(DataError, match=f"no terms in any of the {steps} steps"):
+        make_trainer(train_dataloader=empty * batches, max_duration=duration).fit()
+
+
+def test_a_resumed_run_remembers_that_it_has_had_labels(tmp_path):
+    data = [samples(8), *[(samples(8)[0], torch.full((8,), -100))] * 9]
+    make_trainer(train_dataloader=data, max_duration="2ba", run_dir=tmp_path).fit()
+    assert make_trainer(train_dataloader=data, max_duration="10ba", run_dir=tmp_path).fit().batch == 10
 
 
 def test_a_count_of_zero_that_the_user_gives_does_cancel():

@@ -16,6 +16,7 @@ def migrate(trees: Tree) -> Tree:
     if "settings" in trees.get("training", {}):
         _fill_format_1(trees["training"])
         _fill(trees["training"], row_wise_layers={}, methods={})
+        _fill(trees["training"]["log"], empty_steps=None)
         _rename_lambdas(trees["training"]["experiment"])
     _name_libraries(trees)
     return trees

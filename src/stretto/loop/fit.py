@@ -306,6 +306,7 @@ def _report_line(run: Run, line: dict[str, Any]) -> None:
         run.finite.check_training_weights()
     if report := run.log.report_discards(line):
         run.progress.note(report)
+    run.log.check_something_was_learnt()
 
 
 def _write(run: Run, line: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stretto.core.device_queue import DeviceQueue
 from stretto.data.spec import Count
-from stretto.errors import NonFiniteError, listed, warn
+from stretto.errors import DataError, NonFiniteError, listed, warn
 from stretto.optim import Gate
 from stretto.parallel import Strategy
 from stretto.reporting.history import MEDIA_KEY
@@ -19,8 +19,9 @@ from stretto.state import Logger, RunState
 from stretto.state.logger import Logged, MeanSums, averaged, merged
 
 MOST_DISCARDED_IN_A_ROW = 50
-_MOST_EMPTY_IN_A_ROW = 10
-_SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row")
+_FEW_EMPTY_STEPS, _MOST_EMPTY_STEPS = 3, 100
+"""How many steps with no terms a run may begin with: if they are all of its data, and if more is still to come."""
+_SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row", "empty_steps")
 
 _Label = tuple[str, bool]
 """The fields of a `Logged` that never wait on the device."""
@@ -70,7 +71,7 @@ class TrainingLog:
         self._total_discarded = 0
         self._in_a_row: dict[str, int] = {}
         self._most_in_a_row = 0
-        self._empty_in_a_row: dict[str, int] = {}
+        self._empty_steps: int | None = 0  # None from the first step that has something to learn from.
 
     def add_step(
         self,
@@ -178,6 +179,17 @@ class TrainingLog:
         warn(f"{report} No update was made from those gradients.", RuntimeWarning, stacklevel=2)
         return meant
 
+    def check_something_was_learnt(self) -> None:
+        """Batches without labels are ordinary, but a run that has had no others is refused."""
+        clock = self._saved.clock
+        has_seen_all = clock.finished or clock.timer.counts.epoch
+        if (self._empty_steps or 0) > (_FEW_EMPTY_STEPS if has_seen_all else _MOST_EMPTY_STEPS):
+            raise DataError(
+                f"The loss has had no terms in any of the {clock.timer.counts.batch} steps so far, so there is nothing "
+                "to learn from. Check that the labels are not all ignored, as when truncation cuts off every answer, "
+                "and check any count that you give. If the labelled samples come later, shuffle the data."
+            )
+
     def state_dict(self) -> dict[str, Any]:
         """What has been gathered since the last line. It reads the device, and writes the media that it names."""
         self.settle()
@@ -216,8 +228,11 @@ class TrainingLog:
             self._count(step, reasons)
             total = sum([result.loss for result in by_rank]) / peers  # Any one of them may have met a NaN.
             loss = Logged(f"{_prefix(step.phase)}loss", total, step.terms)
-            self._add([loss] + [mean for result in by_rank[::peers] for mean in result.means], step.discarded)
-            self._watch_for_no_terms(step, loss)
+            means = [loss] + [mean for result in by_rank[::peers] for mean in result.means]
+            self._add(means, step.discarded)
+            if self._empty_steps is not None and not step.discarded:
+                parts = (mean for mean in means if mean.name.startswith(loss.name))
+                self._empty_steps = None if total or any(part.terms for part in parts) else self._empty_steps + 1
             if self._observe is not None:
                 self._observe(step.number, step.phase, float(loss.value) if step.terms else None, step.non_finite)
         self._add([mean for _, _, later, _ in everyone for mean in later], discarded=False)
@@ -250,22 +265,6 @@ class TrainingLog:
         if step.discarded and step.number not in self._discarded[-1:]:
             self._total_discarded += 1
             self._discarded.append(step.number)
-
-    def _watch_for_no_terms(self, step: _Step, loss: Logged) -> None:
-        """A batch without labels is ordinary, but a run of them trains on nothing. It is warned of once."""
-        before = self._empty_in_a_row.get(step.phase, 0)
-        if step.discarded or before == _MOST_EMPTY_IN_A_ROW:
-            return
-        in_a_row = 0 if step.terms else before + 1
-        self._empty_in_a_row[step.phase] = in_a_row
-        if in_a_row == _MOST_EMPTY_IN_A_ROW and not self._channel.rank:
-            warn(
-                f"{loss.name} had no terms in {in_a_row} steps in a row, up to step {step.number}, so nothing was "
-                "learnt from their data. Check that the labels are not all ignored, as when truncation cuts off every "
-                "answer, and any count that you give.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def _optimization(self) -> dict[str, float | Tensor]:
         """The first group's rate as `lr`, each group's if there are several, and the loss scale."""
