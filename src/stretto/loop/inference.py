@@ -55,7 +55,7 @@ def _batches(
         raise DataError(feed.why_empty())
     over = had_data = False
     while not over:
-        batch, over = feed.draw(), feed.exhausted
+        batch, over = run.objective.scorable(feed.draw()), feed.exhausted
         collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
         check_peers_drew_alike(batch, parallel)
         run.step.source.vocabulary.see(batch, feed)

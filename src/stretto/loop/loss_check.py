@@ -84,7 +84,7 @@ def _comparisons(split: Splitter, portion: Portion) -> list[_Comparison]:
 def _doubled(split: Splitter, portion: Portion) -> Portion | None:
     if portion.collated is not None and split.collate is not None:
         twice = Collated(None, portion.collated.samples * 2, portion.collated.seed)
-        host = twice.rows(slice(0, None), split.collate, split.device).batch
+        host = split.collated(twice).batch
         return Portion(move(host, split.device), host, 2 * portion.samples)
     if split.objective.spec.split is None:
         with suppress(RowsError):

@@ -13,9 +13,11 @@ from torch.overrides import TorchFunctionMode
 from stretto.core.trees import children, map_tensors
 from stretto.data import batch as batches
 from stretto.data.rows import count_samples, split_batch
+from stretto.data.samples import Collated
 from stretto.data.spec import BatchSpec, Count, count_targets, count_tokens, is_integer, targets_of
 from stretto.data.targets import WeightedTargets, weighted_targets, with_plain_targets
 from stretto.errors import ConfigError, DataError
+from stretto.integrations.padding import ignore_labels_after_padding, predicts_next_token
 from stretto.mean import checked_count
 from stretto.models import Models
 from stretto.objective.counting import Counting
@@ -85,6 +87,7 @@ class Objective:
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None
         self.in_forward = self.function is None and self._method is None
+        self._shifts_labels = self.in_forward and not has_objectives and predicts_next_token(model)
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
         self.models = Models(model, self.function, companions)
         self.counting = Counting(spec, self.ignore_index, self.models)
@@ -218,6 +221,14 @@ class Objective:
         weighted = [(value_of(part), weight_of(part, clock)) for part in parts]
         first, *rest = [value if weight == 1 else value * weight for value, weight in weighted]
         return sum(rest, first)
+
+    def scorable(self, batch: Any) -> Any:
+        """A batch that has just been collated, less the labels that the model's own loss would predict from padding."""
+        if not self._shifts_labels:
+            return batch
+        if type(batch) is Collated:
+            return Collated(ignore_labels_after_padding(batch.batch), batch.samples, batch.seed)
+        return ignore_labels_after_padding(batch)
 
     def targets(self, batch: Any) -> Any:
         targets = targets_of(batch, self.spec)

@@ -50,9 +50,7 @@ class Splitter:
         if parts == 1:
             return [whole]
         if whole.collated is not None and self.collate is not None:
-            shares = [
-                whole.collated.rows(rows, self.collate, self.device) for rows in even_slices(whole.samples, parts)
-            ]
+            shares = [self.collated(whole.collated, rows) for rows in even_slices(whole.samples, parts)]
             shares = [share for share in shares if share.batch is not None] or [whole.collated]
             return [Portion(move(share.batch, self.device), share.batch, len(share.samples), share) for share in shares]
         cut = self.objective.split(whole.batch, parts)
@@ -60,6 +58,12 @@ class Splitter:
         return [
             Portion(batch, host, self.objective.count_samples(host)) for batch, host in zip(cut, on_host, strict=True)
         ]
+
+    def collated(self, whole: Collated, rows: slice = slice(0, None)) -> Collated:
+        """Some of a batch's samples, collated by themselves."""
+        assert self.collate is not None
+        part: Collated = self.objective.scorable(whole.rows(rows, self.collate, self.device))
+        return part
 
     def cuts_other_rows(self, whole: Portion, drawn: int | None) -> bool:
         """Whether slicing would cut rows that are not the `drawn` samples, since the collator made more of them."""

@@ -268,6 +268,7 @@ class BatchSource:
             clock.steps_per_epoch = feed.steps_per_epoch
         if batch is None:
             return LoadedBatch(None, 0, 0, feed.exhausted)
+        batch = objective.scorable(batch)
         collated, batch = (batch, batch.batch) if type(batch) is Collated else (None, batch)
         tokens = objective.count_tokens(batch)
         if tokens is None and clock.uses_tokens:

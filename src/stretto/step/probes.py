@@ -154,13 +154,11 @@ class Probes:
         return self._collated([source.collated.samples[row] for row in rows])
 
     def _collated(self, samples: list[Any]) -> Portion:
-        collate, device = self.split.collate, self.parallel.device
-        assert collate is not None
         with held_still([]):  # A collator may draw, as for masking.
-            made, again = (Collated(None, samples, seed).rows(slice(0, None), collate, device) for seed in (0, 1))
+            made, again = (self.split.collated(Collated(None, samples, seed)) for seed in (0, 1))
         if made.batch is None or not same(tensors_in(made.batch), tensors_in(again.batch)):
             raise RowsError("the collator gives another batch each time", made.batch)
-        return Portion(move(made.batch, device), made.batch, len(samples), made)
+        return Portion(move(made.batch, self.parallel.device), made.batch, len(samples), made)
 
     def _joined(self, shares: list[Portion]) -> Portion | None:
         try:
