@@ -5,9 +5,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
 from stretto import DataError
 from stretto.data import Packed
+from stretto.data.spec import count_tokens
 
 
 def packed_by_hand(documents, length):
@@ -54,3 +56,12 @@ def test_the_peak_is_at_most_twice_the_size_of_the_tokens(size):
     finally:
         tracemalloc.stop()
     assert tokens.nbytes < peak <= 2 * tokens.nbytes
+
+
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_the_padding_of_rows_is_no_token_though_0_may_be_one(with_mask):
+    documents = [[0, 0, 0], [4, 0, 5, 0, 0, 6], [7, 8, 9, 0, 0], {"input_ids": [3, 0], "labels": [-100, -100]}, [2] * 4]
+    batch = torch.utils.data.default_collate(list(Packed(documents, 6)))
+    if with_mask:
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    assert count_tokens(batch) == 20 < batch["input_ids"].numel()

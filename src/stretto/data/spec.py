@@ -67,6 +67,7 @@ def count_tokens(batch: Any) -> int | None:
     """The number of tokens that are not padding, or None if the batch has no tokens.
 
     It counts by `attention_mask` if there is one, and otherwise the elements of `input_ids` or of integer inputs.
+    The padding that ends a row of `Packed` is left out too.
     """
     inputs = find(batch, "inputs")
     if type(inputs) is Tensor and type(batch) in (tuple, list):
@@ -76,12 +77,31 @@ def count_tokens(batch: Any) -> int | None:
         mask = items.get("attention_mask")
         if isinstance(mask, Tensor) and mask.ndim <= 2:
             view = on_host(mask) if mask.dtype is not torch.bfloat16 else None
+            if view is not None and (padding := _packing_padding(items)) is not None and padding.shape == view.shape:
+                view = view * ~padding
             return int(mask.count_nonzero() if view is None else np.count_nonzero(view))
         if isinstance(ids := items.get("input_ids"), Tensor):
-            return _tokens_under(mask, ids) if isinstance(mask, Tensor) else ids.numel()
+            if isinstance(mask, Tensor):
+                return _tokens_under(mask, ids)
+            return ids.numel() - (0 if (padding := _packing_padding(items)) is None else int(padding.sum()))
     if isinstance(inputs, PackedSequence):
         inputs = inputs.data
     return inputs.numel() if is_integer(inputs) else None
+
+
+def _packing_padding(fields: Mapping[Any, Any]) -> np.ndarray[Any, Any] | None:
+    """Where packed rows are padded: a last document whose ids are all 0 and whose labels are all ignored."""
+    if "position_ids" not in fields:
+        return None
+    columns = (fields.get(name) for name in ("input_ids", "position_ids", "labels"))
+    ids, positions, labels = (on_host(column) if is_integer(column) else None for column in columns)
+    if ids is None or positions is None or labels is None:
+        return None
+    if ids.ndim != 2 or not ids.shape == positions.shape == labels.shape:
+        return None
+    is_last = positions == positions[:, -1:] - np.arange(ids.shape[1])[::-1]
+    padding: np.ndarray[Any, Any] = is_last & ~(is_last & ((ids != 0) | (labels != -100))).any(1, keepdims=True)
+    return padding
 
 
 def _tokens_under(mask: Tensor, ids: Tensor) -> int:
