@@ -14,7 +14,13 @@ from stretto.data.spec import count_tokens
 
 def packed_by_hand(documents, length):
     """Best fit, longest first. Of rows that are equally full, the one that was added to last is taken."""
-    pieces = [tokens[start : start + length] for tokens in documents for start in range(0, len(tokens), length)]
+    pieces = []
+    for tokens in documents:
+        for start in range(0, len(tokens), length):
+            follows_prompt = any(label == -100 for _, label in tokens[1:start])
+            pieces.append(
+                [(token, -100 if follows_prompt else label) for token, label in tokens[start : start + length]]
+            )
     rows, recent = [], []
     for piece in sorted(pieces, key=len, reverse=True):
         fitting = [number for number in recent if len(rows[number]) + len(piece) <= length]
@@ -25,6 +31,7 @@ def packed_by_hand(documents, length):
     return [row + [(0, place, -100) for place in range(length - len(row))] for row in rows]
 
 
+@pytest.mark.filterwarnings("ignore:.*cut off from its prompt")
 @pytest.mark.parametrize("length", [2, 7, 50])
 @pytest.mark.parametrize("labels", ["same", "masked", "other"])
 def test_rows_are_those_of_best_fit_as_the_ids_outgrow_each_type(length, labels):
@@ -45,6 +52,7 @@ def test_an_id_that_no_tensor_can_hold_is_refused():
         Packed([[1], np.array([1, 2**63], "uint64")], 2)
 
 
+@pytest.mark.filterwarnings("ignore:.*cut off from its prompt")
 @pytest.mark.parametrize("size", [16, 700, 1_000_000])
 def test_the_peak_is_at_most_twice_the_size_of_the_tokens(size):
     tokens = np.random.default_rng(0).integers(50_257, size=1_000_000, dtype="uint16")
@@ -65,3 +73,16 @@ def test_the_padding_of_rows_is_no_token_though_0_may_be_one(with_mask):
     if with_mask:
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     assert count_tokens(batch) == 20 < batch["input_ids"].numel()
+
+
+def test_an_answer_is_not_trained_on_without_its_question():
+    chat = {"input_ids": [1, 2, 3, 4, 5, 6], "assistant_masks": [0, 0, 1, 1, 1, 1]}
+    with pytest.warns(UserWarning, match="1 document.* cut off from its prompt"):
+        rows = Packed([chat, [11, 12, 13, 14, 15, 16]], 3)
+    assert sorted(label for row in rows for label in row["labels"].tolist() if label != -100) == [3, 12, 13, 15, 16]
+
+
+@pytest.mark.parametrize("mask", [[0, 0, 0, 0, 0], [0, 0, 0, 1, 1]])
+def test_documents_with_no_token_to_train_on_are_refused(mask):
+    with pytest.raises(DataError, match="no token to train on"):
+        Packed([{"input_ids": [1, 2, 3, 4, 5], "assistant_masks": mask}], 3)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from stretto.arguments import count
-from stretto.errors import ConfigError, DataError
+from stretto.errors import ConfigError, DataError, warn
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _BESIDE_IDS = ("labels", "attention_mask", *_LOSS_MASKS)
@@ -33,7 +33,8 @@ class Packed(Dataset[dict[str, Tensor]]):
     Args:
         documents: Sequences of token ids, or dicts with `input_ids` and perhaps `labels` and an `attention_mask`.
             Where a `completion_mask` or a chat template's `assistant_masks` is 0, the token is not trained on. One
-            that is longer than `length` is cut into pieces, each of which counts as a document.
+            that is longer than `length` is cut into pieces, each of which counts as a document. Pieces that are cut
+            off from a masked prompt are not trained on.
         length: Tokens in a row.
 
     Example:
@@ -51,12 +52,35 @@ class Packed(Dataset[dict[str, Tensor]]):
         # Arrays, unlike lists, take no object for each document, and stay shared with the workers that are forked.
         self._tokens = _TokenStore()
         self._starts: dict[int, array[int]] = {}  # For each size, where the pieces of that size start in the tokens.
+        cut_off, has_labels, has_masks = 0, False, False
         for number, document in enumerate(documents):
-            for ids, labels in _pieces(_fields(document, number), length):
+            fields = _fields(document, number)
+            has_masks |= len(fields) > 1
+            follows_prompt = loses_labels = False
+            for place, (ids, labels) in enumerate(_pieces(fields, length)):
+                if follows_prompt:  # The piece stays, since stored runs resume by row number.
+                    loses_labels |= bool((labels != _IGNORED).any())
+                    labels = np.full_like(labels, _IGNORED)
+                has_labels = has_labels or bool((labels[1:] != _IGNORED).any())
+                if len(ids) == length:  # The first label of a document is never trained on, so it marks no prompt.
+                    follows_prompt |= bool((labels[0 if place else 1 :] == _IGNORED).any())
                 self._add(ids, labels)
+            cut_off += loses_labels
         self._tokens.flush()
         if not self._starts:
             raise DataError("Packed was given no tokens. Check the documents' path, split and filters.")
+        if has_masks and not has_labels:
+            raise DataError(
+                f"Packed has no token to train on: every label in the first {length} tokens of each document is "
+                "ignored. Raise the length if the prompts are longer. If assistant_masks is all 0, use a chat template "
+                "that marks the answers with {% generation %}."
+            )
+        if cut_off:
+            warn(
+                f"{cut_off} document(s) of Packed are longer than {length} tokens and have a masked prompt. What is "
+                "cut off from its prompt is not trained on. Raise the length to train on all of it.",
+                stacklevel=2,
+            )
         groups = _best_fit({size: len(starts) for size, starts in self._starts.items()}, length)
         self._groups = groups[np.argsort(groups[:, 0], kind="stable"), 1:]
         self._first_groups = np.concatenate([[0], np.bincount(groups[:, 0]).cumsum()])
