@@ -163,3 +163,20 @@ def test_with_phases_each_batch_comes_after_the_last_of_them(tmp_path):
             objective(plain, batch, None).backward()
             optimizer.step()
     torch.testing.assert_close(weights(model), weights(plain))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_stream_gets_the_outputs_that_the_step_gets(precision):
+    model, gaps = mlp(), []
+
+    class Rollouts:
+        def __iter__(self):
+            return ((inputs, model(inputs)) for inputs, _ in batches(3))
+
+    def loss(outputs, earlier):
+        gaps.append((outputs - earlier).abs().max().item())
+        return outputs.float().square().mean()
+
+    streams = {"train_dataloader": Stream(Rollouts()), "eval_dataloader": Stream(Rollouts())}
+    make_trainer(model, loss=loss, precision=precision, **streams).fit()
+    assert len(gaps) >= 6 and max(gaps) < 1e-6

@@ -47,6 +47,7 @@ class Feed(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.rereading: Callable[[], AbstractContextManager[object]] = nullcontext  # Around reads that are repeated.
+        self.autocast: Callable[[], AbstractContextManager[object]] = nullcontext  # Around reads that call the model.
 
     @abstractmethod
     def start_epoch(self, epoch: int) -> None:

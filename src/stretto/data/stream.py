@@ -24,6 +24,7 @@ _END: Any = object()
 class Stream:
     """Training batches that come from the current model: each is drawn only after the update before it.
 
+    It is read under the run's autocast, so that it gets the same outputs from the model as the training step does.
     Each process reads its own. A checkpoint holds the batches that were drawn and not yet trained on, and the
     iterable's `state_dict()`. One that has none is read again from the start of its epoch, so it may carry nothing
     that it got from an earlier model.
@@ -118,7 +119,7 @@ class StreamFeed(Feed):
         return derive_seed(self._seed, "stream", self._rank, self._epoch, index)
 
     def _read(self, index: int) -> Any:
-        with self._generators.seeded(self._seed_at(index)):
+        with self._generators.seeded(self._seed_at(index)), self.autocast():
             if self._iterator is None:
                 self._iterator = self._open(index)
             try:

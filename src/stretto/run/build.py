@@ -17,7 +17,7 @@ from stretto.models import Models
 from stretto.objective.objective import Objective
 from stretto.optim.gate import Gate, LateWrites
 from stretto.optim.scaler import DeviceScaler
-from stretto.parallel import Precision, Strategy, on_device, resolve_precision
+from stretto.parallel import Precision, Strategy, autocast, on_device, resolve_precision
 from stretto.parallel.launch import make_strategy
 from stretto.plugins.assumptions import (
     check_hyperparameters,
@@ -118,6 +118,9 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     context = _surroundings(
         settings, saved, plan, ExtraPasses(current, saved, parallel), objective.ignore_index, parallel
     )
+    for feed in (saved.feed, *context.eval_feeds.values()):
+        if feed is not None:
+            feed.autocast = lambda: autocast(saved.precision, settings.device)
     state = State(saved, current, context)
     objectives = phases.make_objectives(settings, objective, state, parallel)
     current.objective = objectives[0] if len(objectives) == 1 else None
