@@ -42,3 +42,13 @@ def test_named_loaders_are_drawn_apart_too(run_file):
     arguments = built(run_file, "eval_dataloader=null", f"eval_dataloader={{a: {loader('data')}, b: {loader('data')}}}")
     sets = [arguments["train_dataloader"], *arguments["eval_dataloader"].values()]
     assert len(set().union(*map(rows, sets))) == 3 * 32
+
+
+def test_each_named_loader_cuts_a_random_split_alike(run_file):
+    with (run_file.parent / "project.py").open("a") as module:
+        module.write(SPLIT)
+    train, held_out = loader("split, part: 0"), loader("split, part: 1")
+    named = f"eval_dataloader={{a: {held_out}, b: {held_out}}}"
+    arguments = built(run_file, f"train_dataloader={train}", "eval_dataloader=null", named)
+    for evaluation in arguments["eval_dataloader"].values():
+        assert not rows(arguments["train_dataloader"]) & rows(evaluation)

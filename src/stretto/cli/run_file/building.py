@@ -5,7 +5,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -52,10 +52,8 @@ class Builder:
         """Builds the Trainer's arguments. Each starts from the same seed, so none depends on the file's other keys."""
         for name, given in self._arguments.items():
             if name not in self._built:
-                self._reseed(self._seed)
-                self._built[name] = self._build(given)
-                if name in _LOADERS and self._has_drawn():
-                    self._drew.add(name)
+                self._built[name] = self._build_key(name, given)
+                if name in _LOADERS and all(key in self._built for key in _LOADERS):
                     self._draw_evaluation_apart()
         self._problems.raise_any()
         arguments = {name: value for name, value in self._built.items() if not name.startswith(ANCHORS_PREFIX)}
@@ -71,6 +69,17 @@ class Builder:
                 raise
             self._problems.add(self._subject_of(error), str(error))
             raise self._problems.error() from None
+
+    def _build_key(self, name: str, given: Any) -> Any:
+        """Each named evaluation loader starts from the seed too, or a second random split would overlap the first."""
+        if name == "eval_dataloader" and _names_loaders(given):
+            built = {key: self._build_key(f"{name}.{key}", loader) for key, loader in given.values.items()}
+            return FAILED if any(loader is FAILED for loader in built.values()) else built
+        self._reseed(self._seed)
+        built = self._build(given)
+        if name.startswith(_LOADERS) and self._has_drawn():
+            self._drew.add(name)
+        return built
 
     def _build(self, given: Any, model: nn.Module | None = None) -> Any:
         if isinstance(given, Group):
@@ -178,21 +187,38 @@ class Builder:
         return now != _draw()
 
     def _draw_evaluation_apart(self) -> None:
+        if self._problems:
+            return
+        given, name = self._arguments["eval_dataloader"], "eval_dataloader"
+        others = [self._built["train_dataloader"]] if "train_dataloader" in self._drew else []
+        if not _names_loaders(given):
+            self._built[name] = self._apart(others, self._built[name], name, given)
+            return
+        for key in sorted(loaders := self._built[name], key=str):
+            loaders[key] = self._apart(others, loaders[key], f"{name}.{key}", given.values[key])
+            others.append(loaders[key])
+
+    def _apart(self, others: list[Any], loader: Any, name: str, given: Any) -> Any:
+        @cache
         def build_again() -> Any:
-            self._reseed(derive_seed(self._seed, "eval_dataloader"))
-            built = self._build(self._arguments["eval_dataloader"])
+            self._reseed(derive_seed(self._seed, name))
+            built = self._build(given)
             self._problems.raise_any()
             return built
 
-        if self._drew.issuperset(_LOADERS) and not self._problems:
-            train, evaluation = (self._built[name] for name in _LOADERS)
-            self._built["eval_dataloader"] = drawn_apart(train, evaluation, build_again)
+        for other in others if name in self._drew else ():
+            loader = drawn_apart(other, loader, build_again)
+        return loader
 
     def _subject_of(self, error: StrettoError) -> Where:
         """The Trainer's errors name their argument, and the first key that one mentions is taken to be it."""
         fields = self._root.fields
         words = ["algorithms"] * isinstance(error, ConflictError) + re.findall(r"\w+", str(error).lower())
         return next((fields[word].where for word in words if word in fields), Where(self._root.where.source))
+
+
+def _names_loaders(given: Any) -> bool:
+    return isinstance(given, Group) and given.kind is dict
 
 
 def _draw() -> tuple[float, ...]:
