@@ -101,6 +101,7 @@ def given_to_the_loss(algorithms, **arguments):
         return F.cross_entropy(scores, targets)
 
     arguments |= {"train_dataloader": [(images, classes)] * 6, "algorithms": algorithms, "loss": loss}
+    arguments["loss_over"] = "terms"  # Then it is checked only before the first step.
     inputs = torch.cat(loaded(convnet(4), lambda state: state.inputs, **arguments))
     steps = probabilities[-6 * arguments.get("grad_accum", 1) :]  # The trials of the loss come before them.
     return inputs, torch.cat(steps)
