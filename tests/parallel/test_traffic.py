@@ -29,7 +29,7 @@ class Collectives(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def traffic_of_a_step(parallel, grad_accum):
+def traffic_of_a_step(parallel, grad_accum, loss_over="auto"):
     """From the start of the third step to that of the fourth."""
     replicated.BUCKET_BYTES = 200
     collectives = Collectives()
@@ -43,6 +43,7 @@ def traffic_of_a_step(parallel, grad_accum):
         algorithms=GradientClipping(1.0),
         callbacks=[marks, passes],
         grad_accum=grad_accum,
+        loss_over=loss_over,
         parallel=parallel,
     )
     with collectives:
@@ -52,10 +53,12 @@ def traffic_of_a_step(parallel, grad_accum):
 
 
 @each_strategy
-def test_counts_requests_and_the_clock_take_two_small_collectives(parallel):
-    for calls, _ in run_on(2, traffic_of_a_step, parallel, 4):
+@pytest.mark.parametrize(("loss_over", "flags"), [("terms", 0), ("auto", 1)])
+def test_counts_requests_and_the_clock_take_two_small_collectives(parallel, loss_over, flags):
+    """A flag tells the others if the user's own loss has gained a term."""
+    for calls, _ in run_on(2, traffic_of_a_step, parallel, 4, loss_over):
         on_the_host = [size for _, dtype, size in calls if dtype in (torch.float64, torch.int64, torch.uint8)]
-        assert len(on_the_host) == 2
+        assert len(on_the_host) == 2 + flags
         assert max(on_the_host) <= 2 * 16
 
 
@@ -63,7 +66,7 @@ def test_counts_requests_and_the_clock_take_two_small_collectives(parallel):
 def test_ddp_reduces_each_gradient_once_and_starts_during_the_last_backward_pass(grad_accum):
     for calls, after_passes in run_on(2, traffic_of_a_step, "ddp", grad_accum):
         gradients = [size for _, dtype, size in calls if dtype is torch.float32]
-        assert len(calls) == len(gradients) + 2  # Clipping the norm needs no word between the processes.
+        assert len(calls) == len(gradients) + 3  # Clipping the norm needs no word between the processes.
         assert ELEMENTS <= sum(gradients) < 2 * ELEMENTS
         assert after_passes[:-1] == [1] * (grad_accum - 1)
         assert after_passes[-1] > 1
@@ -73,8 +76,8 @@ def test_ddp_reduces_each_gradient_once_and_starts_during_the_last_backward_pass
 def test_fsdp_reduces_each_block_in_each_pass_and_never_gathers_the_whole_model(grad_accum):
     for calls, _ in run_on(2, traffic_of_a_step, "fsdp", grad_accum):
         kinds = Counter("scatter" if "scatter" in name else "gather" if "gather" in name else "" for name, *_ in calls)
-        # The rest: two on the host, which parameters were used, and the norm before and after clipping.
-        assert kinds == {"scatter": 3 * grad_accum, "gather": (1 + 2 * 2) * grad_accum, "": 2 + 3}
+        # The rest: three on the host, which parameters were used, and the norm before and after clipping.
+        assert kinds == {"scatter": 3 * grad_accum, "gather": (1 + 2 * 2) * grad_accum, "": 3 + 3}
         assert max(size for *_, size in calls) < 0.6 * ELEMENTS
 
 

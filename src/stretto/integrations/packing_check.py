@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from stretto.core.rewind import Rewind
 
@@ -24,7 +23,7 @@ def why_model_joins_documents(model: Any, given: Mapping[str, Any]) -> str | Non
             return f"has recurrent or convolutional layers, which run on across the joins. {_PAD}"
         if not any(_takes_positions(module) for module in model.modules()):
             return f"doesn't read position_ids. {_PAD}"
-    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):  # DTensor is slow to import.
         return None  # Extra passes would wait for processes whose rows may not be packed.
     try:
         with Rewind([model], device=given["position_ids"].device).undoing(), torch.no_grad():
