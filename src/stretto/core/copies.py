@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from stretto.core.seeding import generator_state, set_generator_state
 from stretto.torch_private.modules import BUFFERS, PARAMETERS, own_buffers, own_parameters
 from stretto.torch_private.tensors import foreach_copy_, version
 
@@ -357,26 +358,21 @@ class Generators:
     """The states of some torch, NumPy or Python generators. Each comes with its owner and its name there."""
 
     def __init__(self, generators: Iterable[tuple[Any, str, Any]] = ()) -> None:
-        self._states = {generator: (owner, name, _state_of(generator)) for owner, name, generator in generators}
+        self._states = {generator: (owner, name, generator_state(generator)) for owner, name, generator in generators}
 
     def add(self, owner: Any, name: str, generator: Any) -> None:
         """Include one more generator, as it is now, unless it is included already."""
         if generator not in self._states:
-            self._states[generator] = owner, name, _state_of(generator)
+            self._states[generator] = owner, name, generator_state(generator)
 
     def changed(self) -> Iterator[Change]:
         for generator, (owner, name, state) in self._states.items():
-            if not same(_state_of(generator), state):
+            if not same(generator_state(generator), state):
                 yield Change("generator", owner, name)
 
     def restore(self) -> None:
         for generator, (_, _, state) in self._states.items():
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            elif isinstance(generator, random.Random):
-                generator.setstate(state)
-            else:
-                generator.set_state(state)
+            set_generator_state(generator, state)
 
 
 class StateDict:
@@ -490,11 +486,3 @@ def _install(module: nn.Module, buffers: dict[str, Any], tensors: dict[str, Any]
     else:  # A TorchScript module's table has fixed keys.
         for name, buffer in buffers.items():
             setattr(module, name, buffer)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()

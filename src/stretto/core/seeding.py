@@ -227,3 +227,21 @@ class Streams:
 
     def _seed_of(self, owner: str, lane: str, step: int) -> int:
         return derive_seed(self._seed, owner, lane, self._rank if lane == "data" else 0, step)
+
+
+def generator_state(generator: Any) -> Any:
+    """The state of a torch, NumPy or Python generator, for `set_generator_state`."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

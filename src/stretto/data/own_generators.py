@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from stretto.core.seeding import derive_seed
+from stretto.core.seeding import derive_seed, generator_state, set_generator_state
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _NOT_SEARCHED = (str, int, float, type, ModuleType, torch.Tensor, random.SystemRandom)
@@ -38,13 +38,13 @@ class OwnGenerators:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Run a block from `seed`, and put back what they held, since a sampler or the model may share one."""
-        states = [_get_state(generator) for generator in self._generators.values()]
+        states = [generator_state(generator) for generator in self._generators.values()]
         self.seed(seed)
         try:
             yield
         finally:
             for generator, state in zip(self._generators.values(), states, strict=True):
-                _set_state(generator, state)
+                set_generator_state(generator, state)
 
 
 def _find(holders: Iterable[object]) -> Iterator[tuple[str, Any]]:
@@ -97,20 +97,3 @@ def _seed(generator: Any, seed: int) -> None:
         generator.set_state(np.random.RandomState(kind(seed)).get_state(legacy=False))
     else:
         generator.seed(seed)
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

@@ -28,7 +28,6 @@ from stretto.step.compiled import Calls
 from stretto.step.phases import StepInputs, StepPhase
 from stretto.step.probes import Probe, Probes
 from stretto.step.trials import Trials, attempt
-from stretto.torch_private.compiler import is_compiler_loaded
 from stretto.torch_private.tensors import hooks_after_gradient
 
 T = TypeVar("T")
@@ -194,8 +193,7 @@ class _Check:
 
             batch, clock = own_copy(portion.batch), self.saved.clock
             with self.trials.traceless(shaped=self.trials.needs.algorithms), self._in(way), torch.enable_grad():
-                with torch.compiler.set_stance("force_eager") if is_compiler_loaded() else nullcontext():
-                    trace = Trace(self.saved.models.values(), total)
+                trace = Trace(self.saved.models.values(), total)
                 self._parallel.release()
             return trace
 
