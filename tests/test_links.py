@@ -58,14 +58,23 @@ def test_the_table_of_arguments_has_every_one():
     assert sorted(listed) == sorted(inspect.signature(Trainer).parameters)
 
 
-def test_the_page_of_warnings_quotes_the_source_and_every_module_that_warns():
-    phrases = re.findall(r'"([^"]+)"', "".join(re.findall(r"^\|[^|]*", prose(ROOT / "docs/warnings.md"), re.MULTILINE)))
-    texts, warns, worded_by_callers = {}, [], ("errors.py", "wrapping.py")
-    for path in ROOT.glob("src/**/*.py"):
-        source = path.read_text("utf-8")
-        texts[path] = [str(node.value) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
-        warns += [path] * (bool(re.search(r"\bwarn\(", source)) and path.name not in worded_by_callers)
-    quoted = {phrase: {path for path in texts if any(phrase in text for text in texts[path])} for phrase in phrases}
+def texts_in(tree):
+    return [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
-    assert [phrase for phrase, paths in quoted.items() if not paths] == []
-    assert warns and set(warns) - set().union(*quoted.values()) == set()
+
+def test_the_page_of_warnings_quotes_every_warning_and_no_other():
+    phrases = re.findall(r'"([^"]+)"', "".join(re.findall(r"^\|[^|]*", prose(ROOT / "docs/warnings.md"), re.MULTILINE)))
+    trees = {path: ast.parse(path.read_text("utf-8")) for path in ROOT.glob("src/**/*.py")}
+    source = "\n".join(text for tree in trees.values() for text in texts_in(tree))
+    assert [phrase for phrase in phrases if phrase not in source] == []
+
+    unlisted, worded_by_callers = [], ("errors.py", "wrapping.py")
+    calls = [(path, node) for path, tree in trees.items() for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    assert [path.name for path, call in calls if ast.unparse(call.func) == "warnings.warn"] == ["errors.py"]
+    for path, call in calls:
+        if ast.unparse(call.func) in ("warn", "_warn") and path.name not in worded_by_callers:
+            own = "\n".join(texts_in(call))
+            # A message that is put together elsewhere must be quoted from its module.
+            text = own if len(own.split()) > 3 else "\n".join(texts_in(trees[path]))
+            unlisted += [f"{path.name}:{call.lineno}"] * (not any(phrase in text for phrase in phrases))
+    assert unlisted == []

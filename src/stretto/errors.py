@@ -43,7 +43,7 @@ class DataError(StrettoError):
 
 
 class NonFiniteError(StrettoError):
-    """The run is no longer training: its weights are not finite, or too many steps in a row were discarded."""
+    """The run is no longer training: its weights are not finite, or too many of its steps were discarded."""
 
 
 class CheckpointError(StrettoError):

@@ -25,7 +25,7 @@ from tests.algorithms.catalogue import (
 from tests.processes import run_on
 from tests.support import Watch, assert_same_bits, weights
 
-pytestmark = pytest.mark.filterwarnings("error:.*found no", "ignore:Discarded step", "ignore:grad_accum")
+pytestmark = pytest.mark.filterwarnings("error:.*found no", "ignore:Discarded step")
 each_built_in = pytest.mark.parametrize("name", algorithms.__all__)
 
 DEPENDS_ON_THE_SPLIT = {

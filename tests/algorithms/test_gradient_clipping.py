@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from stretto import ConfigError, LossScaleOptions
+from stretto import ConfigError, LossScaleOptions, NonFiniteError
 from stretto.algorithms import GradientClipping
 from stretto.functional import clip_gradient_values, clip_gradients_adaptively
 from stretto.testing import check_algorithm
@@ -94,7 +94,10 @@ def test_the_functions_take_kernels_scalars_zeros_and_sparse_gradients(clip, for
 def test_clipping_does_not_hide_an_overflow(mode):
     model = mlp()
     model[0].bias.register_hook(lambda gradient: gradient + math.inf)
-    with pytest.warns(RuntimeWarning, match="Discarded steps"):
+    with (
+        pytest.warns(RuntimeWarning, match="Discarded steps"),
+        pytest.raises(NonFiniteError, match="Every step was discarded"),
+    ):
         make_trainer(model, algorithms=GradientClipping(mode=mode)).fit()
     assert_same_bits(model, mlp())
 

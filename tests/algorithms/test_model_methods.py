@@ -55,7 +55,7 @@ def test_one_that_finds_nothing_to_change_says_so(kind):
         make_trainer(nn.Linear(6, 3), algorithms=[kind()])
 
 
-@pytest.mark.filterwarnings("ignore:grad_accum", "error:.*found nothing")
+@pytest.mark.filterwarnings("error:.*found nothing")
 @pytest.mark.parametrize(("kind", "precision"), [(ResNet, "fp32"), (ResNet, "bf16"), (SmallCNN, "fp16")])
 def test_all_train_together_to_the_same_bits_in_any_order_and_with_an_optimizer_made_earlier(kind, precision):
     def everything():

@@ -19,7 +19,7 @@ from tests.algorithms.catalogue import (
 )
 from tests.support import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("error:.*found no", "ignore:grad_accum")
+pytestmark = pytest.mark.filterwarnings("error:.*found no")
 
 REFUSED = {
     # Evaluation and export take one set of weights.

@@ -13,7 +13,7 @@ from stretto.testing import check_algorithm
 from tests.optim.reference import with_bad_batch
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Discarded step", "ignore:grad_accum")
+pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")
 
 
 def sgd(model):
@@ -85,7 +85,8 @@ def test_an_overflow_in_the_second_pass_alone_discards_the_step(precision, clipp
     model, calls = mlp(batch_norm=True), count(1)
     model[3].bias.register_hook(lambda gradient: gradient + math.inf if next(calls) == 2 else gradient)
     arguments = {"precision": precision, "scaler": LossScaleOptions(initial=8), "run_dir": tmp_path}
-    trainer = fitted(model, algorithms=[SAM(0.5), *clipping], max_duration="1ba", **arguments)
+    stop = Watch(Event.BATCH_END, lambda state: state.request_stop())
+    trainer = fitted(model, algorithms=[SAM(0.5), *clipping], callbacks=stop, **arguments)
     assert_same_bits(model, mlp(batch_norm=True))
     assert metrics_lines(tmp_path)[0]["discarded"] == {"steps": [1], "non_finite": ["3.bias"]}
     assert trainer.state.scaler.scale == (4 if precision == "fp16" else 1)

@@ -15,7 +15,7 @@ from tests.processes import run_on
 from tests.step.test_host_reads import reads_of
 from tests.support import assert_same_bits, batches, make_trainer, metrics_lines, mlp, samples
 
-pytestmark = pytest.mark.filterwarnings("ignore:Discarded step", "ignore:grad_accum")
+pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")
 
 RECIPES = {
     "averaged": lambda: [EMA(0.8), SAM(0.5), GradientClipping(0.1, mode="adaptive"), WeightClipping(0.45)],

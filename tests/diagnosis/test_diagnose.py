@@ -71,7 +71,6 @@ class Tracker(Callback):
         self._note()
 
 
-@pytest.mark.filterwarnings("ignore:grad_accum=2 splits")
 def test_it_names_the_planted_sample_and_layer_and_touches_nothing(tmp_path):
     tracker, model = Tracker(), mlp(dropout=0.1, batch_norm=True)
     trainer = job(tmp_path, workers=2, model=model, callbacks=[tracker], grad_accum=2, eval_dataloader=batches())

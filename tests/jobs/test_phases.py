@@ -6,7 +6,17 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stretto import Access, CheckpointError, ConfigError, ConflictError, Event, Mean, Phase, StateAccessError
+from stretto import (
+    Access,
+    CheckpointError,
+    ConfigError,
+    ConflictError,
+    Event,
+    Mean,
+    NonFiniteError,
+    Phase,
+    StateAccessError,
+)
 from stretto.algorithms import EMA, GradientClipping, LabelSmoothing, MixUp
 from stretto.schedules import Linear
 from stretto.tuning import find_learning_rate
@@ -161,7 +171,10 @@ def test_a_nan_inside_a_closure_undoes_the_whole_step():
         return objective(model, batch, state) * (1 if torch.equal(model.weight, start["weight"]) else torch.nan)
 
     job.turns = [(None, nan_once_moved, *rest)]
-    with pytest.warns(RuntimeWarning, match="Discarded step 1"):
+    with (
+        pytest.warns(RuntimeWarning, match="Discarded step 1"),
+        pytest.raises(NonFiniteError, match="Every step was discarded"),
+    ):
         job.trainer(1).fit()
     assert_same_bits(job.model, start)
 

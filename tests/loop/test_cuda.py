@@ -13,7 +13,7 @@ from tests.gpu import GPU
 from tests.optim.reference import by_hand, everything, with_bad_batch
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp
 
-pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:grad_accum", "ignore:Discarded step")]
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Discarded step")]
 
 FUSED = {"Adam": partial(Adam, amsgrad=True), "AdamW": AdamW, "SGD": partial(SGD, momentum=0.9), "Adagrad": Adagrad}
 UNFUSED = {"RMSprop": RMSprop, "dampened": partial(SGD, momentum=0.9, dampening=0.5)}

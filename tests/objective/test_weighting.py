@@ -122,9 +122,11 @@ def test_the_parts_of_a_loss_are_summed_and_logged_apart(tmp_path, names):
     torch.testing.assert_close(weights(model), weights(reference))
 
 
-def test_splitting_a_batch_norm_model_warns():
-    with pytest.warns(UserWarning, match="BatchNorm"):
-        make_trainer(mlp(batch_norm=True), grad_accum=2)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("batch_norm", "grad_accum"), [(True, 2), (True, 1), (False, 2)])
+def test_explain_says_that_batch_norm_sees_the_split(batch_norm, grad_accum):
+    text = make_trainer(mlp(batch_norm=batch_norm), grad_accum=grad_accum).explain()
+    assert ("BatchNorm normalises over each microbatch" in text) == (batch_norm and grad_accum > 1)
 
 
 def test_a_detached_loss_is_refused_before_any_update():

@@ -1,6 +1,8 @@
 import warnings
 
-from stretto import Access, Event
+import pytest
+
+from stretto import Access, Event, NonFiniteError
 from tests.processes import run_on
 from tests.support import Do, assert_same_bits, make_trainer, mlp, weights
 
@@ -13,7 +15,8 @@ def spoil_on_one_process(state):
 def train_with_spoilt_gradients():
     warnings.simplefilter("ignore", RuntimeWarning)
     trainer = make_trainer(algorithms=Do(Event.BEFORE_STEP, Access(writes={"gradients"}), spoil_on_one_process))
-    trainer.fit()
+    with pytest.raises(NonFiniteError, match="Every step was discarded"):
+        trainer.fit()
     return trainer.state.scaler.skipped_steps, weights(trainer.state.model)
 
 

@@ -120,7 +120,7 @@ def test_a_change_inside_the_transform_is_caught(function):
         fit(train_dataloader=loader, callbacks=Watch(Event.BATCH_END, lambda s: setattr(s.augmentation, "factor", 2)))
 
 
-@pytest.mark.filterwarnings("ignore:grad_accum", "ignore:Discarded step")
+@pytest.mark.filterwarnings("ignore:Discarded step")
 @pytest.mark.host_waits("the strict audit reads the device at every call, and so does reading the loss scale")
 @each_device
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

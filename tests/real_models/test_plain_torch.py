@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
-from stretto import Loader
+from stretto import Loader, NonFiniteError
 from stretto.algorithms import EMA, GradientClipping
 from stretto.schedules import Cosine
 from tests.real_models.journey import eager_ways, stop_resume_and_export
@@ -112,7 +112,6 @@ def muon_with_adamw():
     return arguments | {"optimizers": optimizers, "schedulers": Cosine(warmup="2ba"), "precision": "bf16"}
 
 
-@pytest.mark.filterwarnings("ignore:.*BatchNorm")
 @eager_ways
 @pytest.mark.parametrize(
     "script",
@@ -142,5 +141,6 @@ def test_a_torchscript_model_resumes_and_a_bad_batch_spares_its_statistics(tmp_p
 
     stop_resume_and_export(script, tmp_path)
     model, ((inputs, targets),) = script()["model"], batches(1)
-    make_trainer(model, train_dataloader=[(inputs * torch.nan, targets)]).fit()
+    with pytest.raises(NonFiniteError, match="Every step was discarded"):
+        make_trainer(model, train_dataloader=[(inputs * torch.nan, targets)]).fit()
     assert_same_bits(model, script()["model"])

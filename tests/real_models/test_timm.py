@@ -11,7 +11,7 @@ from tests.support import assert_same_bits, make_trainer
 
 timm = pytest.importorskip("timm", reason="needs timm, and a torchvision built for this torch")
 optim, losses = pytest.importorskip("timm.optim"), pytest.importorskip("timm.loss")
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*BatchNorm", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 
 
 def resnet():

@@ -17,7 +17,7 @@ from tests.replay.runs import COMPILING_DEVICES, assert_replays_alike, replays, 
 from tests.replay.stand_in import install
 from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
 
-pytestmark = pytest.mark.filterwarnings("ignore:grad_accum=.* splits each batch", "ignore:Discarded step")
+pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")
 
 
 def with_ignored(data, seed=0):
@@ -293,7 +293,7 @@ def test_without_graphs_it_runs_eagerly_and_says_so(capsys):
 
 
 def on_two_processes():
-    warnings.filterwarnings("ignore", "grad_accum|Discarded")
+    warnings.filterwarnings("ignore", "Discarded")
     install(pytest.MonkeyPatch(), Counter())
     for name in ("schedule", "Means, split", "one Mean, split", "masked mean, split", "NaN batch"):
         assert_replays_alike(JOBS[name], "cpu", passes=6)

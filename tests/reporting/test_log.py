@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -55,7 +56,10 @@ def test_a_line_names_only_the_guilty_and_averages_the_other_steps(algorithms, t
 def test_a_gradient_that_an_algorithm_spoilt_is_named():
     access = Access(reads={"parameters"}, writes={"gradients"})
     spoil = Do(Event.BEFORE_STEP, access, lambda state: state.model.a.grad.fill_(math.nan))
-    with pytest.warns(RuntimeWarning, match=r"values in a\."):
+    with (
+        pytest.warns(RuntimeWarning, match=r"values in a\."),
+        pytest.raises(NonFiniteError, match="Every step was discarded"),
+    ):
         trainer_on([1], algorithms=spoil).fit()
 
 
@@ -71,6 +75,16 @@ def test_fifty_discarded_steps_in_a_row_are_an_error_and_forty_nine_are_not(inte
     assert trainer_on(([math.nan] * 49 + [1]) * 2, log_interval=interval).fit().batch == 100
     with pytest.raises(NonFiniteError, match=r"50 steps in a row.* step 51, for non-finite values in b\."):
         trainer_on([1] + [math.nan] * 50 + [1] * 9, log_interval=interval).fit()
+
+
+@pytest.mark.filterwarnings("ignore:Discarded step")
+@pytest.mark.parametrize(("precision", "steps"), [("fp32", 1), ("fp16", 4)])
+def test_a_run_that_made_no_update_does_not_finish(precision, steps, tmp_path):
+    for _ in range(2):  # Nor does running the script again finish it.
+        with pytest.raises(NonFiniteError, match=f"Every step was discarded.* {steps} in all"):
+            trainer_on([math.nan] * steps, precision=precision, run_dir=tmp_path).fit()
+        assert json.loads((tmp_path / "run.json").read_text())["status"] == "failed"
+    assert trainer_on([math.nan] * steps + [1], precision=precision).fit().batch == steps + 1
 
 
 @pytest.mark.filterwarnings("error:Discarded")

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from stretto import Callback, ConfigError, Mean
 from stretto.loggers import CSVLogger
-from tests.support import batches, make_trainer
+from tests.support import batches, make_trainer, metrics_lines
 
 
 class Logs(Callback):
@@ -22,9 +22,13 @@ def test_a_key_of_the_log_is_refused(name):
 
 
 @pytest.mark.parametrize(("name", "event"), [("train/loss", "batch_end"), ("eval/loss", "eval_end")])
-def test_a_value_that_hides_another_is_warned_of(name, event):
-    with pytest.warns(UserWarning, match=f"Two different values are logged as '{name}'"):
-        make_trainer(callbacks=Logs({name: 30}, event), eval_dataloader=batches(1)).fit()
+def test_two_values_of_one_name_are_both_kept(name, event, tmp_path):
+    make_trainer(eval_dataloader=batches(1), run_dir=tmp_path / "plain").fit()
+    logs = Logs({name: 30, f"{name}_2": 40}, event)
+    with pytest.warns(UserWarning, match=f"logged as '{name}', so the second is kept as '{name}_3'"):
+        make_trainer(callbacks=logs, eval_dataloader=batches(1), run_dir=tmp_path / "both").fit()
+    plain, both = (metrics_lines(tmp_path / run)[-1] for run in ("plain", "both"))
+    assert [both[name], both[f"{name}_2"], both[f"{name}_3"]] == [plain[name], 40, 30]
 
 
 def test_means_of_different_things_are_not_averaged_together():

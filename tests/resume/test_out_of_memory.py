@@ -68,8 +68,7 @@ def test_failed_attempts_leave_no_trace_in_buffers_randomness_batches_or_plugins
     def fitted(grad_accum):
         limited(model := mlp(dropout=0.2, batch_norm=True), most=4)
         arguments = {"algorithms": [JitterEachMicrobatch()], "precision": "fp16", "device": device}
-        with pytest.warns(UserWarning, match="grad_accum=2 splits each batch, but BatchNorm"):
-            make_trainer(model, grad_accum=grad_accum, **arguments).fit()
+        make_trainer(model, grad_accum=grad_accum, **arguments).fit()
         return model
 
     assert_same_bits(fitted("auto"), fitted(2))

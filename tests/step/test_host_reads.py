@@ -18,7 +18,7 @@ from stretto.schedules import Cosine
 from tests.optim.reference import with_bad_batch
 from tests.support import Watch, batches, make_trainer, mlp
 
-pytestmark = pytest.mark.filterwarnings("ignore:grad_accum", "ignore:Discarded step")
+pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")
 
 READS = {
     "item": lambda tensor: tensor.item(),

@@ -133,7 +133,6 @@ def spread(outputs, targets):
     return F.cross_entropy(outputs, targets) - outputs.float().std(0).mean()
 
 
-@pytest.mark.filterwarnings("ignore:grad_accum")
 def test_buffers_change_once_and_callbacks_see_one_pass():
     seen = Watch(Event.AFTER_LOSS, lambda state: state.loss.item())
     cached, plain = (

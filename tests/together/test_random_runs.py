@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from stretto import Access, Checkpoints, Event, Loader, algorithms
+from stretto import Access, Checkpoints, Event, Loader, NonFiniteError, algorithms
 from stretto.algorithms import AdversarialTraining, AugmentationSchedule, BatchSizeRamp, LabelSmoothing, LayerFreezing
 from stretto.core.seeding import TrainingStream
 from stretto.optim.buffers import BufferGuard
@@ -99,7 +99,11 @@ def test_what_was_not_finite_is_listed_in_the_models_order_whenever_the_run_was_
         state.model[{0: 2, 1: 0}[state.step]].bias.grad.fill_(torch.nan)
 
     spoiler = Do(Event.BEFORE_STEP, Access(reads={"parameters"}, writes={"gradients"}), spoil)
-    make_trainer(algorithms=spoiler, max_duration="2ba", run_dir=tmp_path, checkpoints=Checkpoints(every=every)).fit()
+    trainer = make_trainer(
+        algorithms=spoiler, max_duration="2ba", run_dir=tmp_path, checkpoints=Checkpoints(every=every)
+    )
+    with pytest.raises(NonFiniteError, match="Every step was discarded"):
+        trainer.fit()
     assert logged(tmp_path)[-1]["discarded"] == {"steps": [1, 2], "non_finite": ["0.bias", "2.bias"]}
 
 

@@ -68,7 +68,6 @@ def test_jagged_and_sparse_inputs_are_split_by_sample(layout):
 
 
 # https://github.com/pytorch/pytorch/issues/13223
-@pytest.mark.filterwarnings("ignore:.*BatchNorm")
 @pytest.mark.parametrize(
     ("size", "rest", "expected"), [(16, 6, [2, 2, 2]), (16, 3, [3]), (16, 9, [3, 2, 2, 2]), (8, 4, [2, 2])]
 )

@@ -1,6 +1,5 @@
 """Evaluating an average of the weights: EMA and SWA."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +11,7 @@ from stretto import Access, Event, State, arguments
 from stretto.algorithms.parts import check_part, restrict
 from stretto.algorithms.stability import PARTLY_BOUNDED
 from stretto.core.modules import submodule
+from stretto.errors import warn
 from stretto.functional.averaging import averaged_weights, update_average
 from stretto.plugins.eval_weights import _Average
 from stretto.state import Logger
@@ -142,7 +142,7 @@ class WeightAveraging(_Average):
 
     def _warn_if_unused(self, state: State) -> None:
         if state.clock.finished and not self._average:
-            warnings.warn(
+            warn(
                 f'The run ended before {self.name} averaged anything, with start="{self.start}" and '
                 f'every="{self.every}". Give it an earlier start or a shorter interval.',
                 stacklevel=2,

@@ -117,10 +117,8 @@ class SAM(Algorithm):
         self.rho = arguments.positive(rho, "SAM's rho")
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        # An optimizer may hold more than the model's, such as a loss module's, and the norm counts those too.
-        held = [
-            weight for optimizer in state.optimizers for group in optimizer.param_groups for weight in group["params"]
-        ]
-        parameters = dict.fromkeys([*state.model.parameters(), *held])
+        # The norm counts what the optimizers hold, which may be less than the model, or more.
+        groups = (group for optimizer in state.optimizers for group in optimizer.param_groups)
+        parameters = dict.fromkeys(weight for group in groups for weight in group["params"])
         with ascended_weights(parameters, self.rho, norm=state.gradient_norm):
             state.recompute_gradients()

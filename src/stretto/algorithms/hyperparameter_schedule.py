@@ -1,12 +1,12 @@
 """Schedules for momentum, weight decay and the optimizer's other settings."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from stretto import Access, Algorithm, ConfigError, Event, State, arguments
+from stretto.errors import warn
 from stretto.schedules import Cosine, Schedule
 from stretto.state import Logger
 
@@ -51,7 +51,7 @@ class HyperparameterSchedule(Algorithm):
             for schedule in self._schedules.values():
                 schedule.check(state.clock)
             if not any(initial[index] for _, initial in self._groups(state) for index in self._schedules):
-                warnings.warn(
+                warn(
                     f"{self.name} has no effect: it multiplies the optimizer's own {self.hyperparameter}, which is 0. "
                     "Give the optimizer the value at which the schedule is 1.",
                     stacklevel=2,

@@ -1,13 +1,13 @@
 """Freezing a model's layers one after another."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from stretto import Access, Algorithm, ConfigError, Event, State, arguments
+from stretto.errors import warn
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_time
 from stretto.torch_private.modules import plain_name
@@ -70,7 +70,7 @@ class LayerFreezing(Algorithm):
                 layers.setdefault(name.rpartition(".")[0], []).append(name)
         self._layers = list(layers.values())
         if not self._count(1):
-            warnings.warn(
+            warn(
                 f"LayerFreezing will freeze nothing: share={self.share} of {len(layers)} layer(s) is less than one.",
                 stacklevel=2,
             )

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from stretto import Access, Algorithm, ConfigError, Event, State, TimeUnit, arguments
 from stretto.core.modules import BATCH_NORMS, CONVOLUTIONS
+from stretto.errors import warn
 from stretto.functional import replace_modules
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time
@@ -107,7 +107,7 @@ class MagnitudePruning(Algorithm):
             self._zero_pruned()
             logger.log_metrics({"sparsity": level})
         if self._level < self.sparsity and state.clock.finished:
-            warnings.warn(
+            warn(
                 f'The run ended before MagnitudePruning\'s end="{self.end}", at a sparsity of {self._level:.3f} rather '
                 f'than {self.sparsity}. Give an earlier end, such as "0.7dur".',
                 stacklevel=2,
@@ -148,7 +148,7 @@ def _prunable(model: nn.Module, exclude: Sequence[str]) -> dict[str, Tensor]:
         if parameter.ndim > 1 and "weight" in name.rpartition(".")[2] and parameter not in spared
     }
     if not weights:
-        warnings.warn("MagnitudePruning found no weight matrix or kernel to prune.", stacklevel=2)
+        warn("MagnitudePruning found no weight matrix or kernel to prune.", stacklevel=2)
     return weights
 
 
@@ -192,7 +192,7 @@ class ChannelPruning(Algorithm):
             features = torch.arange(link.consumer.weight.shape[1], device=kept.device).view(units, -1)
             cuts.setdefault(link.consumer, _Cut()).inputs = features[kept].flatten()
         if not cuts:
-            warnings.warn(
+            warn(
                 "ChannelPruning found nothing to remove. It needs two Linear or Conv layers in an nn.Sequential, with "
                 "only activations, dropout, pooling, BatchNorm or Flatten between them.",
                 stacklevel=2,

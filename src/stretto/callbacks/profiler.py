@@ -1,7 +1,6 @@
 """A torch.profiler trace of some steps, with the loop's events labelled."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from stretto import Callback, ConfigError, Event, State, cuda
+from stretto.errors import warn
 from stretto.state import Logger
 from stretto.storage import Place
 from stretto.time import TimeLike, parse_time
@@ -107,7 +107,7 @@ class Profiler(Callback):
 
     def fit_end(self, state: State, logger: Logger) -> None:
         if state.clock.finished and not self._taken and self._profile is None:
-            warnings.warn(f'The run ended before Profiler\'s start="{self.start}". Start it earlier.', stacklevel=2)
+            warn(f'The run ended before Profiler\'s start="{self.start}". Start it earlier.', stacklevel=2)
 
     def close(self) -> None:
         running, self._profile = self._profile, None

@@ -7,7 +7,6 @@ the user's own, and nothing is assumed about it.
 
 import math
 import operator
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from stretto import arguments
-from stretto.errors import ConfigError
+from stretto.errors import ConfigError, warn
 from stretto.functional.wrapping import Level, Wrapper, runs, wrap
 from stretto.integrations import adapter_for
 from stretto.integrations.peft import base_layer
@@ -321,7 +320,7 @@ class DeferredLogits:
 
     def _whole(self, use: str) -> Tensor:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            warnings.warn(
+            warn(
                 f"ChunkedLoss had to compute the whole logits, for `{use}`, so it saves no memory there. It can put "
                 "off casts, reshapes, slices, arithmetic by a number or a row, tanh, argmax, and cross_entropy on "
                 "class indices. Keep to those in training, and call model.eval() for anything else.",

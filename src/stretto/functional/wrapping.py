@@ -3,7 +3,6 @@
 A wrapped module keeps its class, its attributes, its hooks and its names in the state dict.
 """
 
-import warnings
 from collections.abc import Callable, Collection, Iterable
 from enum import IntEnum, auto
 from fnmatch import fnmatchcase
@@ -12,6 +11,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from stretto import ConfigError
+from stretto.errors import warn
 from stretto.torch_private.modules import plain_name
 
 Selection = type[nn.Module] | str | Collection[type[nn.Module] | str]
@@ -63,7 +63,7 @@ def inside(modules: Iterable[nn.Module]) -> list[nn.Module]:
 def report(model: nn.Module, changed: Collection[nn.Module], if_none: str) -> list[str]:
     """The names of the `changed` modules. If there are none, it warns the caller of the public function."""
     if not changed:
-        warnings.warn(if_none, stacklevel=3)
+        warn(if_none, stacklevel=3)
     changed = set(changed)
     return [name for module, name in _names(model).items() if module in changed]
 

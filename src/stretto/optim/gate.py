@@ -91,6 +91,7 @@ class Gate:
         self.optimizer_state_changed()
 
     def optimizer_state_changed(self) -> None:
+        self.gradients.untrained = set(self.parameters.values()).difference(held_by(*self._steps))
         for step in self._steps.values():
             step.forget()
 

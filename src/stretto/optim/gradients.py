@@ -19,7 +19,11 @@ def norm_limit(dtype: torch.dtype) -> float:
 
 
 class Gradients:
-    """The gradients of a fixed set of named parameters."""
+    """The gradients of a fixed set of named parameters.
+
+    Attributes:
+        untrained: The parameters that no optimizer holds. Their gradients are screened, but add nothing to the norm.
+    """
 
     def __init__(self, parameters: Mapping[str, Tensor], parallel: Strategy) -> None:
         self._names, self._parameters = tuple(parameters), list(parameters.values())
@@ -34,6 +38,7 @@ class Gradients:
             for parameter in self._parameters
         ]
         self.sparse = False
+        self.untrained: set[Tensor] = set()
 
     def clear(self) -> None:
         self.present = []
@@ -86,6 +91,10 @@ class Gradients:
                 foreach_zero_([norms[index] for index in self._copies])
             norms = self._parallel.total_over_processes(norms.square()).sqrt()
         self._keep(norms if counts_if is None else norms.where(counts_if, 0))
+        if self.untrained and any(parameter.grad is not None for parameter in self.untrained):
+            found = (parameter for parameter in self._parameters if parameter.grad is not None)
+            left_out = [norms[index] for index, parameter in enumerate(found) if parameter in self.untrained]
+            foreach_mul_(left_out, norms.new_zeros(()))  # One that is not finite becomes NaN, and fails the screen.
         return torch.linalg.vector_norm(norms)  # type: ignore[no-any-return]
 
     def take_non_finite(self) -> list[str]:

@@ -19,6 +19,8 @@ from stretto.state import Logger, RunState
 from stretto.state.logger import Logged, MeanSums, averaged, merged
 
 MOST_DISCARDED_IN_A_ROW = 50
+_FEW_OVERFLOWS = 3
+"""An fp16 run this short only tries the script out, and may well end before it has found its loss scale."""
 _FEW_EMPTY_STEPS, _MOST_EMPTY_STEPS = 3, 100
 """How many steps with no terms a run may begin with: if they are all of its data, and if more is still to come."""
 _SAVED = ("sums", "latest", "discarded", "culprits", "total_discarded", "in_a_row", "most_in_a_row", "empty_steps")
@@ -122,7 +124,9 @@ class TrainingLog:
         self.settle()
         self._media_files.flush()
         position = {} if self._saved.feed is None else self._saved.feed.metrics()
-        line = self.bare_line(position | merged(self._sums.means(), self._latest, evaluation or {}))
+        training = merged(self._sums.means(), self._latest)
+        # An evaluation's results come last in the line, and keep their names.
+        line = self.bare_line(position | training | merged(evaluation or {}, training))
         if self._discarded:
             line["discarded"] = {"steps": self._discarded, "non_finite": self._culprits}
             if self._reasons:
@@ -180,12 +184,20 @@ class TrainingLog:
         return meant
 
     def check_something_was_learnt(self) -> None:
-        """Batches without labels are ordinary, but a run that has had no others is refused."""
+        """Batches without labels and discarded steps are ordinary, but a run that has had no others is refused."""
         clock = self._saved.clock
+        steps, scaling = clock.timer.counts.batch, self._saved.scaler.scaling
+        spared = _FEW_OVERFLOWS if scaling else 0
+        if clock.finished and self._total_discarded >= steps > spared and all(self._in_a_row.values()):
+            scale = ", or start from a lower loss scale with scaler=LossScaleOptions(initial=...)" * scaling
+            raise NonFiniteError(
+                f"Every step was discarded for non-finite values, {steps} in all, so nothing was learnt. Check the "
+                f"data, model and loss{scale}."
+            )
         has_seen_all = clock.finished or clock.timer.counts.epoch
         if (self._empty_steps or 0) > (_FEW_EMPTY_STEPS if has_seen_all else _MOST_EMPTY_STEPS):
             raise DataError(
-                f"The loss has had no terms in any of the {clock.timer.counts.batch} steps so far, so there is nothing "
+                f"The loss has had no terms in any of the {steps} steps so far, so there is nothing "
                 "to learn from. Check that the labels are not all ignored, as when truncation cuts off every answer, "
                 "and check any count that you give. If the labelled samples come later, shuffle the data."
             )

@@ -53,7 +53,6 @@ from stretto.state import Callback, Current, Logger, RunContext, RunState, State
 from stretto.state.snapshots import Snapshots
 from stretto.step.batches import BatchSource
 from stretto.step.extra_passes import ExtraPasses
-from stretto.step.repeats import warn_of_split_batch_norm
 from stretto.step.step import Step
 from stretto.time import Clock, Timer
 
@@ -140,7 +139,6 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
         if saved.optimizers:
             rates.check(has_evaluation=settings.evaluates)
             rates.check_modes(settings.modes)
-        warn_of_split_batch_norm(settings.model, saved.grad_accum)
     late_writes, may_discard = _late_writes(saved, plan), bool(plan.writers(Event.BEFORE_STEP, "step"))
     shares_late = plugins.last_buffer_writer is not None
     gate = Gate(saved.models, saved.optimizers, saved.scaler, parallel, late_writes, may_discard, shares_late)
@@ -315,7 +313,7 @@ def _initialise(
         groups = phases.all_optimizers(settings, ready, models.main)
         saved.optimizers = phases.distinct(groups)
     names = models.parameter_names()
-    check_coverage(groups, names)
+    check_coverage(groups, names, any(plan.writers(Event, key) for key in ("trainable", "optimizer.state")))
     phases.check_closures(groups, parallel)
     agreement.check_all_are_reduced(saved.optimizers, names, channel)
     agreement.check_no_lone_passes(plan, parallel)

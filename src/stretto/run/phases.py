@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from stretto.checkpoint.attributes import is_optimizer
 from stretto.core.modules import entry_points
-from stretto.errors import ConfigError, warn
+from stretto.errors import ConfigError, listed, warn
 from stretto.models import Models
 from stretto.objective.objective import FunctionObjective, Objective
 from stretto.optim.closure import needs_closure
@@ -169,8 +169,12 @@ def make_optimizers(factory: Any, model: nn.Module) -> tuple[Optimizer, ...]:
     return optimizers
 
 
-def check_coverage(phases: Sequence[Sequence[Optimizer]], names: Mapping[Tensor, str]) -> None:
-    """Refuse optimizers that overlap in a phase, are stale or miss the model, and warn of parameters in none."""
+def check_coverage(phases: Sequence[Sequence[Optimizer]], names: Mapping[Tensor, str], may_change: bool) -> None:
+    """Refuse optimizers that overlap in a phase, are stale or would train nothing, and warn of needless gradients.
+
+    Args:
+        may_change: Whether an algorithm may unfreeze parameters, or give them to an optimizer, during the run.
+    """
     held = {parameter for optimizers in phases for parameter in _held_once(optimizers, names)}
     idle = [name for parameter, name in names.items() if parameter.requires_grad and parameter not in held]
     if idle and not held <= names.keys():
@@ -179,13 +183,18 @@ def check_coverage(phases: Sequence[Sequence[Optimizer]], names: Mapping[Tensor,
             "layer is replaced after the optimizer is built. Pass optimizers=lambda model: ..., or call "
             "requires_grad_(False) on what is meant to be frozen."
         )
-    if held and idle:
-        warn(
-            f"No optimizer holds {', '.join(idle)}, which will not be trained. If a layer was added after the "
-            "optimizer was built, pass optimizers=lambda model: ...; if it is meant to be frozen, call "
-            "requires_grad_(False) on it.",
-            stacklevel=6,
+    if not (held and idle):
+        return
+    if not may_change and not any(parameter.requires_grad for parameter in held):
+        raise ConfigError(
+            f"The optimizers hold only frozen parameters, and none of {listed(idle)}, so nothing would be learnt. This "
+            "happens when adapters are added after the optimizer is built. Pass optimizers=lambda model: ..."
         )
+    warn(
+        f"No optimizer holds {listed(idle)}, so they stay as they are. Call requires_grad_(False) on them to save the "
+        "work of their gradients. To train them too, pass optimizers=lambda model: ... over all the parameters.",
+        stacklevel=6,
+    )
 
 
 def _held_once(optimizers: Sequence[Optimizer], names: Mapping[Tensor, str]) -> list[Tensor]:

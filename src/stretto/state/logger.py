@@ -1,7 +1,7 @@
 """The logger that plug-ins are handed."""
 
+import itertools
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stretto.arguments import require
 from stretto.core.copies import Fields
-from stretto.errors import ConfigError
+from stretto.errors import ConfigError, warn
 from stretto.events import ON_OWN_DATA, Event
 from stretto.mean import Mean
 from stretto.state.media import MOST_IMAGES, Media, as_images, as_rows
@@ -34,18 +34,22 @@ class Logged(NamedTuple):
 
 
 def merged(*sources: Mapping[str, float]) -> dict[str, float]:
-    """All the values by name. Of two that differ under one name the later stands, and a warning says so."""
+    """All the values by name. Of two that differ under one name the first keeps it, and the next gets `name_2`."""
     values: dict[str, float] = {}
     for source in sources:
         for name, value in source.items():
-            if name in values and math.isfinite(value) and not math.isclose(values[name], value, rel_tol=1e-6):
-                warnings.warn(
-                    f"Two different values are logged as {name!r}, and one hides the other. Give the one that you "
-                    "log a name of its own.",
-                    stacklevel=1,
-                )
-            values[name] = value
+            if name not in values:
+                values[name] = value
+            elif not _is_same(values[name], value):
+                numbered = (f"{name}_{number}" for number in itertools.count(2))
+                free = next(other for other in numbered if not any(other in taken for taken in (values, *sources)))
+                values[free] = value
+                warn(f"Two different values are logged as {name!r}, so the second is kept as {free!r}. Rename it.")
     return values
+
+
+def _is_same(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=1e-6) or (math.isnan(first) and math.isnan(second))
 
 
 def averaged(numbers: Iterable[Logged]) -> dict[str, float]:

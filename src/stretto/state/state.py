@@ -311,7 +311,7 @@ class State:
 
     @property
     def gradient_norm(self) -> Tensor:
-        """At `BEFORE_STEP`, the norm of all gradients together, on the device. The gate has already computed it."""
+        """At `BEFORE_STEP`, the total norm of the optimizers' gradients, on the device. The gate has it already."""
         gate = self._current.gate
         return torch.zeros((), device=self.device) if gate is None else self._lasting(gate.gradient_norm)
 

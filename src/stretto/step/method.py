@@ -4,14 +4,13 @@ The counted method ("terms") takes one pass, so it is used for as long as the lo
 gradient check. Any other loss gets the whole-batch method ("batch"), and the run then stays on that.
 """
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from stretto.errors import ConfigError
+from stretto.errors import ConfigError, warn
 from stretto.objective.collectives import OwnCollectives
 from stretto.objective.objective import Objective
 from stretto.objective.splitting import Portion
@@ -149,7 +148,7 @@ class MethodChoice:
         is_whole = wanted > parts == 1 and (share.samples == 1 < drawn if drawn is not None else is_first)
         if is_whole and self._audits and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"grad_accum={wanted} can't split this batch, which has one row, so it saves no memory. If a "
                 'collator has put several samples into that row, pass batch_spec=BatchSpec(split="samples").',
                 stacklevel=2,

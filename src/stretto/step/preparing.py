@@ -86,7 +86,12 @@ class Preparer:
     def explain(self, phase: StepPhase) -> list[str]:
         """How the gradient of a split batch is found, if batches are split."""
         is_split = self.saved.grad_accum > 1 or self.parallel.topology.data_size > 1
-        return [self.choice.explain(phase.objective, phase.name)] * is_split
+        if not is_split:
+            return []
+        line = self.choice.explain(phase.objective, phase.name)
+        if self.saved.grad_accum > 1 and list(training_batch_norms(self.saved.models.main)):
+            return [line, "BatchNorm normalises over each microbatch."]
+        return [line]
 
     def arithmetic(self) -> str:
         """How a batch is divided. Other trainers multiply by grad_accum, so this is always spelt out."""

@@ -1,17 +1,15 @@
 """Repeats a step's forward and backward passes: after running out of memory, by another method, or for an algorithm."""
 
 import gc
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stretto.core.copies import Copy, Fields
-from stretto.core.modules import training_batch_norms
 from stretto.core.rewind import Mark, Rewind
 from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
@@ -83,7 +81,6 @@ class OutOfMemoryRetry:
             if (device := self.rewinder.gate.finite.device).type != "cpu":
                 torch.get_device_module(device).empty_cache()
             self.note(f"Out of memory: batches are now split into {saved.grad_accum} microbatches.")
-            warn_of_split_batch_norm(saved.models.main, saved.grad_accum)
 
 
 @dataclass(frozen=True)
@@ -172,15 +169,6 @@ def on_copies_of_batch(passes: Backpropagate, rewinder: Rewinder) -> Backpropaga
         return losses
 
     return run
-
-
-def warn_of_split_batch_norm(model: nn.Module, grad_accum: int) -> None:
-    if grad_accum > 1 and (name := next(training_batch_norms(model), None)) is not None:
-        warnings.warn(
-            f"grad_accum={grad_accum} splits each batch, but BatchNorm ({name}) normalises over each microbatch, "
-            "so the result will differ from an unsplit run's. GroupNorm and LayerNorm don't depend on the split.",
-            stacklevel=5,
-        )
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:

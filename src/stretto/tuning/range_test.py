@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from stretto import Access, Algorithm, ConfigError, Event, NonFiniteError, State, Trainer, arguments
+from stretto.errors import warn
 from stretto.run.trial import listed_plugins
 from stretto.schedules.lr_scale import scales_to_apply
 from stretto.state import Logger
@@ -70,7 +71,7 @@ def find_learning_rate(
                 raise
     rates = tuple(sweep.rates[: len(sweep.losses)])
     if (index := _halfway_down(sweep.losses)) is None:
-        warnings.warn(
+        warn(
             f"The loss did not fall by more than its noise in {len(rates)} step(s) from a rate of {lowest:g}, so no "
             "rate is suggested. Try a wider range, more steps or larger batches, and check that the loss is finite.",
             stacklevel=2,

@@ -1,6 +1,5 @@
 """A part of the step that has CUDA graphs of its own, and when to run it eagerly, record it, replay it or check it."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from stretto.core.varying import DeviceScalars, HostNumbers
-from stretto.errors import StrettoError
+from stretto.errors import StrettoError, warn
 from stretto.step.replay.dependencies import Dependencies, StepValues
 from stretto.step.replay.graphs import Graph, Graphs
 from stretto.step.replay.recorder import Obstacle, Recorder, Trace
@@ -120,7 +119,7 @@ class Segment(Generic[T]):
         self._why_eager = reason
         if self._speaks and not expected:
             self._speaks = False
-            warnings.warn(
+            warn(
                 f"replay=True runs {self.name} eagerly, because {reason}. The results are the same, but come slower.",
                 stacklevel=1,
             )
