@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from stretto import BatchSpec, Loader
+from stretto import BatchSpec, Loader, Trainer
 from tests.hugging_face.tiny import build, examples, loss_by_hand, sgd, trainer_for
 
 
@@ -35,3 +36,44 @@ def test_a_masked_model_keeps_its_first_label_and_no_batch_is_written_to():
     trainer_for(build("causal"), "causal").evaluate([batch])
     assert torch.equal(batch["labels"] != -100, batch["input_ids"] > 0)
     assert trainer_for(model, "masked").evaluate([batch])["eval/loss"] == pytest.approx(model(**batch).loss.item())
+
+
+def next_token_loss(outputs, labels):
+    return F.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **batch):
+        return self.inner(**batch)
+
+
+@pytest.mark.parametrize("form", ["loss", "objective", "wrapper"])
+def test_a_loss_of_the_scripts_own_scores_no_label_after_padding(form):
+    reference = copy.deepcopy(model := build("causal", initializer_range=0.5))
+    options = {
+        "loss": {"model": model, "loss": next_token_loss},
+        "objective": {"model": model, "objective": lambda model, batch, state: model(**batch).loss},
+        "wrapper": {"model": Wrapper(model)},
+    }[form]
+    rows = Loader(examples("causal"), 7, collate_fn=pad_left)
+    trainer = Trainer(**options, optimizers=sgd, train_dataloader=rows, max_duration="1ba", progress=False)
+    (loss := loss_by_hand(reference, "causal")).backward()
+    sgd(reference).step()
+    assert trainer.evaluate(rows)["eval/loss"] == pytest.approx(loss.item(), rel=1e-5)
+    trainer.fit()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_labels_that_are_shifted_already_are_all_scored():
+    batch, model = pad_left(examples("causal")), build("causal", initializer_range=0.5)
+    labels = F.pad(batch["labels"][:, 1:], (0, 1), value=-100).where(batch["attention_mask"] > 0, -100)
+
+    def loss(outputs, labels):
+        return F.cross_entropy(outputs.logits.flatten(0, 1), labels.flatten())
+
+    found = Trainer(model=model, loss=loss).evaluate([batch | {"labels": labels}])["eval/loss"]
+    assert found == pytest.approx(loss(model.eval()(**batch), labels).item())

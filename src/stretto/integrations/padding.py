@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stretto.core.trees import children, rebuild
-
-_IGNORED = -100
 
 
 def predicts_next_token(model: Any) -> bool:
@@ -15,8 +13,19 @@ def predicts_next_token(model: Any) -> bool:
     return hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
 
 
-def ignore_labels_after_padding(batch: Any) -> Any:
-    """`batch`, less the labels that follow a pad, such as the first of a row that is padded on the left."""
+def holds_causal_model(module: nn.Module) -> bool:
+    """Whether it is a causal language model, or a wrapper around one."""
+    if hasattr(module, "can_generate"):
+        return predicts_next_token(module)
+    return any(map(holds_causal_model, module.children()))
+
+
+def ignore_labels_after_padding(batch: Any, ignore_index: int, is_models_loss: bool) -> Any:
+    """`batch`, less the labels that follow a pad, such as the first of a row that is padded on the left.
+
+    Another loss than the model's may take labels that are shifted already, or mask them itself. So for such a loss a
+    row is changed only if its labels have yet to be shifted, being its own tokens, and those of its pads are ignored.
+    """
     if not isinstance(batch, Mapping):
         return batch
     labels, mask = batch.get("labels"), batch.get("attention_mask")
@@ -24,9 +33,14 @@ def ignore_labels_after_padding(batch: Any) -> Any:
         isinstance(labels, Tensor) and isinstance(mask, Tensor) and labels.ndim == 2 and labels.shape == mask.shape
     ):
         return batch
-    follows_padding = mask[:, :-1].to(labels.device) == 0
-    if labels.is_cpu and not (follows_padding & (labels[:, 1:] != _IGNORED)).any():
+    is_padding, is_ignored = mask.to(labels.device) == 0, labels == ignore_index
+    follows_padding = is_padding[:, :-1] & ~is_ignored[:, 1:]
+    if labels.is_cpu and not follows_padding.any():
         return batch
+    if not is_models_loss:
+        if not isinstance(tokens := batch.get("input_ids"), Tensor) or tokens.shape != labels.shape:
+            return batch
+        follows_padding &= (is_ignored | ((labels == tokens.to(labels.device)) & ~is_padding)).all(1, keepdim=True)
     labels = labels.clone()
-    labels[:, 1:].masked_fill_(follows_padding, _IGNORED)
+    labels[:, 1:].masked_fill_(follows_padding, ignore_index)
     return rebuild(batch, {**(children(batch) or {}), "labels": labels})

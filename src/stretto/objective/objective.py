@@ -17,7 +17,7 @@ from stretto.data.samples import Collated
 from stretto.data.spec import BatchSpec, Count, count_targets, count_tokens, is_integer, targets_of
 from stretto.data.targets import WeightedTargets, weighted_targets, with_plain_targets
 from stretto.errors import ConfigError, DataError
-from stretto.integrations.padding import ignore_labels_after_padding, predicts_next_token
+from stretto.integrations.padding import holds_causal_model, ignore_labels_after_padding, predicts_next_token
 from stretto.mean import checked_count
 from stretto.models import Models
 from stretto.objective.counting import Counting
@@ -87,6 +87,7 @@ class Objective:
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None
         self.in_forward = self.function is None and self._method is None
+        self._is_causal = holds_causal_model(model)
         self._shifts_labels = self.in_forward and not has_objectives and predicts_next_token(model)
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
         self.models = Models(model, self.function, companions)
@@ -223,12 +224,12 @@ class Objective:
         return sum(rest, first)
 
     def scorable(self, batch: Any) -> Any:
-        """A batch that has just been collated, less the labels that the model's own loss would predict from padding."""
-        if not self._shifts_labels:
+        """A batch that has just been collated, less the labels that a causal model would predict from padding."""
+        if not self._is_causal:
             return batch
         if type(batch) is Collated:
-            return Collated(ignore_labels_after_padding(batch.batch), batch.samples, batch.seed)
-        return ignore_labels_after_padding(batch)
+            return Collated(self.scorable(batch.batch), batch.samples, batch.seed)
+        return ignore_labels_after_padding(batch, self.ignore_index, self._shifts_labels)
 
     def targets(self, batch: Any) -> Any:
         targets = targets_of(batch, self.spec)
