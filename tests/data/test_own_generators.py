@@ -69,3 +69,22 @@ def test_no_draw_is_repeated_and_the_generator_is_left_as_it_was(kind):
 
 def test_a_global_generator_that_the_dataset_holds_draws_as_ever():
     assert_same_bits(*(list(Loader(Noisy(held), 8)) for held in (random, random.random.__self__)))
+
+
+SCRIPTS_GENERATOR = np.random.default_rng(0)
+
+
+def noise():
+    return SCRIPTS_GENERATOR.random()
+
+
+class GloballyNoisy(Noisy):
+    def __getitem__(self, index):
+        return self.inputs[index] + noise(), self.targets[index]
+
+
+def test_workers_do_not_repeat_the_draws_of_a_global_variable():
+    alone, in_workers = (list(Loader(GloballyNoisy(None), 8, num_workers=count)) for count in (0, 2))
+    assert_same_bits(alone, in_workers)
+    added = torch.cat([inputs for inputs, _ in in_workers]) - samples()[0]
+    assert len(added[:, 0].round(decimals=5).unique()) == len(added)

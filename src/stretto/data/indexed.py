@@ -59,6 +59,7 @@ class IndexedFeed(Feed):
         self._workers: ReadingWorkers | None = None
         self._workers_in_step = False
         self._workers_transform: bytes | None = None
+        self._workers_summary: object = None
 
     @property
     def dataset(self) -> Any:
@@ -70,7 +71,8 @@ class IndexedFeed(Feed):
         with self._generators.seeded(derive_seed(self._seed, "epoch", epoch)):
             announced = call_set_epoch(dataset, epoch)
         length = length_of(dataset)
-        if announced or length != self._length or not self._options.persistent_workers:
+        is_stale = self._workers is not None and self._workers_summary != self._reader.summary()
+        if announced or is_stale or length != self._length or not self._options.persistent_workers:
             self.close()  # Workers hold copies of the dataset as it was.
         self._epoch, self._length, self._position, self._drawn = epoch, length, 0, 0
         self._workers_in_step = False
@@ -271,6 +273,7 @@ class IndexedFeed(Feed):
                     self._reader, self._tasks(self._position), self._options, seed, self._pin
                 )
                 self._workers_transform = _pickled(self._reader.transform)
+                self._workers_summary = self._reader.summary() if self._options.persistent_workers else None
             elif not self._workers_in_step:
                 self._workers.assign(self._tasks(self._position))
             self._workers_in_step = True

@@ -10,6 +10,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from stretto.data.batch import move
 from stretto.data.feed import Transform
+from stretto.data.holdings import summary
 from stretto.data.order import Indices
 from stretto.data.own_generators import OwnGenerators
 from stretto.data.token_files import TokenFiles, read_batch
@@ -31,6 +32,9 @@ class SampleReader:
 
     def own_generators(self) -> OwnGenerators:
         return OwnGenerators(self.dataset, self.transform, self.collate_fn)
+
+    def summary(self) -> object:
+        return summary(self.dataset, self.transform, self.collate_fn)
 
     def read(self, indices: Indices) -> Any:
         keys = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
