@@ -52,3 +52,35 @@ def test_each_named_loader_cuts_a_random_split_alike(run_file):
     arguments = built(run_file, f"train_dataloader={train}", "eval_dataloader=null", named)
     for evaluation in arguments["eval_dataloader"].values():
         assert not rows(arguments["train_dataloader"]) & rows(evaluation)
+
+
+def test_sets_that_are_built_under_keys_of_their_own_are_drawn_apart(run_file):
+    def referring(key):
+        return f"{{_target_: Loader, batch_size: 8, dataset: {{_ref_: {key}}}}}"
+
+    with run_file.open("a") as file:
+        file.write("x-train: {_target_: project.data}\nx-held: {_target_: project.data, size: 16}\n")
+    train = f"train_dataloader={referring('x-train')}"
+    arguments = built(run_file, train, f"eval_dataloader={referring('x-held')}")
+    assert not rows(arguments["train_dataloader"]) & rows(arguments["eval_dataloader"])
+    arguments = built(run_file, train, f"eval_dataloader={referring('x-train')}")
+    assert arguments["train_dataloader"].dataset is arguments["eval_dataloader"].dataset
+
+
+STREAM = """
+class Batches:
+    def __init__(self, size: int):
+        self.left = list(torch.randn(size, 6).split(8))
+
+    def __iter__(self):
+        while self.left:
+            yield self.left.pop(0), torch.zeros(8, dtype=torch.long)
+"""
+
+
+def test_streams_are_drawn_apart_and_not_used_up(run_file):
+    with (run_file.parent / "project.py").open("a") as module:
+        module.write(STREAM)
+    keys = {"train_dataloader": 64, "eval_dataloader": 32}
+    arguments = built(run_file, *(f"{key}={{_target_: project.Batches, size: {size}}}" for key, size in keys.items()))
+    assert len(torch.cat([inputs for key in keys for inputs, _ in arguments[key]]).unique(dim=0)) == 96

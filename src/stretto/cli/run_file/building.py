@@ -5,7 +5,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,9 @@ class Builder:
         self._seed = self._read_seed()
         self._built: dict[str, Any] = {}
         sys.path.insert(0, str(document.modules))  # For good, as for a script: loader workers import from it too.
-        self._drew: set[str] = set()  # The loaders that drew random numbers as they were built.
+        self._drew: set[str] = set()  # The keys that drew random numbers as they were built.
+        self._uses: dict[str, set[str]] = {}  # For each key, those that it refers to, directly or through another.
+        self._followed: set[str] = set()
         self._reseed(self._seed)
         self._arguments = check(document, problems)
         if problems:
@@ -76,8 +78,10 @@ class Builder:
             built = {key: self._build_key(f"{name}.{key}", loader) for key, loader in given.values.items()}
             return FAILED if any(loader is FAILED for loader in built.values()) else built
         self._reseed(self._seed)
+        self._followed = set()
         built = self._build(given)
-        if name.startswith(_LOADERS) and self._has_drawn():
+        self._uses[name] = self._followed.union(*(self._uses.get(key, ()) for key in self._followed))
+        if name.startswith((*_LOADERS, ANCHORS_PREFIX)) and self._has_drawn():
             self._drew.add(name)
         return built
 
@@ -107,6 +111,7 @@ class Builder:
         return self._attempt(call.where, lambda: target(*self._first(call, model), *args.values(), **kwargs))
 
     def _follow(self, reference: Reference) -> Any:
+        self._followed.add(reference.key)
         if (found := self._built.get(reference.key, FAILED)) is FAILED:
             return FAILED
         if reference.key == "optimizers":
@@ -190,25 +195,39 @@ class Builder:
         if self._problems:
             return
         given, name = self._arguments["eval_dataloader"], "eval_dataloader"
-        others = [self._built["train_dataloader"]] if "train_dataloader" in self._drew else []
+        others = {"train_dataloader": self._built["train_dataloader"]}
         if not _names_loaders(given):
             self._built[name] = self._apart(others, self._built[name], name, given)
             return
         for key in sorted(loaders := self._built[name], key=str):
             loaders[key] = self._apart(others, loaders[key], f"{name}.{key}", given.values[key])
-            others.append(loaders[key])
+            others[f"{name}.{key}"] = loaders[key]
 
-    def _apart(self, others: list[Any], loader: Any, name: str, given: Any) -> Any:
-        @cache
-        def build_again() -> Any:
+    def _apart(self, others: Mapping[str, Any], loader: Any, name: str, given: Any) -> Any:
+        """What both loaders refer to is one object, as the data under a split is, so it is never drawn again."""
+        first = loader
+        for other_name, other in others.items():
+            own = self._uses[name] - self._uses[other_name]
+            if self._drew & {name, *own} and self._drew & {other_name, *self._uses[other_name]}:
+                loader = drawn_apart(other, loader, partial(self._build_again, name, given, own))
+        if loader is not first:
+            self._uses[name] = set()  # It holds copies of its own now.
+        return loader
+
+    def _build_again(self, name: str, given: Any, own: set[str]) -> Any:
+        """A loader from another seed, on new copies of the `own` keys that it refers to."""
+        kept, self._built = self._built, dict(self._built)
+        try:
+            for key, value in self._arguments.items():
+                if key in own and key.startswith(ANCHORS_PREFIX):
+                    self._reseed(derive_seed(self._seed, key))
+                    self._built[key] = self._build(value)
             self._reseed(derive_seed(self._seed, name))
             built = self._build(given)
-            self._problems.raise_any()
-            return built
-
-        for other in others if name in self._drew else ():
-            loader = drawn_apart(other, loader, build_again)
-        return loader
+        finally:
+            self._built = kept
+        self._problems.raise_any()
+        return built
 
     def _subject_of(self, error: StrettoError) -> Where:
         """The Trainer's errors name their argument, and the first key that one mentions is taken to be it."""

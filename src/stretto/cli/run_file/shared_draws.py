@@ -4,10 +4,12 @@ Every key of a run file is built from one seed, which a random split needs: both
 data that is made at random then comes out the same for both.
 """
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from stretto import Loader
-from stretto.core.seeding import GlobalGenerators
+from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import flatten
 
 _COMPARED = 16
@@ -33,10 +35,10 @@ def drawn_apart(train: Any, evaluation: Any, build_again: Callable[[], Any]) -> 
             name: drawn_apart(train, loader, partial(lambda name: again()[name], name))
             for name, loader in evaluation.items()
         }
-    if not (fields := _repeated_fields(_samples(train, _COMPARED), _samples(evaluation, _COMPARED))):
+    if not (fields := _repeated_fields(_samples(train, _COMPARED), _samples(evaluation, _COMPARED, 1))):
         return evaluation
     # If another seed gives training samples too, the file chooses among fixed data, and means to evaluate on those.
-    redrawn = {item for sample in _samples(again(), _COMPARED) for item in sample.items()}
+    redrawn = {item for sample in _samples(again(), _COMPARED, 1) for item in sample.items()}
     for sample in _samples(train, _MOST_SEARCHED):
         if not (fields := fields - {field for field, _ in redrawn.intersection(sample.items())}):
             return evaluation
@@ -50,16 +52,36 @@ def _repeated_fields(first: Iterator[_Sample], second: Iterator[_Sample]) -> set
     return {field for field, values in Counter(field for field, _ in equal).items() if values > len(pairs) / 2}
 
 
-def _samples(loader: Any, count: int) -> Iterator[_Sample]:
-    """The first few. Data that isn't read by index gives none, since reading might use it up."""
+def _samples(loader: Any, count: int, stream_seed: int = 0) -> Iterator[_Sample]:
+    """The first few. A stream draws from `stream_seed` as it is read, since a run gives each its own seed too."""
     data: Any = loader.dataset if isinstance(loader, Loader | DataLoader) else loader
-    if isinstance(data, IterableDataset) or not isinstance(data, Sized):
-        return
+    is_indexed = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
     with suppress(LookupError, TypeError, NotImplementedError):  # Its keys are not positions, as in a Mixture.
-        for index in range(min(count, len(data))):
-            with GlobalGenerators().seeded(index):  # So that an augmentation does the same to a sample of either set.
-                sample = data[index]  # type: ignore[index]
+        for sample in _by_index(data, count) if is_indexed else _from_copy(data, count, stream_seed):
             yield dict(enumerate(map(_fingerprint, flatten(sample)[0])))
+
+
+def _by_index(data: Any, count: int) -> Iterator[Any]:
+    for index in range(min(count, len(data))):
+        with GlobalGenerators().seeded(index):  # So that an augmentation does the same to a sample of either set.
+            sample = data[index]
+        yield sample
+
+
+def _from_copy(stream: Iterable[Any], count: int, seed: int) -> Iterator[Any]:
+    """Reading the stream itself might use it up."""
+    try:
+        twin = copy.deepcopy(stream)
+    except Exception:  # Copying runs the user's code, and fails with many types of error.
+        return
+    with GlobalGenerators().seeded(derive_seed(seed, "start")):
+        samples = iter(twin)
+    for index in range(count):
+        with GlobalGenerators().seeded(derive_seed(seed, index)):
+            found = list(islice(samples, 1))
+        if not found:
+            return
+        yield found[0]
 
 
 def _fingerprint(leaf: object) -> Hashable:
