@@ -1,6 +1,7 @@
 """Weights for use outside the run: writing an export, checking it, and reading one."""
 
 import json
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -40,6 +41,21 @@ def tokenizer_folder(run_dir: Place) -> Place:
 def model_files_folder(run_dir: Place, module: str) -> Place:
     """Where a run keeps the `lasting_files` of the model, or of one of its submodules."""
     return run_dir / "model-files" / f"model.{module}".rstrip(".")
+
+
+def refuse_runs_own_folder(target: Place, run_dir: Place | None) -> None:
+    """An export there would replace the files that later exports need."""
+    if run_dir is None:
+        return
+    for folder in (tokenizer_folder(run_dir), model_files_folder(run_dir, "").parent):
+        inner, outer = (
+            os.path.realpath(place.path) if place.remote is None else place.path for place in (target, folder)
+        )
+        if f"{inner}/".startswith(f"{outer}/") and (target.remote is None) == (folder.remote is None):
+            raise ConfigError(
+                f"The run keeps its own files in '{folder}', so an export can't go there. Choose another path, such "
+                f"as '{run_dir / 'export'}'. An exported folder includes the tokenizer."
+            )
 
 
 def export_model(

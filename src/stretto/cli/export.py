@@ -24,8 +24,10 @@ def export(
     """Write the evaluation weights of a run's newest checkpoint that verifies."""
     folder, target = RunFolder(run_dir), Place.of(path, "PATH")
     write = partial(_export, run_dir=folder.place, target=target, module=module or "", merge=merge)
+    from stretto.checkpoint.export import refuse_runs_own_folder
     from stretto.checkpoint.reader import ATTEMPTS, PrunedError
 
+    refuse_runs_own_folder(target, folder.place)
     for _ in range(ATTEMPTS):
         with suppress(PrunedError):
             name = _export_first_intact(folder, write, best)

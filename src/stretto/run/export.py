@@ -8,6 +8,7 @@ from stretto.checkpoint.export import (
     exportable_weights,
     library_models,
     model_files_folder,
+    refuse_runs_own_folder,
     tokenizer_folder,
     within,
 )
@@ -45,6 +46,7 @@ def export(
     merge: bool,
 ) -> None:
     channel, target = run.parallel.channel, Place.of(path, "export's path")
+    refuse_runs_own_folder(target, run.settings.run_dir)
     model = submodule(run.saved.models.main, module)
     if merge:
         check_mergeable(model)
