@@ -28,6 +28,7 @@ def fitting(run: Run) -> Iterator[None]:
     _refuse_outer_autocast()
     refuse_trained_half_weights(run.settings, run.saved)
     with ExitStack() as held:
+        held.enter_context(run.step.rates.owned())
         held.enter_context(run.snapshots.owned())
         held.enter_context(run.stall.watching())
         held.enter_context(deferred_signals(requests, parallel.topology.size > 1))

@@ -48,7 +48,7 @@ from stretto.run.seed import choose_seed
 from stretto.run.settings import Settings
 from stretto.run.stall import StallWatch
 from stretto.schedules import LearningRates
-from stretto.schedules.rates import scheduled_hyperparameters
+from stretto.schedules.rates import adopt_edited_rates, scheduled_hyperparameters
 from stretto.state import Callback, Current, Logger, RunContext, RunState, State
 from stretto.state.snapshots import Snapshots
 from stretto.step.batches import BatchSource
@@ -319,6 +319,7 @@ def _initialise(
     agreement.check_no_lone_passes(plan, parallel)
     check_hyperparameters(plan, saved.optimizers)
     move_state(saved.optimizers)
+    adopt_edited_rates(saved.schedulers, saved.optimizers)
     described = context.description["optimizers"] = describe_optimizers(saved.optimizers, saved.schedulers, models.main)
     context.description["phases"] = phases.describe_phases(settings.phases, groups)
     agreement.check_same(channel, {"optimizers": described, "phases": context.description["phases"]})

@@ -1,6 +1,7 @@
 """Applies a run's schedulers: `ComposableScheduler` wraps each one, and `LearningRates` sets the groups' rates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from stretto.direction import Mode, check_mode, known_mode, required_mode
 from stretto.errors import CheckpointError, ConfigError
-from stretto.schedules import lr_scale, torch_schedulers
+from stretto.schedules import edited_rates, lr_scale, torch_schedulers
+from stretto.schedules.edited_rates import copy_rate
 from stretto.schedules.multipliers import Schedule
 from stretto.schedules.torch_schedulers import is_stepped
 from stretto.time import Clock, TimeLike, parse_time
@@ -105,14 +107,10 @@ def as_schedulers(
 _Rate = float | Tensor
 
 
-def _copy(rate: _Rate) -> _Rate:
-    return rate.clone() if isinstance(rate, Tensor) else rate
-
-
 def _base_rate(group: dict[str, Any]) -> _Rate:
     """The group's own rate, kept where torch keeps it, so that a second run doesn't schedule a scheduled rate."""
     if "initial_lr" not in group:
-        group["initial_lr"] = _copy(group["lr"])
+        group["initial_lr"] = copy_rate(group["lr"])
     rate: _Rate = group["initial_lr"]
     return rate
 
@@ -123,6 +121,15 @@ def scheduled_hyperparameters(schedulers: Sequence[ComposableScheduler]) -> list
     if any(map(torch_schedulers.cycles_momentum, stepped)):
         return ["optimizer.lr", "optimizer.momentum", "optimizer.betas"]
     return ["optimizer.lr"] if schedulers else []
+
+
+def adopt_edited_rates(schedulers: Sequence[ComposableScheduler], optimizers: Sequence[Optimizer]) -> None:
+    """Have a new run's schedules multiply the rates that the script set last. torch's schedulers set their own."""
+    stepped = [wrapper.scheduler for wrapper in schedulers if wrapper.interval is not None]
+    for optimizer in optimizers:
+        if len(stepped) < len(schedulers) and not any(torch_schedulers.moves(member, optimizer) for member in stepped):
+            edited_rates.adopt(optimizer)
+        edited_rates.forget(optimizer)
 
 
 class _TorchScheduler:
@@ -212,13 +219,13 @@ class _OptimizerRates:
             given = [rates for member in self.stepped if (rates := last_rates(member.scheduler))]
             # If no scheduler gave the groups' rates, an earlier run has left its multipliers in them.
             untouched = not given or any(rates == present[: len(rates)] for rates in given)
-            self.rates = [_copy(rate) for rate in (present if untouched else given[-1])]
+            self.rates = [copy_rate(rate) for rate in (present if untouched else given[-1])]
 
     def cover_groups(self) -> None:
         groups = self.optimizer.param_groups
         if self.stepped and len(groups) != self._covered:
             bases = [_base_rate(group) for group in groups]
-            self.rates += map(_copy, bases[len(self.rates) :])
+            self.rates += map(copy_rate, bases[len(self.rates) :])
             for member in self.stepped:
                 torch_schedulers.cover_new_groups(member.scheduler)
             self._covered = len(groups)
@@ -325,6 +332,16 @@ class LearningRates:
         """Raise a ConfigError for a plateau scheduler that may take an improvement for a plateau."""
         for member in self._stepped:
             member.check_mode(declared)
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Surrounds a `fit`, so that a rate which the script sets between two of them is never passed over."""
+        for target in self._targets:
+            edited_rates.refuse(target.optimizer)
+        try:
+            yield
+        finally:
+            edited_rates.remember([*(target.optimizer for target in self._targets), *self._unscheduled])
 
     def apply(self) -> None:
         """Set every group's rate for the coming update."""
