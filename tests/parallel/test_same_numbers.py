@@ -1,5 +1,6 @@
 """Several processes give the result of one."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from stretto import Access, Event, Loader, LossScaleOptions
+from stretto import Access, Event, Loader, LossScaleOptions, NonFiniteError
 from stretto.algorithms import GradientClipping
 from stretto.parallel import FSDP, replicated
 from stretto.schedules import Linear
@@ -322,7 +323,8 @@ def batch_norm_statistics(parallel, bad):
     data = [(inputs * (1e20 if bad and rank() else 1), targets)] * (1 if bad else 1 + 2 * rank())
     seen = Watch(Event.EVAL_START, lambda state: [buffer.clone() for buffer in state.model.buffers()])
     arguments = {"train_dataloader": data, "eval_dataloader": [samples(4)], "callbacks": seen, "parallel": parallel}
-    make_trainer(mlp(batch_norm=True), **arguments).fit()
+    with pytest.raises(NonFiniteError, match="Every step was discarded") if bad else nullcontext():
+        make_trainer(mlp(batch_norm=True), **arguments).fit()
     return seen.seen[0]
 
 

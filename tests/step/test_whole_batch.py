@@ -20,6 +20,7 @@ from stretto import (
     Loader,
     LossScaleOptions,
     Mean,
+    NonFiniteError,
     Phase,
 )
 from stretto.algorithms import SAM, ActivationCheckpointing, LabelSmoothing, MixUp, SelectiveBackprop
@@ -439,7 +440,12 @@ def test_running_out_of_memory_splits_the_layers_further(given):
 def test_a_batch_that_is_not_finite_leaves_no_trace(given):
     (inputs, targets), model = samples(8), mlp(batch_norm=True)
     inputs[6] = torch.nan
-    assert_same_bits(one_step(model, (inputs, targets), loss_over="batch", grad_accum=2, **given)[0], model)
+    with (
+        pytest.warns(RuntimeWarning, match="Discarded"),
+        pytest.raises(NonFiniteError, match="Every step was discarded"),
+    ):
+        make_trainer(model, train_dataloader=[(inputs, targets)], loss_over="batch", grad_accum=2, **given).fit()
+    assert_same_bits(model, mlp(batch_norm=True))
 
 
 class LateTie(nn.Module):
