@@ -39,7 +39,7 @@ def test_a_masked_model_keeps_its_first_label_and_no_batch_is_written_to():
 
 
 def next_token_loss(outputs, labels):
-    return F.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+    return F.cross_entropy(outputs["logits"][:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
 class Wrapper(torch.nn.Module):
@@ -51,13 +51,23 @@ class Wrapper(torch.nn.Module):
         return self.inner(**batch)
 
 
-@pytest.mark.parametrize("form", ["loss", "objective", "wrapper"])
+class OwnHead(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.body, self.head = model.base_model, model.get_output_embeddings()
+
+    def forward(self, **batch):
+        return {"logits": self.head(self.body(**batch).last_hidden_state)}
+
+
+@pytest.mark.parametrize("form", ["loss", "objective", "wrapper", "own head"])
 def test_a_loss_of_the_scripts_own_scores_no_label_after_padding(form):
     reference = copy.deepcopy(model := build("causal", initializer_range=0.5))
     options = {
         "loss": {"model": model, "loss": next_token_loss},
         "objective": {"model": model, "objective": lambda model, batch, state: model(**batch).loss},
         "wrapper": {"model": Wrapper(model)},
+        "own head": {"model": OwnHead(model), "loss": next_token_loss},
     }[form]
     rows = Loader(examples("causal"), 7, collate_fn=pad_left)
     trainer = Trainer(**options, optimizers=sgd, train_dataloader=rows, max_duration="1ba", progress=False)

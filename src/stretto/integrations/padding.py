@@ -14,10 +14,11 @@ def predicts_next_token(model: Any) -> bool:
 
 
 def holds_causal_model(module: nn.Module) -> bool:
-    """Whether it is a causal language model, or a wrapper around one."""
-    if hasattr(module, "can_generate"):
-        return predicts_next_token(module)
-    return any(map(holds_causal_model, module.children()))
+    """Whether it is a causal language model, with or without its head, or a wrapper around one."""
+    if not hasattr(module, "can_generate"):
+        return any(map(holds_causal_model, module.children()))
+    is_causal = predicts_next_token(module) or any(vars(part).get("is_causal") is True for part in module.modules())
+    return is_causal and not getattr(module.config, "is_encoder_decoder", False)
 
 
 def ignore_labels_after_padding(batch: Any, ignore_index: int, is_models_loss: bool) -> Any:
