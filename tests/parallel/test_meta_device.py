@@ -140,6 +140,66 @@ def test_what_would_be_left_without_values_is_refused(build, arguments, problem)
         make_trainer(on_meta(build), **arguments)
 
 
+class Zeroed(nn.Sequential):
+    def __init__(self):
+        super().__init__(*mlp())
+        nn.init.zeros_(self[2].weight)
+
+
+class ZeroedThroughData(nn.Sequential):
+    def __init__(self):
+        super().__init__(*mlp())
+        self.apply(self.draw)
+
+    def draw(self, module):
+        if module is self[2]:
+            module.weight.data.zero_()
+
+
+class Truncated(nn.Sequential):
+    def __init__(self):
+        super().__init__(*mlp())
+        nn.init.trunc_normal_(self[2].weight, std=0.01)
+
+
+class ResetsAnother(Zeroed):
+    def reset_parameters(self):
+        self[0].bias.zero_()
+
+
+@pytest.mark.parametrize("kind", [Zeroed, ZeroedThroughData, Truncated, ResetsAnother])
+def test_values_that_a_constructor_wrote_are_asked_for(kind):
+    model = on_meta(kind)
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=rf"values to (2.weight|the weights of {kind.__name__}), .*init=fn"):
+            make_trainer(model)
+    make_trainer(model, init=lambda module: module is model and model[2].weight.zero_())
+    assert not model[2].weight.any()
+
+
+@pytest.mark.parametrize("kind", [Zeroed, ZeroedThroughData])
+def test_a_reset_method_or_a_checkpoint_settles_what_a_constructor_wrote(kind, tmp_path):
+    class Resetting(kind):
+        def reset_parameters(self):
+            self[2].weight.data.zero_()
+
+    make_trainer(model := on_meta(Resetting)).export(path := tmp_path / "model.safetensors")
+    assert not model[2].weight.any()
+    make_trainer(loaded := on_meta(kind), checkpoints=Checkpoints(weights_from=path))
+    assert_same_bits(loaded, model)
+
+
+def test_torch_s_own_layers_are_not_taken_for_overwritten():
+    def layers():
+        embedding, head = nn.Embedding(5, 4, padding_idx=0), nn.Linear(4, 5)
+        head.weight = embedding.weight
+        transformer = nn.Transformer(4, 2, 1, 1, 4, batch_first=True)
+        return nn.Sequential(embedding, head, transformer, nn.GRU(4, 4), nn.Conv2d(1, 1, 1), nn.PReLU()).double()
+
+    make_trainer(model := on_meta(layers))
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
 def test_a_part_that_has_values_keeps_them():
     model, head = on_meta(mlp), mlp()[2]
     model[2], expected = head, weights(head)

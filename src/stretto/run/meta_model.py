@@ -26,10 +26,11 @@ from stretto.models import Models
 from stretto.parallel import Strategy, shards
 from stretto.parallel.devices import move_empty
 from stretto.plugins.plan import Plan
+from stretto.run.lost_writes import Writes, constructor_writes, is_of_torch, reset_method
 from stretto.run.phases import drop_meta_state, remake_adagrad_state
 from stretto.run.settings import Settings
 from stretto.torch_private.dispatch import TorchDispatchMode
-from stretto.torch_private.modules import RESET_METHODS, own_buffers, own_parameters, plain_name, uncompiled
+from stretto.torch_private.modules import own_buffers, own_parameters, plain_name, uncompiled
 from stretto.torch_private.tensors import is_viewed, tree_leaves, tree_map_only
 
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -43,6 +44,9 @@ class WholeTensors(TorchFunctionMode):
     again is gathered. So all processes must use the same tensors in the same order.
 
     The `given` tensors have values already. Any other begins as the `blank` byte, or as NaN.
+
+    Attributes:
+        touched: The tensors that the latest `writing` block has used.
     """
 
     def __init__(self, tensors: Iterable[Tensor], given: Iterable[Tensor], parallel: Strategy, blank: int) -> None:
@@ -51,12 +55,13 @@ class WholeTensors(TorchFunctionMode):
         self._stored: set[Tensor] = set()
         self._open: dict[Tensor, Tensor] = {}
         self._protected: Container[Tensor] = ()
+        self.touched: set[Tensor] = set()
 
     @contextmanager
     def writing(self, protected: Container[Tensor]) -> Iterator[None]:
         """What is written to the `protected` tensors is thrown away."""
         self._close([opened for opened in self._open if opened in protected])
-        self._protected = protected
+        self._protected, self.touched = protected, set()
         with self:
             yield
         self._open = {opened: whole for opened, whole in self._open.items() if opened not in protected}
@@ -90,6 +95,7 @@ class WholeTensors(TorchFunctionMode):
         return result
 
     def _whole(self, tensor: Tensor) -> Tensor:
+        self.touched.add(tensor)
         if tensor not in self._open:
             if self._open:
                 # Agreed, because when a view is collected may differ between the processes.
@@ -184,11 +190,11 @@ def meta_attributes(models: Models) -> Iterator[tuple[str, nn.Module, str]]:
 @torch.no_grad()
 def initialise(
     settings: Settings, parallel: Strategy, empty: set[Tensor], wanted: list[Slot], loaded: bool, blank: int
-) -> None:
+) -> set[Tensor]:
     """As building the model and then `model.apply(init)` would, but with a seed for each call.
 
     The `empty` tensors begin as the `blank` byte. If the rest are to be `loaded`, only the modules round the `wanted`
-    ones are called.
+    ones are called. Returns the tensors that a reset method other than torch's has seen to.
     """
     models, init = Models(settings.model, settings.loss, settings.companions), settings.init
     everything = {slot.tensor for root in models.values() for slot in slots_of(root)}
@@ -219,15 +225,19 @@ def initialise(
 
     with _own_classes([module for root in models.values() for module in root.modules()]):
         kept = given | frozen
+        chosen: set[Tensor] = set()
         for member in members:
             # A tied weight is drawn by the first module that holds it.
             tied = {
                 parameter for parameter in member.module.parameters(recurse=False) if wholes.is_used(parameter)
             } - kept
             call(member.reset, member, kept | tied if tied else kept, "reset")
+            if not is_of_torch(reset_method(member.module)):
+                chosen |= wholes.touched
         for member in members if init is not None else ():
             call(init, member, given, "init")  # type: ignore[arg-type]
     wholes.flush()
+    return chosen
 
 
 class _Member(NamedTuple):
@@ -252,10 +262,8 @@ def _children_first(root: nn.Module, prefix: str) -> Iterator[_Member]:
             yield from visit(child, f"{name}.{key}".lstrip("."), of_library, in_adapter or key in adapters)
 
         def reset(module: nn.Module) -> None:
-            for method in () if in_adapter else RESET_METHODS:
-                if hasattr(type(module), method):
-                    getattr(module, method)()
-                    break
+            if (method := reset_method(module)) is not None and not in_adapter:
+                method()
             if of_library is not None and not in_adapter:
                 of_library(module)
 
@@ -304,6 +312,8 @@ class MetaModel:
                 'init fills a model that was built under torch.device("meta"), but this one has its weights. Build it '
                 "there, or call model.apply(fn) and leave init out."
             )
+        is_in_doubt = self._slots and settings.init is None
+        self._writes = constructor_writes(self._models.values()) if is_in_doubt else Writes(set(), [])
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -345,13 +355,14 @@ class MetaModel:
         loaded = self._will_load()
         saved = set(map(id, plain_weights(self._models.main).values())) if loaded else set()
         wanted = [slot for slot in self._slots if id(slot.tensor) not in saved]
-        self._initialise(wanted, loaded, _BLANK)
+        chosen = self._initialise(wanted, loaded, _BLANK)
         self._unfilled = self._blank_among(wanted, _BLANK)
         if doubtful := [slot for slot in self._unfilled if slot.tensor.dtype in (torch.int8, torch.uint8)]:
             self._settle(doubtful, wanted, loaded)
         _check_attributes(self._models)
         if not loaded:
             self._refuse(self._unfilled)
+            self._refuse_lost_writes(chosen)
 
     def _on_meta(self) -> list[Slot]:
         return [slot for prefix, root in self._models.items() for slot in slots_of(root, prefix) if slot.tensor.is_meta]
@@ -365,8 +376,8 @@ class MetaModel:
         with folder.explaining(f"The checkpoints in '{folder}' can't be listed"):
             return bool(self._parallel.channel.on_first(CheckpointStore(folder / "checkpoints").names))
 
-    def _initialise(self, wanted: list[Slot], loaded: bool, blank: int) -> None:
-        initialise(self._settings, self._parallel, set(self.tensors), wanted, loaded, blank)
+    def _initialise(self, wanted: list[Slot], loaded: bool, blank: int) -> set[Tensor]:
+        return initialise(self._settings, self._parallel, set(self.tensors), wanted, loaded, blank)
 
     def _blank_among(self, slots: list[Slot], blank: int) -> list[Slot]:
         return self._anywhere(slots, [still_blank(slot.tensor, blank).any() for slot in slots])
@@ -383,6 +394,19 @@ class MetaModel:
     def _anywhere(self, slots: list[Slot], flags: list[Tensor]) -> list[Slot]:
         answers = zip(*self._parallel.channel.gather(list(map(bool, flags))), strict=True)
         return [slot for slot, answer in zip(slots, answers, strict=True) if any(answer)]
+
+    def _refuse_lost_writes(self, chosen: set[Tensor]) -> None:
+        """The script's own reset methods have filled the `chosen` tensors, which settles those."""
+        counted, uncounted = self._writes
+        lost = [slot.name for slot in self._slots if (slot.module, slot.key) in counted and slot.tensor not in chosen]
+        kinds = sorted({own_class(module).__name__ for module in uncounted if chosen.isdisjoint(module.parameters())})
+        if lost or kinds:
+            what = listed(lost) if lost else f"the weights of {listed(kinds)}"
+            raise ConfigError(
+                f"A constructor wrote initial values to {what}, but the meta device keeps no values. Write them in "
+                "Trainer(init=fn), which is called with each module. To train from each layer's default values "
+                "instead, pass init=lambda module: None."
+            )
 
     def _refuse(self, unfilled: list[Slot]) -> None:
         if names := [slot.name for slot in unfilled]:
