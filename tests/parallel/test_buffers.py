@@ -68,19 +68,21 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
-def train_on_unequal_data(parallel):
+def train_on_unequal_data(parallel, loss_over):
     first, second, last = batches(3)
     data = [[first, last], [second]][rank()]
-    (trainer := make_trainer(centred(), train_dataloader=data, optimizers=sgd, parallel=parallel)).fit()
+    trainer = make_trainer(centred(), train_dataloader=data, optimizers=sgd, parallel=parallel, loss_over=loss_over)
+    trainer.fit()
     return trainer.snapshot().weights
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_a_process_with_no_data_adds_nothing_to_shared_statistics(parallel):
+@pytest.mark.parametrize("loss_over", ["auto", "batch"])
+def test_a_process_with_no_data_adds_nothing_to_shared_statistics(parallel, loss_over):
     first, second, last = batches(3)
     optimizer = sgd(plain := centred())
     for inputs, targets in (map(torch.cat, zip(first, second, strict=True)), last):
         optimizer.zero_grad()
         F.cross_entropy(plain(inputs), targets).backward()
         optimizer.step()
-    torch.testing.assert_close(dict(run_on(2, train_on_unequal_data, parallel)[0]), dict(plain.state_dict()))
+    torch.testing.assert_close(dict(run_on(2, train_on_unequal_data, parallel, loss_over)[0]), dict(plain.state_dict()))

@@ -71,6 +71,10 @@ class Rewind:
         self._globals = None if device is None else GlobalGenerators(device)
         self.forget()
 
+    @property
+    def roots(self) -> Sequence[nn.Module]:
+        return self._roots
+
     def forget(self) -> None:
         """Free the memory that is kept between marks, and search the modules again at the next one."""
         self._marks = 0

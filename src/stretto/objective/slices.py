@@ -7,6 +7,7 @@ full gradient of its own rows, and the usual reduction adds up the parameters' g
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from stretto.core.trees import flatten, map_tensors, tensors_in
 from stretto.data.batch import own_copy
 from stretto.errors import ConfigError
 from stretto.parallel import Strategy
+from stretto.parallel.sync_batch_norm import adding_no_samples
 
 T = TypeVar("T")
 
@@ -49,7 +51,7 @@ def run_and_gather(
         join: Makes one result of several. It joins this process's, and then those of the processes.
         rewind: Covers what `function` changes, and the global generators.
         fillers: Batches to run only for their collectives. Where `parallel.lockstep` is set, they must give every
-            process equally many passes.
+            process equally many passes. They stay out of the statistics of SyncBatchNorm in `rewind`'s modules.
         around: Takes a function that runs one pass, and a batch, and returns the result to join. It is not repeated.
 
     Raises:
@@ -58,7 +60,11 @@ def run_and_gather(
     passes = len(batches) + len(fillers)
     to_follow = iter(range(passes - 1, -1, -1))
 
-    def run(batch: Any) -> Any:
+    def fill(batch: Any) -> Any:
+        with adding_no_samples(rewind.roots):
+            return function(batch)
+
+    def run(function: Callable[[Any], Any], batch: Any) -> Any:
         if passes > 1:  # Slices that shared a weight's cast would add up its gradient in half precision.
             torch.clear_autocast_cache()
         repeats = next(to_follow) and torch.is_grad_enabled()
@@ -66,7 +72,7 @@ def run_and_gather(
 
     results = []
     for batch in batches:
-        results.append(around(run, batch))
+        results.append(around(partial(run, function), batch))
         if parallel.topology.data_size == 1:  # Early, before the memory is taken. Several must refuse together.
             _check_size(results[-1], times=len(batches) * (len(batches) > 1))
     if parallel.topology.data_size == 1:
@@ -74,7 +80,7 @@ def run_and_gather(
     dropped = []
     for batch in fillers:
         with rewind.undoing():
-            dropped.append(around(run, batch))
+            dropped.append(around(partial(run, fill), batch))
     shares = _gather([join(results)] if results else [], dropped, parallel)
     return join([result for share in shares for result in share])
 

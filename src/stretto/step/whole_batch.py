@@ -141,7 +141,9 @@ class WholeBatch:
         shown: list[tuple[Any, int, Any]] = []
 
         def forward(microbatch: Microbatch) -> Any:
-            return objective(microbatch.batch, precision, Halves(phase.calls.of(microbatch).forward))[0]
+            # A filler runs eagerly, since a compiled graph would miss the hooks that keep it out of SyncBatchNorm.
+            calls = phase.calls.of(microbatch) if microbatch.samples else objective
+            return objective(microbatch.batch, precision, Halves(calls.forward))[0]
 
         def with_events(run: Callable[[Microbatch], Any], microbatch: Microbatch) -> MicrobatchOutputs:
             if not microbatch.samples:  # A filler.
