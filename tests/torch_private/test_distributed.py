@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from stretto import ConfigError
 from stretto.torch_private import distributed, fsdp, modules
 
 
@@ -66,13 +67,27 @@ def test_a_forward_pass_that_failed_can_be_ended(mesh):
 
 def test_only_weights_that_autocast_casts_are_gathered_in_its_type(mesh):
     model, seen = fully_shard(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)), mesh=mesh), []
-    fsdp.GatherPrecision(model, [model], torch.device("cpu"))
+    fsdp.GatherPrecision(model, [model], mesh)
     for layer in model:
         layer.register_forward_pre_hook(lambda layer, _: seen.append(layer.weight.dtype))
-    for enabled in (True, False):
+    for enabled in (True, True, False):
         with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
             loss = model(torch.ones(1, 2)).sum()
         loss.backward()
         fsdp.passes_ended([model])
         assert model[0].weight.grad.dtype is torch.float32
-    assert seen == [torch.bfloat16, torch.float32, torch.float32, torch.float32]
+    assert seen == [torch.float32, torch.float32, torch.bfloat16, torch.float32, torch.float32, torch.float32]
+
+
+def test_a_layer_that_leaves_autocast_after_it_was_rounded_is_refused(mesh):
+    class Switching(nn.Sequential):
+        def forward(self, inputs, enabled):
+            with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+                return self[0](inputs)
+
+    model = fully_shard(Switching(nn.Linear(2, 2)), mesh=mesh)
+    fsdp.GatherPrecision(model, [model], mesh)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        model(torch.ones(1, 2), True)
+        with pytest.raises(ConfigError, match="0 now runs with autocast off"):
+            model(torch.ones(1, 2), False)

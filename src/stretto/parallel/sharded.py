@@ -130,7 +130,7 @@ class Sharded(Grouped):
                 units = [module for module in (*reversed(inner), root) if not isinstance(module, FSDPModule)]
                 for unit in units:
                     fully_shard(unit, mesh=mesh, ignored_params=whole)
-                GatherPrecision(root, units, self.device)
+                GatherPrecision(root, units, mesh)
             if callable(getattr(root, "generate", None)):
                 root.generate = GatheringMethod(root, "generate")  # type: ignore[assignment]
         allocate(model, self.device)

@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from stretto.errors import ConfigError, warn
 from stretto.objective.collectives import OwnCollectives
 from stretto.objective.objective import Objective
@@ -57,6 +59,7 @@ class MethodChoice:
         self._checks: defaultdict[Objective, _Checks] = defaultdict(_Checks)
         self._earlier_reasons: dict[Objective, str] = {}
         self._with_checked_plan: set[Objective] = set()
+        self._rehearsed: set[Objective] = set()
         self._has_seen_batch = self._has_warned = False
 
     @property
@@ -141,6 +144,21 @@ class MethodChoice:
         if self._audits and objective not in self._with_checked_plan:
             self._with_checked_plan.add(objective)
             trials.parallel.check_plan(run_pass)
+
+    def rehearse(self, objective: Objective, batches: Callable[[], list[Any]]) -> None:
+        """Run a sharded model once, eagerly, before its first step.
+
+        That shows which weights FSDP may gather in autocast's type, and whether packed documents are kept apart.
+        """
+        trials = self._trials
+
+        def try_loss(batch: Any) -> None:
+            attempt(partial(trials.loss, objective, batch))  # A real fault comes up again in the step.
+
+        if trials.parallel.sharded and objective not in self._rehearsed:
+            self._rehearsed.add(objective)
+            with trials.traceless(seed=0, shaped=trials.needs.algorithms), torch.compiler.set_stance("force_eager"):
+                trials.on_each(batches(), try_loss, try_loss)
 
     def warn_of_one_row(self, share: Portion, parts: int, drawn: int | None) -> None:
         """For a share that was cut into `parts`, and of which the loader made `drawn` samples, if that is known."""

@@ -1,6 +1,7 @@
 """The host's work before a step: it splits the batch, settles the method, and counts the loss terms with the others."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -124,6 +125,15 @@ class Preparer:
 
     def _choose(self, phase: StepPhase, split: Splitter, whole: Portion | None, portions: list[Portion]) -> None:
         objective, choice = phase.objective, self.choice
+
+        def first_microbatch() -> list[Any]:
+            parts = portions
+            if whole is not None and objective.over_batch:
+                with suppress(DataError):
+                    parts = split(whole, parts_for(whole.samples, self.saved, self.parallel))
+            return [portion.batch for portion in parts[:1]]
+
+        choice.rehearse(objective, first_microbatch)
         if not (objective.counting.settled or objective.over_batch):
             choice.learn(objective, partial(self._learn, objective, portions))
         choice.layers(objective, [portion.batch for portion in portions])
