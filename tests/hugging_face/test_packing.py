@@ -11,6 +11,7 @@ from stretto import DataError, Event, Loader
 from stretto.data import Packed
 from stretto.integrations.packing import documents_apart
 from tests.hugging_face.tiny import LENGTHS, build, examples, loss_by_hand, sgd, trainer_for
+from tests.processes import run_on
 from tests.support import Watch, assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -127,6 +128,38 @@ def test_a_padding_mask_does_not_join_the_documents(padding, compile):
         sgd(reference).step()
     packed(model, batch, max_duration="3ba", compile=compile).fit()
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+ONE_DOCUMENT = PACKED | {"position_ids": torch.arange(IDS.shape[1])[None]}
+
+
+def packed_late(kind, last=PACKED, **arguments):
+    model = of_kind(kind, is_decoder=True, max_position_embeddings=64).train()
+    data = [ONE_DOCUMENT, ONE_DOCUMENT, last]
+    return trainer_for(model, "causal", optimizers=sgd, train_dataloader=data, max_duration="1ep", **arguments)
+
+
+@pytest.mark.usefixtures("no_generated_code")
+def test_a_compiled_step_refuses_packed_batches_that_come_late():
+    trainer = packed_late("roberta", compile=True)
+    with pytest.raises(DataError, match="Pad the documents"):
+        trainer.fit()
+    assert trainer.state.timestamp.batch == 2
+
+
+def train_sharded():
+    with pytest.raises(DataError, match="Pad the documents"):
+        packed_late("roberta", parallel="fsdp").fit()
+    weights = []
+    for parallel in ("ddp", "fsdp"):  # Only one process ever has packed rows.
+        trainer = packed_late("llama", [PACKED, ONE_DOCUMENT][torch.distributed.get_rank()], parallel=parallel)
+        trainer.fit()
+        weights.append(dict(trainer.snapshot().weights))
+    return weights
+
+
+def test_a_sharded_model_is_tried_too():
+    torch.testing.assert_close(*run_on(2, train_sharded)[0])
 
 
 def test_the_positions_of_padding_are_not_taken_for_packing():

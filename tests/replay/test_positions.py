@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from stretto import DataError
 from tests.replay.runs import COMPILING_DEVICES, replays, trained
 
 transformers = pytest.importorskip("transformers")
@@ -60,3 +61,17 @@ def test_positions_that_the_host_has_not_seen_are_not_cut_silently(device):
 
     with pytest.raises(RuntimeError, match=r"position_ids skip ahead.*attention_mask of ones"):
         run(Stretching(), [{"input_ids": ids, "labels": ids} for ids in IDS], device, replay=True)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [({"use_cache": True}, "use_cache=True"), ({"attention_mask": torch.tensor([[1, 0, 1, 1, 1, 1]])}, "gaps")],
+)
+def test_a_packed_batch_that_comes_after_the_recording_is_checked(device, extra, cause):
+    positions = [torch.arange(6)[None]] * 7 + [PACKED]
+    data = [
+        {"input_ids": ids, "labels": ids, "position_ids": own, **extra} for ids, own in zip(IDS, positions, strict=True)
+    ]
+    with pytest.raises((RuntimeError, DataError), match=f"position_ids start again.*{cause}"):
+        run(llama(), data, device, replay=True)

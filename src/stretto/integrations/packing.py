@@ -8,6 +8,7 @@ import inspect
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 
 from stretto import cuda
 from stretto.errors import DataError
-from stretto.integrations.packing_check import why_model_joins_documents
-from stretto.torch_private.modules import forward_pre_hooks
+from stretto.integrations.packing_check import Findings, has_edges, try_in_advance, why_model_joins_documents
+from stretto.torch_private.modules import forward_pre_hooks, is_compiled
 from stretto.torch_private.tensors import assert_on_device
 
 Positions = Literal["skipping", "packed under a mask"] | None
@@ -26,6 +27,16 @@ _CACHES = ("cache", "past_key_values", "cache_params")
 _CUT_AT_JUMPS = (
     "position_ids skip ahead, and a compiled or replayed step would cut the document at each jump. Load them on the "
     "CPU as the batch's position_ids, or pass an attention_mask of ones with them."
+)
+_NOT_AS_ALONE = (
+    "position_ids start again within a row, as those of packed documents do, but the documents would not be trained as "
+    "they are alone, because"
+)
+_HAS_GAPS = "is given an attention_mask with gaps inside a document. Take those tokens out, or pass a 4D mask."
+_UNTRIED = "could not be tried on two short documents inside torch.compile. Use Trainer(compile=True) instead."
+_MASK_IN_GRAPH = (
+    f"{_NOT_AS_ALONE} a compiled or replayed step can't drop their attention_mask. Leave it out, or load it on the CPU "
+    "as the batch's attention_mask, with no gaps inside a document."
 )
 
 
@@ -61,18 +72,27 @@ def assuming(positions: Positions) -> Iterator[None]:
 
 
 @contextmanager
-def documents_apart(models: Iterable[nn.Module]) -> Iterator[None]:
-    """Inside it, a call of a causal model on packed documents keeps them apart or raises a DataError. It may nest."""
-    checked: set[int] = set()
+def documents_apart(models: Iterable[nn.Module], in_graphs: bool = False) -> Iterator[None]:
+    """Inside it, a call of a causal model on packed documents keeps them apart or raises an error. It may nest.
+
+    A model is tried at its first packed batch, with two exceptions. A sharded one needs all processes for that, so it
+    is tried at its first call. One that will run `in_graphs` is tried on entry, so enter under the run's autocast.
+    """
+    modules = [module for model in models for module in model.modules()]
+    in_graphs = in_graphs or any(map(is_compiled, modules))
     with ExitStack() as hooks:
-        for module in (module for model in models for module in model.modules()):
+        unsharded = []
+        for module in modules:
             if not hasattr(module, "save_pretrained"):
                 continue
             is_causal = _is_causal(module)
             is_hooked = any(type(hook) is _KeepApart for hook in forward_pre_hooks(module))
             if (is_causal or "use_cache" in forward_arguments(module)) and not is_hooked:
-                hook = _KeepApart(_argument_names(module), is_causal, checked)
+                hook = _KeepApart(_argument_names(module), is_causal, is_causal and _has_shards(module))
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+                unsharded += [(hook, module)] if is_causal and not hook.is_sharded else []
+        for hook, module in unsharded if in_graphs else ():
+            hook.try_in_advance(module)
         yield
 
 
@@ -113,60 +133,95 @@ def _is_in_graph() -> bool:
     return torch.compiler.is_compiling() or cuda.is_capturing()
 
 
+def _has_shards(module: nn.Module) -> bool:
+    return any(hasattr(parameter, "device_mesh") for parameter in module.parameters())  # DTensor is slow to import.
+
+
+@contextmanager
+def _unchecked_inside(model: nn.Module) -> Iterator[list["_KeepApart"]]:
+    """A trial calls the modules inside the model too, and must not start again there."""
+    hooks = [hook for module in model.modules() for hook in forward_pre_hooks(module) if type(hook) is _KeepApart]
+    for hook in hooks:
+        hook.is_on_trial = True
+    try:
+        yield hooks
+    finally:
+        for hook in hooks:
+            hook.is_on_trial = False
+
+
+@dataclass(eq=False)
 class _KeepApart:
     """A forward pre-hook. It holds plain data, since a callback may copy or pickle the model.
 
-    Args:
-        checked: The ids of the modules that are known to keep documents apart. The hooks share it.
+    Attributes:
+        has_passed: Whether the model has been tried with the arguments of a packed batch, and kept its documents apart.
+        findings: What a trial in advance has found.
     """
 
-    def __init__(self, names: tuple[str, ...], is_causal: bool, checked: set[int]) -> None:
-        self._names, self._is_causal, self._checked = names, is_causal, checked
-        self._problem: str | None = None  # A compiled step can't check, but an eager trial has come before it.
+    names: tuple[str, ...]
+    is_causal: bool
+    is_sharded: bool
+    is_on_trial: bool = False
+    has_passed: bool = False
+    findings: Findings | None = None
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = {**dict(zip(self._names, args, strict=False)), **kwargs}
+        checks, in_graph = self.is_causal and not self.is_on_trial, _is_in_graph()
+        if checks and self.is_sharded and not in_graph and self.findings is None and _has_shards(module):
+            self.try_in_advance(module)
+        given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         positions, mask = given.get("position_ids"), given.get("attention_mask")
         if not isinstance(positions, Tensor):
             return None
-        if mask is not None and not (self._is_causal and _is_packed_under(mask, positions)):
+        if mask is not None and not (self.is_causal and _is_packed_under(mask, positions)):
             return None
         has_cache = bool(given.get("use_cache")) or any(given.get(name) is not None for name in _CACHES)
-        if self._is_causal and not _is_in_graph():
-            self._problem = self._find_problem(module, given, has_cache) if _restarts(positions) else None
-        if self._problem is not None:
-            raise DataError(
-                "position_ids start again within a row, as those of packed documents do, but the documents would not "
-                f"be trained as they are alone, because {type(module).__name__} {self._problem}"
-            )
+        if checks and in_graph:
+            if problem := _why_call_joins_documents(module, given, has_cache) or self._found(given, from_zero=True):
+                assert_on_device(~_restarts(positions), f"{_NOT_AS_ALONE} {type(module).__name__} {problem}")
+        elif checks and _restarts(positions) and (problem := self._find_problem(module, given, has_cache)):
+            raise DataError(f"{_NOT_AS_ALONE} {type(module).__name__} {problem}")
         if has_cache:
             return None
         changes: dict[str, Any] = {} if mask is None else {"attention_mask": None}
-        makes_cache = "use_cache" in self._names and getattr(module.config, "use_cache", False)
+        makes_cache = "use_cache" in self.names and getattr(module.config, "use_cache", False)
         if makes_cache and given.get("use_cache") is None and _may_be_packed(positions):
             changes["use_cache"] = False
-        named = [changes.pop(name, value) for name, value in zip(self._names, args, strict=False)]
+        named = [changes.pop(name, value) for name, value in zip(self.names, args, strict=False)]
         return (*named, *args[len(named) :]), {**kwargs, **changes}
 
+    def try_in_advance(self, module: nn.Module) -> None:
+        if self.findings is None:
+            with _unchecked_inside(module) as hooks:
+                findings = try_in_advance(module)
+            for hook in hooks:
+                hook.findings = findings
+
+    def _found(self, given: Mapping[str, Any], from_zero: bool) -> str | None:
+        if self.has_passed:
+            return None
+        return _UNTRIED if self.findings is None else self.findings[has_edges(given), from_zero]
+
     def _find_problem(self, module: nn.Module, given: Mapping[str, Any], has_cache: bool) -> str | None:
-        problem = _why_call_joins_documents(module, given, has_cache)
-        if problem is None and id(module) not in self._checked:
-            inside = {id(inner) for inner in module.modules()} - self._checked
-            self._checked.update(inside)  # The check calls them too, and must not start again there.
-            problem = "could not be checked."
-            try:
+        positions, mask = given["position_ids"], given.get("attention_mask")
+        if mask is not None and not _can_drop(mask, positions):
+            return _HAS_GAPS
+        if (problem := _why_call_joins_documents(module, given, has_cache)) or self.has_passed:
+            return problem
+        with _unchecked_inside(module) as hooks:
+            if _has_shards(module):
+                problem = self._found(given, from_zero=int(positions.min()) <= 0)
+            else:
                 problem = why_model_joins_documents(module, given)
-            finally:
-                if problem is not None:
-                    self._checked.difference_update(inside)
+        for hook in hooks:
+            hook.has_passed = problem is None
         return problem
 
 
 def _why_call_joins_documents(model: Any, given: Mapping[str, Any], has_cache: bool) -> str | None:
     """Why this call would overlook the edges of packed documents, and the remedy."""
-    positions, mask = given["position_ids"], given.get("attention_mask")
-    if mask is not None and not _can_drop(mask, positions):
-        return "is given an attention_mask with gaps inside a document. Take those tokens out, or pass a 4D mask."
+    positions = given["position_ids"]
     is_flash = "flash" in str(getattr(model.config, "_attn_implementation", None))
     if is_flash and positions.ndim > 1 and positions.shape[-2] > 1 and given.get("cu_seq_lens_q") is None:
         return (
@@ -217,16 +272,20 @@ def _is_padding_mask(mask: Any, positions: Tensor) -> bool:
 def _is_packed_under(mask: Any, positions: Tensor) -> bool:
     if not _is_padding_mask(mask, positions):
         return False
-    return _pass.positions == "packed under a mask" if _is_in_graph() else _restarts_under(mask, positions)
+    if not _is_in_graph():
+        return bool(_restarts_under(mask, positions))
+    if not (is_packed := _pass.positions == "packed under a mask"):
+        assert_on_device(~_restarts_under(mask, positions), _MASK_IN_GRAPH)
+    return is_packed
 
 
-def _restarts_under(mask: Tensor, positions: Tensor) -> bool:
+def _restarts_under(mask: Tensor, positions: Tensor) -> Tensor:
     """Whether a real token starts again after another. Padding may have any positions."""
     is_real = mask != 0
     highest = torch.where(is_real, positions, -1).cummax(1).values[:, :-1]
     later = positions[:, 1:]
     falls = (later < positions[:, :-1]) & is_real[:, :-1]
-    return bool((is_real[:, 1:] & (falls | ((later == 0) & (highest >= 0)))).any())
+    return (is_real[:, 1:] & (falls | ((later == 0) & (highest >= 0)))).any()
 
 
 def _can_drop(mask: Tensor, positions: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,23 +15,48 @@ _LENGTH = 4
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.05
 """As shares of what other tokens do to the outputs. A mixture of experts rounds a token by those that are beside it."""
 _PAD = "Pad the documents instead."
+_EDGES = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+Findings = dict[tuple[bool, bool], str | None]
+"""Why a model joins documents, by whether the call `has_edges` and whether its positions start from 0."""
 
 
 def why_model_joins_documents(model: Any, given: Mapping[str, Any]) -> str | None:
     """Why the model can't take packed documents, and the remedy. `given` has the arguments of a call on some."""
-    if given.get("seq_idx") is None and given.get("cu_seq_lens_q") is None:
+    if not has_edges(given):
         if _CARRYING_LAYERS.intersection(getattr(model.config.get_text_config(), "layer_types", None) or ()):
             return f"has recurrent or convolutional layers, which run on across the joins. {_PAD}"
         if not any(_takes_positions(module) for module in model.modules()):
             return f"doesn't read position_ids. {_PAD}"
-    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):  # DTensor is slow to import.
-        return None  # Extra passes would wait for processes whose rows may not be packed.
     try:
         with Rewind([model], device=given["position_ids"].device).undoing(), torch.no_grad():
             return _try_two_documents(model.eval(), given)
     except Exception as error:
         error.add_note("Raised while the model was tried on two short documents, to check that it keeps them apart.")
         raise
+
+
+def has_edges(given: Mapping[str, Any]) -> bool:
+    """Whether a call says where the documents end by more than their positions."""
+    return given.get("seq_idx") is not None or given.get("cu_seq_lens_q") is not None
+
+
+def try_in_advance(model: Any) -> Findings:
+    """`why_model_joins_documents` for every kind of call, where it can't wait for the first packed batch.
+
+    It makes the same passes on every process, and a model that is never given packed documents may fail them.
+    """
+    device = next(model.parameters()).device
+
+    def why(with_edges: bool, from_zero: bool) -> str | None:
+        given = {"position_ids": torch.tensor([0 if from_zero else 2], device=device)}
+        try:
+            return why_model_joins_documents(model, given | dict.fromkeys(_EDGES if with_edges else (), True))
+        except Exception as error:
+            return f"could not be tried on two short documents ({type(error).__name__}: {error}). {_PAD}"
+
+    kinds = list(product((False, True), (False, True)))
+    return dict.fromkeys(kinds) if why(False, True) is None else {kind: why(*kind) for kind in kinds}
 
 
 def _takes_positions(module: Any) -> bool:

@@ -10,7 +10,7 @@ from stretto.core.seeding import repeatable_rnn_dropout
 from stretto.errors import CheckpointError, ConfigError
 from stretto.integrations.packing import documents_apart
 from stretto.loop.signals import deferred_signals
-from stretto.parallel import on_device
+from stretto.parallel import autocast, on_device
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.export import store_export_files
 from stretto.run.half_weights import refuse_trained_half_weights
@@ -58,7 +58,9 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
             part.begin_fit(run)
         held.enter_context(saved.randomness)
         held.enter_context(repeatable_rnn_dropout(saved.models.values(), parallel.device))
-        held.enter_context(documents_apart(saved.models.values()))
+        with autocast(saved.precision, parallel.device):
+            in_graphs = bool(run.settings.compile or run.settings.replay)
+            held.enter_context(documents_apart(saved.models.values(), in_graphs))
         held.enter_context(run.step.train_mode.entered())
         try:
             yield

@@ -23,7 +23,7 @@ from stretto.events import IN_EVALUATION
 from stretto.integrations.packing import documents_apart
 from stretto.models import Models
 from stretto.optim.gate import held_by
-from stretto.parallel import Channel, on_device
+from stretto.parallel import Channel, autocast, on_device
 from stretto.parallel.shards import local, whole
 from stretto.run.phases import with_modes
 from stretto.run.run import Run
@@ -66,7 +66,8 @@ def evaluation_mode(run: Run, weights: Weights = None, seed: int | None = None) 
         keeps = bool(run.plugins.plan.writers(IN_EVALUATION, "buffers"))
         mark = Rewind(saved.models.values(), buffers="keep" if keeps else "in place", attributes=not keeps).mark()
         held.callback(mark.restore)
-        held.enter_context(documents_apart(saved.models.values()))
+        with autocast(saved.precision, parallel.device):
+            held.enter_context(documents_apart(saved.models.values()))
         for root in saved.models.values():
             root.eval()
         yield mark
