@@ -111,7 +111,7 @@ class GatherPrecision:
                 if seen.passes.bit_count() == 1:  # At growing intervals, since an expert may run late.
                     seen.narrow = self._agree(seen)
                 seen.passes += 1
-            self.use(dtype, frozenset() if seen is None else seen.narrow)
+            self._use(dtype, frozenset() if seen is None else seen.narrow)
         if torch.is_grad_enabled():
             _awaiting_backward.add(self)
 
@@ -125,7 +125,7 @@ class GatherPrecision:
     def _autocast_type(self) -> torch.dtype | None:
         return torch.get_autocast_dtype(self._device_type) if torch.is_autocast_enabled(self._device_type) else None
 
-    def use(self, dtype: torch.dtype | None, narrow: frozenset[int] = frozenset()) -> None:
+    def _use(self, dtype: torch.dtype | None, narrow: frozenset[int] = frozenset()) -> None:
         changed = narrow ^ self._narrow if dtype == self._dtype else narrow | self._narrow
         self._dtype, self._narrow = dtype, narrow
         for unit in self._units if changed else ():
@@ -134,6 +134,12 @@ class GatherPrecision:
             parameter = self._weights[index]
             parameter.param_dtype, parameter.all_gather_outputs = dtype if index in narrow else None, []
             vars(parameter).pop("_unsharded_param", None)
+
+    def stand_down(self) -> None:
+        """Calls that bypass the root's hook teach nothing, and get fp32 unless a backward pass is still to come."""
+        self._seen = None
+        if self not in _awaiting_backward:
+            self._use(None)
 
     def _forward(self, layer: Any, index: int, name: str, *args: Any, **kwargs: Any) -> Any:
         forward, weight = partial(type(layer).forward, layer, *args, **kwargs), layer.weight
@@ -170,8 +176,8 @@ def passes_ended(modules: Iterable[nn.Module]) -> None:
 
 def use_own_types(module: nn.Module) -> None:
     """For a root that is about to be gathered without being called."""
-    if (precision := vars(module).get(_ATTRIBUTE)) is not None and precision not in _awaiting_backward:
-        precision.use(None)
+    if (precision := vars(module).get(_ATTRIBUTE)) is not None:
+        precision.stand_down()
 
 
 def _is_cast_by_autocast(parameter: Any) -> bool:
