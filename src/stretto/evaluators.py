@@ -16,6 +16,7 @@ from stretto.data import Feed, open_feed
 from stretto.data.batch import describe, host_copy, move
 from stretto.data.samples import Collated, keeping_samples
 from stretto.errors import ConfigError, DataError
+from stretto.run.feeds import compare_shares
 from stretto.state import Logger, State
 
 __all__ = ["Generate"]
@@ -95,10 +96,9 @@ class Generate:
         """Generate on every process, and return all the answers in the loader's order."""
         topology = state._context.topology
         with closing(self._open(topology.data_rank, topology.data_size)) as feed:
+            compare_shares(feed, topology, state._context.channel)
             own = [[] if batch is None else self._answers(model, batch, state) for batch in _batches(feed)]
         shares = list(dict(state._context.channel.gather((topology.data_rank, own))).values())
-        if not feed.shared and all(_prompts(share) == _prompts(own) for share in shares):
-            shares = shares[:1]  # Nothing shares out a list, so each process had all of it.
         answers = [answer for batches in zip_longest(*shares) for batch in batches for answer in batch or ()]
         if not answers:
             raise DataError(feed.why_empty())
@@ -159,10 +159,6 @@ def _no_prompts(batch: Any) -> DataError:
         f"Generate can't find the prompts in {describe(batch)}. Give it samples such as "
         '{"prompt": "2 + 2 =", "answer": "4"}, or batches with a row of input_ids for each sample.'
     )
-
-
-def _prompts(share: Sequence[Sequence[_Answer]]) -> list[Any]:
-    return [answer.sample["prompt"] for batch in share for answer in batch]
 
 
 def _check_padding(inputs: Mapping[str, Tensor], pad: int) -> None:

@@ -99,10 +99,10 @@ def test_the_epoch_ends_on_its_last_batch():
     assert (feed.draw(), feed.steps_per_epoch, feed.batch_size, feed.shared) == (None, None, None, False)
 
 
-def test_every_process_epoch_and_batch_has_its_own_draws():
+def test_every_epoch_and_batch_has_its_own_draws_which_all_processes_share():
     rows = [row for rank in (0, 1) for row in epochs(feed_of(Plain(), rank=rank, world_size=2), [0, 1])]
     assert [row[0] for row in rows] == [0, 0, 0, 1, 1, 1] * 2
-    assert [len({row[column] for row in rows}) for column in (2, 3, 4)] == [12, 12, 12]
+    assert [len({row[column] for row in rows}) for column in (2, 3, 4)] == [6, 6, 6] and rows[:6] == rows[6:]
 
 
 def test_a_stateful_source_resumes_without_replay():
@@ -174,15 +174,14 @@ def test_an_endless_source_is_never_exhausted():
 
 
 @pytest.mark.parametrize("claimed", [0, 2, 5])
-def test_a_wrong_length_is_reported_and_loses_nothing(claimed):
+def test_a_wrong_length_loses_nothing(claimed):
     class Wrong(Plain):
         def __len__(self):
             return claimed
 
     feed = started(Wrong())
-    with pytest.warns(UserWarning, match=rf"len\(train_dataloader\) is {claimed}") as caught:
-        assert [row[1] for row in rest(feed)] == [0, 1, 2]
-    assert (len(caught), feed.steps_per_epoch) == (1, 3)
+    assert [row[1] for row in rest(feed)] == [0, 1, 2]
+    assert feed.steps_per_epoch == 3
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from stretto import BatchSpec, CheckpointError, ConfigError, DataError, Event, L
 from stretto.checkpoint.migrate import migrate_position
 from stretto.core.seeding import derive_seed
 from stretto.data import Mixture, Packed, TokenFiles, open_feed, order
-from stretto.data.checks import DuplicateWatch
 from stretto.data.order import Shuffle
 from stretto.data.workers import ReadingWorkers
 from stretto.schedules import Constant, Linear, MultiStep, Step
@@ -183,33 +182,14 @@ def test_what_an_endless_mixture_cannot_do_is_refused():
     assert drawn(mixed(), eval_dataloader=batches(1))
 
 
-def warnings_of(loader):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        make_trainer(train_dataloader=loader, max_duration="4ba").fit()
-    return sum("identical batches" in str(each.message) for each in said)
-
-
 def on_a_process():
-    loaders = iter(batches()), iter(batches(seed=rank())), batches(1) * 4
-    return drawn(mixed(size=3), max_duration="4ba"), [warnings_of(loader) for loader in loaders]
+    return drawn(mixed(size=3), max_duration="4ba")
 
 
-def test_processes_share_out_a_mixture_and_are_warned_of_one_stream():
-    (first, said), (second, _) = run_on(2, on_a_process)
-    whole = drawn(mixed(size=3), max_duration="4ba")
+def test_processes_share_out_a_mixture():
+    first, second = run_on(2, on_a_process)
+    whole = on_a_process()
     assert second == whole[2::3] and first == [each for place, each in enumerate(whole) if place % 3 < 2]
-    assert said == [1, 0, 0]
-
-
-@pytest.mark.filterwarnings("error")
-def test_processes_that_are_meant_to_share_a_batch_get_no_warning():
-    watch = DuplicateWatch(watching=True, warns=True)
-    for step in (1, 3):
-        watch.compare([step, step, step + 1, step + 1], peers=2)
-    with pytest.warns(RuntimeWarning, match="Processes 0 and 2"):
-        for step in (5, 6):
-            watch.compare([step] * 4, peers=2)
 
 
 @pytest.mark.parametrize("length", [1, 2, 1025, 20000])

@@ -169,15 +169,6 @@ def test_a_sampler_that_ends_before_the_saved_position_is_refused():
         resumed(feed, DataLoader(range(9), sampler=Lazy(3)))
 
 
-def test_a_custom_sampler_that_already_takes_a_share_is_refused():
-    class Reversed(DistributedSampler):
-        def __iter__(self):
-            return reversed(list(super().__iter__()))
-
-    with pytest.raises(ConfigError, match="num_replicas=1, rank=0"):
-        feed_of(DataLoader(range(9), sampler=Reversed(range(9), 2, 0)), world_size=2)
-
-
 def test_a_subclass_with_its_own_iteration_is_iterated():
     class Negating(DataLoader):
         def __iter__(self):

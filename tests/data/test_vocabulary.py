@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 from stretto import Loader, Trainer
 from stretto.data import Mixture, Packed, TokenFiles
 from stretto.data.checks import VocabularyWatch
-from stretto.data.feed import ListFeed
+from stretto.data.dealing import ListFeed
 
 
 class Bigram(nn.Module):

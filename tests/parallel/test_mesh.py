@@ -196,7 +196,6 @@ def refusal(model=None, **arguments):
 def everything(folder):
     warnings.simplefilter("error", UserWarning)
     warnings.filterwarnings("ignore", ".*Discarded")
-    warnings.filterwarnings("error", ".*identical batches")
     mixing = nn.Sequential(mlp()[0], nn.Softmax(1), mlp()[2])
     scaled = nn.Sequential(mlp()[0], nn.PReLU(), mlp()[2])
     sharded = {"parallel": "fsdp", "train_dataloader": loader(), "loss": None}

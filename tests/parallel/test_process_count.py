@@ -74,9 +74,6 @@ def saved_by_two(request, tmp_path_factory):
     return folder, request.param
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:Processes 0 and 1 draw identical")
-
-
 def test_a_state_that_all_held_between_epochs_is_carried_on(saved_by_two):
     folder, stream = saved_by_two
     assert train(folder / "Counter4", Counter, 8, stream) == [5, 6, 7, 8]

@@ -34,7 +34,11 @@ def migrate_position(position: Tree | None) -> Tree | None:
     if position is not None and position["kind"] == "indexed":
         position.setdefault("tabled", None)  # Format 1 shuffled with a table, however long the dataset was.
     if position is not None and position["kind"] == "iterable":
-        position.setdefault("source_at_end", None)
+        _fill(position, source_at_end=None, seeding="by rank")
+    if position is not None and position["kind"] in ("indexed", "mixture"):
+        position.setdefault("holders", None)  # It was shared among all, without a comparison.
+    if position is not None and position["kind"] in ("iterable", "list"):
+        _fill(position, turn=[0, 1], steps=position["batches"])  # It was taken for the process's own share.
     return position
 
 

@@ -1,4 +1,4 @@
-"""Watches the training batches for two mistakes: duplicated data, and token ids that are outside the vocabulary."""
+"""Fingerprints batches, and watches them for token ids that are outside the vocabulary."""
 
 import hashlib
 import re
@@ -21,45 +21,6 @@ from stretto.data.mixture import Mixture
 from stretto.data.spec import is_integer, on_host
 from stretto.data.token_files import TokenFiles, locate_token
 from stretto.errors import DataError, safe_message
-
-_STEPS_WATCHED = 4
-
-
-class DuplicateWatch:
-    """Warns if processes that should each have their own share of a stream are given the same batches.
-
-    It compares fingerprints of the first few batches, which the processes exchange with the step's counts. Two
-    different batches must match before it warns, because a job that makes its own data may load a constant batch.
-    """
-
-    def __init__(self, watching: bool, warns: bool) -> None:
-        self._left, self._warns = _STEPS_WATCHED * watching, warns
-        self._matched: dict[tuple[int, int], float] = {}
-
-    def mark(self, batch: Any) -> int:
-        """The batch's fingerprint, or 0 if the batch is not to be compared."""
-        if not self._left:
-            return 0
-        self._left -= 1
-        return fingerprint(batch)
-
-    def compare(self, fingerprints: Sequence[float], peers: int) -> None:
-        """Compare one fingerprint from each rank. Each group of `peers` ranks is meant to get the same batch."""
-        if not self._warns or not any(fingerprints):
-            return
-        first_with: dict[float, int] = {}
-        for rank, mark in list(enumerate(fingerprints))[::peers]:
-            other = first_with.setdefault(mark, rank)
-            if mark and other != rank and self._matched.setdefault((other, rank), mark) != mark:
-                self._warns = False
-                warnings.warn(
-                    f"Processes {other} and {rank} draw identical batches from train_dataloader, so the same samples "
-                    "are trained on more than once in a step. An iterable is not shared out: give each process its "
-                    "own shard, by its rank, or pass Loader(dataset, batch_size=...), which does that.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-                return
 
 
 def fingerprint(batch: Any) -> int:

@@ -1,10 +1,12 @@
-"""`Feed`, which is how the loop reads any source of batches, and the feed for a plain list of batches."""
+"""`Feed`, which is how the loop reads any source of batches."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from stretto.data.comparing import Sharers
 from stretto.errors import CheckpointError, ConfigError, DataError
 from stretto.time import Clock
 from stretto.waiting import waits_for
@@ -41,6 +43,8 @@ class Feed(ABC):
     """If the batches are `Collated`, the function that collates some of their samples again."""
     follows_model = False
     """Whether its batches may come from the model, so that it needs `read_on` after each update."""
+    length_slack = math.inf
+    """If the epoch's length is only what the source claims, by how many steps a true claim may miss."""
     can_resize = False
     can_transform = False
 
@@ -109,6 +113,9 @@ class Feed(ABC):
     def drawn_singly(self) -> list[Any]:
         """The samples of `drawn_again`, each collated by itself."""
         return []
+
+    def compare(self, sharers: Sharers) -> None:  # noqa: B027
+        """Share the data only with the processes that hold the same. From now on, all must start each epoch together."""
 
     def mark_source(self) -> Callable[[], None]:
         """Returns a function that restores any state of the source itself that `state_dict` leaves out."""
@@ -179,38 +186,3 @@ def call_set_epoch(target: object, epoch: int) -> bool:
     if callable(set_epoch):
         set_epoch(epoch)
     return callable(set_epoch)
-
-
-class ListFeed(Feed):
-    """Hands out the items of a list. None of the user's code runs, so it doesn't need to seed any generator."""
-
-    def __init__(self, batches: Sequence[Any], name: str) -> None:
-        super().__init__(name)
-        self._batches = batches
-        self._drawn = 0
-
-    def start_epoch(self, epoch: int) -> None:
-        self._drawn, self.exhausted = 0, not self._batches
-
-    def draw(self) -> Any:
-        if self.exhausted:
-            return None
-        index = self._drawn
-        self._drawn = index + 1
-        self.exhausted = index + 1 >= len(self._batches)
-        return self._batches[index]
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return len(self._batches)
-
-    def why_empty(self) -> str:
-        return f"{self.name} is an empty {type(self._batches).__name__}. Give it at least one batch."
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"kind": "list", "length": len(self._batches), "batches": self._drawn, "exhausted": self.exhausted}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._check_saved("kind", state.get("kind"), "list")
-        self._check_saved("number of batches", state["length"], len(self._batches))
-        self._drawn, self.exhausted = state["batches"], state["exhausted"]

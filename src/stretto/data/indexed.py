@@ -3,7 +3,7 @@
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from stretto.arguments import count
 from stretto.core.seeding import GlobalGenerators, derive_seed
+from stretto.data.comparing import Digests, Sharers, digests, repeatable, spread
 from stretto.data.feed import Feed, Transform, call_set_epoch, length_of, reads_data
 from stretto.data.order import Indices, Order, SamplerOrder
 from stretto.data.own_generators import OwnGenerators
@@ -23,10 +24,9 @@ from stretto.errors import ConfigError
 class IndexedFeed(Feed):
     """Cuts `order` into global batches and reads this process's share of each.
 
-    `batch_size` is None if a batch sampler makes the batches, or if each index names a whole batch.
+    `batch_size` is None if a batch sampler makes the batches, or if each index names a whole batch. With
+    `sized_by_sampler` it is that of a batch sampler, whose batches are cut only among the processes that hold the same.
     """
-
-    shared = True
 
     def __init__(
         self,
@@ -43,11 +43,12 @@ class IndexedFeed(Feed):
         world_size: int,
         pin_memory: bool,
         device: torch.device,
+        sized_by_sampler: bool = False,
     ) -> None:
         super().__init__(name)
         self.can_resize, self.can_transform = batch_size is not None, can_transform
         self._reader, self._order, self._options = reader, order, workers
-        self._size = world_size if batch_size is None else batch_size
+        self._sized_by_sampler, self._global_size = sized_by_sampler, batch_size or world_size
         self._drop_last, self._pin = drop_last, pin_memory
         self._seed, self._rank, self._world_size = seed, rank, world_size
         self._generators = GlobalGenerators(device)
@@ -60,6 +61,44 @@ class IndexedFeed(Feed):
         self._workers_in_step = False
         self._workers_transform: bytes | None = None
         self._workers_summary: object = None
+        self._holders = list(range(world_size))
+        self._share_among(self._holders)
+
+    def compare(self, sharers: Sharers) -> None:
+        found = sharers.on_each(self._preview)
+        samples = repeatable([reading for _, reading in found])
+        self._share_among(sharers.holders([(facts, own) for (facts, _), own in zip(found, samples, strict=True)]))
+
+    @reads_data
+    def _preview(self) -> tuple[object, list[tuple[Digests, Digests]]]:
+        """The lengths and the first indices, and the digests of a few samples, each read twice under one seed."""
+        dataset, seed = self._reader.dataset, derive_seed(self._seed, "epoch", 0)
+        with self._generators.seeded(seed):
+            call_set_epoch(dataset, 0)
+        keys, reader = self._order.preview(), SampleReader(dataset, digests, batched=self._reader.batched)
+        tasks: list[Task] = [([keys[place]], derive_seed(seed, place)) for place in spread(len(keys)) for _ in range(2)]
+        own, found = reader.own_generators(), list[Digests]()
+        with ExitStack() as held:
+            workers = None
+            if tasks and self._options.num_workers and TensorReader.replacing(self._reader) is None:
+                # A dataset may open its files on the first read, and must not do so before its workers are forked.
+                workers = ReadingWorkers(reader, iter(tasks), replace(self._options, num_workers=1), seed, False)
+                held.callback(workers.close)
+            for indices, task_seed in tasks:
+                try:
+                    with self._generators.seeded(task_seed), own.seeded(task_seed):
+                        found.append(reader.read(indices) if workers is None else next(workers))
+                except Exception:  # The other samples decide. This one fails again at the step that needs it.
+                    found.append([])
+        return (length_of(dataset), digests(keys)), list(zip(found[::2], found[1::2], strict=True))
+
+    def _share_among(self, holders: list[int]) -> None:
+        """Cut the batches among the ranks that hold this data. Together they read their part of the global batch."""
+        if self._sized_by_sampler:
+            self._global_size = self._global_size * len(self._holders) // len(holders)
+        self._holders, self.shared = holders, len(holders) == self._world_size
+        size, extra = divmod(self._global_size, self._world_size)
+        self._size, self._workers_in_step = max(sum(size + (rank < extra) for rank in holders), 1), False
 
     @property
     def dataset(self) -> Any:
@@ -141,7 +180,7 @@ class IndexedFeed(Feed):
 
     @property
     def batch_size(self) -> int | None:
-        return self._size if self.can_resize else None
+        return self._global_size if self.can_resize else None
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
@@ -150,8 +189,9 @@ class IndexedFeed(Feed):
         size = count(size, "The batch size")
         # `exhausted` stands, as the loop has acted on it. So a batch that was promised is still drawn, short if the
         # new size is more than remains, even under drop_last.
-        if size != self._size:
-            self._size, self._workers_in_step = size, False
+        if size != self._global_size:
+            self._global_size = size
+            self._share_among(self._holders)
 
     @property
     def transform(self) -> Transform | None:
@@ -201,6 +241,7 @@ class IndexedFeed(Feed):
             "samples": self._position,
             "batches": self._drawn,
             "exhausted": self.exhausted,
+            "holders": None if self.shared else self._holders,
             **self._order.state_dict(),
         }
 
@@ -208,6 +249,7 @@ class IndexedFeed(Feed):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check_saved("kind", state.get("kind"), "indexed")
         self._order.load_state_dict(state)
+        self._share_among(list(state["holders"] or range(self._world_size)))
         if state["epoch"] is None:
             self._epoch, self._position, self._drawn, self.exhausted = None, 0, 0, True
             return
@@ -225,15 +267,15 @@ class IndexedFeed(Feed):
     def _cut(self, position: int) -> tuple[int, Indices, int]:
         """Where this process's share of the batch at `position` starts, its indices, and where the batch ends."""
         indices = self._order.batch_at(position, self._size)
-        if self._world_size == 1:
+        if len(self._holders) == 1:
             return position, indices, position + len(indices)
-        size, extra = divmod(len(indices), self._world_size)
-        offset = self._rank * size + min(self._rank, extra)
-        return position + offset, indices[offset : offset + size + (self._rank < extra)], position + len(indices)
+        (size, extra), place = divmod(len(indices), len(self._holders)), self._holders.index(self._rank)
+        offset = place * size + min(place, extra)
+        return position + offset, indices[offset : offset + size + (place < extra)], position + len(indices)
 
     def _seed_at(self, position: int) -> int:
         assert self._epoch is not None
-        return derive_seed(self._seed, "batch", self._epoch, position)
+        return derive_seed(self._seed, "batch", self._epoch, position, *([] if self.shared else [self._rank]))
 
     @contextmanager
     def _seeded_at(self, position: int) -> Iterator[None]:

@@ -1,6 +1,8 @@
-"""The feed for an iterable of batches that can't be read by index. Each process reads its own iterable."""
+"""The feed for an iterable of batches that can't be read by index."""
 
 import inspect
+from collections import deque
+from contextlib import contextmanager
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
@@ -14,20 +16,28 @@ from torch.utils.data import DataLoader
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import flatten
 from stretto.data.batch import own_copy
-from stretto.data.feed import Feed, call_set_epoch, length_of, reads_data
+from stretto.data.comparing import PLACES_COMPARED, Digests, Sharers, digests
+from stretto.data.dealing import DealtFeed
+from stretto.data.own_generators import OwnGenerators
+from stretto.data.holdings import held_values
+from stretto.data.feed import call_set_epoch, length_of, reads_data
 from stretto.data.order import nested_samplers
 from stretto.data.workers import Workers, iterate_afresh
-from stretto.errors import CheckpointError, ConfigError, warn
+from stretto.errors import CheckpointError, ConfigError
 from stretto.torch_private.data_loading import is_stock
 
 _END: Any = object()
 
 
-class IterableFeed(Feed):
+class IterableFeed(DealtFeed):
     """Reads one batch ahead, so that the epoch ends on its last batch whatever `len(source)` claims.
 
     With no live iterator, after `load_state_dict` or `close`, the next read first finds its way back to the position:
     through the source's own state if that was kept, else by reading the epoch again from its start.
+
+    All processes read under one seed, so that they shuffle alike. `_seeding` says what it covers: the "global"
+    generators, or "all" those that the source holds too, if the script seeded them differently on each process.
+    A run that was saved with a seed for each process carries on "by rank".
     """
 
     def __init__(
@@ -50,11 +60,13 @@ class IterableFeed(Feed):
         with self._generators.seeded(seed):
             self._length, self._is_cursor = length_of(source), is_cursor(source)
         self.can_rewind = self._stateful is not None or not self._is_cursor
-        self._warned = False
+        self.length_slack = getattr(self._loader, "num_workers", 0)  # Each worker's last batch may be short.
+        self._sharers: Sharers | None = None
+        self._seeding, self._own_generators = "global", OwnGenerators()
         self._epoch: int | None = None
-        self._drawn = 0
         self._iterator: Iterator[Any] | None = None
         self._ahead: Any = _END
+        self._previewed: deque[tuple[Any, dict[str, Any] | None]] = deque()  # What the reads after `_ahead` gave.
         self._refills: bool | None = None  # Whether the source writes each batch over the last. Two reads tell.
         # The source's state from before the latest read. Until an epoch's first batch is drawn it stays that of the
         # epoch before: a generator that has not started yet would report a stale position.
@@ -62,8 +74,47 @@ class IterableFeed(Feed):
         self._source_lags = False
         self._at_end: Any = None  # Its restored state from after an epoch's end, until the next epoch is opened.
 
-    @reads_data
+    def compare(self, sharers: Sharers) -> None:
+        """The batches are compared as the first epoch starts, because a stream may not be able to give them twice."""
+        self._sharers = sharers
+        states = sharers.on_each(lambda: digests(OwnGenerators(self._source).states()))
+        self._use_seeding("global" if len(sharers.holders(states)) == sharers.size else "all")
+
+    def _use_seeding(self, seeding: str) -> None:
+        self._seeding = seeding
+        self._own_generators = OwnGenerators(self._source) if seeding == "all" else OwnGenerators()
+
     def start_epoch(self, epoch: int) -> None:
+        if self._turn is None and self._sharers is not None:
+            self._find_turn(self._sharers, lambda: self._preview(epoch))
+        else:
+            super().start_epoch(epoch)
+
+    @reads_data
+    def _preview(self, epoch: int) -> tuple[int | None, list[Digests]]:
+        """Start the epoch, and read its first batches. They are kept until they are drawn."""
+        super().start_epoch(epoch)
+        if self.exhausted:
+            return self._length, []
+        latest = self._ahead
+        self._ahead = own_copy(latest)
+        try:
+            for index in range(1, PLACES_COMPARED // 2):
+                with self._seeded(self._seed_at(index)):
+                    batch, kept = self._read(index)
+                if batch is _END:
+                    self._previewed.append((batch, kept))
+                    break
+                self._note_refills(latest, batch)
+                self._previewed.append((own_copy(latest := batch), kept))
+        except BaseException:
+            self._let_go()
+            raise
+        batches = [self._ahead, *(batch for batch, _ in self._previewed if batch is not _END)]
+        return self._length, [digests(batch) for batch in batches]
+
+    @reads_data
+    def _begin(self, epoch: int) -> None:
         self._let_go()
         if not self.exhausted and self._drawn:
             self._kept = None
@@ -71,34 +122,36 @@ class IterableFeed(Feed):
         self._open()
 
     @reads_data
-    def draw(self) -> Any:
+    def _next(self) -> Any:
         if self._iterator is None and not self.exhausted:
             self._open()
         if self.exhausted:
             return None
-        batch = self._ahead
+        batch, is_copy = self._ahead, bool(self._previewed)
         spared = batch if self._refills is False else own_copy(batch)
         try:
-            with self._generators.seeded(self._seed_at(self._drawn + 1)):
+            with self._seeded(self._seed_at(self._drawn + 1)):
                 self._read_ahead(self._drawn + 1)
         except BaseException:
             if not self._is_cursor:  # A generator that has raised would pass for one that has ended.
                 self._let_go()
             raise
         self._drawn += 1
-        if self._length is not None and (self._drawn >= self._length) != self.exhausted:
-            self._warn_of_length()
-        if batch is None or self._ahead is None:  # A dropped batch tells nothing.
-            return spared
-        if self._refills is None and not self.exhausted:
-            self._refills = bool(_addresses(batch) & _addresses(self._ahead))
-        return spared if self._refills else batch
+        if not self.exhausted and not is_copy:
+            self._note_refills(batch, self._ahead)
+        return spared if self._refills or (self._refills is None and not self.exhausted) else batch
+
+    def _note_refills(self, batch: Any, following: Any) -> None:
+        if self._refills is None and batch is not None and following is not None:  # A dropped batch tells nothing.
+            self._refills = bool(_addresses(batch) & _addresses(following))
 
     @property
     def steps_per_epoch(self) -> int | None:
-        if self._length is None or self._epoch is None:
-            return self._length
-        return self._drawn if self.exhausted else max(self._length, self._drawn + 1)
+        if self._length is None:
+            return None
+        if self._epoch is None:
+            return self._steps_with(self._length)
+        return self._steps_with(0 if self.exhausted else max(self._length - self._drawn, 1))
 
     @property
     def batch_size(self) -> int | None:
@@ -134,8 +187,8 @@ class IterableFeed(Feed):
             "kind": "iterable",
             "layout": self._layout(),
             "epoch": self._epoch,
-            "batches": self._drawn,
-            "exhausted": self.exhausted,
+            **super().state_dict(),
+            "seeding": self._seeding,
             "source": deepcopy(self._kept),
             "source_at_end": deepcopy(self._state_at_end()),
         }
@@ -145,13 +198,14 @@ class IterableFeed(Feed):
         self._check_saved("kind", state.get("kind"), "iterable")
         kept = None if self._stateful is None else deepcopy(state["source"])
         self._let_go()
+        self._use_seeding(state["seeding"] or self._seeding)
         if state["batches"] and not state["exhausted"] and kept is None:
-            with self._generators.seeded(self._seed):
+            with self._seeded(self._seed):
                 self._set_epoch(state["epoch"])
             for what, now in self._layout().items():
                 self._check_saved(what, state["layout"].get(what), now)
-        self._epoch, self._drawn, self.exhausted = state["epoch"], state["batches"], state["exhausted"]
-        self._kept, self._source_lags = kept, True
+        super().load_state_dict(state)
+        self._epoch, self._kept, self._source_lags = state["epoch"], kept, True
         self._at_end = None if self._stateful is None else deepcopy(state["source_at_end"])
 
     def mark_source(self) -> Callable[[], None]:
@@ -181,13 +235,22 @@ class IterableFeed(Feed):
     def _seed_at(self, index: int | str, epoch: int | None = None) -> int:
         epoch = self._epoch if epoch is None else epoch
         assert epoch is not None
-        return derive_seed(self._seed, "stream", self._rank, epoch, index)
+        return derive_seed(self._seed, "stream", self._rank if self._seeding == "by rank" else 0, epoch, index)
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        with self._generators.seeded(seed), self._own_generators.seeded(seed):
+            yield
+
+    def _reseed(self, seed: int) -> None:
+        self._generators.seed(seed)
+        self._own_generators.seed(seed)
 
     def _open(self) -> None:
         assert self._epoch is not None
         kept = self._kept if self._source_lags else None
         try:
-            with self._generators.seeded(self._seed):
+            with self._seeded(self._seed):
                 if kept is not None and not self._drawn:
                     self._finish_epoch(kept)
                     kept = None
@@ -196,7 +259,7 @@ class IterableFeed(Feed):
                 self._iterator = self._iterate(self._epoch, kept)
                 if kept is None:
                     self._replay(self._iterator)
-                self._generators.seed(self._seed_at(self._drawn))
+                self._reseed(self._seed_at(self._drawn))
                 self._read_ahead(self._drawn)
         except BaseException:
             self._let_go()
@@ -206,10 +269,11 @@ class IterableFeed(Feed):
             raise self._ended_early()
 
     def _set_epoch(self, epoch: int) -> None:
-        self._generators.seed(self._seed_at("start", epoch))
-        if not call_set_epoch(self._source, epoch) and self._loader is not None:
-            for part in (getattr(self._loader, "dataset", None), *nested_samplers(self._loader)[1:]):
-                call_set_epoch(part, epoch)
+        self._reseed(self._seed_at("start", epoch))
+        if self._loader is not None or self._seeding != "by rank":  # Such a run's wrapped loaders were never told.
+            announce_epoch(self._source, epoch)
+        else:
+            call_set_epoch(self._source, epoch)
         self._length = length_of(self._source)
 
     def _iterate(self, epoch: int, kept: Mapping[str, Any] | None) -> Iterator[Any]:
@@ -222,31 +286,35 @@ class IterableFeed(Feed):
 
     def _replay(self, iterator: Iterator[Any]) -> None:
         for index in range(self._drawn):
-            self._generators.seed(self._seed_at(index))
+            self._reseed(self._seed_at(index))
             if next(iterator, _END) is _END:
                 raise self._ended_early()
 
     def _finish_epoch(self, kept: Mapping[str, Any]) -> None:
         """Let a source saved at its last batch find that it has ended, as it did in the unbroken run."""
         iterator = self._iterate(kept["epoch"], kept)
-        self._generators.seed(self._seed_at(kept["batch"], kept["epoch"]))
+        self._reseed(self._seed_at(kept["batch"], kept["epoch"]))
         if next(iterator, _END) is not _END:  # It had already turned to the next epoch, so undo that read.
             del iterator
             self._stateful.load_state_dict(deepcopy(kept["state"]))
 
-    def _read_ahead(self, index: int) -> None:
+    def _read(self, index: int) -> tuple[Any, dict[str, Any] | None]:
+        """The source's next batch, and the state to keep from before it."""
         assert self._iterator is not None
         kept = self._kept if index == 0 else None
         if index and self.keep_state and self._stateful is not None:
             kept = {"epoch": self._epoch, "batch": index, "state": deepcopy(self._stateful.state_dict())}
-        batch = next(self._iterator, _END)
-        self._ahead, self._kept = batch, kept
-        if batch is _END:
+        return next(self._iterator, _END), kept
+
+    def _read_ahead(self, index: int) -> None:
+        self._ahead, self._kept = self._previewed.popleft() if self._previewed else self._read(index)
+        if self._ahead is _END:
             self.exhausted = True
             self._let_go()
 
     def _let_go(self) -> None:
         iterator, self._iterator, self._ahead = self._iterator, None, _END
+        self._previewed.clear()
         if iterator is not None and not self.exhausted:
             self._source_lags = True
         if isinstance(iterator, Workers):
@@ -258,15 +326,15 @@ class IterableFeed(Feed):
             "Pass the data as it was, or start a new run_dir with Checkpoints(weights_from=...)."
         )
 
-    def _warn_of_length(self) -> None:
-        if not self._warned:
-            self._warned = True
-            found = self._drawn if self.exhausted else "more"
-            warn(
-                f"len({self.name}) is {self._length}, but it has {found} batches. All of them are used, but progress "
-                "and schedules in epochs go by its length. Correct its __len__, or remove it.",
-                stacklevel=2,
-            )
+
+def announce_epoch(source: object, epoch: int) -> None:
+    """Tell the epoch to `source` or, if it has no `set_epoch`, to the datasets and samplers of the loaders in it."""
+    if call_set_epoch(source, epoch):
+        return
+    loaders = [source, *(held for _, held in held_values([source]) if issubclass(type(held), DataLoader))]
+    parts = [part for loader in loaders for part in (getattr(loader, "dataset", None), *nested_samplers(loader))]
+    for part in {id(part): part for part in parts}.values():
+        call_set_epoch(part, epoch)
 
 
 def _addresses(batch: Any) -> set[int]:

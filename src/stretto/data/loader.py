@@ -21,7 +21,8 @@ from torch.utils.data import (
 from stretto import cuda
 from stretto.arguments import count
 from stretto.core.seeding import CPU
-from stretto.data.feed import Feed, ListFeed, Transform, length_of
+from stretto.data.dealing import ListFeed
+from stretto.data.feed import Feed, Transform, length_of
 from stretto.data.indexed import IndexedFeed, check_function
 from stretto.data.iterable import IterableFeed
 from stretto.data.mixture import Mixture, MixtureFeed, MixtureOrder, collate_alike
@@ -174,7 +175,7 @@ def open_feed(
         return IterableFeed(
             source, seed=seed, name=name, rank=rank, world_size=world_size, pin_memory=pin, device=device
         )
-    order, batch_size, drop_last = _batching(source, seed, name, world_size, device)
+    order, batch_size, drop_last = _batching(source, seed, world_size, device)
     return IndexedFeed(
         SampleReader(source.dataset, source.collate_fn, batched=source.batch_sampler is not None),
         order,
@@ -182,6 +183,7 @@ def open_feed(
         drop_last=drop_last,
         workers=WorkerOptions(**{field.name: getattr(source, field.name) for field in fields(WorkerOptions)}),
         can_transform=False,
+        sized_by_sampler=batch_size is not None and not _is_per_process(source),
         seed=seed,
         name=name,
         rank=rank,
@@ -192,43 +194,34 @@ def open_feed(
 
 
 def _batching(
-    loader: DataLoader[Any], seed: int, name: str, world_size: int, device: torch.device
+    loader: DataLoader[Any], seed: int, world_size: int, device: torch.device
 ) -> tuple[Order, int | None, bool]:
     """A stock loader's order, global batch size and drop_last."""
     batches: Any = loader.batch_sampler
     if batches is None:
-        return _order(loader.sampler, seed, name, world_size, device), None, False
+        return _order(loader.sampler, seed, device), None, False
     if type(batches) is not BatchSampler:
-        _check_global(batches, name, world_size)
         return BatchSamplerOrder(batches, seed, device), None, False
-    per_process = loader.batch_size is not None or _iterates_like(batches.sampler, DistributedSampler)
-    batch_size = batches.batch_size * (world_size if per_process else 1)
-    return _order(batches.sampler, seed, name, world_size, device), batch_size, batches.drop_last
+    batch_size = batches.batch_size * (world_size if _is_per_process(loader) else 1)
+    return _order(batches.sampler, seed, device), batch_size, batches.drop_last
 
 
-def _order(sampler: Any, seed: int, name: str, world_size: int, device: torch.device) -> Order:
+def _is_per_process(loader: Any) -> bool:
+    return loader.batch_size is not None or _iterates_like(loader.batch_sampler.sampler, DistributedSampler)
+
+
+def _order(sampler: Any, seed: int, device: torch.device) -> Order:
     if _iterates_like(sampler, SequentialSampler):
         return DatasetOrder(sampler.data_source, False, seed)
     if _iterates_like(sampler, DistributedSampler):
         return DatasetOrder(sampler.dataset, sampler.shuffle, seed)
     if _iterates_like(sampler, RandomSampler) and not sampler.replacement and len(sampler) == len(sampler.data_source):
         return DatasetOrder(sampler.data_source, True, seed)
-    _check_global(sampler, name, world_size)
     return SamplerOrder(sampler, seed, device)
 
 
 def _iterates_like(value: object, stock: Any) -> bool:
     return isinstance(value, stock) and type(value).__iter__ is stock.__iter__
-
-
-def _check_global(sampler: object, name: str, world_size: int) -> None:
-    for inner in nested_samplers(sampler):
-        replicas = getattr(inner, "num_replicas", 1)
-        if world_size > 1 and isinstance(replicas, int) and replicas > 1:
-            raise ConfigError(
-                f"The {type(inner).__name__} in {name} keeps one share in {replicas}, but a custom sampler is taken as "
-                "global and shared out again, so most samples would be lost. Build it with num_replicas=1, rank=0."
-            )
 
 
 def _check_source(source: Any, name: str) -> None:

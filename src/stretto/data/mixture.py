@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from stretto.arguments import is_number
 from stretto.core.seeding import derive_seed
+from stretto.data.comparing import spread
 from stretto.data.feed import length_of
 from stretto.data.indexed import IndexedFeed
 from stretto.data.order import Order, Shuffle
@@ -192,6 +193,9 @@ class MixtureOrder(Order):
             raise ConfigError("A Mixture's schedules follow a run's clock. Outside a Trainer, give it plain numbers.")
         clock: Any = self.clock._forecast(batches, samples) if self.clock and batches else self.clock
         return [float(weight(clock)) if isinstance(weight, Schedule) else weight for weight in self.weights.values()]
+
+    def preview(self) -> list[Any]:
+        return [(name, row) for name, length in self.lengths.items() for row in spread(length)]
 
     def _blend(self, before: _Tally, weights: list[float], size: int) -> _Batch:
         total = math.fsum(weights)

@@ -1,4 +1,4 @@
-"""The order of an epoch's samples. It is the same on every process, and a position in it is a count of samples."""
+"""The order of an epoch's samples. All processes draw it under one seed. A position in it is a count of samples."""
 
 import math
 import random
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from stretto.core.seeding import RandomStream, derive_seed
+from stretto.data.comparing import spread
 from stretto.data.feed import call_set_epoch, length_of
 
 Indices = range | list[Any] | np.ndarray[Any, Any]
@@ -37,6 +38,10 @@ class Order(ABC):
     @abstractmethod
     def reaches(self, count: int) -> bool:
         """Whether the epoch has at least `count` samples."""
+
+    @abstractmethod
+    def preview(self) -> list[Any]:
+        """Some indices of the first epoch, to compare with those of other processes."""
 
     def advance(self, position: int) -> None:  # noqa: B027
         """Nothing before `position` will be asked for again in this epoch."""
@@ -84,6 +89,9 @@ class DatasetOrder(Order):
     def reaches(self, count: int) -> bool:
         return count <= self.length
 
+    def preview(self) -> list[Any]:
+        return spread(len(self._dataset))
+
 
 class SamplerOrder(Order):
     """The indices of a user's sampler. It may be endless, so only a window of them is held."""
@@ -98,10 +106,19 @@ class SamplerOrder(Order):
 
     def __init__(self, sampler: Iterable[Any], seed: int, device: torch.device) -> None:
         self._sampler, self._seed, self._device = sampler, seed, device
+        self._is_previewed = False
         self._reset(0)
 
     def begin(self, epoch: int) -> None:
-        self._reset(epoch, set_epoch=True)
+        if epoch or not self._is_previewed:  # A sampler may not be able to give its first indices twice.
+            self._reset(epoch, set_epoch=True)
+        self._is_previewed = False
+
+    def preview(self) -> list[Any]:
+        self.begin(0)
+        self.reaches(1)
+        self._is_previewed = True
+        return list(self._window)
 
     def batch_at(self, position: int, size: int) -> Indices:
         self.reaches(position + size)

@@ -29,6 +29,9 @@ class OwnGenerators:
             if not issubclass(type(value), random.SystemRandom)
         }
 
+    def states(self) -> dict[str, Any]:
+        return {path: generator_state(generator) for path, generator in self._generators.items()}
+
     def seed(self, seed: int) -> None:
         for path, generator in self._generators.items():
             _seed(generator, derive_seed(seed, path))

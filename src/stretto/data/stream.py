@@ -48,6 +48,7 @@ class StreamFeed(Feed):
     """Reads the next batch only after an update, so it learns only then that the epoch has ended."""
 
     follows_model = True
+    length_slack = 0
 
     def __init__(self, stream: Stream, *, seed: int, name: str, rank: int, device: torch.device) -> None:
         super().__init__(name)

@@ -12,6 +12,7 @@ from stretto.data.samples import Collated
 from stretto.errors import DataError
 from stretto.integrations.transformers import is_cache
 from stretto.objective.splitting import Portion
+from stretto.parallel import autocast
 from stretto.run.feeds import open_eval_feed
 from stretto.run.modes import Weights, evaluation_mode
 from stretto.run.run import Run
@@ -50,6 +51,7 @@ def _batches(
     run: Run, feed: Feed, together: bool, idle: Callable[[Any], object], interruptible: bool
 ) -> Iterator[Portion | None]:
     current, parallel, channel, filler = run.current, run.parallel, run.parallel.channel, Filler(run.parallel)
+    feed.autocast = lambda: autocast(run.saved.precision, parallel.device)
     feed.start_epoch(0)  # The same order and the same augmentation every time, so that scores compare.
     if all(channel.exchange([feed.exhausted])[0]):
         raise DataError(feed.why_empty())

@@ -117,9 +117,8 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     context = _surroundings(
         settings, saved, plan, ExtraPasses(current, saved, parallel), objective.ignore_index, parallel
     )
-    for feed in (saved.feed, *context.eval_feeds.values()):
-        if feed is not None:
-            feed.autocast = lambda: autocast(saved.precision, settings.device)
+    if saved.feed is not None:
+        saved.feed.autocast = lambda: autocast(saved.precision, settings.device)
     state = State(saved, current, context)
     objectives = phases.make_objectives(settings, objective, state, parallel)
     current.objective = objectives[0] if len(objectives) == 1 else None

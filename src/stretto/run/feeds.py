@@ -13,10 +13,13 @@ from stretto.checkpoint.policy import Checkpoints, best_mode, unknown_best
 from stretto.checkpoint.reader import Checkpoint
 from stretto.core.seeding import derive_seed
 from stretto.data import BatchSpec, Feed, open_feed
+from stretto.data.comparing import Sharers
+from stretto.data.indexed import IndexedFeed
 from stretto.data.samples import collator_of, keeping_samples
 from stretto.errors import CheckpointError, ConfigError, DataError
 from stretto.events import IN_EVALUATION
-from stretto.parallel import Strategy
+from stretto.parallel import Channel, Strategy
+from stretto.parallel.strategy import Topology
 from stretto.run.run import Run
 from stretto.run.settings import Settings
 from stretto.time import Clock, TimeUnit, parse_time
@@ -35,7 +38,14 @@ def open_share(loader: Any, name: str, seed: int, spec: BatchSpec, parallel: Str
         device=parallel.device,
     )
     feed.collate = None if source is loader else collator_of(loader)
+    compare_shares(feed, place, parallel.channel)
     return feed
+
+
+def compare_shares(feed: Feed, place: Topology, channel: Channel) -> None:
+    """Have the feed find out which processes hold the same data. All of them must call it."""
+    if place.data_size > 1:
+        feed.compare(Sharers(place.data_rank, place.data_size, lambda work: channel.on_each(work)[:: place.peers]))
 
 
 def open_train_feed(loader: Any, seed: int, spec: BatchSpec, parallel: Strategy) -> Feed:
@@ -147,11 +157,16 @@ def find_position(run: Run, checkpoint: Checkpoint, stored: Mapping[str, Any]) -
     When the number of shares has changed, a state that all the iterables held between two epochs goes to all the new
     ones. In mid-epoch, equal states may be places in different shards, so only the user can say that they still apply.
     """
-    if stored["data"]:
-        shared: Position = stored["data"]
-        return shared
     topology, peers = run.parallel.topology, saved_peers(stored)
     shares, mid_epoch = checkpoint.manifest.processes // peers, saved_in_mid_epoch(stored)
+    if stored["data"]:
+        shared: Position = stored["data"]
+        feed = run.step.source.feed
+        if shares == topology.data_size or feed.shared or not isinstance(feed, IndexedFeed):
+            return shared
+        if mid_epoch and not run.settings.checkpoints.allow_changes:  # The script now divides the data itself.
+            raise _refusal(checkpoint, topology.size, mid_epoch, is_common=False)
+        return None
 
     def read(share: int) -> Position:
         position: Position = checkpoint.read_own(share * peers)["data"]
@@ -159,6 +174,8 @@ def find_position(run: Run, checkpoint: Checkpoint, stored: Mapping[str, Any]) -
 
     if shares == topology.data_size:
         return read(topology.data_rank)
+    if shares > 1 and (first := read(0)).get("turn") == [0, shares]:  # All read the same batches, so any number can.
+        return {**first, "turn": [topology.data_rank, topology.data_size]}
 
     def compare() -> tuple[bool, bool]:
         """Whether any iterable had a state, and whether all had the same one."""
@@ -174,6 +191,7 @@ def find_position(run: Run, checkpoint: Checkpoint, stored: Mapping[str, Any]) -
     if not is_common:
         return None
     position = dict(read(topology.data_rank % shares))
+    position["turn"] = position["seeding"] = None  # The new processes compare their data for themselves.
     if position["kind"] == "iterable" and not mid_epoch:
         position["source"] = None  # It is the place of the last batch in the old share.
     if position["kind"] == "stream" and topology.data_rank >= shares:
@@ -198,7 +216,7 @@ def _refusal(checkpoint: Checkpoint, processes: int, mid_epoch: bool, is_common:
         else "Or, to drop them and begin a new epoch of the data as the script builds it"
     )
     return CheckpointError(
-        f"'{checkpoint.place}' was saved {when} by {checkpoint.manifest.processes} process(es), each with a "
-        f"train_dataloader of its own, and their {what} can't be shared out among {processes}. To carry on exactly, "
+        f"'{checkpoint.place}' was saved {when} by {checkpoint.manifest.processes} process(es), and their {what} in "
+        f"train_dataloader can't be shared out among {processes}. To carry on exactly, "
         f"resume with the same processes and mesh. {otherwise}: pass checkpoints=Checkpoints(allow_changes=True)."
     )

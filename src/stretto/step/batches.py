@@ -12,7 +12,7 @@ from stretto.core.rewind import Rewind
 from stretto.core.trees import map_tensors
 from stretto.data import Feed
 from stretto.data.batch import Upload, describe, host_copy, move
-from stretto.data.checks import DuplicateWatch, VocabularyWatch, fingerprint
+from stretto.data.checks import VocabularyWatch, fingerprint
 from stretto.data.samples import Collated
 from stretto.data.spec import Count
 from stretto.errors import DataError
@@ -107,7 +107,7 @@ class BatchSource:
         self.finished: LoadedBatch | None = None
         self.is_dropped = False
         self.partly_trained = False
-        self._duplicates = DuplicateWatch(feed is not None and not feed.shared, warns=self._channel.rank == 0)
+        self._claimed_steps: int | None = None  # The length that the epoch was to have when it began.
         if feed is not None:
             clock.endless = feed.endless
             feed.rereading = Rewind(objective.models.values(), buffers="in place").undoing
@@ -129,7 +129,7 @@ class BatchSource:
 
     def measure_epoch(self) -> None:
         (lengths,) = self._channel.exchange([_as_number(self.feed.steps_per_epoch)])
-        self._clock.steps_per_epoch = _longest(lengths)
+        self._clock.steps_per_epoch = self._claimed_steps = _longest(lengths)
 
     def start_epoch(self) -> None:
         clock, counts, lead = self._clock, self._clock.timer.counts, self.lead
@@ -166,7 +166,7 @@ class BatchSource:
         exhausted, lengths = self._channel.exchange([feed.exhausted, _as_number(feed.steps_per_epoch)])
         if all(exhausted):
             raise DataError(feed.why_empty())
-        self._clock.steps_per_epoch = _longest(lengths)
+        self._clock.steps_per_epoch = self._claimed_steps = _longest(lengths)
 
     def read_on(self) -> bool:
         """After an update, let a feed that follows the model read. Returns whether it then finds the epoch over."""
@@ -176,7 +176,20 @@ class BatchSource:
         self.feed.read_on()
         self._parallel.release()
         self._current.data_wait_seconds += perf_counter() - started
-        return self._is_exhausted()
+        exhausted, lengths = self._channel.exchange([self.feed.exhausted, _as_number(self.feed.steps_per_epoch)])
+        self._revise_length(_longest(lengths))
+        return all(exhausted)
+
+    def _revise_length(self, steps: int | None) -> None:
+        """Tell the clock the epoch's length, or refuse if the run has gone by a `len()` that has proved wrong."""
+        claimed, slack, users = self._claimed_steps, self.feed.length_slack, self._clock.uses_epoch_length
+        if users and steps is not None and claimed is not None and abs(steps - claimed) > slack + claimed // 100:
+            raise DataError(
+                f"By len({self.feed.name}) an epoch has {claimed} steps, but it has "
+                f"{steps if steps < claimed else 'more'}, and {users[0]} goes by that length. Have __len__ count the "
+                'batches that this process\'s iterable gives, or count in steps: max_duration="1000ba", say.'
+            )
+        self._clock.steps_per_epoch = steps
 
     def draw(self) -> Any:
         """This process's next batch on the device, or None. If algorithms write to it, it is no view of the data."""
@@ -224,18 +237,16 @@ class BatchSource:
         parallel, own, parts = self._parallel, self._unfinished, len(microbatches)
         assert own is not None
         seconds = self.lap(own) if self._agreed is None else self._agreed.seconds or 0.0
-        mark = self._duplicates.mark(own.batch) if self._agreed is None and self._channel.size > 1 else 0
         numbers = [
-            *(mark, own.samples, own.tokens, own.ends_epoch, seconds, _as_number(self.feed.steps_per_epoch)),
+            *(own.samples, own.tokens, own.ends_epoch, seconds, _as_number(self.feed.steps_per_epoch)),
             *(parts, self.filler.batch is None, samples, any(isinstance(count, Tensor) for count in terms)),
             *(0 if isinstance(count, Tensor) else count for count in terms),
         ]
-        marks, *answers = self._channel.exchange(numbers)
-        self._duplicates.compare(marks, parallel.topology.peers)
+        answers = self._channel.exchange(numbers)
         loaded, tokens, ended, clocks, lengths, all_parts, lacking, all_samples, on_device, *counts = answers
         loaded, tokens, all_samples, *counts = map(parallel.topology.per_share, (loaded, tokens, all_samples, *counts))
         self._agreed = LoadedBatch(own.batch, int(sum(loaded)), int(sum(tokens)), all(ended), clocks[0])
-        self._clock.steps_per_epoch = _longest(lengths)
+        self._revise_length(_longest(lengths))
         self.is_dropped = not any(all_parts)
         parallel.leader = next((rank for rank, count in enumerate(all_parts) if count), 0)
         fillers = 0
@@ -265,7 +276,7 @@ class BatchSource:
         batch = self._uncounted = feed.draw() if self._uncounted is None else self._uncounted
         self._current.data_wait_seconds += perf_counter() - started
         if self._channel.size == 1:
-            clock.steps_per_epoch = feed.steps_per_epoch
+            self._revise_length(feed.steps_per_epoch)
         if batch is None:
             return LoadedBatch(None, 0, 0, feed.exhausted)
         batch = objective.scorable(batch)

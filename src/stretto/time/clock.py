@@ -42,6 +42,7 @@ class Clock:
         self.extra_steps = 0  # How many more steps this epoch has than its data has batches, if the two have parted.
         self.endless = False  # Whether the data's first epoch is known never to end.
         self.uses_tokens: list[str] = []  # The checked arguments that need batches with tokens.
+        self.uses_epoch_length: list[str] = []  # Those that need to know how much of an epoch has passed.
         self._counts = timer.counts
         self._starts: set[Time] = set()
         self._marks: dict[tuple[str, float], _Moment] = {}
@@ -180,7 +181,10 @@ class Clock:
                 f"{given} counts epochs, but the training data is endless, so none would ever pass. "
                 'Count in steps, samples or tokens: "1000ba", say.'
             )
-        if unit is _EPOCH and self.steps_per_epoch is None and (continuous or size % parts):
+        needs_length = unit is _EPOCH and (continuous or size % parts)
+        if needs_length and given not in self.uses_epoch_length:
+            self.uses_epoch_length.append(given)
+        if needs_length and self.steps_per_epoch is None:
             culprit = "max_duration" if time.unit is _DURATION else argument
             raise ConfigError(
                 f"{given} needs the length of an epoch, but the training data has no len(). "
@@ -291,6 +295,8 @@ class Clock:
 
     def _check_convertible(self, length: Time, argument: str) -> None:
         budget = self._budget()
+        if {length.unit, budget.unit} == {_EPOCH, _BATCH} and argument not in self.uses_epoch_length:
+            self.uses_epoch_length.append(argument)
         if self._smallest(length.unit)[0] is not self._smallest(budget.unit)[0]:
             raise ConfigError(
                 f'{argument}="{length}" counts back from max_duration="{budget}", but the number of '

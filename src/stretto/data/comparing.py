@@ -1,0 +1,95 @@
+"""Finds out which processes hold the same data, by comparing digests of a little of it."""
+
+import hashlib
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto.core.trees import flatten
+
+Digests = list[bytes | None]
+"""One for each field of a sample or a batch. A field that can't be compared has None."""
+
+PLACES_COMPARED = 8
+
+
+@dataclass(frozen=True)
+class Sharers:
+    """The processes that train on different shares of the data.
+
+    Attributes:
+        rank: This process's share.
+        size: The number of shares.
+        on_each: Runs a function on every process, and returns its result for each share.
+    """
+
+    rank: int
+    size: int
+    on_each: Callable[[Callable[[], Any]], list[Any]]
+
+    def holders(self, evidence: Sequence[object]) -> list[int]:
+        """The ranks whose evidence equals that of this one."""
+        return [rank for rank, other in enumerate(evidence) if other == evidence[self.rank]]
+
+
+def spread(length: int) -> list[int]:
+    """A few places in a sequence, from its first to its last."""
+    places = range(PLACES_COMPARED if length else 0)
+    return sorted({place * (length - 1) // (PLACES_COMPARED - 1) for place in places})
+
+
+def digests(value: Any) -> Digests:
+    leaves, _ = flatten(value, lambda node: type(node) is list and bool(node) and type(node[0]) in (int, float))
+    return [_digest(leaf) for leaf in leaves]
+
+
+def _digest(leaf: object) -> bytes | None:
+    try:
+        _ByValue(buffer := io.BytesIO()).dump(leaf)
+    except Exception:  # Pickling runs the user's code, and fails with many types of error.
+        return None
+    return hashlib.blake2b(buffer.getbuffer(), digest_size=8).digest()
+
+
+class _ByValue(pickle.Pickler):
+    """Leaves out what differs between equal values: a tensor's address and device, and the order of a set."""
+
+    def persistent_id(self, value: object) -> object:
+        if isinstance(value, set | frozenset):
+            return sorted(_digest(member) or b"" for member in value)
+        if not isinstance(value, Tensor):
+            return None
+        if value.is_nested:
+            return list(value.unbind())
+        if value.layout is not torch.strided:
+            sparse = value.to_sparse_coo().coalesce()
+            return [sparse.indices(), sparse.values()]
+        flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
+        return f"{value.dtype} {tuple(value.shape)} {hashlib.blake2b(flat.view(torch.uint8).numpy().data).hexdigest()}"
+
+
+def repeatable(readings: Sequence[Sequence[tuple[Digests, Digests]]]) -> list[list[Digests]]:
+    """Each process's digests of some samples, which it has read twice, less the fields that changed on any process.
+
+    Those are drawn from a source of randomness that can't be seeded, so they say nothing about the data.
+    """
+    samples, fields = set(), set()
+    for reading in readings:
+        for sample, (first, second) in enumerate(reading):
+            if not first or len(first) != len(second):
+                samples.add(sample)
+            else:
+                fields |= {(sample, field) for field, digest in enumerate(first) if digest != second[field]}
+    return [
+        [
+            [digest for field, digest in enumerate(first) if (sample, field) not in fields]
+            for sample, (first, _) in enumerate(reading)
+            if sample not in samples
+        ]
+        for reading in readings
+    ]
