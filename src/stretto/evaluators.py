@@ -1,7 +1,7 @@
 """Ready-made functions for `Trainer(evaluators=...)`."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from itertools import zip_longest
 from numbers import Real

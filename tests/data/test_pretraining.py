@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import warnings
 from itertools import islice
 
 import numpy as np
@@ -17,7 +16,7 @@ from stretto.data import Mixture, Packed, TokenFiles, open_feed, order
 from stretto.data.order import Shuffle
 from stretto.data.workers import ReadingWorkers
 from stretto.schedules import Constant, Linear, MultiStep, Step
-from tests.processes import rank, run_on
+from tests.processes import run_on
 from tests.resume.workload import stop_after
 from tests.support import Watch, batches, make_trainer, metrics_lines
 

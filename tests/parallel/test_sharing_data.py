@@ -13,9 +13,9 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from stretto import CheckpointError, DataError, Loader
 from stretto.checkpoint.migrate import migrate_position
+from stretto.core.seeding import derive_seed
 from stretto.data import Stream, open_feed
 from stretto.data.comparing import Sharers
-from stretto.core.seeding import derive_seed
 from stretto.schedules import Linear
 from tests.processes import rank, run_on
 from tests.support import Watch, batches, make_trainer
@@ -148,7 +148,7 @@ def use_each(folder):
             "loss": trainer.evaluate(make())["eval/loss"],
             "resumed": train(kind, "2ba", folder / kind) + train(kind, "2ep", folder / kind),
         }
-    found["stopped"] = {kind: train(kind, "2ba", folder / "moved" / kind) for kind in MOVED + ["subset"]}
+    found["stopped"] = {kind: train(kind, "2ba", folder / "moved" / kind) for kind in [*MOVED, "subset"]}
     trainer, found["one-shot"] = trainer_of(iter(DataLoader(SAMPLES, 2)))
     trainer.fit()
     trainer_of(Loader(dataset := OnlyInWorkers(), 4, num_workers=1))
@@ -171,10 +171,11 @@ def joined(shares):
 def test_each_sample_is_used_once_and_a_resume_is_exact(by_two, kind):
     found = [process[kind] for process in by_two[1]]
     assert joined(process["trained"] for process in found) == sorted(ALL * 2)
+    mean, noise = sum(ALL) / COUNT, 0.75 if "stream" in kind or kind == "augmented" else 1e-4
     for process in found:
         assert sorted(process["predicted"]) == ALL
         assert process["resumed"] == process["trained"]
-        assert process["loss"] == pytest.approx(sum(ALL) / COUNT, abs=0.75 if "stream" in kind or "aug" in kind else 1e-4)
+        assert process["loss"] == pytest.approx(mean, abs=noise)
 
 
 @pytest.mark.parametrize("kind", ["subset", "unequal subsets", "batch sampler", "stock batch sampler", "stream"])
@@ -196,7 +197,7 @@ def test_a_wrapped_distributed_sampler_is_told_the_epoch(by_two):
     for epoch in range(2):
         sampler.set_epoch(epoch)
         expected += sampler
-    assert sum(by_two[1][0]["wrapped"]["trained"], []) == expected
+    assert [number for step in by_two[1][0]["wrapped"]["trained"] for number in step] == expected
 
 
 @pytest.mark.parametrize("kind", MOVED)

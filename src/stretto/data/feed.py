@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -115,7 +115,7 @@ class Feed(ABC):
         return []
 
     def compare(self, sharers: Sharers) -> None:  # noqa: B027
-        """Share the data only with the processes that hold the same. From now on, all must start each epoch together."""
+        """Share the data only with the processes that hold the same. All must then start each epoch together."""
 
     def mark_source(self) -> Callable[[], None]:
         """Returns a function that restores any state of the source itself that `state_dict` leaves out."""

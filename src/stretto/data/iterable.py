@@ -2,8 +2,8 @@
 
 import inspect
 from collections import deque
-from contextlib import contextmanager
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -18,10 +18,10 @@ from stretto.core.trees import flatten
 from stretto.data.batch import own_copy
 from stretto.data.comparing import PLACES_COMPARED, Digests, Sharers, digests
 from stretto.data.dealing import DealtFeed
-from stretto.data.own_generators import OwnGenerators
-from stretto.data.holdings import held_values
 from stretto.data.feed import call_set_epoch, length_of, reads_data
+from stretto.data.holdings import held_values
 from stretto.data.order import nested_samplers
+from stretto.data.own_generators import OwnGenerators
 from stretto.data.workers import Workers, iterate_afresh
 from stretto.errors import CheckpointError, ConfigError
 from stretto.torch_private.data_loading import is_stock

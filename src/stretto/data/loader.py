@@ -26,7 +26,7 @@ from stretto.data.feed import Feed, Transform, length_of
 from stretto.data.indexed import IndexedFeed, check_function
 from stretto.data.iterable import IterableFeed
 from stretto.data.mixture import Mixture, MixtureFeed, MixtureOrder, collate_alike
-from stretto.data.order import BatchSamplerOrder, DatasetOrder, Order, SamplerOrder, nested_samplers
+from stretto.data.order import BatchSamplerOrder, DatasetOrder, Order, SamplerOrder
 from stretto.data.reading import SampleReader
 from stretto.data.stream import Stream, StreamFeed
 from stretto.data.workers import WorkerOptions, can_pin, keep_garbage_from_forks
