@@ -13,7 +13,7 @@ from stretto.parallel.shards import local
 from tests.checkpoint.runs import assert_resumes, facts, folder, forge, make_run, saved_steps
 from tests.optim.reference import with_bad_batch
 from tests.processes import outcomes_on, rank
-from tests.support import Do, batches, make_trainer, mlp
+from tests.support import Do, make_trainer, mlp, own_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Discarded step")
 
@@ -87,7 +87,7 @@ def masked():
 
 def fit_masked(run_dir, steps, **arguments):
     saving = {"run_dir": run_dir, "checkpoints": Checkpoints(every="1ba"), "max_duration": f"{steps}ba"}
-    trainer = make_trainer(masked(), train_dataloader=with_bad_batch(batches(), 2), **saving | arguments)
+    trainer = make_trainer(masked(), train_dataloader=with_bad_batch(own_batches(), 2), **saving | arguments)
     trainer.fit()
     return trainer
 

@@ -12,7 +12,7 @@ from stretto.torch_private import optimizers as kernels
 from tests.gpu import DEVICES
 from tests.optim.reference import by_hand
 from tests.processes import run_on
-from tests.support import Do, assert_same_bits, batches, make_trainer, mlp
+from tests.support import Do, assert_same_bits, batches, make_trainer, mlp, own_batches
 
 
 class Signs(Optimizer):
@@ -37,7 +37,7 @@ class Signs(Optimizer):
 
 
 def trainer_in(dtype, optimizers, model=None, **arguments):
-    data = [(inputs.to(dtype), targets) for inputs, targets in batches()]
+    data = [(inputs.to(dtype), targets) for inputs, targets in own_batches()]
     return make_trainer((model or mlp()).to(dtype), optimizers=optimizers, train_dataloader=data, **arguments)
 
 

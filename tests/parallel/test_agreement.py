@@ -61,7 +61,7 @@ DIFFERENCES = {
     "GradientClipping": {"algorithms": GradientClipping(1.0)},
     "optimizers": {"optimizers": lambda model: torch.optim.AdamW(model.parameters(), lr=0.5)},
     "tensors": {"model": mlp(batch_norm=True)},
-    "batches": {"train_dataloader": Loader(TensorDataset(*samples(24)), 8)},
+    "batches": {"train_dataloader": Loader(TensorDataset(*samples(16)), 4)},
     "loaders": {"eval_dataloader": batches(1)},
     "parallel": {"parallel": "fsdp"},
     "train_dataloader": {"train_dataloader": None},

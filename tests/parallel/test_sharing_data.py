@@ -257,6 +257,13 @@ def test_a_wrong_length_is_refused_only_if_the_run_goes_by_it(wrap, length):
         make_trainer(**arguments, max_duration="2ep").fit()
 
 
+def test_a_sampler_inside_a_stream_is_told_the_epoch():
+    sampler = DistributedSampler(SAMPLES, 1, 0)
+    trainer, seen = trainer_of(Stream(DataLoader(SAMPLES, COUNT, sampler=sampler)), "2ep")
+    trainer.fit()
+    assert seen == [torch.randperm(COUNT, generator=torch.Generator().manual_seed(epoch)).tolist() for epoch in (0, 1)]
+
+
 def test_a_stream_is_read_under_autocast_in_evaluation_and_prediction():
     seen = []
 

@@ -11,7 +11,7 @@ from stretto.schedules import Cosine
 from tests.processes import run_on
 from tests.replay.runs import assert_replays_alike, trained
 from tests.replay.stand_in import install
-from tests.support import Do, Watch, assert_same_bits, batches, make_trainer
+from tests.support import Do, Watch, assert_same_bits, make_trainer, own_batches
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def heated(logits, targets):
 
 def job(changes_after, *callbacks, **options):
     warming = Watch(Event.BATCH_END, lambda state: state.step == changes_after and os.environ.update(HEAT="2"))
-    return {"loss": heated, "callbacks": [warming, *callbacks], "train_dataloader": batches(20), **options}
+    return {"loss": heated, "callbacks": [warming, *callbacks], "train_dataloader": own_batches(20), **options}
 
 
 def saved_steps(run_dir):

@@ -298,9 +298,9 @@ def together(folder):
     outcomes = []
     for parallel in ("ddp", "fsdp"):
         own = (spoilt() if rank() else GOOD)[: 100 - 2 * rank()]
-        clean = (GOOD[:15] + GOOD[32:])[:40]
+        clean = (GOOD[:15] + GOOD[32:])[: 40 + rank()]  # Equal lists would be shared out.
         (trainer := make(folder / parallel, own, parallel=parallel)).fit()
-        (plain := make_trainer(optimizers=adam, train_dataloader=clean, parallel=parallel)).fit()
+        (plain := make_trainer(optimizers=adam, train_dataloader=clean, max_duration="40ba", parallel=parallel)).fit()
         outcomes.append((trainer.snapshot().weights, plain.snapshot().weights))
     return outcomes
 

@@ -35,6 +35,8 @@ def migrate_position(position: Tree | None) -> Tree | None:
         position.setdefault("tabled", None)  # Format 1 shuffled with a table, however long the dataset was.
     if position is not None and position["kind"] == "iterable":
         _fill(position, source_at_end=None, seeding="by rank")
+    if position is not None and position["kind"] == "stream":
+        position.setdefault("tells_samplers", False)
     if position is not None and position["kind"] in ("indexed", "mixture"):
         position.setdefault("holders", None)  # It was shared among all, without a comparison.
     if position is not None and position["kind"] in ("iterable", "list"):

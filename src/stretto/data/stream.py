@@ -15,7 +15,7 @@ from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import flatten, map_tensors
 from stretto.data.batch import own_copy
 from stretto.data.feed import Feed, call_set_epoch, length_of, reads_data
-from stretto.data.iterable import is_cursor, is_one_shot, state_holder
+from stretto.data.iterable import announce_epoch, is_cursor, is_one_shot, state_holder
 from stretto.errors import CheckpointError, ConfigError, DataError
 
 _END: Any = object()
@@ -62,6 +62,7 @@ class StreamFeed(Feed):
         self._epoch = self._drawn = 0
         self._waiting: deque[Any] = deque()
         self._ended = True
+        self._tells_samplers = True  # A run that was saved without it carries on in the order that it had.
         self._iterator: Iterator[Any] | None = None
 
     @reads_data
@@ -104,14 +105,14 @@ class StreamFeed(Feed):
     def state_dict(self) -> dict[str, Any]:
         source = None if self._stateful is None else deepcopy(self._stateful.state_dict())
         position = {"epoch": self._epoch, "batches": self._drawn, "ended": self._ended, "waiting": list(self._waiting)}
-        return {"kind": "stream", **position, "source": source}
+        return {"kind": "stream", **position, "source": source, "tells_samplers": self._tells_samplers}
 
     @reads_data
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check_saved("kind", state.get("kind"), "stream")
         self._check_saved("use of a state_dict", state["source"] is not None, self._stateful is not None)
         self._epoch, self._drawn, self._ended = state["epoch"], state["batches"], state["ended"]
-        self._waiting, self._iterator = deque(state["waiting"]), None
+        self._waiting, self._iterator, self._tells_samplers = deque(state["waiting"]), None, state["tells_samplers"]
         self.exhausted = self._ended and not self._waiting
         if self._stateful is not None:
             self._stateful.load_state_dict(deepcopy(state["source"]))
@@ -134,7 +135,8 @@ class StreamFeed(Feed):
         """An iterator whose next batch is the one at `index`."""
         state = deepcopy(self._stateful.state_dict()) if index and self._stateful is not None else None
         with self._generators.seeded(self._seed_at("start")), self.rereading() if index else nullcontext():
-            call_set_epoch(self._source, self._epoch)  # First, because it may rewind the source.
+            # First, because it may rewind the source.
+            (announce_epoch if self._tells_samplers else call_set_epoch)(self._source, self._epoch)
             self._length = length_of(self._source)
             if state is not None:
                 self._stateful.load_state_dict(state)
