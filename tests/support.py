@@ -76,6 +76,10 @@ class Watch(Callback):
         self.seen = []
         setattr(self, Event(event).value, lambda state, logger: self.seen.append(read(state)))
 
+    def state_dict(self):
+        """Nothing is saved, so `seen` holds what this very object saw, across rollbacks too."""
+        return {}
+
 
 class Halved(Algorithm):
     """Evaluates with half of each parameter."""

@@ -273,7 +273,7 @@ def test_an_object_that_loading_does_not_make_again_is_named(tmp_path):
             Descent.load_state_dict(self, state)
 
     make_trainer(optimizers=lambda model: Careless(model.parameters()), run_dir=tmp_path).fit()
-    with pytest.warns(RuntimeWarning, match="helper/count of Careless is dropped"):
+    with pytest.raises(CheckpointError, match="helper/count of Careless has no place"):
         make_trainer(optimizers=lambda model: Careless(model.parameters()), run_dir=tmp_path)
 
 

@@ -15,6 +15,11 @@ class ShrinkEveryFifth(Algorithm):
             next(state.model.parameters()).mul_(1 if self.calls % 5 else 0.5)
 
 
+class Forgetful(ShrinkEveryFifth):
+    def state_dict(self):
+        return {}
+
+
 class Remembering(ShrinkEveryFifth):
     def state_dict(self):
         return {"calls": self.calls}
@@ -30,7 +35,8 @@ class Unstorable(Remembering):
 
 def test_state_that_is_not_saved_is_reported_and_saving_it_is_the_cure():
     with pytest.raises(AssertionError, match="ends on other weights"):
-        check_algorithm(ShrinkEveryFifth())
+        check_algorithm(Forgetful())
+    check_algorithm(ShrinkEveryFifth())
     check_algorithm(Remembering())
 
 

@@ -116,6 +116,10 @@ class Steps(Callback):
         self.stops, self.spoil, self.discarded, self.stopped = dict(stops), spoil, [], None
         self._checks = bool(c.bad_samples) and _MOVES_WEIGHTS_BY_ITSELF.isdisjoint(c.names)
 
+    def state_dict(self):
+        """What it has been told and has noted belongs to the test, so no resume or rollback may put it back."""
+        return {}
+
     def batch_start(self, state, logger):
         state.model.factor.fill_(torch.nan if state.step + 1 in self.spoil else 1)
         self.discarded = [step for step in self.discarded if step <= state.step]  # It may have rolled back.

@@ -3,9 +3,7 @@
 It is found by watching: whatever is no longer as it was when the run was built is saved. The rest is the script's.
 """
 
-import inspect
 import random
-import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,18 +13,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
 
 from stretto.checkpoint.codec import encode
 from stretto.checkpoint.optimizer_state import Portable
-from stretto.errors import CheckpointError, listed, warn
+from stretto.core.holdings import DEEPEST, Route, is_helper
+from stretto.core.seeding import generator_state, set_generator_state
+from stretto.errors import CheckpointError, listed
 from stretto.torch_private.optimizers import is_torchs_attribute
 
-Route = tuple[str | int, ...]
-"""The attributes, indices and keys that lead to a value."""
-
-_DEEPEST = 6
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -62,7 +57,7 @@ class Attributes:
                 if mark is None or mark != self._as_built.get(route):
                     moved[route] = portable.packed(value)
             elif isinstance(value, _GENERATORS) and route in self._routes:
-                moved[route] = _generator_state(value)
+                moved[route] = generator_state(value)
             elif self._is_lost(route, value):
                 raise CheckpointError(
                     f"{type(self._root).__name__} made a {type(value).__name__} at {'/'.join(map(str, route))} during "
@@ -84,33 +79,34 @@ class Attributes:
             is_added = route not in self._routes and route[:-1] in self._routes and _is_data(value)
             if is_added and isinstance(holder := _children(found[route[:-1]]), dict):
                 del holder[route[-1]]
-        self.restore(deepcopy(values), portable)
+        self.restore(deepcopy(values), portable, may_drop=True)
 
     def _is_lost(self, route: Route, value: object) -> bool:
         """Whether it is an object that neither the script nor its owner's `load_state_dict` would make again."""
-        if route in self._routes or not (_is_helper(value) or isinstance(value, _GENERATORS)):
+        if route in self._routes or not (is_helper(value) or isinstance(value, _GENERATORS)):
             return False
         loads = getattr(self._root, "load_state_dict", None)
         may_be_remade = loads is not None and not loads.__module__.startswith("torch.") and len(route) == 1
         return isinstance(value, _GENERATORS) or not may_be_remade
 
-    def restore(self, saved: Mapping[Route, Any], portable: Portable) -> None:
+    def restore(self, saved: Mapping[Route, Any], portable: Portable, may_drop: bool) -> None:
         holders = {route: _children(value) for route, value in self._walk() if not _is_data(value)}
-        if lost := ["/".join(map(str, route)) for route in saved if holders.get(route[:-1]) is None]:
-            warn(
-                f"The saved {listed(lost)} of {type(self._root).__name__} is dropped, because neither its "
-                "__init__ nor its load_state_dict makes the object that held it. Make that object in __init__.",
-                RuntimeWarning,
+        lost = ["/".join(map(str, route)) for route in saved if holders.get(route[:-1]) is None]
+        if lost and not may_drop:
+            raise CheckpointError(
+                f"The saved {listed(lost)} of {type(self._root).__name__} has no place, because neither its __init__ "
+                "nor its load_state_dict makes the object that held it. Make that object in __init__. To go on "
+                "without that state, pass checkpoints=Checkpoints(allow_changes=True)."
             )
         for route, packed in saved.items():
             if (holder := holders.get(route[:-1])) is None:
                 continue
             value = portable.unpacked(packed)
-            live = holder.get(route[-1]) if isinstance(holder, dict) else dict(enumerate(holder)).get(route[-1])  # type: ignore[arg-type]
+            live = holder.get(route[-1]) if isinstance(holder, dict) else dict(enumerate(holder)).get(route[-1])
             if isinstance(live, Enum) and isinstance(value, str):
                 value = type(live)[value]
             if isinstance(live, _GENERATORS):
-                _set_generator_state(live, value)
+                set_generator_state(live, value)
             elif isinstance(live, dict) and isinstance(value, dict):  # It may be a defaultdict or a Counter.
                 live.clear()
                 dict.update(live, value)
@@ -126,7 +122,7 @@ class Attributes:
             elif id(value) not in seen:
                 seen.add(id(value))
                 yield route, value
-                if len(route) < _DEEPEST and (children := _children(value)) is not None:
+                if len(route) < DEEPEST and (children := _children(value)) is not None:
                     items = children.items() if isinstance(children, dict) else enumerate(children)
                     optimizer = is_optimizer(value)
                     waiting.extend(
@@ -139,20 +135,7 @@ class Attributes:
 def _children(value: Any) -> Any:
     if isinstance(value, (dict, list, tuple)):
         return value
-    return vars(value) if _is_helper(value) else None
-
-
-def _is_helper(value: object) -> bool:
-    """Whether it is an object that may keep state for its owner, unlike a function, a model, a loader or a file."""
-    module = type(value).__module__
-    if inspect.isroutine(value) or isinstance(value, (type, nn.Module, Tensor, Enum)) or not hasattr(value, "__dict__"):
-        return False
-    if isinstance(value, (Dataset, DataLoader)):
-        return False
-    package = module.partition(".")[0]
-    return module.startswith("torch.optim") or not (
-        package in ("torch", "stretto") or package in sys.stdlib_module_names
-    )
+    return vars(value) if is_helper(value) else None
 
 
 def _is_data(value: object) -> bool:
@@ -177,16 +160,3 @@ def _fingerprint(value: Any, portable: Portable) -> str | None:
         tree = encode(portable.packed(value), put)
         return None if tensors else repr(tree)
     return None
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

@@ -16,6 +16,7 @@ def migrate(trees: Tree) -> Tree:
     if "settings" in trees.get("training", {}):
         _fill_format_1(trees["training"])
         _fill(trees["training"], row_wise_layers={}, methods={})
+        _fill(trees["training"], changed_attributes={}, augmentation=None)
         _fill(trees["training"]["log"], empty_steps=None)
         _rename_lambdas(trees["training"]["experiment"])
     _name_libraries(trees)
@@ -25,6 +26,7 @@ def migrate(trees: Tree) -> Tree:
 def migrate_process(tree: Tree) -> Tree:
     """Update the contents of one process's JSON file in place, and return them."""
     tree.setdefault("shapes_by_phase", {"": tree.get("compiled_shapes")})
+    _fill(tree, changed_attributes=None, plugins=None)
     migrate_position(tree["data"])
     return tree
 

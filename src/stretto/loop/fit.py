@@ -14,7 +14,7 @@ from stretto.run.saving import check_storable
 from stretto.state import Algorithm, Callback
 from stretto.time import Interval
 
-_STATE_CHECKS = (0, 31, 1023)
+_STATE_CHECKS = (0, 1, 31, 1023)
 """Steps into a fit. The first makes lazy state, unless it is discarded, as under a loss scale that is still falling."""
 
 

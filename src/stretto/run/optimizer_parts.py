@@ -9,7 +9,7 @@ from torch import Tensor
 from stretto.checkpoint.attributes import Attributes
 from stretto.checkpoint.awaited_groups import AwaitedGroups
 from stretto.checkpoint.optimizer_state import Portable, add_groups, capture_optimizer, restore_optimizer, sharing_kept
-from stretto.errors import CheckpointError, listed, warn
+from stretto.errors import CheckpointError, listed
 from stretto.events import Event
 from stretto.optim.gate import held_by, parameter_names
 from stretto.run.half_weights import retype_state
@@ -68,7 +68,7 @@ class Optimizers(Stateful):
                 with sharing_kept(family):
                     restore_optimizer(member, member_entry, portable, kept)
             if entry["class"] == type(optimizer).__name__:
-                attributes.restore(entry["attributes"], portable)
+                attributes.restore(entry["attributes"], portable, run.settings.checkpoints.allow_changes)
         retype_state(self.with_inner(run), resume.earlier_types)
         run.step.gate.optimizer_state_changed()
 
@@ -133,11 +133,10 @@ class LooseTensors(Stateful):
         for name, tensor in self._by_name(run).items():
             if name in values and values[name].shape == tensor.shape:
                 tensor.detach().copy_(values[name])
-            elif name in values or "optimizers" not in resume.changes:
-                warn(
-                    f"The checkpoint holds no tensor of the shape of {name}, which is trained outside the model, so it "
-                    "starts from the script's value.",
-                    RuntimeWarning,
+            elif (name in values or "optimizers" not in resume.changes) and not run.settings.checkpoints.allow_changes:
+                raise CheckpointError(
+                    f"'{resume.source}' holds no tensor of the shape of {name}, which is trained outside the model. To "
+                    "start it from the script's value, pass checkpoints=Checkpoints(allow_changes=True)."
                 )
 
     @staticmethod
@@ -175,7 +174,7 @@ class Schedulers(Stateful):
             rates.load_state_dict(state["schedulers"])
             portable = _portable(run)
             for attributes, entry in zip(self._attributes, state["scheduler_attributes"], strict=False):
-                attributes.restore(entry, portable)
+                attributes.restore(entry, portable, run.settings.checkpoints.allow_changes)
             rates.follow_functions()
 
     def mark(self, run: Run) -> Callable[[], None]:

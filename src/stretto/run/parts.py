@@ -13,6 +13,7 @@ from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.core.modules import plain_weights
 from stretto.errors import raised_by
 from stretto.events import AFTER_INIT, Event
+from stretto.run.changed_parts import Augmentation, ChangedAttributes, own_share, with_own_share
 from stretto.run.description import warn_of_changes, writable_settings
 from stretto.run.feeds import saved_in_mid_epoch
 from stretto.run.optimizer_parts import LooseTensors, Optimizers, Schedulers, is_rescheduled, tensor_names
@@ -23,11 +24,13 @@ from stretto.torch_private.modules import plain_name
 
 def make_parts(run: Run, experiment: Mapping[str, Any]) -> dict[str, Stateful]:
     """The parts of a run that has just been built, in the order in which they are saved and loaded."""
-    optimizers = Optimizers(run)
+    optimizers, attributes = Optimizers(run), ChangedAttributes(run)
     return {
         "other_modules": OtherModules(),
         "progress": Progress(),
+        "changed_attributes": attributes,
         "plugins": Plugins(run),
+        "augmentation": Augmentation(run, attributes),
         "writable_settings": WritableSettings(),
         "trainable": Trainable(),
         "data": DataPosition(),
@@ -96,7 +99,31 @@ class Plugins(Stateful):
                     state[kind][name] = plugin.state_dict()
         return state
 
+    def process_state_dict(self, run: Run) -> StateDict:
+        if (channel := run.parallel.channel).size == 1:
+            return {"plugins": None}
+        return {"plugins": own_share(self._by_entry(self.state_dict(run)), channel)}
+
+    @staticmethod
+    def _by_entry(state: StateDict) -> dict[tuple[Any, ...], Any]:
+        """Each entry of each plug-in's state, so that one which differs between processes takes no others with it."""
+        entries: dict[tuple[Any, ...], Any] = {}
+        for kind in ("algorithms", "callbacks"):
+            for name, own in state[kind].items():
+                is_split = isinstance(own, Mapping)
+                entries |= {(kind, name, key): own[key] for key in own} if is_split else {(kind, name): own}
+        return entries
+
+    def _of_this_process(self, state: StateDict, resume: Resume) -> StateDict:
+        if resume.process_state is None or resume.process_state["plugins"] is None:
+            return state
+        own: dict[str, Any] = {kind: {name: {} for name in state[kind]} for kind in ("algorithms", "callbacks")}
+        for (kind, name, *key), value in with_own_share(self._by_entry(state), resume.process_state["plugins"]).items():
+            own[kind][name] = own[kind].get(name, {}) | {key[0]: value} if key else value
+        return {**state, **own}
+
     def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        state = self._of_this_process(state, resume)
         classes = {name: described["class"] for name, described in state["settings"]["algorithms"].items()}
         for kind, plugins in (("algorithms", run.saved.algorithms), ("callbacks", run.saved.callbacks)):
             for name, plugin in plugins.items():

@@ -152,6 +152,9 @@ class Stateful(ABC):
     def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
         """Load the part from `state`, which has the entries of all the parts."""
 
+    def check(self, run: Run) -> None:  # noqa: B027
+        """Raise if a resume would lose some of the part. It is called early in a `fit`, and makes no collective."""
+
     def begin_fit(self, run: Run) -> None:  # noqa: B027 (most parts have been loaded in full)
         """Load what had no place in the run until the script changed it, between the resume and this `fit`."""
 

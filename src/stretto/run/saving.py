@@ -164,6 +164,8 @@ def check_storable(run: Run) -> None:
         round_trip({"model": weights, "other_modules": others}, all_weights(saved.models))
         for module in saved.models.values():
             check_restorable(module)
+        for part in run.parts.values():
+            part.check(run)
         for name in ("optimizers", "loose_tensors", "schedulers"):
             check_returns(run.parts[name].state_dict(run), weights)
         position = saved.feed.state_dict() if saved.feed is not None and saved.in_epoch else None

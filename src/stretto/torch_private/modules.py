@@ -29,6 +29,9 @@ EXTRA_STATE = "_extra_state"
 
 _COMPILED_MODULE = "_orig_mod"
 
+NOT_STATE = frozenset({*vars(nn.Module()), "forward", "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"})
+"""The attributes in which torch keeps a module's mode, tables and hooks, and what stands for its code or weights."""
+
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The module's own table of parameters. It is not a copy, so writing to it changes the module."""
@@ -48,6 +51,12 @@ def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
 def unsaved_buffers(module: nn.Module) -> set[str]:
     """The names of the module's own buffers that were registered with `persistent=False`. It is not a copy."""
     return module._non_persistent_buffers_set
+
+
+def recomputed_weights(module: nn.Module) -> set[str]:
+    """The attributes that the hooks of weight norm, spectral norm and pruning compute afresh before each pass."""
+    hooks = (hook for hook in forward_pre_hooks(module) if type(hook).__module__.startswith("torch.nn.utils."))
+    return {getattr(hook, "_tensor_name", None) or getattr(hook, "name", "") for hook in hooks}
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Any]:
@@ -92,7 +101,7 @@ def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside the wrappers of torch.compile and activation checkpointing, which a `state_dict` leaves out."""
-    inner = uncompiled(module)._modules.get("_checkpoint_wrapped_module")
+    inner = dict(uncompiled(module)._modules.items()).get("_checkpoint_wrapped_module")
     return uncompiled(module if inner is None else inner)
 
 
