@@ -60,6 +60,12 @@ def no_gradient_check(monkeypatch):
 
 
 @pytest.fixture
+def no_fingerprint(monkeypatch):
+    """For a test that counts reads or passes, and would count those of a checkpoint's fingerprint among them."""
+    monkeypatch.setattr("stretto.run.experiment.read_examples", lambda feed, times: None)
+
+
+@pytest.fixture
 def no_generated_code(monkeypatch):
     """`compile=True` traces as usual, but skips Inductor, which is the slow part."""
     real = torch.compile

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from stretto.arguments import count, flag
 from stretto.checkpoint import Checkpoints
-from stretto.core.seeding import script_seed
+from stretto.core.seeding import script_is_seeded, script_seed
 from stretto.data import BatchSpec
 from stretto.diagnosis import Diagnosis
 from stretto.diagnosis.rerun import diagnose
@@ -96,7 +96,7 @@ class Trainer:
         checkpoints: When to save, what to keep and where to start.
         config: The experiment's own settings, as plain JSON. They are recorded, and compared on a resume.
         seed: Fixes data order, augmentation, dropout and plug-in randomness. By default it is the script's
-            `torch.manual_seed`, and a resumed run keeps the one that it began with.
+            `torch.manual_seed`. A script that sets none resumes with the seed that its run began with.
         device: `"auto"` takes CUDA, else MPS, else the CPU.
         parallel: How the processes of `torchrun` share the model: `"ddp"`, the default, `"fsdp"`, or a `Mesh`.
         compile: Whether to compile the forward pass and the loss with torch.compile. `"blocks"` compiles each
@@ -178,6 +178,7 @@ class Trainer:
             config=checked_config(config),
             seed=script_seed() if seed is None else checked_seed(seed),
             seed_is_given=seed is not None,
+            seed_from_script=seed is None and script_is_seeded(),
             device=device,
             parallel=as_options(parallel),
             compile=checked_compile(compile),

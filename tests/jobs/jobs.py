@@ -169,4 +169,5 @@ def made(job, seed=0):
     torch.manual_seed(seed)
     built = job()
     built.data = data
+    torch.manual_seed(0)  # The Trainer takes this one, and a resume would refuse another.
     return built

@@ -110,6 +110,7 @@ def test_values_on_the_host_are_not_sent_to_the_device():
     assert received == [0.1, 2**24 + 1]
 
 
+@pytest.mark.usefixtures("no_fingerprint")
 def test_a_loss_whose_memory_is_used_again_is_logged_as_it_was(tmp_path):
     """As a CUDA graph's outputs are."""
     memory, real = torch.zeros(()), []

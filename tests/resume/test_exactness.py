@@ -104,11 +104,13 @@ def read_by(run_dir, length, batch_size, stop=None, kind=Loader, **options):
     return data.read, trainer.state.step
 
 
+@pytest.mark.usefixtures("no_fingerprint")
 def test_a_run_stopped_in_an_epoch_trains_on_the_rest_of_it(tmp_path):
     assert read_by(tmp_path, 10, 2, stop=2) == ([0, 1, 2, 3], 2)
     assert read_by(tmp_path, 10, 2) == ([4, 5, 6, 7, 8, 9], 5)
 
 
+@pytest.mark.usefixtures("no_fingerprint")
 def test_with_another_batch_size_each_remaining_sample_is_seen_once(tmp_path):
     first, _ = read_by(tmp_path, 24, 4, stop=2, shuffle=True)
     rest, steps = read_by(tmp_path, 24, 5, shuffle=True)
@@ -116,6 +118,7 @@ def test_with_another_batch_size_each_remaining_sample_is_seen_once(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
+@pytest.mark.usefixtures("no_fingerprint")
 def test_resuming_late_in_a_million_samples_reads_none_that_it_skips(tmp_path, kind):
     first, _ = read_by(tmp_path, 10**6, 333_000, stop=3, kind=kind, shuffle=True)
     rest, _ = read_by(tmp_path, 10**6, 333_000, kind=kind, shuffle=True)

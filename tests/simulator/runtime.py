@@ -77,6 +77,10 @@ def is_current_stream_capturing():
     return torch.cuda.is_current_stream_capturing()  # Libraries ask torch.cuda, so the backend has made it answer.
 
 
+def get_device_name(device=None):
+    return "Simulated GPU"
+
+
 def mem_get_info(device=None):
     return memory.CAPACITY - memory.statistics.reserved, memory.CAPACITY
 

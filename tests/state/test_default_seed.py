@@ -14,6 +14,9 @@ def add_noise(state):
     state.inputs = state.inputs + torch.randn(state.inputs.shape, generator=state.rng)
 
 
+UNSEEDED = 0x9E3779B97F4A7C15  # A seed such as torch chooses when the script sets none.
+
+
 def script(manual_seed, duration="6ba", seed=None, **arguments):
     torch.manual_seed(manual_seed)
     return make_trainer(
@@ -44,7 +47,26 @@ def test_any_seed_that_torch_takes_will_do():
 @pytest.mark.parametrize("folder", ["{}", "memory://{}"])
 def test_a_resume_keeps_the_seed(tmp_path, folder):
     trained(1, "3ba", run_dir=folder.format(tmp_path))
-    assert_same_bits(trained(2, run_dir=folder.format(tmp_path)), trained(1))
+    assert_same_bits(trained(UNSEEDED, run_dir=folder.format(tmp_path)), trained(1))
+
+
+@pytest.mark.parametrize("argument", ["run_dir", "start_from"])
+def test_another_manual_seed_is_another_experiment(tmp_path, argument):
+    def second(**policy):
+        if argument == "run_dir":
+            return script(2, run_dir=tmp_path, checkpoints=Checkpoints(**policy))
+        return script(2, checkpoints=Checkpoints(start_from=tmp_path, **policy))
+
+    trained(1, "3ba", run_dir=tmp_path)
+    with pytest.raises(CheckpointError, match="seed: was 1, is now 2"):
+        second()
+    assert second(allow_changes=True).state.settings["seed"] == 2
+
+
+def test_a_run_whose_seed_was_not_the_scripts_keeps_it(tmp_path):
+    trained(1, "3ba", seed=0, run_dir=tmp_path)  # As all did before the script's seed was the default.
+    trained(1, "4ba", run_dir=tmp_path)
+    assert_same_bits(trained(1, run_dir=tmp_path), trained(1, seed=0))
 
 
 def test_a_seed_that_is_given_is_still_compared(tmp_path):
@@ -58,20 +80,20 @@ def test_a_damaged_checkpoint_does_not_give_the_seed(tmp_path):
     newest = max(tmp_path.glob("checkpoints/*/state.json"))
     newest.write_text(newest.read_text().replace('"seed"', '"sped"'))
     with pytest.warns(RuntimeWarning, match="is damaged"):
-        assert_same_bits(trained(2, run_dir=tmp_path), trained(1))
+        assert_same_bits(trained(UNSEEDED, run_dir=tmp_path), trained(1))
 
 
 def test_a_requeued_job_follows_one_that_never_saved(tmp_path):
     first = script(1, run_dir=f"memory://{tmp_path}")
     with first._checkpointer.held():
         pass
-    assert_same_bits(trained(2, run_dir=f"memory://{tmp_path}"), trained(1))
+    assert_same_bits(trained(UNSEEDED, run_dir=f"memory://{tmp_path}"), trained(1))
 
 
 def test_a_branch_keeps_the_seed_and_a_new_run_from_its_weights_does_not(tmp_path):
     trained(1, "3ba", run_dir=tmp_path)
     for source in (tmp_path, max(tmp_path.glob("checkpoints/*/state.json")).parent):
-        assert_same_bits(trained(2, checkpoints=Checkpoints(start_from=source)), trained(1))
+        assert_same_bits(trained(UNSEEDED, checkpoints=Checkpoints(start_from=source)), trained(1))
     policy = Checkpoints(weights_from=tmp_path)
     assert_same_bits(trained(2, checkpoints=policy), trained(3, seed=2, checkpoints=policy))
 

@@ -107,6 +107,7 @@ def test_the_watch_catches_a_planted_read(name, read):
     assert (name, 1) in reads_of(callbacks=planted, audit="off", max_duration="2ba")
 
 
+@pytest.mark.usefixtures("no_fingerprint")
 def test_a_hundred_bf16_steps_logged_every_fifty_read_twice(tmp_path):
     reads = reads_of(precision="bf16", max_duration="100ba", log_interval="50ba", run_dir=tmp_path, progress=True)
     final_checkpoint = ("__dlpack__", 100)
@@ -117,6 +118,7 @@ def test_a_hundred_bf16_steps_logged_every_fifty_read_twice(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options"), [("Adam", {}), ("AdamW", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {})]
 )
+@pytest.mark.usefixtures("no_fingerprint")
 def test_nothing_is_read_between_flushes(kind, options, precision, tmp_path):
     reads = reads_of(
         mlp(batch_norm=True, dropout=0.1),

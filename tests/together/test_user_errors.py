@@ -34,6 +34,8 @@ from tests.resume.workload import logged
 from tests.support import assert_same_bits, batches, make_trainer, mlp, samples, weights
 from tests.together.promises import without_generated_code
 
+pytestmark = pytest.mark.usefixtures("no_fingerprint")  # Its reads and passes would blow the fuses.
+
 INPUTS, TARGETS = samples(12)
 
 

@@ -18,6 +18,7 @@ def migrate(trees: Tree) -> Tree:
         _fill(trees["training"], row_wise_layers={}, methods={})
         _fill(trees["training"], changed_attributes={}, augmentation=None)
         _fill(trees["training"]["log"], empty_steps=None)
+        _fill(trees["training"], fingerprint=None)
         _rename_lambdas(trees["training"]["experiment"])
     _name_libraries(trees)
     return trees

@@ -32,6 +32,11 @@ def script_seed() -> int:
     return torch.initial_seed() % 2**63
 
 
+def script_is_seeded() -> bool:
+    """Whether `torch.manual_seed` was called. A seed of torch's own choosing has 64 random bits, and a person's few."""
+    return torch.initial_seed() < 2**32
+
+
 class GeneratorStates(NamedTuple):
     """What the global generators held at one moment."""
 

@@ -16,6 +16,8 @@ Digests = list[bytes | None]
 """One for each field of a sample or a batch. A field that can't be compared has None."""
 
 PLACES_COMPARED = 8
+EXAMPLES = 16
+"""How many samples, or batches of a list, go into a checkpoint's fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,9 @@ class Sharers:
         return [rank for rank, other in enumerate(evidence) if other == evidence[self.rank]]
 
 
-def spread(length: int) -> list[int]:
+def spread(length: int, count: int = PLACES_COMPARED) -> list[int]:
     """A few places in a sequence, from its first to its last."""
-    places = range(PLACES_COMPARED if length else 0)
-    return sorted({place * (length - 1) // (PLACES_COMPARED - 1) for place in places})
+    return sorted({place * (length - 1) // (count - 1) for place in range(count if length else 0)})
 
 
 def digests(value: Any) -> Digests:

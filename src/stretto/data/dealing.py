@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stretto.data.comparing import Digests, Sharers, digests, spread
+from stretto.data.comparing import EXAMPLES, Digests, Sharers, digests, spread
 from stretto.data.feed import Feed
 
 
@@ -69,6 +69,9 @@ class ListFeed(DealtFeed):
     def compare(self, sharers: Sharers) -> None:
         length = len(self._batches)
         self._find_turn(sharers, lambda: (length, [digests(self._batches[place]) for place in spread(length)]))
+
+    def examples(self, times: int) -> list[Any]:
+        return [self._batches[place] for place in spread(len(self._batches), EXAMPLES)] * times
 
     def _next(self) -> Any:
         if self.exhausted:

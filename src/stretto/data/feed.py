@@ -45,6 +45,8 @@ class Feed(ABC):
     """Whether its batches may come from the model, so that it needs `read_on` after each update."""
     length_slack = math.inf
     """If the epoch's length is only what the source claims, by how many steps a true claim may miss."""
+    has_workers = False
+    """Whether `examples` has to start a worker process."""
     can_resize = False
     can_transform = False
 
@@ -116,6 +118,13 @@ class Feed(ABC):
 
     def compare(self, sharers: Sharers) -> None:  # noqa: B027
         """Share the data only with the processes that hold the same. All must then start each epoch together."""
+
+    def examples(self, times: int) -> list[Any]:
+        """A few small batches from all over the data, that many times over. The position stays as it is.
+
+        They depend on no seed, batch size or position. A source that can only be read in order gives none.
+        """
+        return []
 
     def mark_source(self) -> Callable[[], None]:
         """Returns a function that restores any state of the source itself that `state_dict` leaves out."""

@@ -2,7 +2,7 @@
 
 import pickle
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 from stretto.arguments import count
 from stretto.core.seeding import GlobalGenerators, derive_seed
-from stretto.data.comparing import Digests, Sharers, digests, repeatable, spread
+from stretto.data.comparing import EXAMPLES, Digests, Sharers, digests, repeatable, spread
 from stretto.data.feed import Feed, Transform, call_set_epoch, length_of, reads_data
 from stretto.data.order import Indices, Order, SamplerOrder
 from stretto.data.own_generators import OwnGenerators
@@ -77,10 +77,16 @@ class IndexedFeed(Feed):
             call_set_epoch(dataset, 0)
         keys, reader = self._order.preview(), SampleReader(dataset, digests, batched=self._reader.batched)
         tasks: list[Task] = [([keys[place]], derive_seed(seed, place)) for place in spread(len(keys)) for _ in range(2)]
-        own, found = reader.own_generators(), list[Digests]()
+        # The other samples decide if one can't be read. It fails again at the step that needs it.
+        found = [[] if isinstance(read, Exception) else read for read in self._read_aside(reader, tasks, seed)]
+        return (length_of(dataset), digests(keys)), list(zip(found[::2], found[1::2], strict=True))
+
+    def _read_aside(self, reader: SampleReader, tasks: Sequence[Task], seed: int) -> list[Any]:
+        """Each task's batch, or the error that reading it raised. The position stays as it is."""
+        own, found = reader.own_generators(), list[Any]()
         with ExitStack() as held:
             workers = None
-            if tasks and self._options.num_workers and TensorReader.replacing(self._reader) is None:
+            if tasks and self.has_workers:
                 # A dataset may open its files on the first read, and must not do so before its workers are forked.
                 workers = ReadingWorkers(reader, iter(tasks), replace(self._options, num_workers=1), seed, False)
                 held.callback(workers.close)
@@ -88,9 +94,9 @@ class IndexedFeed(Feed):
                 try:
                     with self._generators.seeded(task_seed), own.seeded(task_seed):
                         found.append(reader.read(indices) if workers is None else next(workers))
-                except Exception:  # The other samples decide. This one fails again at the step that needs it.
-                    found.append([])
-        return (length_of(dataset), digests(keys)), list(zip(found[::2], found[1::2], strict=True))
+                except Exception as error:
+                    found.append(error.with_traceback(None))
+        return found
 
     def _share_among(self, holders: list[int]) -> None:
         """Cut the batches among the ranks that hold this data. Together they read their part of the global batch."""
@@ -170,6 +176,24 @@ class IndexedFeed(Feed):
         samples = self.drawn_again()
         with self._seeded_at(self._drawn_from):
             return [self._reader.collate_fn([sample]) for sample in samples]
+
+    @property
+    def has_workers(self) -> bool:  # type: ignore[override]
+        return bool(self._options.num_workers) and TensorReader.replacing(self._reader) is None
+
+    @reads_data
+    def examples(self, times: int) -> list[Any]:
+        if self._epoch is None:
+            with self._generators.seeded(derive_seed(self._seed, "epoch", 0)):
+                call_set_epoch(self.dataset, 0)
+        keys = self._example_keys()
+        # A batch has two samples that lie far apart, so that sorted data gives it two classes.
+        batches = -(-len(keys) // 2) if self._reader.batched else len(keys)
+        found = self._read_aside(self._reader, [(keys[first::batches], first) for first in range(batches)] * times, 0)
+        return [] if any(isinstance(read, Exception) for read in found) else found
+
+    def _example_keys(self) -> list[Any]:
+        return spread(len(self.dataset), EXAMPLES)
 
     @property
     def steps_per_epoch(self) -> int | None:

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from stretto.arguments import is_number
 from stretto.core.seeding import derive_seed
-from stretto.data.comparing import spread
+from stretto.data.comparing import EXAMPLES, spread
 from stretto.data.feed import length_of
 from stretto.data.indexed import IndexedFeed
 from stretto.data.order import Order, Shuffle
@@ -233,6 +233,11 @@ class MixtureFeed(IndexedFeed):
     @property
     def collates_in_order(self) -> bool:
         return super().collates_in_order or self._reader.collate_fn is collate_alike
+
+    def _example_keys(self) -> list[Any]:
+        lengths = self._order.lengths
+        count = max(EXAMPLES // len(lengths), 2)
+        return [(name, row) for name in sorted(lengths) for row in spread(lengths[name], count)]
 
     def follow(self, clock: Clock) -> None:
         self._order.clock = clock

@@ -67,7 +67,8 @@ def build(settings: Settings) -> tuple[Run, Checkpointer | None]:
     if owner is not None:  # So that every part writes through the owner's check.
         settings = replace(settings, run_dir=owner.folder)
     if not settings.seed_is_given:
-        settings = replace(settings, seed=parallel.channel.on_first(lambda: choose_seed(settings, owner)))
+        seed, from_script = parallel.channel.on_first(lambda: choose_seed(settings, owner))
+        settings = replace(settings, seed=seed, seed_from_script=from_script)
     meta = MetaModel(settings, parallel)
     with parallel.reporting_failures(), on_device(settings.device), meta.checked():
         run = _build_run(settings, parallel, meta)

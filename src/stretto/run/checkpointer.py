@@ -209,7 +209,8 @@ class Checkpointer:
 
     def _guarded_settings(self) -> dict[str, Any]:
         """Those that make a run one experiment, as they are after a trip through JSON."""
-        return dict(json.loads(json.dumps({key: self._run.context.description[key] for key in GUARDED})))
+        keys = (*GUARDED, "seed_from_script")
+        return dict(json.loads(json.dumps({key: self._run.context.description[key] for key in keys})))
 
     def _refuse_another_experiment(self, earlier: Mapping[str, Any]) -> None:
         changes = guarded_changes(earlier, self._guarded_settings())

@@ -1,7 +1,7 @@
 """Describes the script as plain values, before a checkpoint or an algorithm changes it, and compares descriptions.
 
-A resume refuses a change to one of the `GUARDED` settings. It only warns of a change to the experiment, which is the
-loss, the order of the data and the model's layers.
+A resume refuses a change to one of the `GUARDED` settings. `experiment.py` compares the description of the experiment,
+which is the loss, the order of the data and the model's layers.
 """
 
 import hashlib
@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from stretto.data import Feed, Mixture
-from stretto.errors import warn
 from stretto.integrations import adapter_for
 from stretto.integrations.adapter import defining_settings
 from stretto.parallel import Strategy
@@ -27,7 +26,6 @@ from stretto.run.settings import Settings
 from stretto.schedules import ComposableScheduler
 from stretto.schedules.rates import scheduled_hyperparameters
 from stretto.state import RunState
-from stretto.terminal import printable
 from stretto.torch_private.modules import own_buffers, plain_name, uncompiled
 
 GUARDED = ("seed", "optimizers", "schedulers", "algorithms", "chains", "phases", "config")
@@ -46,6 +44,7 @@ def describe_arguments(
         "model": type(uncompiled(settings.model)).__name__,
         "config": redact(settings.config),
         "seed": settings.seed,
+        "seed_from_script": settings.seed_from_script,
         "schedulers": sorted(map(describe_scheduler, settings.schedulers), key=lambda entry: entry["scheduler"]),
         "algorithms": {name: describe_algorithm(listed.algorithms[name]) for name in sorted(listed.algorithms)},
         "chains": sorted(listed.chains),
@@ -134,7 +133,6 @@ def guarded_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> di
     return found
 
 
-_MOST_LISTED = 12
 _SCALARS = (bool, int, float, str)
 # Lazy layers fill in their sizes, and the shapes of the weights are checked anyway.
 _NOT_OF_A_LAYER = {"inplace", "training", "device", "dtype", "in_features", "in_channels", "num_features"}
@@ -150,23 +148,6 @@ def describe_experiment(settings: Settings) -> dict[str, Any]:
         "config": _configs(settings.model),
         "companions": {name: _layers(companion) for name, companion in settings.companions.items()},
     }
-
-
-def warn_of_changes(stored: Mapping[str, Any], present: Mapping[str, Any], source: object) -> None:
-    lines = [
-        printable(f"{spelt(tuple(step for step in path if step != ''))}: was {before}, is now {now}")
-        for path, before, now in differences(redact(dict(stored)), redact(dict(present)))
-        # An option that only one side knows came with a new release of a library. A layer is no option.
-        if ABSENT not in (before, now) or (path[0] == "model" and len(path) == 2)
-    ]
-    if lines:
-        more = [f"and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
-        warn(
-            f"The run carries on from '{source}', which was saved with other settings:\n  "
-            + "\n  ".join(lines[:_MOST_LISTED] + more)
-            + "\nIf this is a new experiment, choose a new run_dir.",
-            RuntimeWarning,
-        )
 
 
 def _loss(loss: Any) -> Any:

@@ -14,7 +14,8 @@ from stretto.core.modules import plain_weights
 from stretto.errors import raised_by
 from stretto.events import AFTER_INIT, Event
 from stretto.run.changed_parts import Augmentation, ChangedAttributes, own_share, with_own_share
-from stretto.run.description import warn_of_changes, writable_settings
+from stretto.run.description import writable_settings
+from stretto.run.experiment import Experiment
 from stretto.run.feeds import saved_in_mid_epoch
 from stretto.run.optimizer_parts import LooseTensors, Optimizers, Schedulers, is_rescheduled, tensor_names
 from stretto.run.run import PendingWork, Resume, Run, StateDict, Stateful
@@ -44,7 +45,7 @@ def make_parts(run: Run, experiment: Mapping[str, Any]) -> dict[str, Stateful]:
         "compiled_shapes": CompiledShapes(),
         "row_wise_layers": RowWiseLayers(),
         "methods": Methods(),
-        "script": Script(experiment),
+        "experiment": Experiment(run, experiment),
     }
 
 
@@ -324,20 +325,3 @@ class Methods(Stateful):
         for phase in run.step.phases:
             if stored := state["methods"].get(phase.name or ""):
                 run.step.prepare.choice.load_state_dict(phase.objective, stored)
-
-
-class Script(Stateful):
-    """What the script asked for. It is never loaded, only compared with the script that resumes."""
-
-    only_for_training = False
-
-    def __init__(self, experiment: Mapping[str, Any]) -> None:
-        self._experiment = experiment
-
-    def state_dict(self, run: Run) -> StateDict:
-        return {"settings": run.context.description, "experiment": self._experiment}
-
-    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
-        if run.saved.optimizers and run.parallel.topology.rank == 0:
-            new_data = {"train_dataloader": self._experiment["train_dataloader"]} if "data" in resume.reset else {}
-            warn_of_changes(state["experiment"] | new_data, self._experiment, resume.source)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from stretto.events import AFTER_INIT
 from stretto.models import all_weights
 from stretto.parallel import shards
 from stretto.run.description import guarded_changes
+from stretto.run.experiment import Experiment
 from stretto.run.feeds import find_position, saved_peers
 from stretto.run.modes import evaluation_mode, has_eval_weights
 from stretto.run.optimizer_parts import tensor_names
@@ -67,6 +68,9 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
         earlier_types=_earlier_types(run, weights, state) if trains else {},
     )
 
+    if not allow_changes:
+        _experiment(run).check_data(run, state, checkpoint.place, reset)
+
     load_weights(model, weights)
     run.finite.load_state_dict(checkpoint.non_finite or {})
     for part in run.parts.values():
@@ -76,6 +80,12 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
         eval_weights = checkpoint.read(checkpoint.evaluation_part, tensors)
         load_weights(model, check_weights(model, eval_weights, checkpoint.place))
     run.plugins.leave_weights()
+    if not allow_changes:
+        _experiment(run).check_loss(run, state, resume)
+
+
+def _experiment(run: Run) -> Experiment:
+    return cast(Experiment, run.parts["experiment"])
 
 
 def _earlier_types(run: Run, weights: Mapping[str, Any], state: Mapping[str, Any]) -> dict[Tensor, torch.dtype]:
@@ -124,10 +134,11 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     """Copy the state of a run that is between two steps, but for what the `frozen` files already hold."""
     model, channel = run.saved.models.main, run.parallel.channel
     run.finite.check_training_weights()
+    fingerprint = {"fingerprint": _experiment(run).fingerprint(run)}
     staged = Staged(channel.rank, memory, frozen)
     share_frozen(staged, run)
     for name, part in state_dict(run).items():
-        staged.add(name, part)
+        staged.add(name, part | fingerprint if name == "training" else part)
     if described := describe_pretrained(model, trained_names(run)):
         staged.add("pretrained", described)
     if has_eval_weights(run):
@@ -190,7 +201,7 @@ def put_back(run: Run, twin: Run) -> Iterator[None]:
         held.callback(setattr, feed, "keep_state", feed.keep_state)
         held.callback(feed.mark_source())
         held.callback(feed.close)
-        held.callback(restore, twin, _InMemory(run), False)
+        held.callback(restore, twin, _InMemory(run), True)
         held.callback(mark(run))  # A checkpoint leaves out what is still as it was built.
         held.enter_context(Rewind(saved.models.values()).undoing())  # And what no checkpoint holds.
         feed.keep_state = True

@@ -1,6 +1,7 @@
 """The seed of a run that was given none: that of the run which it carries on, or else the script's."""
 
 from contextlib import suppress
+from typing import Any
 
 from stretto.checkpoint.manifest import MANIFEST, DamagedError
 from stretto.checkpoint.owner import Owner
@@ -10,37 +11,47 @@ from stretto.run.settings import Settings
 from stretto.storage import Place
 
 
-def choose_seed(settings: Settings, owner: Owner | None) -> int:
-    """Call it on the first process. The data is opened under the seed, so it is needed before anything is restored."""
-    seed = None
-    if owner is not None:
-        seed = stored_seed(owner.folder)
-        if seed is None:  # A requeued job may follow one that had yet to save.
-            seed = owner.latest_settings().get("seed")
-    if seed is None and settings.checkpoints.start_from is not None:
-        seed = _seed_of_branch(Place.of(settings.checkpoints.start_from, "start_from"))
-    return settings.seed if seed is None else seed
+def choose_seed(settings: Settings, owner: Owner | None) -> tuple[int, bool]:
+    """The seed, and whether the script set it.
+
+    Call it on the first process. The data is opened under the seed, so it is needed before anything is restored.
+    """
+    stored: dict[str, Any] = {}
+    if owner is not None:  # A requeued job may follow one that had yet to save.
+        stored = _stored_settings(owner.folder) or dict(owner.latest_settings())
+    if not stored and settings.checkpoints.start_from is not None:
+        stored = _settings_of_branch(Place.of(settings.checkpoints.start_from, "start_from"))
+    was_from_script = bool(stored.get("seed_from_script"))
+    trains = settings.optimizers is not None or bool(settings.phases)
+    # If the script has set another seed than it did then, that is a changed setting, which the resume refuses.
+    if "seed" not in stored or (was_from_script and settings.seed_from_script and trains):
+        return settings.seed, settings.seed_from_script
+    return stored["seed"], was_from_script
 
 
 def stored_seed(run_dir: Place) -> int | None:
     """The seed of the run's newest checkpoint, if it has any."""
+    return _stored_settings(run_dir).get("seed")
+
+
+def _stored_settings(run_dir: Place) -> dict[str, Any]:
     with run_dir.explaining(f"The checkpoints in '{run_dir / 'checkpoints'}' can't be listed or read"):
-        return _newest_seed(CheckpointStore(run_dir / "checkpoints"))
+        return _newest_settings(CheckpointStore(run_dir / "checkpoints"))
 
 
-def _seed_of_branch(start_from: Place) -> int | None:
+def _settings_of_branch(start_from: Place) -> dict[str, Any]:
     if (place := locate(start_from)) is None:
-        return None
+        return {}
     with place.explaining(f"The run at start_from='{start_from}' can't be read"):
-        return _seed_in(place) if (start_from / MANIFEST).is_file() else _newest_seed(CheckpointStore(place.parent))
+        is_checkpoint = (start_from / MANIFEST).is_file()
+        return _settings_in(place) if is_checkpoint else _newest_settings(CheckpointStore(place.parent))
 
 
-def _newest_seed(store: CheckpointStore) -> int | None:
-    seeds = (_seed_in(store.folder / name) for name in reversed(store.names()))
-    return next((seed for seed in seeds if seed is not None), None)
+def _newest_settings(store: CheckpointStore) -> dict[str, Any]:
+    return next(filter(None, (_settings_in(store.folder / name) for name in reversed(store.names()))), {})
 
 
-def _seed_in(checkpoint: Place) -> int | None:
+def _settings_in(checkpoint: Place) -> dict[str, Any]:
     with suppress(DamagedError, FileNotFoundError):  # Restoring the run reports these.
-        return read_settings(checkpoint).get("seed")
-    return None
+        return read_settings(checkpoint)
+    return {}

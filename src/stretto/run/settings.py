@@ -61,6 +61,7 @@ class Settings:
     config: dict[str, Any]
     seed: int
     seed_is_given: bool
+    seed_from_script: bool
     device: torch.device
     parallel: DDP | FSDP | Mesh
     compile: bool | Literal["blocks"]
