@@ -14,7 +14,8 @@ INPUTS, TARGETS = batches(1)[0]
 
 
 def numbered(number):
-    return torch.full_like(INPUTS, number), TARGETS
+    """The targets differ between processes, so that each has data of its own."""
+    return torch.full_like(INPUTS, number), TARGETS.roll(rank())
 
 
 class Counter:

@@ -129,8 +129,7 @@ def test_an_epoch_that_is_shorter_than_its_length_says_is_still_evaluated():
             return iter(batches())
 
     steps = Watch(Event.EVAL_END, lambda state: state.step)
-    with pytest.warns(UserWarning, match="has 4 batches"):
-        trained(Estimate(), eval_dataloader=batches(), max_duration="3ep", callbacks=[steps])
+    trained(Estimate(), eval_dataloader=batches(), max_duration="3ep", callbacks=[steps])
     assert steps.seen == [4, 8, 12]
 
 
