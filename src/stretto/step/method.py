@@ -4,6 +4,7 @@ The counted method ("terms") takes one pass, so it is used for as long as the lo
 gradient check. Any other loss gets the whole-batch method ("batch"), and the run then stays on that.
 """
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -157,7 +158,11 @@ class MethodChoice:
 
         if trials.parallel.sharded and objective not in self._rehearsed:
             self._rehearsed.add(objective)
-            with trials.traceless(seed=0, shaped=trials.needs.algorithms), torch.compiler.set_stance("force_eager"):
+            with (
+                trials.traceless(seed=0, shaped=trials.needs.algorithms),
+                torch.compiler.set_stance("force_eager"),
+                warnings.catch_warnings(action="ignore"),  # A loss of the whole batch may object to so few rows.
+            ):
                 trials.on_each(batches(), try_loss, try_loss)
 
     def warn_of_one_row(self, share: Portion, parts: int, drawn: int | None) -> None:
