@@ -1,6 +1,7 @@
 """What a step sends, counted at torch's dispatcher so that no collective can go unseen."""
 
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -81,6 +82,7 @@ def test_fsdp_reduces_each_block_in_each_pass_and_never_gathers_the_whole_model(
         assert max(size for *_, size in calls) < 0.6 * ELEMENTS
 
 
+@mock.patch("stretto.run.experiment.read_examples", lambda feed, times: None)  # Its two passes gather as any do.
 def traffic_of_saving(folder):
     collectives = Collectives()
     trainer = make_trainer(
