@@ -68,6 +68,7 @@ def test_intervals_and_seconds_carry_on_across_a_resume(tmp_path):
     assert (evaluations.seen, saved_steps(tmp_path)) == ([4, 8, 10], [3, 5, 6, 7, 9, 10])
 
 
+@pytest.mark.usefixtures("no_fingerprint")
 def test_the_demo_resumes(tmp_path, monkeypatch, capsys):
     def demo(run_dir):
         with pytest.raises(SystemExit) as stopped:
