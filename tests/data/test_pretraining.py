@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from stretto import BatchSpec, CheckpointError, ConfigError, DataError, Event, Loader
+from stretto import BatchSpec, CheckpointError, Checkpoints, ConfigError, DataError, Event, Loader
 from stretto.checkpoint.migrate import migrate_position
 from stretto.core.seeding import derive_seed
 from stretto.data import Mixture, Packed, TokenFiles, open_feed, order
@@ -156,10 +156,11 @@ def test_a_longer_run_with_another_batch_size_repeats_and_skips_nothing(tmp_path
     assert_whole_epochs(samples)
 
 
-def test_a_resume_tells_of_other_weights_and_refuses_other_sources(tmp_path):
+def test_a_resume_refuses_other_weights_unless_allowed_and_other_sources(tmp_path):
     drawn(mixed(), 2, run_dir=tmp_path)
-    with pytest.warns(RuntimeWarning, match="weights"):
+    with pytest.raises(CheckpointError, match=r"train_dataloader\.weights"):
         drawn(mixed(2), 3, run_dir=tmp_path)
+    drawn(mixed(2), 3, run_dir=tmp_path, checkpoints=Checkpoints(allow_changes=True))
     with pytest.raises(CheckpointError, match="had the lengths"):
         drawn(mixed(2, lengths=(7, 12)), run_dir=tmp_path)
 

@@ -173,6 +173,7 @@ def test_every_source_is_passed_over_into_a_later_epoch(tmp_path, source):
     assert logged(tmp_path / "broken") == logged(tmp_path / "whole")
 
 
+@pytest.mark.usefixtures("no_fingerprint")
 def test_a_loader_reads_nothing_that_it_passes_over(tmp_path):
     read = []
 
