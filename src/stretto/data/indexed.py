@@ -78,7 +78,8 @@ class IndexedFeed(Feed):
         keys, reader = self._order.preview(), SampleReader(dataset, digests, batched=self._reader.batched)
         tasks: list[Task] = [([keys[place]], derive_seed(seed, place)) for place in spread(len(keys)) for _ in range(2)]
         # The other samples decide if one can't be read. It fails again at the step that needs it.
-        found = [[] if isinstance(read, Exception) else read for read in self._read_aside(reader, tasks, seed)]
+        reads = self._read_aside(reader, tasks, seed)
+        found: list[Digests] = [[] if isinstance(read, Exception) else read for read in reads]
         return (length_of(dataset), digests(keys)), list(zip(found[::2], found[1::2], strict=True))
 
     def _read_aside(self, reader: SampleReader, tasks: Sequence[Task], seed: int) -> list[Any]:
