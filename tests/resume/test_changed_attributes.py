@@ -118,6 +118,8 @@ def test_a_rollback_puts_the_state_back(tmp_path, kind, asked_at):
     seen = []
 
     def recording(module):
+        if not module.training:  # The loss that each checkpoint records.
+            return KINDS[kind][1](module)
         seen.append(float(value := KINDS[kind][1](module) if seen else 0))
         return value
 

@@ -133,6 +133,13 @@ class Augmentation(Stateful):
         run.step.source.feed.refresh()
 
 
+def mark_contents(run: Run) -> Callable[[], None]:
+    """Return a function that undoes what a pass changes inside helper objects and arrays, where no `Mark` looks."""
+    owners, holdings = _survey(run)
+    in_passes = {name: owner for name, owner in owners.items() if not name.startswith(("<algorithm ", "<callback "))}
+    return Changes(lambda: (in_passes, holdings), run.parallel.device, keeps_all=True).reset
+
+
 def _may_augment(run: Run) -> bool:
     return bool(run.plugins.plan.writers(AFTER_INIT, "augmentation"))
 

@@ -24,6 +24,7 @@ from stretto.integrations.packing import documents_apart
 from stretto.mean import Mean
 from stretto.objective.parts import parts_of, trained_parts, value_of
 from stretto.parallel import Precision, on_device
+from stretto.run.changed_parts import mark_contents
 from stretto.run.description import writable_settings
 from stretto.run.run import Run
 from stretto.step.phases import StepPhase
@@ -146,6 +147,7 @@ def _quietly(run: Run) -> Iterator[None]:
         for module in {module for root in run.saved.models.values() for module in root.modules() if module.training}:
             held.callback(setattr, module, "training", True)
             module.training = False
+        held.callback(mark_contents(run))
         yield
 
 
