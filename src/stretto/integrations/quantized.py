@@ -50,10 +50,13 @@ def _layers(weights: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
 def keep_quantized_layout(models: Mapping[str, nn.Module]) -> None:
     """Stop bitsandbytes from repacking 4-bit weights for inference, which it does in eval mode on some CPUs.
 
-    Repacking rounds the scales for good, and the repacked layer has no backward pass.
+    Repacking rounds the scales for good, and the repacked layer has no backward pass. An 8-bit layer moves its scales
+    out of its weight in its first pass. That is done now, so that a rollback has no half of the move to undo.
     """
     for prefix, root in models.items():
         for name, layer in root.named_modules(prefix=prefix):
+            if hasattr(type(layer), "init_8bit_state") and getattr(layer.weight, "CB", None) is not None:
+                layer.init_8bit_state()  # type: ignore[operator]
             if vars(layer).get("support_avx512bf16_for_cpu"):
                 if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
                     raise ConfigError(

@@ -35,6 +35,8 @@ def check_can_run_together(settings: Settings, plan: Plan, parallel: Strategy) -
     # These decide what the very next collective is, so they can't wait for the comparison of the rest.
     trains = "none" if settings.train_dataloader is None else "one"
     check_same(parallel.channel, {"parallel": "fsdp" if parallel.sharded else "ddp", "train_dataloader": trains})
+    given = settings.eval_dataloader
+    check_same(parallel.channel, {"loaders": list(map(str, given)) if isinstance(given, Mapping) else given is not None})
     if parallel.sharded:
         check_same(parallel.channel, {"mesh": parallel.mesh_shape})
     if settings.grad_accum == "auto":
@@ -157,7 +159,6 @@ def shared_facts(plan: Plan, models: Models, feed: Feed | None, context: RunCont
         "run_dir": None if context.run_dir is None else str(context.run_dir),
         "plan": plan.explain({}).splitlines(),
         "tensors": tensors,
-        "loaders": sorted(name for name, feed in feeds.items() if feed is not None),
         "batches": {name: feed.steps_per_epoch if feed and feed.shared else None for name, feed in feeds.items()},
     }
 
