@@ -36,7 +36,9 @@ def check_can_run_together(settings: Settings, plan: Plan, parallel: Strategy) -
     trains = "none" if settings.train_dataloader is None else "one"
     check_same(parallel.channel, {"parallel": "fsdp" if parallel.sharded else "ddp", "train_dataloader": trains})
     given = settings.eval_dataloader
-    check_same(parallel.channel, {"loaders": list(map(str, given)) if isinstance(given, Mapping) else given is not None})
+    check_same(
+        parallel.channel, {"loaders": list(map(str, given)) if isinstance(given, Mapping) else given is not None}
+    )
     if parallel.sharded:
         check_same(parallel.channel, {"mesh": parallel.mesh_shape})
     if settings.grad_accum == "auto":
