@@ -56,7 +56,7 @@ def keep_quantized_layout(models: Mapping[str, nn.Module]) -> None:
     for prefix, root in models.items():
         for name, layer in root.named_modules(prefix=prefix):
             if hasattr(type(layer), "init_8bit_state") and getattr(layer.weight, "CB", None) is not None:
-                layer.init_8bit_state()  # type: ignore[operator]
+                layer.init_8bit_state()
             if vars(layer).get("support_avx512bf16_for_cpu"):
                 if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
                     raise ConfigError(
