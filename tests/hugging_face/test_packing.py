@@ -133,9 +133,9 @@ def test_a_padding_mask_does_not_join_the_documents(padding, compile):
 ONE_DOCUMENT = PACKED | {"position_ids": torch.arange(IDS.shape[1])[None]}
 
 
-def packed_late(kind, last=PACKED, **arguments):
+def packed_late(kind, last=PACKED, copies=1, **arguments):
     model = of_kind(kind, is_decoder=True, max_position_embeddings=64).train()
-    data = [ONE_DOCUMENT, ONE_DOCUMENT, last]
+    data = [batch for batch in (ONE_DOCUMENT, ONE_DOCUMENT, last) for _ in range(copies)]
     return trainer_for(model, "causal", optimizers=sgd, train_dataloader=data, max_duration="1ep", **arguments)
 
 
@@ -149,7 +149,7 @@ def test_a_compiled_step_refuses_packed_batches_that_come_late():
 
 def train_sharded():
     with pytest.raises(DataError, match="Pad the documents"):
-        packed_late("roberta", parallel="fsdp").fit()
+        packed_late("roberta", copies=2, parallel="fsdp").fit()
     weights = []
     for parallel in ("ddp", "fsdp"):  # Only one process ever has packed rows.
         trainer = packed_late("llama", [PACKED, ONE_DOCUMENT][torch.distributed.get_rank()], parallel=parallel)

@@ -174,7 +174,7 @@ def test_a_borrowed_filler_is_a_batch_that_algorithms_have_prepared(parallel):
 
 def rates_used(parallel, grad_accum):
     rates = Watch(Event.AFTER_STEP, lambda state: float(state.optimizers[0].param_groups[0]["lr"]))
-    data = [marked(1, 1, 1, 1)] * 10
+    data = [marked(1, 1, 1, 1)] * 20  # The two processes take turns.
     trainer = scale_trainer(parallel, data, schedulers=Linear(), grad_accum=grad_accum, callbacks=rates)
     trainer.fit()
     return rates.seen, w_of(trainer)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset, get_worker_info
 
-from stretto import CheckpointError, DataError, Loader
+from stretto import CheckpointError, Checkpoints, DataError, Loader
 from stretto.checkpoint.migrate import migrate_position
 from stretto.core.seeding import derive_seed
 from stretto.data import Stream, open_feed
@@ -131,8 +131,8 @@ def trainer_of(loader, duration="1ep", **arguments):
     return make_trainer(model, train_dataloader=loader, max_duration=duration, **arguments), seen.seen
 
 
-def train(kind, duration="1ep", run_dir=None):
-    trainer, seen = trainer_of(SOURCES[kind](), duration, run_dir=run_dir)
+def train(kind, duration="1ep", run_dir=None, **options):
+    trainer, seen = trainer_of(SOURCES[kind](), duration, run_dir=run_dir, **options)
     trainer.fit()
     return seen
 
@@ -203,7 +203,13 @@ def test_a_wrapped_distributed_sampler_is_told_the_epoch(by_two):
 @pytest.mark.parametrize("kind", MOVED)
 def test_batches_that_were_shared_out_resume_on_another_number_of_processes(by_two, kind):
     folder, found = by_two
-    assert joined([train(kind, "1ep", folder / "moved" / kind), *(each["stopped"][kind] for each in found)]) == ALL
+    options = {}
+    if kind == "refilling":  # It has a state of its own.
+        with pytest.raises(CheckpointError, match="keeps a state of its own"):
+            train(kind, "1ep", folder / "moved" / kind)
+        options = {"checkpoints": Checkpoints(allow_changes=True)}
+    rest = train(kind, "1ep", folder / "moved" / kind, **options)
+    assert joined([rest, *(process["stopped"][kind] for process in found)]) == ALL
 
 
 def test_shares_that_the_script_made_are_refused_on_another_number_in_mid_epoch(by_two):
