@@ -22,6 +22,7 @@ def train(model: torch.nn.Module, algorithms: list[ChunkedLoss]) -> float:
         train_dataloader=[{"input_ids": each, "labels": each} for each in ids],
         max_duration="1ep",
         algorithms=algorithms,
+        speedups=False,
         device=DEVICE,
         progress=False,
     )

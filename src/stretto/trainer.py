@@ -102,6 +102,8 @@ class Trainer:
         compile: Whether to compile the forward pass and the loss with torch.compile. `"blocks"` compiles each
             repeated block once, which starts far sooner on a deep model.
         replay: Whether to record the step as CUDA graphs, once for each shape of batch, and replay it.
+        speedups: Whether to leave out work that can't change the result: padding, prefixes that rows share, and
+            logits that no label reads.
         iteration_length: Groups epochs or tokens into iterations.
         log_interval: How often metrics are read from the device and written.
         progress: Whether to show a live bar on a terminal, and plain lines elsewhere.
@@ -143,6 +145,7 @@ class Trainer:
         parallel: Literal["auto", "ddp", "fsdp"] | DDP | FSDP | Mesh = "auto",
         compile: bool | Literal["blocks"] = False,
         replay: bool = False,
+        speedups: bool = True,
         iteration_length: TimeLike | None = None,
         log_interval: TimeLike = "10ba",
         progress: bool = True,
@@ -183,6 +186,7 @@ class Trainer:
             parallel=as_options(parallel),
             compile=checked_compile(compile),
             replay=flag(replay, "replay"),
+            speedups=flag(speedups, "speedups"),
             iteration_length=None if iteration_length is None else parse_time(iteration_length, "iteration_length"),
             log_interval=parse_time(log_interval, "log_interval"),
             progress=progress,
@@ -245,9 +249,13 @@ class Trainer:
         return diagnose(self._run, count(step, "step"), folder, self._run.settings.checkpoints)
 
     def explain(self) -> str:
-        """The plan as text: each event's algorithms in order and why, and what is split, compiled and replayed."""
+        """The plan as text: each event's algorithms in order and why, and what is split, sped up and compiled."""
         step = self._run.step
-        lines = [line for phase in step.phases for line in (*step.prepare.explain(phase), *phase.calls.explain())]
+        lines = [
+            line
+            for phase in step.phases
+            for line in (*step.prepare.explain(phase), *step.speedups.explain(phase), *phase.calls.explain())
+        ]
         return "\n".join([self._run.plugins.explain(), *lines, *step.runner.explain()])
 
     def snapshot(self) -> Snapshot:

@@ -17,6 +17,7 @@ from torch import nn
 from stretto import Event, Trainer
 from stretto.core.modules import BATCH_NORMS
 from stretto.data.rows import even_slices, split_rows
+from stretto.integrations.padding import predicts_next_token
 from tests.processes import rank, run_on
 from tests.support import Watch
 
@@ -184,7 +185,15 @@ KINDS = {
         ("LlamaForCausalLM", causal, {}),
         ("MistralForCausalLM", causal, {}),
         ("Qwen3ForCausalLM", causal, {}),
+        ("MistralForCausalLM:window", causal, {"sliding_window": 3}),
+        ("Qwen2ForCausalLM", causal, {}),
+        ("GemmaForCausalLM", causal, {}),
         ("Gemma2ForCausalLM", causal, {}),
+        ("Gemma3ForCausalLM:window", causal, {"sliding_window": 3}),
+        ("PhiForCausalLM", causal, {}),
+        ("Olmo2ForCausalLM", causal, {}),
+        ("SmolLM3ForCausalLM", causal, {}),
+        ("Lfm2ForCausalLM:hybrid", causal, {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}),
         ("Phi3ForCausalLM", causal, {}),
         ("MambaForCausalLM", causal, {"state_size": 4}),
         ("BertLMHeadModel", causal, DECODER),
@@ -204,6 +213,7 @@ KINDS = {
         ("OlmoeForCausalLM", causal, {}),
         ("OlmoeForCausalLM:router", causal, {"output_router_logits": True}),  # At its own, small, weight.
         ("GraniteMoeForCausalLM", causal, {}),
+        ("GptOssForCausalLM:window", causal, {"sliding_window": 3}),
     ],
     "masked": [
         ("BertForMaskedLM", masked, {}),
@@ -307,13 +317,16 @@ def tiny_settings(config_class, own):
     return settings
 
 
-def build(name):
-    """The model, in training mode but for BatchNorm, and its batch. Each call gives the same."""
+def build(name, padding=None):
+    """The model, in training mode but for BatchNorm, and its batch. Each call gives the same.
+
+    With `padding`, "right" or "left", rows of text share prefixes and are padded on that side.
+    """
     _, make_batch, own = CASES[name]
     model_class = getattr(hf, name.partition(":")[0])
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**tiny_settings(model_class.config_class, own))).train()
-    batch = make_batch()
+    batch = make_batch() if padding is None else with_prefixes(make_batch(), padding, predicts_next_token(model))
     for module in model.modules():
         if isinstance(module, nn.Dropout):  # Some rates are in no config.
             module.p = 0.0
@@ -322,6 +335,24 @@ def build(name):
             nn.init.normal_(parameter, std=0.1)
     freeze_batch_norms(model, batch)
     return model, batch
+
+
+def with_prefixes(batch, padding, is_causal):
+    ids, mask = batch.get("input_ids"), batch.get("attention_mask")
+    if ids is None or mask is None or ids.shape != (4, LENGTH):
+        return batch
+    ids[:, :2], ids[1, :5] = ids[0, :2].clone(), ids[0, :5].clone()
+    if padding == "right":
+        return batch
+    if is_causal:
+        batch["labels"][:, 0] = -100  # It would be predicted from padding.
+    gaps = (LENGTH - mask.sum(1)).tolist()
+    moved = {
+        name: torch.stack([row.roll(gap) for row, gap in zip(field, gaps, strict=True)])
+        for name, field in batch.items()
+        if getattr(field, "shape", None) == ids.shape
+    }
+    return batch | moved
 
 
 def freeze_batch_norms(model, batch):
@@ -339,24 +370,24 @@ def gradient(model):
     return torch.cat([(0 * each if each.grad is None else each.grad).detach().flatten() for each in model.parameters()])
 
 
-def plain_gradient(name):
-    model, batch = build(name)
+def plain_gradient(name, padding=None):
+    model, batch = build(name, padding)
     model(**batch).loss.backward()
     return gradient(model)
 
 
-def trainer_gradient(name, grad_accum=2):
-    """The gradient of the Trainer's first step, and what was warned of.
+def trainer_gradient(name, grad_accum=2, padding=None):
+    """The gradient of the Trainer's first step, what was warned of, and the speed-ups that were used.
 
     Several processes each take their share of the rows.
     """
-    model, batch = build(name)
+    model, batch = build(name, padding)
     processes, samples = dist.get_world_size() if dist.is_initialized() else 1, len(LENGTHS)
     (share,) = split_rows(batch, [even_slices(samples, processes)[rank()]], samples)
     watch = Watch(Event.BEFORE_STEP, lambda state: gradient(model))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Trainer(
+        trainer = Trainer(
             model=model,
             optimizers=torch.optim.SGD(model.parameters(), lr=1e-3),
             train_dataloader=[share],
@@ -365,9 +396,11 @@ def trainer_gradient(name, grad_accum=2):
             callbacks=watch,
             device="cpu",
             progress=False,
-        ).fit()
+        )
+        trainer.fit()
     (found,) = watch.seen
-    return found, [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
+    used = re.findall(r"(Distinct tokens|Needed logits): on(?!\. 0%)", trainer.explain())
+    return found, [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)], used
 
 
 @dataclass(frozen=True)
@@ -377,6 +410,7 @@ class Result:
     verdict: str
     error: float = float("nan")
     detail: str = ""
+    speedups: tuple[str, ...] = ()
 
 
 def verdict(error, warned):
@@ -385,16 +419,16 @@ def verdict(error, warned):
     return WRONG
 
 
-def judge(name):
-    """Compares the Trainer's gradient at grad_accum=2 with that of plain torch on the whole batch."""
+def judge(name, padding=None):
+    """Compares the Trainer's gradient with plain torch's. The batch is split in two, unless `padding` is given."""
     try:
-        expected = plain_gradient(name).double()
+        expected = plain_gradient(name, padding).double()
         assert 0 < expected.norm() < torch.inf, "Plain torch gives this case no gradient to compare with."
-        found, messages = trainer_gradient(name)
+        found, messages, used = trainer_gradient(name, 1 if padding else 2, padding)
         error = ((found - expected).norm() / expected.norm()).item()
     except Exception:
         return Result(CRASHED, detail=traceback.format_exc())
-    return Result(verdict(error, bool(messages)), error, "\n".join(messages))
+    return Result(verdict(error, bool(messages)), error, "\n".join(messages), tuple(used))
 
 
 def judge_on(processes, names):

@@ -27,6 +27,7 @@ EXPECTED = {
     "stretto.run.finite_weights.FiniteWeights.check_training_weights": "The weights are checked when training ends.",
     "stretto.plugins.audit.fingerprints": "The audit reads checksums in each handler's first three calls.",
     "stretto.step.gradient_check.GradientCheck.__call__": "The loss is checked again at growing intervals.",
+    "stretto.step.speedups.StepSpeedups._tried": "So are the speed-ups, until a batch has had padding.",
     "stretto.step.layer_search.LayerSearch._search": "So are the layers that a loss of the whole batch runs in slices.",
     "stretto.parallel.sharded.Sharded._wait_for_pass": "Under FSDP the host waits after each pass of a split step.",
     "stretto.data.batch.InFlight.admit": "The host is held back when it is many large batches ahead.",

@@ -136,10 +136,10 @@ class ActivationCheckpointing(Algorithm):
 
 
 class ChunkedLoss(Algorithm):
-    """Runs the last linear layer and the cross-entropy on a few rows at a time, so the logits are never held whole.
+    """Names a model's head, which then runs with the cross-entropy on a few rows at a time.
 
-    Each chunk is computed again in the backward pass. Logits that a plug-in reads are computed then, so after the
-    update they are those of the updated head. In eval mode they are an ordinary tensor.
+    The heads of transformers' models need it only under `compile` or `replay`, or with `speedups=False`. Logits that
+    a plug-in reads are computed then, so after the update they are those of the updated head.
 
     Args:
         head: The layer's name. By default, a Hugging Face model's output embeddings.

@@ -15,7 +15,7 @@ def migrate(trees: Tree) -> Tree:
     """Update the contents of `state.json` in place, and return them."""
     if "settings" in trees.get("training", {}):
         _fill_format_1(trees["training"])
-        _fill(trees["training"], row_wise_layers={}, methods={})
+        _fill(trees["training"], row_wise_layers={}, methods={}, speedups={})
         _fill(trees["training"], changed_attributes={}, augmentation=None)
         _fill(trees["training"]["log"], empty_steps=None)
         _fill(trees["training"], fingerprint=None)

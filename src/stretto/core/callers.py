@@ -3,9 +3,9 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TypeVar
 
 import torch
@@ -20,6 +20,16 @@ def is_users(file: str) -> bool:
     """Whether code is neither Python's, torch's nor Stretto's. A model's library counts as the user's."""
     is_standard = file.startswith("<frozen") or (file.startswith(_STANDARD) and "-packages" not in file)
     return not is_standard and not file.startswith(_OWN)
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The names of the globals and the attributes that the code may use."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # As given to getattr.
+            yield constant
 
 
 def call_users(work: Callable[[], T]) -> T:

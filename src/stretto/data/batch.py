@@ -21,6 +21,7 @@ from stretto.core.trees import (
     rebuild,
     tensors_in,
 )
+from stretto.data.host_copies import note_copy
 from stretto.errors import DataError
 
 
@@ -92,7 +93,8 @@ def own_copy(tree: Any) -> Any:
 
 def _copy_leaf(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.clone()
+        note_copy(copy := leaf.clone(), leaf)
+        return copy
     return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
 
 
@@ -119,6 +121,7 @@ def move(tree: Any, device: torch.device, copy: Callable[[Tensor], Tensor] | Non
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
             leaves[position] = leaf.to(device, non_blocking=queued) if copy is None else copy(leaf)
+            note_copy(leaves[position], leaf)
         elif callable(getattr(leaf, "to", None)):  # Such as a batch of graphs.
             leaves[position] = leaf.to(device)
     return layout.unflatten(leaves)
@@ -155,12 +158,12 @@ class Upload:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._stream = cuda.runtime.Stream(device) if cuda.is_gpu(device) else None
         self._in_flight = InFlight()
 
     def __call__(self, batch: Any) -> Any:
-        device = self._device
+        device = self.device
         if (
             self._stream is None
             or (size := sum(tensor.nbytes for tensor in tensors_in(batch) if _can_pin(tensor))) <= _NEVER_WAITS

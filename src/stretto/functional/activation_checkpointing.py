@@ -75,6 +75,7 @@ def _has_parameters(module: nn.Module) -> bool:
 
 class _Checkpointed(Wrapper):
     level = Level.CHECKPOINT
+    treats_tokens_alone = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]

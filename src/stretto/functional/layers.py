@@ -179,6 +179,7 @@ def apply_onednn_linear(model: nn.Module, modules: Selection | None = None) -> l
 
 class _OnOneDNN(Wrapper):
     level = Level.LAYER
+    treats_tokens_alone = True
 
     def __call__(self, input: Tensor) -> Any:
         if torch.compiler.is_compiling():  # Inductor takes oneDNN's operator only with constant weights.

@@ -97,6 +97,8 @@ class Wrapper:
     level: ClassVar[Level]
     changes_predictions: ClassVar[bool] = False
     """Whether the module computes something else in eval mode too, so that its weights alone are not the model."""
+    treats_tokens_alone: ClassVar[bool] = False
+    """Whether it computes what the module does however the rows are laid out, so that speed-ups can stay on."""
     module: Any
     inner: Callable[..., Any]
 

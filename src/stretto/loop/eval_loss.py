@@ -80,6 +80,11 @@ class EvalLoss:
             elif portion is not None:
                 self._add_as_it_is(turn, portion.samples)
 
+    def try_on(self, batch: Any) -> tuple[Any, Any]:
+        """The outputs and the loss of a batch, without scoring it."""
+        with self._run.step.switcher.active(self._phase):
+            return self._call(batch, None)
+
     def results(self) -> dict[str, float]:
         return {self._prefix + name: value for name, value in self._totals.results(self._method).items()}
 

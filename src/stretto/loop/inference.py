@@ -1,7 +1,7 @@
 """Runs the model once over a loader, together with the other processes. Evaluation and `predict` use it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from stretto.data.rows import RowsError, join_rows
 from stretto.data.samples import Collated
 from stretto.errors import DataError
 from stretto.integrations.transformers import is_cache
+from stretto.loop.eval_speedups import Work, sped_up
 from stretto.objective.splitting import Portion
 from stretto.parallel import autocast
 from stretto.run.feeds import open_eval_feed
@@ -25,12 +26,19 @@ class Interrupted(BaseException):
 
 @contextmanager
 def own_batches(
-    run: Run, feed: Feed, together: bool, idle: Callable[[Any], object], interruptible: bool = False
+    run: Run,
+    feed: Feed,
+    together: bool,
+    idle: Callable[[Any], object],
+    work: Work,
+    reader: str | None,
+    interruptible: bool = False,
 ) -> Iterator[Iterator[Portion | None]]:
     """Gives this process's batches, each while it is in the State. Samples are 0 unless the loader has told them.
 
     It gives None where this process has no share of a batch. With `together`, all processes get equally many. Under
-    FSDP a process with no share calls `idle` with a spare batch, to run the model just as the others will.
+    FSDP a process with no share calls `idle` with a spare batch, to run the model just as the others will. The
+    speed-ups are tried on `work`, and `reader` names whatever reads the model's outputs.
     """
     done = 0
 
@@ -41,7 +49,8 @@ def own_batches(
             done += 1
 
     try:
-        yield counted()
+        with ExitStack() as held:
+            yield sped_up(run, feed, counted(), work, reader, held)
     except Exception as error:
         error.add_note(f"Raised after {done} batch(es) of {feed.name}.")
         raise
@@ -94,7 +103,7 @@ def predict(run: Run, loader: Any, weights: Weights, seed: int) -> list[Any]:
         run.step.source.vocabulary.explaining(),
         closing(feed),
         evaluation_mode(run, weights, seed),
-        own_batches(run, feed, True, outputs_of) as portions,
+        own_batches(run, feed, True, outputs_of, lambda batch: (outputs_of(batch), None), "predict") as portions,
     ):
         for portion in portions:
             own = [] if portion is None else [_on_host(outputs_of(portion.batch))]

@@ -5,13 +5,14 @@ from typing import Any
 from stretto.data import Feed
 from stretto.data.batch import own_copy
 from stretto.data.spec import targets_of
-from stretto.events import Event
+from stretto.events import IN_EVALUATION, Event
 from stretto.loop.eval_loss import EvalLoss
 from stretto.loop.inference import own_batches
 from stretto.loop.metrics import Tally
 from stretto.objective.splitting import Portion
 from stretto.objective.watching import Watch, watching
 from stretto.run.run import Run
+from stretto.step.speedups import reader_of_outputs
 
 
 class LoaderScores:
@@ -29,7 +30,8 @@ class LoaderScores:
     def results(self, logged: Tally, interruptible: bool) -> dict[str, float]:
         run = self._run
         together = self._tally.needs_every_batch or (bool(self._losses) and run.parallel.topology.data_size > 1)
-        with own_batches(run, self._feed, together, self._keep_spare, interruptible) as portions:
+        reader = "a metric" if run.settings.metrics else reader_of_outputs(run.plugins, list(IN_EVALUATION))
+        with own_batches(run, self._feed, together, self._keep_spare, self._try, reader, interruptible) as portions:
             for turn, portion in enumerate(portions):
                 if portion is not None and portion.collated is None:
                     portion = portion._replace(samples=run.objective.count_samples(portion.host))
@@ -42,6 +44,13 @@ class LoaderScores:
         losses = {name: value for loss in self._losses for name, value in loss.results().items()}
         in_outputs = losses["loss"] if self._shared is not None and run.objective.in_forward else None
         return losses | self._tally.results(in_outputs)
+
+    def _try(self, batch: Any) -> tuple[Any, Any]:
+        """The outputs and the losses of a batch, which count for nothing."""
+        run, results = self._run, [loss.try_on(own_copy(batch)) for loss in self._losses]
+        outputs = [outputs for outputs, _ in results]
+        outputs += [run.objective.outputs(batch, run.saved.precision)] if self._own_pass else []
+        return outputs, [loss for _, loss in results]
 
     def _keep_spare(self, batch: Any) -> None:
         self._spare = batch

@@ -57,7 +57,7 @@ def run_and_gather(
     Raises:
         ConfigError: If the outputs take more than `MAX_GATHERED_BYTES`.
     """
-    passes = len(batches) + len(fillers)
+    passes, function = len(batches) + len(fillers), partial(_as_slice, function)
     to_follow = iter(range(passes - 1, -1, -1))
 
     def fill(batch: Any) -> Any:
@@ -83,6 +83,22 @@ def run_and_gather(
             dropped.append(around(partial(run, fill), batch))
     shares = _gather([join(results)] if results else [], dropped, parallel)
     return join([result for share in shares for result in share])
+
+
+def is_in_slice() -> bool:
+    """Whether the result of the present call will be joined with those of other slices."""
+    return bool(_running)
+
+
+_running: list[object] = []  # Not for each thread, since a GPU's backward pass runs in another.
+
+
+def _as_slice(function: Callable[[Any], T], batch: Any) -> T:
+    _running.append(function)
+    try:
+        return function(batch)
+    finally:
+        _running.pop()
 
 
 def _checkpointed(function: Callable[[Any], T], batch: Any, rewind: Rewind, parallel: Strategy) -> T:

@@ -232,6 +232,10 @@ class Dispatcher:
         ]
         return list({id(handler.plugin): handler.plugin for handler in handlers}.values())
 
+    def is_idle(self) -> bool:
+        """Whether no plug-in is running."""
+        return self._logger._event is None
+
     def audits_left(self, events: Iterable[Event]) -> float:
         """For how many more calls the audit will check some algorithm at one of `events`."""
         handlers = [entry[1] for event in events if event in self._table for entry in self._table[event][0]]

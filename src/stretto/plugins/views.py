@@ -5,6 +5,7 @@ what it costs on the State itself.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from stretto.access import MODEL_KEYS, Access, covered, events_of
@@ -62,6 +63,8 @@ def make_view(
             members[attribute] = refusal(attribute, key, writing=True)
     if access is not None and "gradients" in writable and not can_recompute_gradients(access):
         members["recompute_gradients"] = refusal("batch, through recompute_gradients,", "batch", writing=False)
+    if access is None and stream is not None:
+        members["outputs"] = property(partial(_whole_outputs, name))
     if access is not None:
         readable = _readable(covered(access.reads) | writable)
         for attribute, key in _READ_KEYS.items():
@@ -89,6 +92,16 @@ def extended(state: State, members: dict[str, Any]) -> State:
     kind = type("StateView", (type(state),), {"__slots__": (), **members})
     view: State = kind(state._saved, state._current, state._context)
     return view
+
+
+def _whole_outputs(name: str, state: State) -> Any:
+    """A callback whose code names `outputs` turns the speed-ups off. This one got at them in some other way."""
+    if state._current.are_outputs_partial and state._current.outputs is not None:
+        raise StateAccessError(
+            f"{name} read state.outputs, of which speed-ups had left out what the loss doesn't need.\n"
+            "Pass speedups=False to the Trainer."
+        )
+    return State.outputs.fget(state)  # type: ignore[attr-defined]
 
 
 def _unless_in_lockstep(method: Callable[..., Any], parallel: Strategy, name: str, event: Event) -> Callable[..., Any]:

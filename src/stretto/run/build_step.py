@@ -28,6 +28,7 @@ from stretto.step.blocks import CompiledBlocks
 from stretto.step.compiled import Calls, CompiledCalls, CompiledModules
 from stretto.step.extra_passes import ExtraPasses
 from stretto.step.gradient_check import GradientCheck
+from stretto.step.gradient_passes import GradientPasses
 from stretto.step.host_bound import HostBound
 from stretto.step.method import MethodChoice
 from stretto.step.phases import Backpropagate, NamedPhases, SinglePhase, StepPhase
@@ -35,6 +36,7 @@ from stretto.step.preparing import Preparer
 from stretto.step.repeats import Closure, OutOfMemoryRetry, Recomputable, Rewinder, WholeBatchRetry, on_copies_of_batch
 from stretto.step.replay import graphs
 from stretto.step.replay.replayer import Replayer
+from stretto.step.speedups import StepSpeedups
 from stretto.step.step import Passes, Runner, Step, Update
 from stretto.step.train_mode import TrainMode
 from stretto.step.trials import Trials
@@ -73,7 +75,8 @@ def build_step(
     whole_batch = WholeBatch(saved, current, gate, plugins, source, trials, settings.seed)
     passes = Passes(saved, current, gate, parallel, plugins.on, whole_batch)
     choice = MethodChoice(saved, trials, settings.grad_accum == "auto", settings.audit != "off")
-    check = GradientCheck(saved, gate, trials, replace(passes, parallel=Strategy(parallel.device)))
+    gradients = GradientPasses(saved, gate, trials)
+    check = GradientCheck(gradients, replace(passes, parallel=Strategy(parallel.device)))
     prepare = Preparer(
         saved, source, trials, choice, check, parallel, bool(plugins.plan.writers(IN_MICROBATCH, "loss"))
     )
@@ -91,6 +94,7 @@ def build_step(
         rates=rates,
         source=source,
         train_mode=TrainMode(saved, source, trials, switcher, phases, sets_modes),
+        speedups=StepSpeedups(saved, current, source, plugins, gradients, _why_no_speedups(settings)),
         prepare=prepare,
         runner=runner,
         backpropagate=_with_repeats(runner.passes, rewinder, settings, repeats, note),
@@ -100,6 +104,13 @@ def build_step(
         log=log,
         host_bound=None if mark is None else HostBound(mark, current, note, settings.replay),
     )
+
+
+def _why_no_speedups(settings: Settings) -> str | None:
+    if not settings.speedups:
+        return "speedups=False"
+    needs_shapes = "compile" if settings.compile else "replay" if settings.replay else None
+    return needs_shapes and f"{needs_shapes} needs batches of the same shape in every step"
 
 
 def _mark_on(device: torch.device) -> torch.Event | None:

@@ -62,6 +62,7 @@ def describe_arguments(
         "loss_over": settings.loss_over,
         "compile": settings.compile,
         "replay": settings.replay,
+        "speedups": settings.speedups,
         "device": settings.device.type,
         "parallel": None if processes == 1 else "fsdp" if parallel.sharded else "ddp",
         "world_size": processes,

@@ -45,6 +45,7 @@ def make_parts(run: Run, experiment: Mapping[str, Any]) -> dict[str, Stateful]:
         "compiled_shapes": CompiledShapes(),
         "row_wise_layers": RowWiseLayers(),
         "methods": Methods(),
+        "speedups": SpeedupChoices(),
         "experiment": Experiment(run, experiment),
     }
 
@@ -325,3 +326,17 @@ class Methods(Stateful):
         for phase in run.step.phases:
             if stored := state["methods"].get(phase.name or ""):
                 run.step.prepare.choice.load_state_dict(phase.objective, stored)
+
+
+class SpeedupChoices(Stateful):
+    """What the trial of the speed-ups has found for each phase. A script that has changed is tried anew."""
+
+    def state_dict(self, run: Run) -> StateDict:
+        return {"speedups": run.step.speedups.state_dict()}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        is_same = not (run.settings.checkpoints.allow_changes or {"precision", "algorithms"} & set(resume.changes))
+        run.step.speedups.load_state_dict(state["speedups"] if is_same else {})
+
+    def begin_fit(self, run: Run) -> None:
+        run.step.speedups.refresh()

@@ -66,6 +66,7 @@ class Settings:
     parallel: DDP | FSDP | Mesh
     compile: bool | Literal["blocks"]
     replay: bool
+    speedups: bool
     iteration_length: Time | None
     log_interval: Time
     progress: bool

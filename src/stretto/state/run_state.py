@@ -105,6 +105,7 @@ class Current:
         recompute: Runs the phase's passes again, if the run may ask for that, and returns this process's loss.
         borrowed: Values that the next replay overwrites. The State hands out copies of them.
         thread: The one that is at work on the model, if one is.
+        are_outputs_partial: Whether speed-ups have left out a part of the outputs, which no plug-in was seen to read.
     """
 
     batch: Any = None
@@ -119,6 +120,7 @@ class Current:
     last_batch_size: int = 0
     data_wait_seconds: float = 0.0
     thread: int | None = None
+    are_outputs_partial: bool = False
 
 
 class Passes(Protocol):

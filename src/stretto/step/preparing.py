@@ -207,7 +207,7 @@ class Preparer:
             absent: dict[str, Count] = dict.fromkeys(counting.means | counting.unseen, 0)
             return terms | absent | {key: piece.terms for key, piece in pieces.items()}
 
-        with trials.traceless():
+        with trials.traceless(sped_up=True):
             terms = trials.on_each(
                 [portion.batch for portion in portions], measure, lambda batch: trials.loss(objective, batch)
             )

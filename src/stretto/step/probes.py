@@ -1,7 +1,7 @@
 """Picks the samples on which the gradient check runs, and cuts them in two. Every process gets the same ones."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -112,6 +112,26 @@ class Probes:
 
         firsts, cut = range(0, pool.samples, 2), max(1, len(pairs) // 3)
         return [Probe(stacked(firsts), [stacked(firsts[:cut]), stacked(firsts[cut:])])]
+
+    def shortest_and_longest(self) -> list[Portion]:
+        """Two samples of the first lender's, so that one is padded if any is."""
+
+        def own() -> list[Any]:
+            share = self.share
+            if share is None or share.samples <= 2 or callable(self.split.objective.spec.split):
+                return []
+            mask = share.host.get("attention_mask") if isinstance(share.host, Mapping) else None
+            rows = [0, share.samples - 1]
+            if isinstance(mask, torch.Tensor) and mask.ndim == 2 and len(mask) == share.samples:
+                order = (mask != 0).sum(1).argsort(stable=True).tolist()
+                rows = sorted([order[0], order[-1]])
+            return [self._take(share, rows).batch]
+
+        return list(map(self._portion, self._lent(own)[:1]))
+
+    def one_microbatch(self, parts: int) -> list[Portion]:
+        lent = self._lent(lambda: [] if self.share is None else [self.split(self.share, parts)[0].batch])
+        return list(map(self._portion, lent[:1]))
 
     def own_or_borrowed(self) -> list[Portion]:
         """This process's microbatches, or one of another's if it has none."""

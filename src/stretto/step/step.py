@@ -28,6 +28,7 @@ from stretto.step.batches import BatchSource
 from stretto.step.host_bound import HostBound
 from stretto.step.phases import Backpropagate, SinglePhase, StepInputs, StepPhase, show_outputs
 from stretto.step.preparing import Preparer
+from stretto.step.speedups import StepSpeedups
 from stretto.step.train_mode import TrainMode
 from stretto.step.whole_batch import WholeBatch
 
@@ -39,6 +40,7 @@ class Step:
     Attributes:
         switcher: Says which phases are due, and switches between them.
         train_mode: Puts the trained parts of the model in training mode.
+        speedups: Leaves out the tokens and the logits that can't change the gradient.
         prepare: Splits the batch into microbatches, and counts the terms that weight their losses.
         backpropagate: Runs the forward and backward passes, and repeats them where the run needs that.
         whole_batch: Stands in for the microbatches' passes where the loss must see the whole batch at once.
@@ -55,6 +57,7 @@ class Step:
     rates: LearningRates
     source: BatchSource
     train_mode: TrainMode
+    speedups: StepSpeedups
     prepare: Preparer
     backpropagate: Backpropagate
     whole_batch: WholeBatch
@@ -88,12 +91,13 @@ class Step:
     def _train(self, phase: StepPhase) -> None:
         """The host's half of a phase: it works out all that `learn` needs, and queues the result for the log."""
         current, gate = self.current, self.gate
-        inputs = self.prepare(phase, current.batch)
-        if self.source.is_dropped:  # It keeps its place in time, so that the epoch has the length that schedules know.
-            gate.skip()
-            current.outputs, current.loss = None, torch.full((), torch.nan, device=gate.finite.device)
-            return
-        losses, found_inf = self.learn(phase, inputs)
+        with self.speedups.of(phase, current.batch):
+            inputs = self.prepare(phase, current.batch)
+            if self.source.is_dropped:  # It keeps its place in time, so that an epoch is as long as schedules know.
+                gate.skip()
+                current.outputs, current.loss = None, torch.full((), torch.nan, device=gate.finite.device)
+                return
+            losses, found_inf = self.learn(phase, inputs)
         self.log.add_step(phase.name, losses.loss, losses.terms, losses.parts, found_inf, gate.reasons)
 
     def learn(self, phase: StepPhase, inputs: StepInputs) -> tuple[LossSums, Tensor]:

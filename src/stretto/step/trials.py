@@ -1,7 +1,7 @@
 """Trial passes through the model, which leave no trace. They observe the loss, count its terms and check it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ from stretto.objective.objective import ForwardAndLoss, Objective
 from stretto.objective.watching import Watch, watching
 from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
+from stretto.speedups.passes import on_all_tokens
 from stretto.state import Current, Logger, Plugin, RunState
 from stretto.step.batches import Filler
 from stretto.step.phases import show_outputs
@@ -42,10 +43,18 @@ def plugin_copies(plugins: Sequence[Plugin], saved: RunState, logger: Logger) ->
 
 @contextmanager
 def leaving_no_trace(
-    models: Models, parallel: Strategy, seed: int | None = None, others: Callable[[], list[Copy]] = list
+    models: Models,
+    parallel: Strategy,
+    seed: int | None = None,
+    others: Callable[[], list[Copy]] = list,
+    sped_up: bool = False,
 ) -> Iterator[Mark]:
-    """Undoes all that the passes inside change. Without a `seed`, they draw what the next real passes will."""
-    with Rewind(models.values(), device=parallel.device, others=others).undoing(seed, any_generator=True) as mark:
+    """Undoes all that the passes inside change. They run on distinct tokens only if they are `sped_up`.
+
+    If so, and without a `seed`, they draw what the next real passes will.
+    """
+    rewind = Rewind(models.values(), device=parallel.device, others=others)
+    with rewind.undoing(seed, any_generator=True) as mark, nullcontext() if sped_up else on_all_tokens():
         try:
             yield mark
         finally:
@@ -82,7 +91,7 @@ class Trials:
         self._needs[self._current.phase] = needs
 
     @contextmanager
-    def traceless(self, seed: int | None = None, shaped: bool = True) -> Iterator[Mark]:
+    def traceless(self, seed: int | None = None, shaped: bool = True, sped_up: bool = False) -> Iterator[Mark]:
         """As `leaving_no_trace`, and the State and the algorithms that took part are put back too."""
         saved, current = self._saved, self._current
         shapers = self._shapers if shaped else []
@@ -93,7 +102,7 @@ class Trials:
 
         with (
             self._plugins.without_callbacks(only=shapers),
-            leaving_no_trace(saved.models, self.parallel, seed, others) as mark,
+            leaving_no_trace(saved.models, self.parallel, seed, others, sped_up) as mark,
             torch.set_grad_enabled(self.needs.gradients),
         ):
             yield mark

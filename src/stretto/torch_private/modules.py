@@ -63,6 +63,18 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
 
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The module's own tables of hooks, with the forward pre-hooks first. They are not copies."""
+    return [vars(module).get(name, {}) for name in (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")]
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    """The tables of the hooks that run for every module."""
+    every = nn.modules.module
+    forward = [every._global_forward_pre_hooks, every._global_forward_hooks]
+    return [*forward, every._global_backward_hooks, every._global_backward_pre_hooks]
+
+
 def replace_tensors(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> None:
     """Pass every parameter and buffer through `replace`, as `Module.to` does, so that FSDP learns of the change."""
     model._apply(replace)

@@ -35,6 +35,11 @@ assert_on_device = torch._assert_async
 """Raises if a one-element tensor is false. On a GPU the check is queued, so the host doesn't wait for it."""
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def hooks_after_gradient(tensor: Tensor) -> dict[int, Any]:
     """The table that `register_post_accumulate_grad_hook` adds to. It is not a copy, unless it is empty."""
     return tensor._post_accumulate_grad_hooks or {}

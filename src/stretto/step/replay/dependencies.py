@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from stretto.core.callers import is_users
+from stretto.core.callers import is_users, names_in
 from stretto.core.copies import PLAIN, Contents, ManyContents, alike, same
 from stretto.optim.gate import Gate
 from stretto.state import Current, Plugin, RunState
@@ -215,7 +215,7 @@ class _Search:
         self._waiting.append(("", vars(function).get("__wrapped__")))
         if not is_users(function.__code__.co_filename):
             return
-        names = set(_names_in(function.__code__))
+        names = set(names_in(function.__code__))
         self.names |= names
         self._hold("", _Selection(function.__globals__, sorted(names & function.__globals__.keys())))
         self._waiting.append((function.__name__, function.__defaults__))
@@ -231,15 +231,6 @@ class _Search:
 
 def _path_to(path: str, key: Any) -> str:
     return path if not isinstance(key, str) or key in TABLES else f"{path}.{key}".lstrip(".")
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # As given to getattr.
-            yield constant
 
 
 def _is_users_module(name: str) -> bool:

@@ -1,0 +1,85 @@
+"""Finds what would notice a speed-up: hooks on the model's layers, and plug-ins that read the model's outputs."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from stretto.core.callers import is_users, names_in
+from stretto.core.intercepting import Intercepted
+from stretto.torch_private.modules import global_hook_tables, hook_tables
+
+_BLIND_HOOKS = (
+    *("torch.distributed.", "torch.nn.utils.", "transformers.", "peft."),
+    *("stretto.integrations.", "stretto.parallel.", "stretto.run.", "stretto.step.", "stretto.torch_private."),
+)
+"""The packages whose hooks move, cast, shard or collect tensors, and don't mind how the tokens are laid out."""
+
+
+class Hooks:
+    """The hooks on some modules, as they are at each moment. Pre-hooks on the `callers` see only the batch."""
+
+    def __init__(self, modules: Iterable[nn.Module], callers: Iterable[nn.Module]) -> None:
+        before = {id(hook_tables(module)[0]) for module in callers}
+        own = [table for module in modules for table in hook_tables(module) if id(table) not in before]
+        self._tables = [*own, *global_hook_tables()]
+
+    def onlooker(self) -> str | None:
+        """The name of a hook that may look at activations, if there is one."""
+        for table in filter(None, self._tables):
+            for hook in table.values():
+                if not _package_of(hook).startswith(_BLIND_HOOKS):
+                    return str(getattr(_underlying(hook), "__qualname__", type(hook).__name__))
+        return None
+
+
+def _package_of(function: Any) -> str:
+    return getattr(_underlying(function), "__module__", None) or ""
+
+
+def _underlying(hook: Any) -> Any:
+    hook = inspect.unwrap(hook)
+    return _underlying(hook.func) if isinstance(hook, partial) else hook
+
+
+def replaced_forward(modules: Iterable[nn.Module]) -> nn.Module | None:
+    """A module whose `forward` has been replaced by code that may treat each row in its own way."""
+    for module in modules:
+        forward = vars(module).get("forward")
+        while isinstance(forward, Intercepted) or getattr(forward, "treats_tokens_alone", False):
+            forward = forward.inner  # type: ignore[union-attr]
+        is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
+        if not is_own and not _package_of(forward).startswith("stretto.torch_private."):  # That is FSDP's.
+            return module
+    return None
+
+
+def mentions_outputs(callback: object) -> bool:
+    """Whether its code, or code of the user's that it names, has the name `outputs`. A callback declares no reads."""
+    return any("outputs" in names_in(function.__code__) for function in _functions_of(callback, set()))
+
+
+def _functions_of(value: Any, seen: set[int]) -> Iterator[FunctionType]:
+    if id(value) in seen or isinstance(value, nn.Module):
+        return
+    seen.add(id(value))
+    reached: list[Any] = []
+    if isinstance(value, FunctionType):
+        if is_users(value.__code__.co_filename):
+            yield value
+            scope = [value.__globals__.get(name) for name in names_in(value.__code__)]
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):  # It is still empty.
+                    scope.append(cell.cell_contents)
+            reached = [named for named in scope if isinstance(named, FunctionType)]
+    elif isinstance(value, partial | staticmethod | classmethod) or inspect.ismethod(value):
+        reached = [value.func if isinstance(value, partial) else value.__func__]
+    elif len(seen) == 1 or (callable(value) and not isinstance(value, type)):
+        classes = [kind for kind in type(value).__mro__ if not kind.__module__.startswith(("stretto.", "builtins"))]
+        reached = [member for owner in (value, *classes) for member in getattr(owner, "__dict__", {}).values()]
+    for member in reached:
+        yield from _functions_of(member, seen)

@@ -1,0 +1,223 @@
+"""Applies a `Choice` to the model's calls for the length of a step or an evaluation, and leaves the model as it was."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stretto.core.intercepting import intercepting
+from stretto.data.batch import Upload
+from stretto.data.host_copies import on_host
+from stretto.models import Models
+from stretto.speedups.choice import Choice, Record
+from stretto.speedups.deferred_logits import deferred
+from stretto.speedups.distinct_tokens import (
+    PlainCallError,
+    attention_on_layouts,
+    run_block,
+    token_arguments,
+    tree_of,
+    whole_masks,
+)
+from stretto.speedups.examination import Examination
+from stretto.speedups.head import Head
+from stretto.speedups.layout import TokenLayout
+from stretto.speedups.onlookers import Hooks, replaced_forward
+from stretto.speedups.stacks import LAYOUT, Stack, argument_names, find_heads, find_stacks
+from stretto.speedups.trial_layout import Trial, TrialLayout
+from stretto.torch_private.dispatch import is_in_transform
+from stretto.torch_private.modules import is_compiled
+from stretto.torch_private.tensors import assert_on_device
+
+_MOST_NODES = 0.92
+"""If more than this share of the places are distinct tokens, moving them about costs more than it saves."""
+_IGNORED = -100
+_TOO_FEW_LABELS = "The loss has begun to read more logits than the batch has labels. Pass speedups=False."
+
+
+@dataclass(frozen=True)
+class Scope:
+    """How the calls of the model are to run.
+
+    Attributes:
+        batch: Gives the batch in hand, for its labels.
+        is_objective: Whether it is the run that calls the model just now, and not a plug-in.
+        trial: Which of a trial's passes this is, if it is one.
+    """
+
+    choice: Choice
+    record: Record
+    batch: Callable[[], Any]
+    is_objective: Callable[[], bool] = lambda: True
+    trial: Trial | None = None
+
+
+_scopes: list[tuple["Speedups", Scope] | None] = [None]  # Not for each thread: a GPU's backward pass runs in another.
+
+
+@contextmanager
+def on_all_tokens() -> Iterator[None]:
+    """Inside it, the blocks get the usual rows, for a check that cuts or traces those. Logits may still be deferred."""
+    active = _scopes[-1]
+    _scopes.append(active and (active[0], replace(active[1], choice=replace(active[1].choice, stacks={}))))
+    try:
+        yield
+    finally:
+        _scopes.pop()
+
+
+class Speedups:
+    """The parts of a run's models that can be sped up. Make a new one when the models may have changed."""
+
+    def __init__(self, models: Models, device: torch.device) -> None:
+        self._models, self._upload = models, Upload(device)
+        self.stacks, self.heads = find_stacks(models), find_heads(models)
+
+    def __bool__(self) -> bool:
+        return bool(self.stacks or self.heads)
+
+    @cached_property
+    def _modules(self) -> set[nn.Module]:
+        return {module for root in self._models.values() for module in root.modules()}
+
+    @cached_property
+    def _hooks(self) -> Hooks:
+        return Hooks(self._modules, [*self._models.values(), *(stack.base for stack in self.stacks)])
+
+    @cached_property
+    def _head_hooks(self) -> Hooks:
+        """Those of the heads, and those that see the outputs of whatever holds one."""
+        holders = [module for module in self._modules if not set(self.heads).isdisjoint(module.modules())]
+        return Hooks({*holders, *(inner for head in self.heads for inner in head.modules())}, holders)
+
+    def obstacle(self) -> str | None:
+        """Why nothing can be sped up, as a clause."""
+        return "the model is compiled" if any(map(is_compiled, self._modules)) else None
+
+    @contextmanager
+    def applied(self, scope: Scope) -> Iterator[None]:
+        """Run the backward pass inside it too, since that may run blocks again."""
+        stacks = [stack for stack in self.stacks if scope.trial == "examining" or stack.name in scope.choice.stacks]
+        forwards: list[tuple[nn.Module, Callable[..., Any]]] = [
+            *((stack.base, partial(_run_stack, stack.name)) for stack in stacks),
+            *((block, partial(run_block, block)) for stack in stacks for block in stack.blocks),
+            *((head, partial(_run_head, head)) for head in self.heads if scope.choice.defers_logits),
+        ]
+        with ExitStack() as held:
+            if stacks:
+                held.enter_context(attention_on_layouts())
+            held.enter_context(intercepting("forward", forwards))
+            _scopes.append((self, scope))
+            held.callback(_scopes.pop)
+            yield
+
+    def keywords(self, stack: Stack, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """What to call a stack with."""
+        given, record = dict(zip(argument_names(stack.base), args, strict=False)) | kwargs, scope.record
+        try:
+            tokens = token_arguments(stack.base, given)
+            places = tokens["input_ids"].numel()
+            record.places, record.nodes = record.places + places, record.nodes + places
+            layout = self._layout(stack, scope, tokens)
+        except PlainCallError as reason:
+            record.why_plain = str(reason)
+            return kwargs
+        if isinstance(layout, TokenLayout):
+            record.nodes -= places - layout.nodes
+            if "use_cache" in argument_names(stack.base)[len(args) :]:  # It would hold the flat row.
+                kwargs = kwargs | {"use_cache": False}
+        return kwargs if layout is None else kwargs | {LAYOUT: layout}
+
+    def _layout(self, stack: Stack, scope: Scope, tokens: Mapping[str, Tensor]) -> TokenLayout | Examination | None:
+        if scope.trial == "examining":
+            if module := replaced_forward(module for block in stack.blocks for module in block.modules()):
+                raise PlainCallError(f"the forward of a {type(module).__name__} has been replaced")
+            if stack.name in scope.record.examinations:
+                return None
+            return scope.record.examinations.setdefault(stack.name, Examination(stack, tokens["input_ids"].shape))
+        is_causal = scope.choice.stacks[stack.name]
+        tree = tree_of(stack.base, tokens, is_causal, may_wait=scope.trial is not None)
+        if scope.trial is None and len(tree.place_of_node) > _MOST_NODES * len(tree.node_of_place):
+            return None
+        if scope.trial is None and (hook := self._hooks.onlooker()):
+            raise PlainCallError(f"the hook {hook} would see other activations")
+        if tree.has_padding:
+            if not scope.choice.skips_padding:
+                raise PlainCallError("no trial had yet shown that the loss ignores padding")
+            if scope.trial is None and _scores_padding(scope.batch(), is_causal):
+                raise PlainCallError("there are labels on padded places")
+            scope.record.had_padding = True
+        if scope.trial is None:
+            return TokenLayout(tree, is_causal, self._upload)
+        return TrialLayout(tree, is_causal, self._upload, scope.trial, scope.record)
+
+    def logits(self, module: nn.Module, scope: Scope, forward: Any, hidden: Tensor) -> Any:
+        """What a head returns. One that ChunkedLoss has named keeps its number of chunks."""
+        if scope.trial is None and self._head_hooks.onlooker():
+            return forward(hidden)
+        chunks = getattr(forward, "logit_chunks", None)
+        forward = forward if chunks is None else forward.inner
+        on_whole = partial(setattr, scope.record, "whole_logits")
+        chunks = chunks or (2 if scope.trial else None)
+        return deferred(Head(module, forward, on_whole, chunks, partial(_most_needed, scope)), hidden)
+
+
+def _run_stack(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a stack's `forward`."""
+    if (active := _scopes[-1]) is not None and LAYOUT not in kwargs and not is_in_transform():
+        speedups, scope = active
+        stack = next((stack for stack in speedups.stacks if stack.name == name), None)
+        if stack is not None and scope.is_objective() and (name in scope.choice.stacks or scope.trial == "examining"):
+            kwargs = speedups.keywords(stack, scope, args, kwargs)
+            with whole_masks() if isinstance(kwargs.get(LAYOUT), TokenLayout) else nullcontext():
+                return forward(*args, **kwargs)
+    return forward(*args, **kwargs)
+
+
+def _run_head(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a head's `forward`."""
+    active = _scopes[-1]
+    if active is None or kwargs or len(args) != 1 or is_in_transform():
+        return forward(*args, **kwargs)
+    speedups, scope = active
+    is_on = scope.choice.defers_logits and scope.is_objective() and module in speedups.heads
+    return speedups.logits(module, scope, forward, *args) if is_on else forward(*args)
+
+
+def _most_needed(scope: Scope, is_needed: Tensor) -> int | None:
+    """On a device, the host goes by the number of the batch's labels, and the device checks that they are enough."""
+    if is_needed.is_cpu:
+        return int(is_needed.sum())
+    labels = _field(scope.batch(), "labels", may_wait=scope.trial is not None)
+    most = None if labels is None else int((labels != _IGNORED).sum())
+    if scope.trial is not None:
+        scope.record.fits_labels &= most is not None and int(is_needed.sum()) <= most
+        return int(is_needed.sum())
+    if most is None or not scope.choice.counts_labels:
+        return None
+    assert_on_device(is_needed.sum() <= most, _TOO_FEW_LABELS)
+    return most
+
+
+def _field(batch: Any, name: str, may_wait: bool = False) -> Tensor | None:
+    """A tensor of the batch, in host memory."""
+    value = batch.get(name) if isinstance(batch, Mapping) else None
+    return None if not isinstance(value, Tensor) else value.cpu() if may_wait else on_host(value)
+
+
+def has_padding(batch: Any) -> bool:
+    names = [name for name in batch if str(name).endswith("attention_mask")] if isinstance(batch, Mapping) else []
+    return any(mask is not None and not mask.all() for mask in (_field(batch, name) for name in names))
+
+
+def _scores_padding(batch: Any, is_causal: bool) -> bool:
+    """Whether a label of the batch is at a padded place, or is predicted from one."""
+    labels, mask = _field(batch, "labels"), _field(batch, "attention_mask")
+    if labels is None or mask is None or labels.ndim != 2 or labels.shape != mask.shape:
+        return False
+    is_label, is_padding = labels != _IGNORED, mask == 0
+    return bool((is_label & is_padding).any() or (is_causal and (is_label[:, 1:] & is_padding[:, :-1]).any()))
