@@ -20,6 +20,12 @@ def positive(value: Any, argument: str) -> float:
     return float(value)
 
 
+def not_negative(value: Any, argument: str) -> float:
+    if not is_number(value) or not 0 <= value < math.inf:
+        raise ConfigError(f"{argument} must be a finite number that is not negative, but got {value!r}.")
+    return float(value)
+
+
 def share(value: Any, argument: str) -> float:
     if not is_number(value) or not 0 <= value < 1:
         raise ConfigError(f"{argument} must be at least 0 and below 1, such as 0.9 for 90%, but got {value!r}.")

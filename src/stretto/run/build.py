@@ -90,6 +90,7 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     ready = phases.ready_optimizers(settings)
     writes_companions = bool(plan.writers(AFTER_INIT, "companions"))
     phases.settle_companions(settings.companions, settings.model, phases.distinct(ready), writes_companions)
+    phases.prepare_models(settings)
     objective = Objective(
         settings.model,
         settings.loss,

@@ -127,6 +127,13 @@ def settle_companions(
             companion.eval()
 
 
+def prepare_models(settings: Settings) -> None:
+    """Let each objective check and change the models once, as DPO does to turn dropout off."""
+    for objective in settings.objectives:
+        if hasattr(objective, "prepare_models"):
+            objective.prepare_models(settings.model, settings.companions)
+
+
 def callable_modules(models: Models) -> list[nn.Module]:
     return [module for root in models.values() for module in entry_points(root)]
 

@@ -189,6 +189,10 @@ class DeferredLogits:
         best = best.view(self._row_shape)
         return best.unsqueeze(dim) if keepdim else best
 
+    def scores(self, score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, ignored: int, is_summed: bool) -> Tensor:
+        """`score` of each row of logits and its target, computed in chunks. `Scoring` explains the arguments."""
+        return self.recipe.head.scores(self.recipe.scoring(score, ignored, is_summed), self._rows(), targets)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
@@ -228,8 +232,7 @@ class DeferredLogits:
         score = partial(
             F.cross_entropy, weight=weight, ignore_index=ignored, reduction="none", label_smoothing=smoothing
         )
-        scoring = self.recipe.scoring(score, ignored, is_summed=reduction != "none")
-        losses = self.recipe.head.scores(scoring, self._rows(), target.reshape(-1))
+        losses = self.scores(score, target.reshape(-1), ignored, is_summed=reduction != "none")
         if reduction == "none":
             return losses.view(target.shape)
         total, kept = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)), target != ignored

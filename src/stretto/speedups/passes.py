@@ -155,10 +155,12 @@ class Speedups:
             return TokenLayout(tree, is_causal, self._upload)
         return TrialLayout(tree, is_causal, self._upload, scope.trial, scope.record)
 
+    def defers(self, module: nn.Module, scope: Scope) -> bool:
+        is_on = scope.choice.defers_logits and scope.is_objective() and module in self.heads
+        return is_on and (scope.trial is not None or not self._head_hooks.onlooker())
+
     def logits(self, module: nn.Module, scope: Scope, forward: Any, hidden: Tensor) -> Any:
         """What a head returns. One that ChunkedLoss has named keeps its number of chunks."""
-        if scope.trial is None and self._head_hooks.onlooker():
-            return forward(hidden)
         chunks = getattr(forward, "logit_chunks", None)
         forward = forward if chunks is None else forward.inner
         on_whole = partial(setattr, scope.record, "whole_logits")
@@ -184,8 +186,13 @@ def _run_head(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **k
     if active is None or kwargs or len(args) != 1 or is_in_transform():
         return forward(*args, **kwargs)
     speedups, scope = active
-    is_on = scope.choice.defers_logits and scope.is_objective() and module in speedups.heads
-    return speedups.logits(module, scope, forward, *args) if is_on else forward(*args)
+    return speedups.logits(module, scope, forward, *args) if speedups.defers(module, scope) else forward(*args)
+
+
+def is_deferred(head: nn.Module) -> bool:
+    """Whether the speed-ups make this head return `DeferredLogits` just now."""
+    active = _scopes[-1]
+    return active is not None and active[0].defers(head, active[1])
 
 
 def _most_needed(scope: Scope, is_needed: Tensor) -> int | None:

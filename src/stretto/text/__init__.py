@@ -1,1 +1,7 @@
 """Fine-tuning language models on chats, preferences and rewards. It needs `pip install "stretto[text]"`."""
+
+from stretto.text.log_probs import SFT, token_log_probs
+from stretto.text.models import load_model
+from stretto.text.preference import DPO, RewardLoss
+
+__all__ = ["DPO", "SFT", "RewardLoss", "load_model", "token_log_probs"]

@@ -19,7 +19,7 @@ from torch import nn
 from stretto.cli.run_file.problems import Problems, Where, closest, shorten
 from stretto.errors import ConfigError
 
-_PACKAGES = ("algorithms", "schedules", "callbacks", "loggers", "evaluators", "parallel", "data")
+_PACKAGES = ("algorithms", "schedules", "callbacks", "loggers", "evaluators", "parallel", "data", "text")
 _OURS = ("stretto", *(f"stretto.{name}" for name in _PACKAGES))
 _IN_TORCH = ("torch.optim", "torch.nn", "torch.nn.functional", "torch.utils.data", "torch.optim.lr_scheduler")
 _KNOWN_PACKAGES = ("datasets", "peft", "timm", "torchmetrics", "torchvision", "transformers")

@@ -1,0 +1,146 @@
+"""The log-probabilities that a causal language model gives to a batch's labels, and the objective that raises them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from stretto import arguments, cuda
+from stretto.core.intercepting import intercepting
+from stretto.data.batch import describe
+from stretto.data.host_copies import on_host
+from stretto.errors import DataError
+from stretto.mean import Mean
+from stretto.models import Models
+from stretto.parallel.shards import is_sharded
+from stretto.speedups.deferred_logits import DeferredLogits, deferred
+from stretto.speedups.head import Head
+from stretto.speedups.passes import is_deferred
+from stretto.speedups.stacks import argument_names, find_heads
+from stretto.state import State
+from stretto.text.models import balancing_weight
+from stretto.torch_private.modules import uncompiled
+
+IGNORED = -100
+_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_DOCUMENT_EDGES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+class LabelScores(NamedTuple):
+    """What one pass says of the labels. The first three are shaped like `labels[..., 1:]`, and 0 where one is ignored.
+
+    Attributes:
+        is_right: 1 where the label is the model's likeliest token. None unless it was asked for.
+        model_losses: The loss parts that the model itself adds: the balancing term of a mixture of experts.
+    """
+
+    log_probs: Tensor
+    is_label: Tensor
+    is_right: Tensor | None
+    model_losses: dict[str, Tensor]
+
+
+def token_log_probs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
+    """Each label's log-probability in fp32, shaped like `labels[..., 1:]`, and 0 where the label is -100.
+
+    The head runs only where there is a label, a chunk at a time, so the whole logits are never held. That is so inside
+    the Trainer and outside it.
+
+    Args:
+        batch: Has `input_ids` and `labels`, which are not shifted. Fields that the model doesn't take are left out.
+        temperature: What the logits are divided by, as in sampling.
+    """
+    return score_labels(model, batch, temperature=temperature).log_probs
+
+
+@dataclass(frozen=True)
+class SFT:
+    """The objective of supervised fine-tuning: the model's own loss, a mean over the labels, with `token_accuracy`."""
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:
+        scores = score_labels(model, batch, with_accuracy=True, is_summed=True)
+        assert scores.is_right is not None
+        count = scores.is_label.sum()
+        return {
+            "cross_entropy": Mean(-scores.log_probs.sum() / count.clamp(min=1), count),
+            **scores.model_losses,
+            "token_accuracy": Mean.over(scores.is_right, scores.is_label, weight=0),
+        }
+
+
+def score_labels(
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    *,
+    temperature: float = 1.0,
+    with_accuracy: bool = False,
+    is_summed: bool = False,
+) -> LabelScores:
+    """`token_log_probs`, with all else that the pass gives.
+
+    Args:
+        is_summed: A promise that the log-probabilities are only added up, with no mask. A head that is trained then
+            doesn't run again in the backward pass.
+    """
+    temperature = arguments.positive(temperature, "temperature")
+    inputs, labels = model_inputs(model, batch), _field(batch, "labels")
+    run_head = partial(_run_head, partial(_most_needed, labels))
+    with intercepting("forward", [(head, partial(run_head, head)) for head in find_heads(Models(model))]):
+        outputs = model(**inputs)
+    if outputs.logits.ndim != 3:
+        raise DataError(f'{type(model).__name__} gives no logits for each token. Load it with task="causal".')
+
+    def score(logits: Tensor, targets: Tensor) -> Tensor:
+        logits = logits.float() if temperature == 1 else logits.float() / temperature
+        columns = [-F.cross_entropy(logits, targets, reduction="none", ignore_index=IGNORED)]
+        return torch.stack(columns + ([(logits.argmax(1) == targets).float()] if with_accuracy else []), 1)
+
+    targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED).flatten()
+    rows = outputs.logits[:, -labels.shape[-1] :].flatten(0, 1)  # Prompt tuning puts its own tokens first.
+    scores = rows.scores(score, targets, IGNORED, is_summed) if isinstance(rows, DeferredLogits) else score(rows, targets)
+    scores, balancing = scores.view(*labels.shape, -1)[..., :-1, :], getattr(outputs, "aux_loss", None)
+    return LabelScores(
+        scores[..., 0],
+        labels[..., 1:] != IGNORED,
+        scores[..., 1].detach() if with_accuracy else None,
+        {"balancing": balancing_weight(model) * balancing} if isinstance(balancing, Tensor) else {},
+    )
+
+
+def model_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that the model takes, without the labels. Pairs become two rows each, as views of the batch."""
+    ids, base = _field(batch, "input_ids"), getattr(model, "get_base_model", lambda: uncompiled(model))()
+    names = {*_INPUTS, *_DOCUMENT_EDGES, *argument_names(base)} - {"labels"}
+    return {
+        name: value.flatten(0, -2) if getattr(value, "shape", None) == ids.shape else value
+        for name, value in batch.items()
+        if name in names
+    }
+
+
+def _field(batch: Any, name: str) -> Tensor:
+    value = batch.get(name) if isinstance(batch, Mapping) else None
+    if not isinstance(value, Tensor) or value.ndim < 2:
+        raise DataError(f"The batch is {describe(batch)}, with no rows of {name}. Load it from Chats or Preferences.")
+    return value
+
+
+def _run_head(
+    most_needed: Callable[[Tensor], int | None], head: nn.Module, forward: Callable[..., Any], hidden: Tensor
+) -> Any:
+    """Defers the logits, unless the speed-ups or ChunkedLoss will, or tensor parallelism has split the head."""
+    is_chunked = hasattr(forward, "logit_chunks") and head.training
+    if is_deferred(head) or is_chunked or any(map(is_sharded, head.parameters())):
+        return forward(hidden)
+    return deferred(Head(head, forward, on_whole=lambda use: None, most_needed=most_needed), hidden)
+
+
+def _most_needed(labels: Tensor, is_needed: Tensor) -> int | None:
+    if torch.compiler.is_compiling() or cuda.is_capturing():  # A graph must serve batches with other labels too.
+        return None
+    known = on_host(labels)
+    return None if known is None else int((known[..., 1:] != IGNORED).sum())

@@ -1,0 +1,140 @@
+"""Objectives that learn from pairs of a chosen and a rejected answer."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from stretto import arguments
+from stretto.data.batch import describe
+from stretto.errors import ConfigError, DataError
+from stretto.mean import Mean
+from stretto.state import State
+from stretto.text.log_probs import model_inputs, score_labels, token_log_probs
+from stretto.text.models import disable_dropout
+from stretto.text.reference import check_reference, reference_model
+
+LossType = Literal["sigmoid", "robust", "hinge", "ipo", "apo_zero"]
+
+
+@dataclass(frozen=True)
+class DPO:
+    """Direct preference optimization (Rafailov et al., 2023), on batches from `Preferences`.
+
+    An answer's reward is `beta * (log p(answer) - log p_reference(answer))`, and a pair's loss is
+    `-log sigmoid(chosen reward - rejected reward)`. The reference is the companion "reference" if the Trainer has one,
+    and else the model with its adapter off. The Trainer turns the model's dropout off.
+
+    It logs `accuracy`, `margin`, and the `reward` and `log_prob` of each side, such as `chosen_reward`.
+
+    Args:
+        beta: A higher value keeps the model closer to the reference.
+        loss_type: The loss of that name in TRL.
+        label_smoothing: The share of the pairs that are taken to be labelled wrongly, for "sigmoid" and "robust".
+        sft_weight: Adds the cross-entropy of the chosen answers, at this weight.
+    """
+
+    beta: float = 0.1
+    _: KW_ONLY
+    loss_type: LossType = "sigmoid"
+    label_smoothing: float = 0.0
+    sft_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        arguments.positive(self.beta, "DPO's beta")
+        arguments.not_negative(self.sft_weight, "DPO's sft_weight")
+        if self.loss_type not in (known := get_args(LossType)):
+            raise ConfigError(f"DPO's loss_type must be one of {', '.join(known)}, but got {self.loss_type!r}.")
+        if arguments.not_negative(self.label_smoothing, "DPO's label_smoothing") >= 0.5:
+            raise ConfigError(f"DPO's label_smoothing must be below 0.5, but got {self.label_smoothing!r}.")
+        if self.label_smoothing and self.loss_type not in ("sigmoid", "robust"):
+            raise ConfigError(f'The loss {self.loss_type!r} has no label_smoothing. Use "sigmoid" or "robust".')
+
+    def prepare_models(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
+        """The Trainer calls this once, as it is built."""
+        check_reference(model, companions, "DPO")
+        disable_dropout(model)
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:
+        _check_pairs(batch, "DPO")
+        with reference_model(model, state.companions) as reference:
+            reference_log_probs = token_log_probs(reference, batch).sum(2)
+        scores = score_labels(model, batch)
+        log_probs = scores.log_probs.sum(2)
+        log_ratios = log_probs - reference_log_probs
+        parts = {"dpo": Mean(self._losses(log_ratios, scores.is_label.sum(2)).mean()), **scores.model_losses}
+        if self.sft_weight:
+            parts["sft"] = Mean.over(-scores.log_probs[:, 0], scores.is_label[:, 0], self.sft_weight)
+        return parts | _ranking(self.beta * log_ratios) | _by_side("log_prob", log_probs)
+
+    def _losses(self, log_ratios: Tensor, lengths: Tensor) -> Tensor:
+        if self.loss_type == "ipo":
+            chosen, rejected = (log_ratios / lengths.clamp(min=1)).unbind(1)
+            return (chosen - rejected - 1 / (2 * self.beta)).square()
+        chosen, rejected = (self.beta * log_ratios).unbind(1)
+        if self.loss_type == "hinge":
+            return F.relu(1 - (chosen - rejected))
+        if self.loss_type == "apo_zero":
+            return 1 - chosen.sigmoid() + rejected.sigmoid()
+        as_labelled, flipped = -F.logsigmoid(chosen - rejected), -F.logsigmoid(rejected - chosen)
+        noise = self.label_smoothing
+        if self.loss_type == "robust":
+            return ((1 - noise) * as_labelled - noise * flipped) / (1 - 2 * noise)
+        return (1 - noise) * as_labelled + noise * flipped
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardLoss:
+    """Trains a model from `load_model(task="reward")` on batches from `Preferences`.
+
+    A pair's loss is `-log sigmoid(chosen reward - rejected reward)`. The Trainer turns the model's dropout off. It logs
+    `accuracy`, `margin`, `chosen_reward` and `rejected_reward`.
+
+    Args:
+        center: Adds the square of the sum of each pair's rewards, at this weight, which keeps the rewards near 0.
+    """
+
+    center: float = 0.0
+
+    def __post_init__(self) -> None:
+        arguments.not_negative(self.center, "RewardLoss's center")
+
+    def prepare_models(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
+        """The Trainer calls this once, as it is built."""
+        disable_dropout(model)
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:
+        _check_pairs(batch, "RewardLoss")
+        logits = model(**model_inputs(model, batch)).logits
+        if logits.shape[1:] != (1,):
+            raise ConfigError(
+                f"RewardLoss needs one number for each text, but the model gives {tuple(logits.shape[1:])}. Load it "
+                'with load_model(..., task="reward").'
+            )
+        rewards = logits.float().view(-1, 2)
+        parts: dict[str, Tensor] = {"ranking": Mean(-F.logsigmoid(rewards[:, 0] - rewards[:, 1]).mean())}
+        if self.center:
+            parts["center"] = Mean(rewards.sum(1).square().mean(), weight=self.center)
+        return parts | _ranking(rewards)
+
+
+def _check_pairs(batch: Any, objective: str) -> None:
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(ids, Tensor) or ids.ndim != 3 or ids.shape[1] != 2:
+        raise DataError(
+            f"{objective} needs input_ids of shape (pairs, 2, tokens), with the chosen answer first, but got "
+            f"{describe(batch if ids is None else ids)}. Load the data with Preferences."
+        )
+
+
+def _ranking(rewards: Tensor) -> dict[str, Mean]:
+    margins = (rewards[:, 0] - rewards[:, 1]).detach()
+    logged = {"accuracy": Mean((margins > 0).float().mean(), weight=0), "margin": Mean(margins.mean(), weight=0)}
+    return logged | _by_side("reward", rewards)
+
+
+def _by_side(name: str, values: Tensor) -> dict[str, Mean]:
+    chosen, rejected = values.detach().mean(0)
+    return {f"chosen_{name}": Mean(chosen, weight=0), f"rejected_{name}": Mean(rejected, weight=0)}
