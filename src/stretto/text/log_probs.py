@@ -13,7 +13,7 @@ from stretto import arguments, cuda
 from stretto.core.intercepting import intercepting
 from stretto.data.batch import describe
 from stretto.data.host_copies import on_host
-from stretto.errors import DataError
+from stretto.errors import ConfigError, DataError
 from stretto.mean import Mean
 from stretto.models import Models
 from stretto.parallel.shards import is_sharded
@@ -92,7 +92,7 @@ def score_labels(
     with intercepting("forward", [(head, partial(run_head, head)) for head in find_heads(Models(model))]):
         outputs = model(**inputs)
     if outputs.logits.ndim != 3:
-        raise DataError(f'{type(model).__name__} gives no logits for each token. Load it with task="causal".')
+        raise ConfigError(f'{type(model).__name__} gives no logits for each token. Load it with task="causal".')
 
     def score(logits: Tensor, targets: Tensor) -> Tensor:
         logits = logits.float() if temperature == 1 else logits.float() / temperature
