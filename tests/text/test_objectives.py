@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig
 from torch.nn import functional as F
 
-from stretto import CheckpointError, ConfigError, DataError
+from stretto import Callback, CheckpointError, ConfigError, DataError
 from stretto.algorithms import ChunkedLoss
 from stretto.speedups import head
 from stretto.text import DPO, SFT, RewardLoss, token_log_probs
@@ -49,18 +49,20 @@ def test_token_log_probs_and_their_gradient_come_from_chunks_of_the_labelled_row
     assert isinstance(logits_of(model, batch), torch.Tensor)
 
 
-@pytest.mark.parametrize("options", [{}, {"speedups": False}, {"speedups": False, "algorithms": [ChunkedLoss(chunks=12)]}])
+@pytest.mark.parametrize("options", [{}, {"speedups": False}])
 def test_sft_runs_the_head_once_on_the_labelled_rows_and_trains_as_the_models_own_loss(folder, options, chunks_of_four):
     model, expected = (load(folder, "sft")[0] for _ in range(2))
     trainer_for("sft", expected, objective=None, speedups=False).fit()
-    trainer = trainer_for("sft", model, **options)
-    trainer.fit(duration="2ba")
-    seen = rows_seen(model.lm_head) if "algorithms" not in options else None
-    trainer.fit(duration="1ba")
+    seen = rows_seen(model.lm_head)
+
+    class Forget(Callback):
+        def batch_start(self, state, logger):
+            seen.clear()
+
+    trainer_for("sft", model, callbacks=[Forget()], **options).fit()
     assert_close(model, expected)
-    if seen is not None:
-        assert max(seen) <= 4
-        assert sum(seen) == (batches_for("sft")[2]["labels"] != -100).sum()
+    assert max(seen) <= 4
+    assert sum(seen) == (batches_for("sft")[2]["labels"] != -100).sum()
 
 
 def test_token_accuracy_is_over_all_the_labels_of_an_evaluation(folder):
@@ -211,3 +213,13 @@ def test_the_wrong_data_or_model_is_named(folder):
 def test_bad_options_are_refused(kind, options, message):
     with pytest.raises(ConfigError, match=message):
         kind(**options)
+
+
+@pytest.mark.parametrize("options", [{"algorithms": [ChunkedLoss()], "speedups": False}, {"replay": True}])
+def test_dpo_gives_the_same_result_beside_other_ways_to_save_work(folder, options):
+    model, expected = (load(folder, "dpo")[0] for _ in range(2))
+    batches = batches_for("dpo", 5)
+    batches[0]["labels"][..., 4:] = batches[1]["labels"][..., 4:] = -100  # Later batches need more logits.
+    trainer_for("dpo", expected, train_dataloader=batches).fit()
+    trainer_for("dpo", model, train_dataloader=batches, **options).fit()
+    assert_close(model, expected)
