@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
     default_collate,
 )
 
@@ -49,7 +51,8 @@ class Loader:
         drop_last: Whether to leave out an epoch's last batch if it is short.
         num_workers: Processes that read batches ahead. With 0, the training process reads them.
         transform: Maps a sample to a sample, before collation.
-        collate_fn: Maps a list of samples to a batch, or to None to drop it. The default is torch's `default_collate`.
+        collate_fn: Maps a list of samples to a batch, or to None to drop it. The default is the dataset's own `collate`,
+            also inside a Subset, a ConcatDataset or a Mixture, and otherwise torch's `default_collate`.
 
     Example:
         >>> [batch.tolist() for batch in Loader(range(5), batch_size=2, transform=lambda x: 10 * x)]
@@ -94,7 +97,24 @@ class Loader:
 def collate_fn_of(loader: Loader) -> Callable[[list[Any]], Any]:
     if loader.collate_fn is not None:
         return loader.collate_fn
-    return collate_alike if isinstance(loader.dataset, Mixture) else default_collate
+    return _own_collate(loader.dataset) or (collate_alike if isinstance(loader.dataset, Mixture) else default_collate)
+
+
+def _own_collate(dataset: Any) -> Callable[[list[Any]], Any] | None:
+    """The dataset's `collate`, or else the one that the datasets inside it share."""
+    if callable(collate := getattr(dataset, "collate", None)):
+        return collate  # type: ignore[no-any-return]
+    if isinstance(dataset, Subset):
+        return _own_collate(dataset.dataset)
+    if not isinstance(dataset, ConcatDataset | Mixture):
+        return None
+    first, *others = map(_own_collate, dataset.sources.values() if isinstance(dataset, Mixture) else dataset.datasets)
+    if any(getattr(other, "__func__", other) != getattr(first, "__func__", first) for other in others):
+        raise ConfigError(
+            f"The datasets in this {type(dataset).__name__} do not all have the same collate. Pass the Loader a "
+            "collate_fn that suits them all. To mix Chats with rows of one length, use Packed(chats, length)."
+        )
+    return first
 
 
 def _loader_feed(
