@@ -72,15 +72,6 @@ def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
     return {"tools": tools, **variables}
 
 
-def without_absent(value: Any, feature: Any) -> Any:
-    """`value` without the nulls that Arrow fills in for the keys that only other rows have."""
-    if isinstance(value, dict) and isinstance(feature, dict):
-        return {key: without_absent(item, feature.get(key)) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and hasattr(feature, "feature"):
-        return [without_absent(item, feature.feature) for item in value]
-    return value
-
-
 def _joined(prompt: str | list[Message], answer: str | list[Message]) -> Document:
     if isinstance(prompt, str) and isinstance(answer, str):
         return Document(prompt + answer, len(prompt))

@@ -3,19 +3,25 @@
 import hashlib
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stretto.errors import ConfigError, DataError
 from stretto.text import row_forms, templates
-from stretto.text.row_forms import Document, chat_of, pair_of, template_options, without_absent
-from stretto.text.sources import Rows
+from stretto.text.row_forms import Document, chat_of, pair_of, template_options
+from stretto.text.sources import Rows, cached
 from stretto.text.templates import ChatTemplate, Span
 
 _ROWS_AT_ONCE = 256
+
+
+class _Rendered(NamedTuple):
+    document: Document
+    text: str
+    spans: list[Span] | None
 
 
 def tokenize_rows(rows: Rows, tokenizer: Any, *, train_on: str, pairs: bool) -> Any:
@@ -28,12 +34,8 @@ def tokenize_rows(rows: Rows, tokenizer: Any, *, train_on: str, pairs: bool) -> 
     - `prompt`: a hash of the prompt.
     """
     import datasets
-    from filelock import FileLock
 
     encoder = _Encoder(rows, tokenizer, train_on, pairs)
-    key = encoder.fingerprint()
-    path = Path(datasets.config.HF_DATASETS_CACHE, "stretto", f"tokens-{key}.arrow")
-    path.parent.mkdir(parents=True, exist_ok=True)
     integer, sequence = datasets.Value("int32"), datasets.List
     features = {
         "ids": sequence(sequence(integer)),
@@ -42,18 +44,7 @@ def tokenize_rows(rows: Rows, tokenizer: Any, *, train_on: str, pairs: bool) -> 
         "least_length": integer,
         "prompt": datasets.Value("int64"),
     }
-    with FileLock(path.with_suffix(".lock")):  # One process tokenizes, and the others then find its file.
-        return rows.dataset.map(
-            encoder,
-            batched=True,
-            batch_size=_ROWS_AT_ONCE,
-            with_indices=True,
-            remove_columns=rows.dataset.column_names,
-            features=datasets.Features(features),
-            cache_file_name=str(path),
-            new_fingerprint=key,
-            desc="Tokenizing",
-        ).with_format(None)
+    return cached(encoder.fingerprint(), datasets.Features(features), encoder.encode)
 
 
 class _Encoder:
@@ -75,7 +66,7 @@ class _Encoder:
 
         tokenizer = self._tokenizer
         parts = [
-            self._rows.dataset._fingerprint,
+            self._rows.fingerprint,
             [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map],
             [tokenizer.split_special_tokens, getattr(tokenizer, "sanitize_control_tokens", False)],
             [self._train_on, self._pairs, transformers.__version__],
@@ -83,33 +74,36 @@ class _Encoder:
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def __call__(self, batch: Mapping[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
-        columns, features = dict(batch), self._rows.dataset.features
-        rendered, prompts = [], []
-        for place, index in enumerate(indices):
-            row = without_absent({name: values[place] for name, values in columns.items()}, features)
-            try:
-                documents = pair_of(row) if self._pairs else [chat_of(row)]
-                rendered += [(document, *self._render(document, row)) for document in documents]
-            except DataError as error:
-                raise DataError(f"{self._rows.where(index)}: {error}") from error.__cause__
-            prompts.append(_prompt_hash(documents[0]))
-        encoded = self._tokenizer([text for _, text, _ in rendered], add_special_tokens=False, verbose=False).encodings
-        sequences = (self._labelled(*parts, encoding) for parts, encoding in zip(rendered, encoded, strict=True))
-        result: dict[str, list[Any]] = {"ids": [], "spans": [], "length": [], "least_length": [], "prompt": prompts}
-        for _ in indices:
-            ids, spans = zip(*islice(sequences, 2 if self._pairs else 1), strict=True)
-            if self._pairs and all(spans):  # If a token spans the prompt's end in one answer, both start with it.
-                start = min(side[0][0] for side in spans)
-                if ids[0][:start] == ids[1][:start]:
-                    spans[0][0][0] = spans[1][0][0] = start
-            # No token comes before the first, so it is never predicted.
-            firsts = [next((max(start, 1) + 1 for start, end in side if end > 1), 0) for side in spans]
-            result["ids"].append(list(ids))
-            result["spans"].append(list(spans))
-            result["length"].append(max(map(len, ids)))
-            result["least_length"].append(max(firsts) if all(firsts) else 0)
-        return result
+    def encode(self) -> Iterator[dict[str, Any]]:
+        from datasets.utils import tqdm
+
+        numbered = enumerate(tqdm(self._rows, desc="Tokenizing", unit=" rows"))
+        while batch := [self._render_row(index, row) for index, row in islice(numbered, _ROWS_AT_ONCE)]:
+            texts = [sequence.text for sequences in batch for sequence in sequences]
+            encodings = iter(self._tokenizer(texts, add_special_tokens=False, verbose=False).encodings)
+            for sequences in batch:
+                ids, spans = zip(*(self._labelled(sequence, next(encodings)) for sequence in sequences), strict=True)
+                if self._pairs and all(spans):  # If a token spans the prompt's end in one answer, both start with it.
+                    first = min(side[0][0] for side in spans)
+                    if ids[0][:first] == ids[1][:first]:
+                        spans[0][0][0] = spans[1][0][0] = first
+                # No token comes before the first, so it is never predicted.
+                reach = [next((max(start, 1) + 1 for start, end in side if end > 1), 0) for side in spans]
+                yield {
+                    "ids": list(ids),
+                    "spans": list(spans),
+                    "length": max(map(len, ids)),
+                    "least_length": max(reach) if all(reach) else 0,
+                    "prompt": _prompt_hash(sequences[0].document),
+                }
+
+    def _render_row(self, index: int, row: Mapping[str, Any]) -> list[_Rendered]:
+        row = {name: value for name, value in row.items() if value is not None}
+        try:
+            documents = pair_of(row) if self._pairs else [chat_of(row)]
+            return [_Rendered(document, *self._render(document, row)) for document in documents]
+        except DataError as error:
+            raise DataError(f"{self._rows.where(index)}: {error}") from None
 
     def _render(self, document: Document, row: Mapping[str, Any]) -> tuple[str, list[Span] | None]:
         """The text, and the ranges of its characters that are trained on. None stands for all the tokens."""
@@ -143,11 +137,9 @@ class _Encoder:
             raise DataError("The chat template marks no text as the assistant's. Check its {% generation %} marks.")
         return text, spans
 
-    def _labelled(
-        self, document: Document, _: str, spans: list[Span] | None, encoding: Any
-    ) -> tuple[list[int], list[list[int]]]:
+    def _labelled(self, rendered: _Rendered, encoding: Any) -> tuple[list[int], list[list[int]]]:
         """The ids, and the ranges of the tokens that overlap `spans`."""
-        ids, offsets = encoding.ids, encoding.offsets
+        (document, _, spans), ids, offsets = rendered, encoding.ids, encoding.offsets
         needs_start = isinstance(document.content, str) and ids[: len(self._start_ids)] != self._start_ids
         added = self._start_ids if needs_start else []
         if spans is None:
