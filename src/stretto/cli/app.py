@@ -12,10 +12,11 @@ from stretto.cli.inspect import inspect
 from stretto.cli.report.command import report
 from stretto.cli.run_file.commands import check, diagnose, train, tune
 from stretto.cli.run_file.problems import arose_in_users_code
+from stretto.cli.tokenize import tokenize
 from stretto.errors import StrettoError
 from stretto.redaction import redact_cause
 
-_COMMANDS = (train, check, tune, diagnose, inspect, export, report, demo)
+_COMMANDS = (train, check, tune, diagnose, inspect, export, report, tokenize, demo)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -24,6 +24,7 @@ NumberedRows = Iterator[tuple[int, Any]]
 _CHUNK = 2**20  # The characters of a JSON file that are read at a time.
 _LONGEST_LITERAL = 16  # A JSON error this near the end of a chunk may only be a literal or an escape that was cut.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # Files that were joined with `cat` have a byte-order mark at each join.
+_ARCHIVE = re.compile(rb"PK\x03\x04|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|\x1f\x8b|PAR1\x15")  # zip, zstd, xz, and others.
 
 
 def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[Path]:
@@ -98,7 +99,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
     with open_bytes(path) as file:
         head = file.read(4096)
         encoding = json.detect_encoding(head)
-        if head.startswith(b"PK\x03\x04") or "\x00" in head.decode(encoding, "ignore")[:64]:
+        if _ARCHIVE.match(head) or "\x00" in head.decode(encoding, "ignore")[:64]:
             raise DataError(f"'{path}' is binary data, such as a workbook or an archive. Unpack it, or save it as text.")
         try:
             with _opener(path)(path, "rt", encoding=encoding) as text:
