@@ -179,8 +179,8 @@ def find_position(run: Run, checkpoint: Checkpoint, stored: Mapping[str, Any]) -
         if keeps_own_state and not run.settings.checkpoints.allow_changes:
             raise CheckpointError(
                 f"'{checkpoint.place}' was saved by {checkpoint.manifest.processes} processes, which took "
-                f"{shares} batches of train_dataloader in each step. Each step would now take {topology.data_size}, and "
-                "the loader keeps a state of its own, which may count on the old number. Resume with the same "
+                f"{shares} batches of train_dataloader in each step. Each step would now take {topology.data_size}, "
+                "and the loader keeps a state of its own, which may count on the old number. Resume with the same "
                 "processes and mesh. Or, to carry on from that state, pass checkpoints=Checkpoints(allow_changes=True)."
             )
         return {**first, "turn": [topology.data_rank, topology.data_size]}
