@@ -252,3 +252,29 @@ def test_a_trial_whose_padded_row_has_no_target_proves_nothing():
     trained_as_by_hand(model, batches)
     found = trainer_for(model, None).evaluate(batches[:1])["eval/loss"]
     assert found == pytest.approx(model.eval()(**batches[0]).loss.item(), rel=1e-6)
+
+
+def test_a_callback_that_reads_the_outputs_only_in_evaluation_leaves_training_fast():
+    class Collector(Callback):
+        def batch_end(self, state, logger):
+            logger.log_metrics({"seen": state.step})
+
+        def eval_batch_end(self, state, logger):
+            self.keep(state)
+
+        def keep(self, state):
+            self.logits = last_logits(state)
+
+    model, batches, collector = language_model(), chat_batches(1), Collector()
+    assert ON in trained_as_by_hand(model, batches, eval_dataloader=batches, callbacks=collector)
+    torch.testing.assert_close(collector.logits, logits_of(model, batches[0]).detach())
+
+
+def test_a_model_that_changes_between_two_fits_is_tried_again():
+    model = language_model()
+    stopper = Watch(Event.BATCH_END, lambda state: state.request_stop())
+    trainer = trainer_for(model, chat_batches(), callbacks=stopper)
+    trainer.fit()
+    model.model.layers[1].mlp = WeakConvolution(model.model.layers[1].mlp)
+    trainer.fit()
+    assert "mixes tokens outside attention" in trainer.explain()

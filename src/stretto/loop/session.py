@@ -135,6 +135,8 @@ def _tidy(run: Run) -> None:
     run.parallel.close()
     run.step.gate.undo()
     run.step.runner.release()
+    if run.current.are_outputs_partial:  # The script would take them for the whole outputs.
+        run.current.outputs, run.current.are_outputs_partial = None, False
     run.context.requests.stop = run.current.recompute = None
     for feed in (run.saved.feed, *run.context.eval_feeds.values()):
         if feed is not None:

@@ -61,11 +61,10 @@ def tree_of(base: nn.Module, tokens: Mapping[str, Tensor], is_causal: bool, may_
             raise PlainCallError(f"{name} is made on the device, and reading it would make the host wait")
         host[name] = np.broadcast_to((known != 0 if name == "attention_mask" else known.long()).numpy(), shape)
     is_real, inputs = host.get("attention_mask", np.ones(shape, dtype=bool)), None
-    if is_causal:
+    if is_causal and "token_type_ids" not in host:  # Some models attend both ways within one type.
         is_told = "position_ids" in host and "position_ids" in argument_names(base)
         positions = host["position_ids"] if is_told else np.arange(shape[1])
-        inputs = host["input_ids"] + (positions << 28)
-        inputs = inputs + (host["token_type_ids"] << 56) if "token_type_ids" in host else inputs
+        inputs = host["input_ids"] + (positions << 32)
     if (tree := prefix_tree(is_real, inputs)) is None:
         raise PlainCallError("a row of attention_mask is empty, or has a gap")
     return tree

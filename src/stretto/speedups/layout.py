@@ -64,7 +64,7 @@ class TokenLayout:
             raise ConfigError(_READS_PADDING)
 
     def is_padding(self) -> Tensor:
-        return (self._node_of_place == self.nodes).view(self.shape)  # type: ignore[no-any-return]
+        return torch.eq(self._node_of_place, self.nodes).view(self.shape)
 
     def attend(
         self, attention: Attention, takes_mask_slices: bool, module: nn.Module, *args: Any, **options: Any

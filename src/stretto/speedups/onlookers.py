@@ -58,28 +58,37 @@ def replaced_forward(modules: Iterable[nn.Module]) -> nn.Module | None:
     return None
 
 
-def mentions_outputs(callback: object) -> bool:
-    """Whether its code, or code of the user's that it names, has the name `outputs`. A callback declares no reads."""
-    return any("outputs" in names_in(function.__code__) for function in _functions_of(callback, set()))
+def mentions_outputs(callback: object, methods: Iterable[str]) -> bool:
+    """Whether the name `outputs` is in these methods, or in code of the user's that they name.
+
+    A callback declares no reads, and by the time that it reads the outputs it is too late to compute more of them.
+    """
+    waiting: list[tuple[Any, object]] = [(inspect.getattr_static(callback, name, None), callback) for name in methods]
+    seen = set[int]()
+    while waiting:
+        value, owner = waiting.pop()
+        if id(value) in seen or isinstance(value, nn.Module | type):
+            continue
+        seen.add(id(value))
+        if isinstance(value, FunctionType):
+            if is_users(value.__code__.co_filename):
+                if "outputs" in (names := set(names_in(value.__code__))):
+                    return True
+                waiting += [(named, owner) for named in _named_by(value, names, owner)]
+        elif inspect.ismethod(value):
+            waiting.append((value.__func__, value.__self__))
+        elif isinstance(value, partial | staticmethod | classmethod):
+            waiting.append((value.func if isinstance(value, partial) else value.__func__, owner))
+        elif callable(value):
+            waiting.append((type(value).__call__, value))
+    return False
 
 
-def _functions_of(value: Any, seen: set[int]) -> Iterator[FunctionType]:
-    if id(value) in seen or isinstance(value, nn.Module):
-        return
-    seen.add(id(value))
-    reached: list[Any] = []
-    if isinstance(value, FunctionType):
-        if is_users(value.__code__.co_filename):
-            yield value
-            scope = [value.__globals__.get(name) for name in names_in(value.__code__)]
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):  # It is still empty.
-                    scope.append(cell.cell_contents)
-            reached = [named for named in scope if isinstance(named, FunctionType)]
-    elif isinstance(value, partial | staticmethod | classmethod) or inspect.ismethod(value):
-        reached = [value.func if isinstance(value, partial) else value.__func__]
-    elif len(seen) == 1 or (callable(value) and not isinstance(value, type)):
-        classes = [kind for kind in type(value).__mro__ if not kind.__module__.startswith(("stretto.", "builtins"))]
-        reached = [member for owner in (value, *classes) for member in getattr(owner, "__dict__", {}).values()]
-    for member in reached:
-        yield from _functions_of(member, seen)
+def _named_by(function: FunctionType, names: set[str], owner: object) -> Iterator[Any]:
+    """The globals, the variables of its closure and the attributes of its owner that a function may call."""
+    for name in names:
+        yield function.__globals__.get(name)
+        yield from (vars(holder).get(name) for holder in (owner, *type(owner).__mro__) if hasattr(holder, "__dict__"))
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is still empty.
+            yield cell.cell_contents

@@ -81,22 +81,22 @@ class Speedups:
         return bool(self.stacks or self.heads)
 
     @cached_property
-    def _modules(self) -> set[nn.Module]:
+    def modules(self) -> set[nn.Module]:
         return {module for root in self._models.values() for module in root.modules()}
 
     @cached_property
     def _hooks(self) -> Hooks:
-        return Hooks(self._modules, [*self._models.values(), *(stack.base for stack in self.stacks)])
+        return Hooks(self.modules, [*self._models.values(), *(stack.base for stack in self.stacks)])
 
     @cached_property
     def _head_hooks(self) -> Hooks:
         """Those of the heads, and those that see the outputs of whatever holds one."""
-        holders = [module for module in self._modules if not set(self.heads).isdisjoint(module.modules())]
+        holders = [module for module in self.modules if not set(self.heads).isdisjoint(module.modules())]
         return Hooks({*holders, *(inner for head in self.heads for inner in head.modules())}, holders)
 
     def obstacle(self) -> str | None:
         """Why nothing can be sped up, as a clause."""
-        return "the model is compiled" if any(map(is_compiled, self._modules)) else None
+        return "the model is compiled" if any(map(is_compiled, self.modules)) else None
 
     @contextmanager
     def applied(self, scope: Scope) -> Iterator[None]:
@@ -224,7 +224,7 @@ def has_padding(batch: Any) -> bool:
 def _scores_padding(batch: Any, is_causal: bool) -> bool:
     """Whether a label of the batch is at a padded place, or is predicted from one."""
     labels, mask = _field(batch, "labels"), _field(batch, "attention_mask")
-    if labels is None or mask is None or labels.ndim != 2 or labels.shape != mask.shape:
+    if labels is None or mask is None or labels.ndim < 2 or labels.shape != mask.shape:
         return False
     is_label, is_padding = labels != _IGNORED, mask == 0
-    return bool((is_label & is_padding).any() or (is_causal and (is_label[:, 1:] & is_padding[:, :-1]).any()))
+    return bool((is_label & is_padding).any() or (is_causal and (is_label[..., 1:] & is_padding[..., :-1]).any()))

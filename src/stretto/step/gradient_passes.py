@@ -70,9 +70,10 @@ class GradientPasses:
                 return []
 
     def few_samples(self, probes: Probes, parts: int) -> Iterator[Portion]:
-        """Two samples and then, for a loss that can't take so few, a microbatch."""
+        """Two samples and then, in case those show nothing, a microbatch."""
         may_collate = bool(probes.split.objective.spec.split)
-        yield from self.made(probes.shortest_and_longest, may_collate)
+        if probes.size >= 2 * parts:  # Two must not need more memory than a microbatch does.
+            yield from self.made(probes.shortest_and_longest, may_collate)
         yield from self.made(partial(probes.one_microbatch, parts), may_collate)
 
     def first_way(self, take: Callable[[Way], T]) -> tuple[Way, T]:

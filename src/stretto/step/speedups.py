@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from stretto.events import AFTER_INIT, IN_EVALUATION, Event
 from stretto.objective.splitting import Portion, Splitter
 from stretto.parallel import Channel
@@ -43,11 +45,14 @@ class StepSpeedups:
         self._passes, self._why_off = passes, why_off
         self._choices: dict[str, Choice] = {}
         self._records: dict[str, Record] = {}
+        self._modules: set[nn.Module] = set()
         self.refresh()
 
     def refresh(self) -> None:
         """Look at the models anew, since the script may change them between two fits."""
         self._speedups = Speedups(self._saved.models, self._passes.parallel.device)
+        if self._speedups and self._speedups.modules != self._modules:
+            self._choices, self._modules = {}, self._speedups.modules
         self._is_on = bool(self._speedups) and not (self._why_off or self._speedups.obstacle())
         self._reader: str | None = None
         self._knows_reader = False
@@ -75,7 +80,7 @@ class StepSpeedups:
         """What a trial can't settle is tried again in step 2, 4, 8 and so on, if the batch then could settle it."""
         parallel = self._passes.parallel
         share = None if batch is None else self._source.portion(batch, phase.objective)
-        if earlier is not None and earlier.stacks and earlier.why_all_logits != UNCLEAR:
+        if earlier is not None and earlier.stacks and not _is_unclear(earlier):
             is_padded = share is not None and has_padding(share.host)
             if not any(parallel.channel.exchange([is_padded])[0]):
                 return replace(earlier, next_trial=2 * step)
@@ -87,11 +92,9 @@ class StepSpeedups:
                 choice = try_speedups(
                     self._speedups, _Training(self._passes, phase, samples), parallel.channel, self._reader
                 )
-            if choice.has_run:
+            if choice.has_run and not _is_unclear(choice):
                 break
-        is_open = UNCLEAR in (choice.why_all_tokens, choice.why_all_logits) or (
-            choice.stacks and not choice.skips_padding
-        )
+        is_open = _is_unclear(choice) or (choice.stacks and not choice.skips_padding)
         return replace(choice, next_trial=2 * step) if is_open else choice
 
     def explain(self, phase: StepPhase) -> list[str]:
@@ -111,6 +114,10 @@ class StepSpeedups:
         self._choices = {name: Choice(**fields) for name, fields in state.items()}
 
 
+def _is_unclear(choice: Choice) -> bool:
+    return UNCLEAR in (choice.why_all_tokens, choice.why_all_logits)
+
+
 def reader_of_outputs(plugins: Dispatcher, events: list[Event]) -> str | None:
     """The name of a plug-in that may read `state.outputs` at one of these events."""
     for event in events:
@@ -118,7 +125,8 @@ def reader_of_outputs(plugins: Dispatcher, events: list[Event]) -> str | None:
             if "outputs" in access.reads | access.writes:
                 return name
     callbacks = [plugin for plugin in plugins.at(events) if isinstance(plugin, Callback)]
-    return next((callback.name for callback in callbacks if mentions_outputs(callback)), None)
+    methods = [event.value for event in events]
+    return next((callback.name for callback in callbacks if mentions_outputs(callback, methods)), None)
 
 
 def any_reader(own: str | None, channel: Channel) -> str | None:
