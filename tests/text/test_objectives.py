@@ -196,7 +196,7 @@ def test_the_wrong_data_or_model_is_named(folder):
     with pytest.raises(DataError, match="no rows of labels"):
         SFT()(load(folder, "sft")[0], {"input_ids": torch.ones(2, 3).long()}, None)
     with pytest.raises(DataError, match="ignored"):
-        batches = [batch | {"labels": torch.full_like(batch["labels"], -100)} for batch in batches_for("sft")]
+        batches = [batch | {"labels": torch.full_like(batch["labels"], -100)} for batch in batches_for("sft", 5)]
         trainer_for("sft", load(folder, "sft")[0], train_dataloader=batches).fit()
 
 

@@ -76,10 +76,11 @@ def on_own_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 def unsliced() -> AbstractContextManager[None]:
     """Inside it, `in_slices` is off, so that a process can call the modules by itself and on rows of its own."""
-    return _slicers[-1].inside() if _slicers else nullcontext()
+    return _installed[-1].inside() if _installed else nullcontext()
 
 
 _slicers: list["_Slicer"] = []  # Not for each thread, since a GPU's backward pass runs in another.
+_installed: list["Interceptor"] = []
 
 
 class Interceptor:
@@ -95,9 +96,11 @@ class Interceptor:
         earlier = {module: vars(module).get("forward") for module in modules}
         for module in earlier:
             vars(module)["forward"] = self._in_place_of(module, module.forward)
+        _installed.append(self)
         try:
             yield
         finally:
+            _installed.pop()
             for module, forward in earlier.items():
                 if forward is None:
                     del vars(module)["forward"]

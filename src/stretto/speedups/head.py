@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from stretto.errors import ConfigError
-from stretto.objective.layers import on_own_rows
+from stretto.objective.layers import on_own_rows, unsliced
 from stretto.parallel.shards import is_sharded
 from stretto.torch_private.dispatch import is_in_transform
 
@@ -47,8 +47,9 @@ class Head:
                 "ChunkedLoss needs the head's weights when the loss is taken, but FSDP has sharded them again by then. "
                 "Pass parallel=FSDP(blocks=...) with blocks that leave the head out, and leave it out of a Mesh's plan."
             )
-        # With a cached cast of the weights, the chunks' gradients would be added up in half precision.
-        with torch.autocast(rows.device.type, dtype, enabled=dtype is not None, cache_enabled=False):
+        # With a cached cast of the weights, the chunks' gradients would be added up in half precision. The rows are
+        # a share already, which the whole-batch method must not cut again.
+        with unsliced(), torch.autocast(rows.device.type, dtype, enabled=dtype is not None, cache_enabled=False):
             return self.forward(rows)
 
     def by_chunks(self, function: RowFunction, rows: Tensor, classes: int) -> Tensor:
