@@ -13,29 +13,30 @@ from torch import Tensor, nn
 from stretto import arguments
 from stretto.core.modules import submodule
 from stretto.data import Feed, open_feed
-from stretto.data.batch import describe, host_copy, move
-from stretto.data.samples import Collated, keeping_samples
+from stretto.data.batch import move
+from stretto.data.prompts import Sample, prompt_loader, read_prompts
 from stretto.errors import ConfigError, DataError
+from stretto.integrations.generation import decode, generate, text_tokenizer
 from stretto.run.feeds import compare_shares
 from stretto.state import Logger, State
 
 __all__ = ["Generate"]
 
-_Sample = dict[str, Any]
-
 
 class _Answer(NamedTuple):
     text: str
-    sample: _Sample
+    sample: Sample
 
 
 class Generate:
     """Generates from each prompt with a transformers or PEFT model, scores the texts, and logs some in a table.
 
     Args:
-        prompts: A loader of texts, or of dicts with a `"prompt"` text or the tokenizer's own fields, padded on the
-            left for a decoder-only model. Other fields, such as the right answer, are for `score`.
-        tokenizer: It encodes and decodes.
+        prompts: A loader of texts, of lists of messages, or of dicts. A dict holds a `"prompt"`, `"messages"`, or the
+            model's own inputs, such as `input_ids` and `pixel_values`. Other fields, such as the right answer, are
+            for `score`. An answer that is marked by `labels`, or is the last of the `"messages"`, is cut off the
+            prompt, and `score` gets it as `"completion"`.
+        tokenizer: A tokenizer or a processor. Its end token stops generation, as the model's own does.
         score: `score(texts, samples)` is called once, on the first process, with all the new texts and each one's
             dict. It returns a number for each text, which are averaged, or one for them all, or a dict of either.
         table: The name of the table.
@@ -55,7 +56,7 @@ class Generate:
         module: str | None = None,
         **options: Any,
     ) -> None:
-        if getattr(tokenizer, "pad_token_id", None) is None:
+        if getattr(text_tokenizer(tokenizer), "pad_token_id", None) is None:
             raise ConfigError(
                 "Generate needs a tokenizer that has a pad token. Set tokenizer.pad_token = tokenizer.eos_token."
             )
@@ -63,8 +64,7 @@ class Generate:
             raise ConfigError(f"Generate's score must be a function of (texts, samples), but is {score!r:.60}.")
         self.prompts, self.tokenizer, self.score, self.table, self.module = prompts, tokenizer, score, table, module
         self.rows = arguments.count(rows, "Generate's rows", least=0)
-        padding = {} if "generation_config" in options else {"pad_token_id": tokenizer.pad_token_id}
-        self.options = padding | options | {"return_dict_in_generate": False}
+        self.options = options
         if (feed := self._open(0, 1)).endless:
             raise ConfigError("Generate's prompts are endless, so it would never finish. Give it one source's Loader.")
         if feed.one_shot:
@@ -90,7 +90,7 @@ class Generate:
         return means if isinstance(scored, Mapping) else means["score"]
 
     def _open(self, rank: int, size: int) -> Feed:
-        return open_feed(keeping_samples(self.prompts), seed=0, name="Generate's prompts", rank=rank, world_size=size)
+        return open_feed(prompt_loader(self.prompts), seed=0, name="Generate's prompts", rank=rank, world_size=size)
 
     def _gather_answers(self, model: nn.Module, state: State) -> list[_Answer]:
         """Generate on every process, and return all the answers in the loader's order."""
@@ -107,69 +107,16 @@ class Generate:
     def _answers(self, model: Any, drawn: Any, state: State) -> list[_Answer]:
         if not hasattr(model, "generate"):
             raise ConfigError(f'{type(model).__name__} has no generate method. Name the part that has: module="...".')
-        continues = not model.config.is_encoder_decoder
-        inputs, samples = self._encoded(drawn, "left" if continues else "right")
-        if continues:
-            _check_padding(inputs, self.tokenizer.pad_token_id)
-        tokens = model.generate(**move(inputs, state.device), **self.options)
-        new = tokens[:, inputs["input_ids"].shape[1] :] if continues else tokens
-        texts = self.tokenizer.batch_decode(new, skip_special_tokens=True)
+        inputs, samples = read_prompts(drawn, model, self.tokenizer)
+        new = generate(model, self.tokenizer, move(inputs, state.device), self.options)
+        texts = decode(self.tokenizer, new)
         return [_Answer(text, samples[index * len(samples) // len(texts)]) for index, text in enumerate(texts)]
-
-    def _encoded(self, drawn: Any, side: str) -> tuple[dict[str, Any], list[_Sample]]:
-        """The model's inputs, and a dict for each row that holds its prompt and its other fields."""
-        batch, tokenizer = drawn.batch if type(drawn) is Collated else drawn, self.tokenizer
-        names = {*tokenizer.model_input_names, "attention_mask"}
-        samples = [
-            host_copy({key: value for key, value in sample.items() if key not in names}) for sample in _samples(drawn)
-        ]
-        if not (isinstance(batch, Mapping) and "input_ids" in batch):
-            if not all(isinstance(sample.get("prompt"), str) for sample in samples):
-                raise _no_prompts(batch)
-            batch = tokenizer(
-                [sample["prompt"] for sample in samples], padding=True, padding_side=side, return_tensors="pt"
-            )
-        if not isinstance(batch["input_ids"], Tensor) or batch["input_ids"].shape[:-1] != (len(samples),):
-            raise _no_prompts(batch)
-        prompts = tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True)
-        inputs = {key: value for key, value in batch.items() if key in names}
-        return inputs, [{"prompt": prompt} | sample for prompt, sample in zip(prompts, samples, strict=True)]
 
 
 def _batches(feed: Feed) -> Iterator[Any]:
     feed.start_epoch(0)
     while not feed.exhausted:
         yield feed.draw()
-
-
-def _samples(drawn: Any) -> list[Mapping[str, Any]]:
-    """A batch's samples, as the dataset gave them if possible, because collation transposes a list of answers."""
-    batch = drawn.batch if type(drawn) is Collated else drawn
-    samples = drawn.samples if type(drawn) is Collated else batch
-    if isinstance(samples, list | tuple) and all(isinstance(sample, Mapping | str) for sample in samples):
-        return [{"prompt": sample} if isinstance(sample, str) else sample for sample in samples]
-    columns = batch.values() if isinstance(batch, Mapping) else ()
-    if not all(isinstance(column, list | tuple | Tensor) for column in columns) or len(set(map(len, columns))) != 1:
-        raise _no_prompts(batch)
-    return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
-
-
-def _no_prompts(batch: Any) -> DataError:
-    return DataError(
-        f"Generate can't find the prompts in {describe(batch)}. Give it samples such as "
-        '{"prompt": "2 + 2 =", "answer": "4"}, or batches with a row of input_ids for each sample.'
-    )
-
-
-def _check_padding(inputs: Mapping[str, Tensor], pad: int) -> None:
-    mask = inputs.get("attention_mask")
-    if mask is None and (inputs["input_ids"] == pad).any():
-        raise DataError("Generate's prompts hold the pad token, but have no attention_mask. Put one in the batch.")
-    if mask is not None and not mask[:, -1].all():
-        raise DataError(
-            "A prompt is empty or padded on the right, so a decoder-only model would carry on from the padding. Pad "
-            'with padding_side="left", or give Generate the prompts as text.'
-        )
 
 
 def _numbers(value: Any, count: int) -> float | list[float]:
@@ -190,4 +137,5 @@ def _listed(value: Any) -> Any:
 
 
 def _is_plain(cell: Any) -> bool:
+    cell = list(cell.values()) if isinstance(cell, Mapping) else cell
     return all(map(_is_plain, cell)) if isinstance(cell, list | tuple) else isinstance(cell, str | int | float)

@@ -15,6 +15,9 @@ from tests.support import metrics_lines
 PROMPTS = ["a b c d", "e", "f a", "b b e", "c", "d f a b c", "e e"]
 SAMPLES = [{"prompt": prompt, "answers": [f"{index}", "x"]} for index, prompt in enumerate(PROMPTS)]
 OPTIONS = {"max_new_tokens": 4, "suppress_tokens": [0, 2, 3, 4]}
+TWO_SIDED = {"vocab_size": 11, "d_model": 8, "init_std": 1.0} | {
+    f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+}
 
 
 def words():
@@ -120,3 +123,93 @@ def test_several_texts_for_each_prompt_from_a_part_of_the_model():
 def test_what_would_give_a_wrong_score_is_refused(prompts, score, error, message):
     with pytest.raises(error, match=message):
         evaluated(talkative("causal"), prompts, score)
+
+
+def scored(model, prompts, tokenizer=None, **options):
+    """The texts and the samples that the score is given."""
+    calls = []
+    evaluator = Generate(prompts, tokenizer or words(), lambda *given: calls.append(given) or 0, **OPTIONS | options)
+    Trainer(model=model, evaluators={"texts": evaluator}, device="cpu").evaluate()
+    return calls[0]
+
+
+def decoded(tokens):
+    return words().batch_decode(tokens, skip_special_tokens=True)
+
+
+def test_chats_get_the_tokens_of_their_template_and_lose_their_last_answer():
+    model, tokenizer = talkative("causal").eval(), words()
+    tokenizer.bos_token = "[CLS]"
+    tokenizer.chat_template = "[CLS] {% for m in messages %}{{ m.content }} {% endfor %}{{'f' * add_generation_prompt}}"
+    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(PROMPTS)]
+    chats, expected = [turns[:1], turns[:3], turns[4:5]], []
+    for chat in chats:
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        expected += decoded(model.generate(**inputs, **OPTIONS)[:, inputs["input_ids"].shape[1] :])
+    rendered = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    answered = [{"messages": [*chat, turns[1]]} for chat in chats]
+    for rows in (chats, rendered, [{"prompt": chat} for chat in chats], answered):
+        texts, samples = scored(model, Loader(rows, 3), tokenizer)
+        assert texts == expected
+    assert [sample["completion"] for sample in samples] == ["e"] * 3
+
+
+def test_the_tokenizers_end_token_stops_generation():
+    model, tokenizer = talkative("causal"), words()
+    texts = one_at_a_time(model)
+    end = next(text.split()[0] for text in texts if len(set(text.split())) > 1)
+    tokenizer.eos_token = end
+    assert scored(model, Loader(SAMPLES, 4), tokenizer)[0] == [text.split(end)[0].strip() for text in texts]
+
+
+def test_training_rows_are_cut_before_their_answers():
+    model, rows = talkative("causal"), []
+    for prompt in PROMPTS:
+        ids = words().encode(prompt)
+        rows.append({"input_ids": [*ids, 5, 6], "labels": [-100] * len(ids) + [5, 6]})
+    texts, samples = scored(model, Loader(rows, 4, collate_fn=hf.DataCollatorForSeq2Seq(words())))
+    assert texts == one_at_a_time(model)
+    assert [(sample["prompt"], sample["completion"]) for sample in samples] == [(text, "a b") for text in PROMPTS]
+    with pytest.raises(DataError, match="labels from its first token"):
+        scored(model, [{"input_ids": torch.tensor([[5, 6]]), "labels": torch.tensor([[5, 6]])}])
+
+
+def test_a_decoder_gets_its_prompt_but_not_its_labels():
+    torch.manual_seed(0)  # BART's decoder starts with the end token.
+    tokens = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 1, "forced_eos_token_id": None}
+    model = hf.BartForConditionalGeneration(hf.BartConfig(**TWO_SIDED, **tokens)).eval()
+    ids = torch.tensor([[5, 6, 7], [8, 9, 10]])
+    prompt, labels = torch.tensor([[1, 9, 8], [1, 5, 7]]), torch.tensor([[9, 8, 1], [5, 7, 1]])
+    options = {"no_repeat_ngram_size": 1}  # So that the text is sure to depend on the decoder's prompt.
+    prompted = decoded(model.generate(ids, decoder_input_ids=prompt, **OPTIONS, **options)[:, 3:])
+    plain = decoded(model.generate(ids, **OPTIONS, **options))
+    assert prompted != plain
+    assert scored(model, [{"input_ids": ids, "decoder_input_ids": prompt}], **options)[0] == prompted
+    assert scored(model, [{"input_ids": ids, "decoder_input_ids": prompt, "labels": labels}], **options)[0] == plain
+
+
+def test_whisper_hears_its_audio():
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 3}
+    torch.manual_seed(0)
+    config = hf.WhisperConfig(**TWO_SIDED, **tokens, num_mel_bins=4, max_source_positions=3, begin_suppress_tokens=None)
+    model, audio = hf.WhisperForConditionalGeneration(config).eval(), 5 * torch.randn(8, 4, 6)
+    expected = decoded(model.generate(audio, **OPTIONS))
+    assert len(set(expected)) > 1
+    assert scored(model, Loader([{"input_features": clip, "answer": "a"} for clip in audio], 8))[0] == expected
+
+
+def test_a_vision_model_sees_its_images():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    vision = hf.CLIPVisionConfig(**sizes, image_size=4, patch_size=4)
+    text = hf.LlamaConfig(**sizes, vocab_size=11, eos_token_id=1, initializer_range=1.0)
+    torch.manual_seed(0)
+    config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=4, image_seq_length=1)
+    model, pixels = hf.LlavaForConditionalGeneration(config).eval(), torch.randint(256, (8, 3, 4, 4), dtype=torch.uint8)
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 4}, crop_size=4)
+    processor = hf.LlavaProcessor(images, words(), patch_size=4, image_token="[MASK]")
+    inputs = processor(text=["[MASK] a"] * 8, images=list(pixels), return_tensors="pt")
+    expected = decoded(model.generate(**inputs, **OPTIONS)[:, 4:])
+    assert len(set(expected)) > 1
+    assert scored(model, [inputs])[0] == expected
+    rows = [{"prompt": "[MASK] a", "image": image} for image in pixels]
+    assert scored(model, Loader(rows, 8), processor)[0] == expected
