@@ -47,6 +47,8 @@ class Feed(ABC):
     """If the epoch's length is only what the source claims, by how many steps a true claim may miss."""
     has_workers = False
     """Whether `examples` has to start a worker process."""
+    logger: Any = None
+    """The run's `Logger`, for a source that has something to log."""
     can_resize = False
     can_transform = False
 

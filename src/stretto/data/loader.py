@@ -181,7 +181,7 @@ def open_feed(
     if cuda.is_gpu(device):
         keep_garbage_from_forks()
     if isinstance(source, Stream):
-        return StreamFeed(source, seed=seed, name=name, rank=rank, device=device)
+        return StreamFeed(source, seed=seed, name=name, rank=rank, world_size=world_size, device=device)
     if type(source) in (list, tuple):
         return ListFeed(source, name)
     pin = (pin_memory or (is_stock(source) and source.pin_memory)) and can_pin()

@@ -43,6 +43,10 @@ class Stream:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.iterable)
 
+    def _source_for(self, feed: "StreamFeed") -> Iterable[Any]:
+        """What the feed reads. A subclass that shares its data out, or logs, makes a source for each feed."""
+        return self.iterable
+
 
 class StreamFeed(Feed):
     """Reads the next batch only after an update, so it learns only then that the epoch has ended."""
@@ -50,12 +54,15 @@ class StreamFeed(Feed):
     follows_model = True
     length_slack = 0
 
-    def __init__(self, stream: Stream, *, seed: int, name: str, rank: int, device: torch.device) -> None:
+    def __init__(
+        self, stream: Stream, *, seed: int, name: str, rank: int, world_size: int, device: torch.device
+    ) -> None:
         super().__init__(name)
-        self._source, self._room = stream.iterable, stream.read_ahead + 1
+        self.seed, self.rank, self.world_size = seed, rank, world_size
+        self._source, self._room = stream._source_for(self), stream.read_ahead + 1
         self.one_shot = is_one_shot(self._source)
         self._stateful = state_holder(self._source)
-        self._seed, self._rank, self._generators = seed, rank, GlobalGenerators(device)
+        self._generators = GlobalGenerators(device)
         with self._generators.seeded(seed):
             self._length = length_of(self._source)
             self.can_rewind = self._stateful is not None or not is_cursor(self._source)
@@ -118,7 +125,7 @@ class StreamFeed(Feed):
             self._stateful.load_state_dict(deepcopy(state["source"]))
 
     def _seed_at(self, index: int | str) -> int:
-        return derive_seed(self._seed, "stream", self._rank, self._epoch, index)
+        return derive_seed(self.seed, "stream", self.rank, self._epoch, index)
 
     def _read(self, index: int) -> Any:
         with self._generators.seeded(self._seed_at(index)), self.autocast():

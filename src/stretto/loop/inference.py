@@ -61,6 +61,7 @@ def _batches(
 ) -> Iterator[Portion | None]:
     current, parallel, channel, filler = run.current, run.parallel, run.parallel.channel, Filler(run.parallel)
     feed.autocast = lambda: autocast(run.saved.precision, parallel.device)
+    feed.logger = run.logger
     feed.start_epoch(0)  # The same order and the same augmentation every time, so that scores compare.
     if all(channel.exchange([feed.exhausted])[0]):
         raise DataError(feed.why_empty())

@@ -121,6 +121,7 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     )
     if saved.feed is not None:
         saved.feed.autocast = lambda: autocast(saved.precision, settings.device)
+        saved.feed.logger = logger
     state = State(saved, current, context)
     objectives = phases.make_objectives(settings, objective, state, parallel)
     current.objective = objectives[0] if len(objectives) == 1 else None

@@ -6,7 +6,7 @@ A trial is built like any other run. Only its arguments differ.
 import copy
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stretto.checkpoint import Checkpoints
 from stretto.core.seeding import GlobalGenerators, script_seed
-from stretto.data import Loader
+from stretto.data import Loader, Stream
 from stretto.errors import ConfigError
 from stretto.parallel import choose_device
 from stretto.torch_private.data_loading import persistent_iterator
@@ -117,6 +117,12 @@ def _copy_data(source: Any, name: str, copy_batches: bool, memo: _Memo, held: Ex
     by_index = dataset is not None and not isinstance(dataset, IterableDataset)
     shared: _Memo = {id(dataset): dataset} if by_index else {}  # It has no position, and may be large.
     memo |= shared
+    if isinstance(source, Stream):  # Its copy must draw from the same copy of the model that the trial trains.
+        with suppress(*_CANNOT_COPY):
+            copied = copy.deepcopy(source, together := dict(memo))
+            memo |= together
+            held.callback(together.clear)  # Until then, no other object can get its id, which is a key in the memo.
+            return copied
     if isinstance(source, DataLoader):
         shared[id(persistent_iterator(source))] = None  # Persistent workers.
     try:

@@ -1,8 +1,10 @@
 """Fine-tuning language models on chats, preferences and rewards. It needs `pip install "stretto[text]"`."""
 
 from stretto.text.chats import Chats, Preferences
+from stretto.text.grpo import GRPO
 from stretto.text.log_probs import SFT, token_log_probs
 from stretto.text.models import load_model
 from stretto.text.preference import DPO, RewardLoss
+from stretto.text.rollouts import Rollouts
 
-__all__ = ["DPO", "SFT", "Chats", "Preferences", "RewardLoss", "load_model", "token_log_probs"]
+__all__ = ["DPO", "GRPO", "SFT", "Chats", "Preferences", "RewardLoss", "Rollouts", "load_model", "token_log_probs"]
