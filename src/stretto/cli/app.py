@@ -8,6 +8,7 @@ import typer
 
 from stretto.cli.demo import demo
 from stretto.cli.export import export
+from stretto.cli.finetune import finetune
 from stretto.cli.inspect import inspect
 from stretto.cli.report.command import report
 from stretto.cli.run_file.commands import check, diagnose, train, tune
@@ -16,7 +17,7 @@ from stretto.cli.tokenize import tokenize
 from stretto.errors import StrettoError
 from stretto.redaction import redact_cause
 
-_COMMANDS = (train, check, tune, diagnose, inspect, export, report, tokenize, demo)
+_COMMANDS = (train, finetune, check, tune, diagnose, inspect, export, report, tokenize, demo)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -41,7 +41,7 @@ def _export_first_intact(folder: RunFolder, write: Callable[[Place], None], best
     from stretto.checkpoint.reader import PrunedError
 
     with folder.reading():
-        names = [_best_name(folder)] if best else folder.store.names()[::-1]
+        names = [best_name(folder)] if best else folder.store.names()[::-1]
     if not names:
         raise CheckpointError(f"'{folder.place}' has no checkpoint yet. Wait for one, or stop the run: it then saves.")
     for name in names:
@@ -57,7 +57,7 @@ def _export_first_intact(folder: RunFolder, write: Callable[[Place], None], best
     raise CheckpointError(f"{which}, so nothing was exported. `stretto inspect` lists them all.")
 
 
-def _best_name(folder: RunFolder) -> str:
+def best_name(folder: RunFolder) -> str:
     if (goal := folder.goal()) is None:
         raise CheckpointError('This run keeps no best checkpoint. Leave out --best, or train with best="eval/loss".')
     metric, mode = goal

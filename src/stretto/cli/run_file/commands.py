@@ -1,10 +1,10 @@
 """`stretto train`, `check`, `tune` and `diagnose`: the commands that build a Trainer from a run file."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,7 +15,7 @@ from stretto.errors import safe_message
 from stretto.storage import Place
 
 if TYPE_CHECKING:
-    from stretto import State
+    from stretto import State, Trainer
     from stretto.cli.run_file.building import Builder
 
 RunFile = Annotated[
@@ -41,11 +41,15 @@ def train(
         from stretto.cli.launch import launch
 
         raise typer.Exit(launch(nproc, ["train", "--", str(run_file), *(overrides or ())]))
-    arguments = builder.arguments()
+    start_run(builder, builder.arguments()).fit()
+
+
+def start_run(builder: "Builder", arguments: Mapping[str, Any]) -> "Trainer":
+    """Builds the Trainer, which resumes the run or refuses its folder, and saves the run file in that folder."""
     trainer = builder.trainer(arguments)
     if arguments.get("run_dir") is not None and trainer.state.rank == 0:
         _save(builder.document, Place.of(arguments["run_dir"], "run_dir"), trainer.state)
-    trainer.fit()
+    return trainer
 
 
 def _load(run_file: Path, overrides: list[str] | None) -> "Builder":

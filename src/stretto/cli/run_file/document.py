@@ -1,10 +1,11 @@
 """Reads a run file with its `key.path=value` overrides, and writes it back as `resolved.yaml`."""
 
 import io
+import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ class Document:
         if is_local:  # A URL stays as it was typed, with its host and any protocols that are chained to it.
             fields["run_dir"] = Scalar(where, folder.path, quoted=True)
         root = Fields(where, fields)
-        header = f"# Written by `stretto train`, in {shorten(os.getcwd(), 4096)}\n"
+        header = f"# Written by Stretto, in {shorten(os.getcwd(), 4096)}\n"
         whole, public = ((header + to_yaml(tree)).encode() for tree in (root, _without_secrets(root)))
         if not is_local or whole == public:
             (folder / RESOLVED).replace(public)
@@ -79,12 +80,32 @@ def read_document(path: Path, overrides: Sequence[str], problems: Problems) -> D
     if not isinstance(root, Fields):
         problems.add(where, f"This is {describe(root)}. A run file has a line `key: value` for each Trainer argument.")
         raise problems.error()
+    return _overridden(root, path.resolve().parent, overrides, problems)
+
+
+def document_of(values: Mapping[str, Any], source: str, overrides: Sequence[str], problems: Problems) -> Document:
+    """The run file that holds these plain values, as if it were in the working directory."""
+    root = _node_of(values, Where(source))
+    assert isinstance(root, Fields)
+    return _overridden(root, Path.cwd(), overrides, problems)
+
+
+def _node_of(value: Any, where: Where) -> Node:
+    if isinstance(value, Mapping):
+        return Fields(where, {key: _node_of(field, where / key) for key, field in value.items()})
+    if isinstance(value, list):
+        return Items(where, [_node_of(item, where / index) for index, item in enumerate(value)])
+    if not isinstance(value, str):
+        return Scalar(where, json.dumps(value))
+    return Scalar(where, value, quoted=not _PATH.fullmatch(value) or unquoted_value(value) != value or value == "None")
+
+
+def _overridden(root: Fields, modules: Path, overrides: Sequence[str], problems: Problems) -> Document:
     for override in overrides:
         apply_override(root, override, problems)
     fields = _in_use(root)
-    for scalar in _left_out_secrets(Fields(where, fields)):
+    for scalar in _left_out_secrets(Fields(root.where, fields)):
         problems.add(scalar.where, f"A secret was left out here. Give it as an override: {scalar.where.key}=...")
-    modules = path.resolve().parent
     if (given := fields.pop(_MODULES, None)) is not None:
         if isinstance(given, Scalar) and os.path.isdir(folder := modules / os.path.expanduser(given.text)):
             modules = folder.resolve()
