@@ -52,7 +52,7 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
         max_length: int | None = None,
         too_long: str = "error",
         columns: Mapping[str, str] | None = None,
-        held_out: float | None = None,
+        held_out: int | float | None = None,
     ) -> None:
         if train_on not in ("assistant", "last", "all"):
             raise ConfigError(f'train_on must be "assistant", "last" or "all", but got {train_on!r}.')
