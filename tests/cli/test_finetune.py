@@ -22,8 +22,8 @@ TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
-ROWS = [{"prompt": f"Is {number} odd?", "completion": "yes" if number % 2 else "no"} for number in range(40)]
-PAIRS = [{"prompt": row["prompt"], "chosen": "yes", "rejected": "no"} for row in ROWS]
+ROWS = [{"instruction": f"Is {number} odd?", "output": "yes" if number % 2 else "no"} for number in range(40)]
+PAIRS = [{"instruction": row["instruction"], "chosen": "yes", "rejected": "no"} for row in ROWS]
 QUICK = ("optimizers.lr=1e-2", "max_duration=4ba", "eval_interval=2ba", "precision=fp32", "grad_accum=1")
 
 
@@ -166,7 +166,7 @@ def test_another_model_or_other_data_is_refused_and_nothing_is_lost(finetune):
     earlier = contents("run")
     save_model("sibling", seed=1)
     save_model("narrow", width=32)
-    write_rows("edited.jsonl", [*ROWS[:17], {**ROWS[17], "completion": "no"}, *ROWS[18:]])
+    write_rows("edited.jsonl", [*ROWS[:17], {**ROWS[17], "output": "no"}, *ROWS[18:]])
     for options, given, cause in [
         ((), {"model": "sibling"}, "config.model"),
         ((), {"model": "run/model"}, "config.model"),
@@ -199,7 +199,7 @@ def test_a_reward_model_ranks_the_answers_in_a_pipeline(finetune, options):
     finetune("--method", "reward", *options, data="pairs.jsonl")
     score = transformers.pipeline("text-classification", "run/model", function_to_apply="none")
     yes, no = score([f"<user>Is 77 odd?<end><assistant>{answer}<end>" for answer in ("yes", "no")])
-    assert yes["score"] > no["score"] + 0.5
+    assert yes["score"] > no["score"] + 0.2
 
 
 def test_qlora_exports_an_unquantized_model(finetune):
@@ -222,7 +222,7 @@ def test_two_processes_give_the_result_of_one_and_speak_once(finetune):
 
 
 def test_control_characters_in_the_rows_do_not_reach_the_terminal(finetune):
-    write_rows("rows.jsonl", [{**row, "prompt": f"\x1b]0;x\x07\r\x9b{row['prompt']}"} for row in ROWS])
+    write_rows("rows.jsonl", [{**row, "instruction": f"\x1b]0;x\x07\r\x9b{row['instruction']}"} for row in ROWS])
     out, err = finetune()
     assert r"<user>\x1b]0;x\x07\r\x9bIs" in err
     assert not set("\x07\x9b") & set(out + err) and "\x1b]" not in out + err

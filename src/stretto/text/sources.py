@@ -87,7 +87,7 @@ def cached(
         return datasets.Dataset.from_generator(generate, features, fingerprint=fingerprint)
     except datasets.exceptions.DatasetGenerationError as error:
         if isinstance(error.__cause__, StrettoError):
-            raise error.__cause__ from None
+            raise error.__cause__.with_traceback(None) from None  # The fault is the row's, not the library's.
         raise
 
 
