@@ -245,3 +245,22 @@ def test_a_mistake_gets_a_message_and_leaves_no_folder(finetune, options, given,
     write_rows("long.jsonl", [*ROWS, {"prompt": "Why?" * 20, "completion": "no"}])
     assert cause in finetune(*options, **given, status=2)[1].partition("Error:")[2]
     assert not Path("run").exists()
+
+
+def test_the_manuals_overrides_work(finetune):
+    write_rows("test.jsonl", ROWS[:3])
+    _, err = finetune(
+        "x-data.held_out=0",
+        "eval_dataloader.dataset={_target_: Chats, source: test.jsonl, tokenizer: {_ref_: tokenizer}}",
+        "algorithms.1={_target_: ActivationCheckpointing}",
+        "x-loaded.revision=main",
+        "x-data.max_length=32",
+        "x-data.too_long=drop",
+    )
+    assert "40 rows train, and 3 are held out" in err
+
+
+def test_a_run_with_no_evaluation_exports_its_last_weights(finetune):
+    out, _ = finetune("x-data.held_out=0", "eval_dataloader=null", "checkpoints.best=null")
+    assert out.startswith("The model is in")
+    assert held_out_loss("run/model") < held_out_loss("base") - 0.1

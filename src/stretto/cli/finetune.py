@@ -76,7 +76,9 @@ def finetune(
         print(safe_message(f"{_comparison(folder) if has_best else ''}The model is in '{folder / 'model'}'."))
 
 
-def _run_file(model: str, data: str, run_dir: str, method: Method, lora: int | None, bits: int | None) -> dict[str, Any]:
+def _run_file(
+    model: str, data: str, run_dir: str, method: Method, lora: int | None, bits: int | None
+) -> dict[str, Any]:
     from stretto.cuda import is_gpu
     from stretto.parallel import choose_device
     from stretto.text.sources import read_rows
@@ -102,7 +104,9 @@ def _run_file(model: str, data: str, run_dir: str, method: Method, lora: int | N
         "model": {"_ref_": "x-loaded.model"},
         "tokenizer": {"_ref_": "x-loaded.tokenizer"},
         "objective": {"_target_": _OBJECTIVES[method]},
-        "companions": {"reference": {"_target_": "copy.deepcopy", "x": {"_ref_": "model"}}} if needs_reference else None,
+        "companions": {"reference": {"_target_": "copy.deepcopy", "x": {"_ref_": "model"}}}
+        if needs_reference
+        else None,
         "optimizers": {
             "_target_": "torch.optim.AdamW",
             "lr": float(f"{_FULL_RATES[method] * (_ADAPTER_RATE_FACTOR if lora else 1):g}"),
