@@ -114,19 +114,12 @@ def with_shared_memory():
     return model
 
 
-def with_lora():
-    import peft
-
-    return peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj"]))
-
-
 @pytest.mark.parametrize(
     ("build", "arguments", "problem"),
     [
         (lambda: Holder(lambda layer: layer.table.mul_(2)), {}, "nothing filled all of table"),
         (with_attribute, {}, "nothing filled 0.mask"),
         (with_shared_memory, {}, "1.weight shares its memory with 0.weight"),
-        (with_lora, {}, "nothing filled all of .*lora_A"),
         (mlp, {"init": lambda module: setattr(module, "bias", None)}, "removed, tied or reshaped 0.bias"),
         (mlp, {"init": "normal"}, "init must be a function"),
         (lambda: nn.Linear(6, 3, device="cpu"), {"init": print}, "this one has its weights"),

@@ -13,11 +13,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from stretto.checkpoint import codec
+from stretto.checkpoint.base_weights import under_both_names
 from stretto.checkpoint.reader import Checkpoint, fetched_together, open_tensors
 from stretto.checkpoint.saved_folder import replacing, stored_files
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.checkpoint.weights import count_non_finite, inexact_values
-from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
 from stretto.integrations import ADAPTERS, adapter_for, exporter_for
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, compare, write_files
@@ -154,7 +154,7 @@ def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterabl
     """Read an export's weights, sharded like those of `model`. Tensors in `into` are overwritten in place."""
     with source.explaining(f"'{source}' can't be read"):
         folder, names = channel.on_first(lambda: _weight_files(source))
-    tensors = plain_weights(model)
+    tensors = under_both_names(model)
     adapter = adapter_for(model)
     may_be_renamed = folder == source and adapter.renames_weights(model)
     wanted = [*names, "config.json", f"model{_SUFFIX}.index.json"] if may_be_renamed else names

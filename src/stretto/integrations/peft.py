@@ -5,7 +5,7 @@ Such a model is a `PeftModel`, or a model of transformers or diffusers that hold
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError, ConfigError, listed
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, Weights, compare, is_pretrained
 from stretto.integrations.diffusers import Diffusers, save_lora
+from stretto.integrations.peft_layers import is_wrapper
 from stretto.integrations.quantized import dequantized, quantized_names
 from stretto.integrations.timm import Timm
 from stretto.integrations.transformers import Transformers
@@ -48,6 +49,10 @@ class Peft(ModelAdapter):
     def accepts(self, model: nn.Module) -> bool:
         return is_pretrained(model) and bool(getattr(model, "peft_config", None))
 
+    def tensor_parallel_plan(self, model: nn.Module) -> Mapping[str, Any]:
+        """A wrapper answers with its base's plan, whose names are right only from the base on."""
+        return {} if is_wrapper(model) else super().tensor_parallel_plan(model)
+
     def makes_cache(self, model: nn.Module) -> bool:
         base = base_of(model)
         return base_adapter(base).makes_cache(base)
@@ -60,10 +65,12 @@ class Peft(ModelAdapter):
         return base_adapter(model).wrapping_loss(model, wrapper)
 
     def renames_weights(self, model: nn.Module) -> bool:
-        return base_adapter(model).renames_weights(model)
+        base = base_of(model)
+        return base_adapter(base).renames_weights(base)
 
     def read_weights(self, model: nn.Module, folder: Path) -> Weights | None:
-        return base_adapter(model).read_weights(model, folder)
+        base = base_of(model)
+        return base_adapter(base).read_weights(base, folder)
 
     def export(self, model: nn.Module, weights: Weights, trained: Collection[str], folder: Path) -> None:
         """Write the adapters, and those tensors of the base model that training can change."""
@@ -140,11 +147,6 @@ def base_of(model: Any) -> nn.Module:
 def base_layer(module: Any) -> Any:
     """The layer that one of PEFT's layers adapts or copies. Any other module is returned as it is."""
     return module.get_base_layer() if hasattr(module, "get_base_layer") else getattr(module, "original_module", module)
-
-
-def adapter_children(module: nn.Module) -> Collection[str]:
-    """The names of the children in which one of PEFT's layers keeps its adapters."""
-    return getattr(type(module), "adapter_layer_names", ())
 
 
 def _save(twin: Any, folder: Path) -> dict[str, Path]:

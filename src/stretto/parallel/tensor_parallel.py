@@ -25,6 +25,8 @@ from torch.distributed.tensor.parallel import (
 from stretto import cuda
 from stretto.errors import ConfigError
 from stretto.integrations import adapter_for
+from stretto.integrations.peft import base_layer
+from stretto.integrations.peft_layers import adapter_configs, copies_in, is_plain_lora, is_wrapper
 from stretto.parallel.channel import Channel
 from stretto.parallel.gathering import splitting
 from stretto.parallel.shards import local
@@ -68,7 +70,9 @@ def choose_styles(model: nn.Module, plan: Mapping[str, Any] | None, size: int, i
         )
     if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
         raise ConfigError(f"SyncBatchNorm would count each sample {size} times. Use another norm, or tensor=1.")
-    styles = {name: _as_style(name, style) for name, style in chosen.items()}
+    if is_main and any(config.peft_type == "PREFIX_TUNING" for config in adapter_configs(model).values()):
+        raise ConfigError("Prefix tuning gives keys and values for all heads, so they can't be split. Use tensor=1.")
+    styles = {part: _as_style(name, style) for name, style in chosen.items() for part in _versions(model, name)}
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for name, style in styles.items():
         if isinstance(style, (ColwiseParallel, RowwiseParallel)):
@@ -90,6 +94,12 @@ def _matches(model: nn.Module, pattern: str) -> Iterator[str]:
             yield name
 
 
+def _versions(model: nn.Module, name: str) -> list[str]:
+    """The layer itself or, if PEFT's `modules_to_save` has copied it, the original and the copies."""
+    copies = copies_in(model.get_submodule(name))
+    return [f"{name}.{part}" for part in ("original_module", *copies)] if copies else [name]
+
+
 def _own_plan(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost `tp_plan`s, without embeddings and the head. Those are often tied, and a loss needs all logits."""
     adapter = adapter_for(module)
@@ -97,7 +107,8 @@ def _own_plan(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
         head = adapter.head(module)
         for pattern, style in plan.items():
             for name in _matches(module, pattern):
-                if (layer := module.get_submodule(name)) is not head and not isinstance(layer, nn.Embedding):
+                layer = module.get_submodule(name)
+                if layer is not head and not isinstance(base_layer(layer), nn.Embedding):
                     yield prefix + name, style
     else:
         for name, child in module.named_children():
@@ -117,6 +128,13 @@ def _as_style(name: str, style: Any) -> ParallelStyle:
 
 def _check_layer(model: nn.Module, name: str, style: Any, size: int, uses: Mapping[Any, int]) -> None:
     layer = model.get_submodule(name)
+    if is_plain_lora(layer):
+        layer = base_layer(layer)
+    elif is_wrapper(layer):
+        raise ConfigError(
+            f"The plan splits {name}, but the only adapter that can be split is a plain LoRA on an unquantized Linear. "
+            "Use that, without DoRA or another variant, or use tensor=1."
+        )
     is_plain = "weight" in own_parameters(layer) and not any(layer.children())
     if not isinstance(layer, (nn.Linear, nn.Embedding)) or not is_plain:
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
@@ -126,7 +144,8 @@ def _check_layer(model: nn.Module, name: str, style: Any, size: int, uses: Mappi
     if not (splits_output(style) or takes_split_input(style)):
         return
     width = layer.weight.shape[0 if isinstance(layer, nn.Linear) and splits_output(style) else 1]
-    head = getattr(model.get_submodule(name.rpartition(".")[0]), "head_dim", None)
+    parent = re.sub(r"\.(original_module|modules_to_save\.[^.]+)$", "", name).rpartition(".")[0]
+    head = getattr(model.get_submodule(parent), "head_dim", None)
     count, what = (width // head, "head(s)") if isinstance(head, int) and not width % head else (width, "features")
     if count % size:
         raise ConfigError(f"{name} has {count} {what}, which {size} processes can't share. Choose a tensor= that can.")
@@ -153,18 +172,33 @@ def split(
         for name, style in styles.items():
             layer = model.get_submodule(name)
             trained = [parameter.requires_grad for parameter in layer.parameters()]
-            parallelize_module(layer, mesh, style, src_data_rank=None)
+            for part in _split_parts(layer, style):
+                parallelize_module(part, mesh, style, src_data_rank=None)
             for parameter, was_trained in zip(layer.parameters(), trained, strict=True):  # Some styles thaw them.
                 parameter.requires_grad_(was_trained)
+            # A LoRA has dropout on the layer's input, which the ranks share unless it is split.
+            if is_plain_lora(layer):
+                layer.register_forward_pre_hook(enter if takes_split_input(style) else leave)
             if splits_output(style):
                 layer.register_forward_hook(enter)
             elif takes_split_input(style):
-                layer.register_forward_pre_hook(leave)
+                (layer.register_forward_hook if is_plain_lora(layer) else layer.register_forward_pre_hook)(leave)
             if layer in blocks:  # Its output is a view, from which FSDP's hook is easily lost.
                 layer.register_forward_hook(lambda _layer, _inputs, output: tree_map_only(Tensor, Tensor.clone, output))
         # A pass can end between the two layers: by an error, or as activation checkpointing stops early.
         for holder in {_holder(model, name, ends) for name in styles if splits_output(styles[name])}:
             holder.register_forward_hook(leave, always_call=True)
+
+
+def _split_parts(layer: Any, style: Any) -> list[nn.Module]:
+    """The modules that take the layer's style.
+
+    Of a LoRA's two matrices, the one that has the split features is split like the base layer. The other stays whole.
+    Every rank gets its whole gradient, because the style adds up the ranks' terms between the two.
+    """
+    if not (is_plain_lora(layer) and isinstance(style, (ColwiseParallel, RowwiseParallel))):
+        return [layer]
+    return [base_layer(layer), *(layer.lora_B if isinstance(style, ColwiseParallel) else layer.lora_A).values()]
 
 
 def _holder(model: nn.Module, name: str, ends: list[str]) -> nn.Module:
@@ -251,6 +285,7 @@ class _RowwiseInputs:
         with ExitStack() as hooks:
             for name, (layer, style) in layers.items():
                 if splits_output(style):
+                    hooks.enter_context(layer.register_forward_pre_hook(self._note_draws, prepend=True))
                     hooks.enter_context(layer.register_forward_hook(partial(self._after, style)))
                 elif takes_split_input(style):
                     before = partial(self._before, name, style)
@@ -258,18 +293,21 @@ class _RowwiseInputs:
             run_pass()
         return dict(self._seen.values())
 
+    def _note_draws(self, *_: object) -> None:
+        """Called before each split layer, since what a LoRA draws inside one is the same in both runs."""
+        self._has_drawn |= self._opened_at is not None and not torch.equal(self._opened_at, self._generator.get_state())
+
     def _after(self, style: Any, _layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        if self._opened_at is None:
-            self._opened_at = self._generator.get_state()
+        self._opened_at = self._generator.get_state()
         return DTensor.from_local(output, self._mesh, style.output_layouts).full_tensor() if self._joins else output
 
     def _before(self, name: str, style: Any, _layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        self._note_draws()
         own, opened_at, self._opened_at = inputs[0], self._opened_at, None
         if opened_at is None:  # The model, or a style of another kind, has cut it.
             return inputs
         if self._joins:
             own = own.chunk(self._mesh.size(), style.input_layouts[0].dim)[self._mesh.get_local_rank()].contiguous()
-        self._has_drawn |= not torch.equal(opened_at, self._generator.get_state())
         if not self._has_drawn and (kind := re.sub(r"\.\d+\.", ".", name)) not in self._seen:
             self._seen[kind] = name, local(own).detach().to(torch.float32, copy=True)
         return own, *inputs[1:]

@@ -4,7 +4,7 @@ Initialisers are written for a whole model. `WholeTensors` lets them fill a shar
 layout changes no value.
 """
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -14,13 +14,20 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from stretto.access import MODEL_KEYS
+from stretto.checkpoint.base_weights import adapter_weights
 from stretto.checkpoint.store import CheckpointStore
 from stretto.core.modules import plain_weights
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.errors import ConfigError, listed, noting
 from stretto.events import Event
 from stretto.integrations import adapter_for
-from stretto.integrations.peft import adapter_children
+from stretto.integrations.peft_layers import (
+    LOAD_BASE_FIRST,
+    adapter_children,
+    adapter_configs,
+    fill_adapters,
+    note_loaded_adapters,
+)
 from stretto.integrations.twin import own_class
 from stretto.models import Models
 from stretto.parallel import Strategy, shards
@@ -251,25 +258,28 @@ class _Member(NamedTuple):
 def _children_first(root: nn.Module, prefix: str) -> Iterator[_Member]:
     seen = set()
 
-    def visit(module: nn.Module, name: str, inherited: _Initialiser | None, in_adapter: bool) -> Iterator[_Member]:
+    def visit(
+        module: nn.Module, name: str, inherited: _Initialiser | None, configs: Mapping[str, Any], in_adapter: bool
+    ) -> Iterator[_Member]:
         if (module := uncompiled(module)) in seen:
             return
         seen.add(module)
         of_library = adapter_for(module).initialiser(module) or inherited
         # PEFT fills its layers as it makes them, and not as their classes would: half of a LoRA starts at zero.
-        adapters = adapter_children(module)
+        adapters, configs = adapter_children(module), adapter_configs(module) or configs
         for key, child in module.named_children():
-            yield from visit(child, f"{name}.{key}".lstrip("."), of_library, in_adapter or key in adapters)
+            yield from visit(child, f"{name}.{key}".lstrip("."), of_library, configs, in_adapter or key in adapters)
 
         def reset(module: nn.Module) -> None:
             if (method := reset_method(module)) is not None and not in_adapter:
                 method()
             if of_library is not None and not in_adapter:
                 of_library(module)
+            fill_adapters(module, configs)
 
         yield _Member(name, module, reset)
 
-    return visit(root, prefix, None, False)
+    return visit(root, prefix, None, {}, False)
 
 
 def _adopt_assigned(before: list[tuple[Slot, Tensor]], known: Collection[Tensor]) -> None:
@@ -312,6 +322,8 @@ class MetaModel:
                 'init fills a model that was built under torch.device("meta"), but this one has its weights. Build it '
                 "there, or call model.apply(fn) and leave init out."
             )
+        if self._slots:
+            note_loaded_adapters(self._models.main, {})
         is_in_doubt = self._slots and settings.init is None
         self._writes = constructor_writes(self._models.values()) if is_in_doubt else Writes(set(), [])
 
@@ -354,6 +366,7 @@ class MetaModel:
         remake_adagrad_state(optimizers)
         loaded = self._will_load()
         saved = set(map(id, plain_weights(self._models.main).values())) if loaded else set()
+        saved -= set(map(id, adapter_weights(self._models.main).values()))  # What is loaded may be only their base.
         wanted = [slot for slot in self._slots if id(slot.tensor) not in saved]
         chosen = self._initialise(wanted, loaded, _BLANK)
         self._unfilled = self._blank_among(wanted, _BLANK)
@@ -410,6 +423,11 @@ class MetaModel:
 
     def _refuse(self, unfilled: list[Slot]) -> None:
         if names := [slot.name for slot in unfilled]:
+            if adapters := [name for name in adapter_weights(self._models.main) if name in names]:
+                raise ConfigError(
+                    f"The model was built on the meta device, and nothing filled all of {listed(adapters)}. "
+                    + LOAD_BASE_FIRST
+                )
             companion = any(name.startswith(tuple(self._models.companions_by_prefix)) for name in names)
             raise ConfigError(
                 f"The model was built on the meta device, and nothing filled all of {listed(names)}. Give each a value "

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stretto.checkpoint import Checkpoints, codec
+from stretto.checkpoint.base_weights import under_both_names, with_adapters
 from stretto.checkpoint.codec import check_returns, round_trip
 from stretto.checkpoint.export import describe_pretrained, read_export, tokenizer_folder
 from stretto.checkpoint.frozen import FrozenFile
@@ -252,21 +253,24 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
     if getattr(policy, argument) is None:
         return None
     given = Place.of(getattr(policy, argument), argument)
-    place, tensors = channel.on_first(lambda: locate(given)), plain_weights(model)
+    place, empty = channel.on_first(lambda: locate(given)), run.meta.tensors
+
+    def load(weights: dict[str, Any], source: Place) -> None:
+        load_weights(model, check_weights(model, with_adapters(model, weights, empty, source), source))
+
     if place is None and argument == "start_from":
         raise CheckpointError(
             f"There is no checkpoint at start_from='{given}'. Name a checkpoint folder or a run_dir; for an export, "
             "use weights_from."
         )
     if place is None:
-        load_weights(model, check_weights(model, read_export(given, model, channel, run.meta.tensors), given))
+        load(read_export(given, model, channel, empty), given)
         return None
     try:
         with open_newest(given, place, channel) as checkpoint:
             place = checkpoint.place
             if argument == "weights_from":
-                weights = checkpoint.read(checkpoint.evaluation_part, tensors, run.meta.tensors)
-                load_weights(model, check_weights(model, weights, place))
+                load(checkpoint.read(checkpoint.evaluation_part, under_both_names(model), empty), place)
                 return None
             restore(run, checkpoint, policy.allow_changes, policy.reset)
     except DamagedError as error:
