@@ -176,13 +176,14 @@ def split(
                 parallelize_module(part, mesh, style, src_data_rank=None)
             for parameter, was_trained in zip(layer.parameters(), trained, strict=True):  # Some styles thaw them.
                 parameter.requires_grad_(was_trained)
-            # A LoRA has dropout on the layer's input, which the ranks share unless it is split.
-            if is_plain_lora(layer):
-                layer.register_forward_pre_hook(enter if takes_split_input(style) else leave)
+            # A LoRA has dropout on the layer's input, so its masks must differ between the ranks only if that is split.
+            if is_plain_lora(layer) and takes_split_input(style):
+                layer.register_forward_pre_hook(enter)
+                layer.register_forward_hook(leave, always_call=True)
+            elif is_plain_lora(layer) or takes_split_input(style):
+                layer.register_forward_pre_hook(leave)
             if splits_output(style):
                 layer.register_forward_hook(enter)
-            elif takes_split_input(style):
-                (layer.register_forward_hook if is_plain_lora(layer) else layer.register_forward_pre_hook)(leave)
             if layer in blocks:  # Its output is a view, from which FSDP's hook is easily lost.
                 layer.register_forward_hook(lambda _layer, _inputs, output: tree_map_only(Tensor, Tensor.clone, output))
         # A pass can end between the two layers: by an error, or as activation checkpointing stops early.
