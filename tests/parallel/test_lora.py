@@ -125,11 +125,15 @@ def test_another_base_is_refused(tmp_path):
     "options", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"trainable_token_indices": [1]}], ids=str
 )
 def test_an_adapter_that_is_made_from_the_bases_weights_is_refused(folder, options):
+    def build(device):
+        with torch.device(device):
+            return adapted(base(device), **options)
+
     for device in ("meta", "cpu"):
         with pytest.raises(CheckpointError, match="load the base on the CPU"):
-            job(adapted(base(device), **options), checkpoints=Checkpoints(weights_from=folder))
+            job(build(device), checkpoints=Checkpoints(weights_from=folder))
     with pytest.raises(ConfigError, match="load the base on the CPU"):
-        job(adapted(base("meta"), **options))
+        job(build("meta"))
 
 
 @pytest.mark.filterwarnings("ignore:.*meta parameter")

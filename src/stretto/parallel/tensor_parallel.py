@@ -286,7 +286,6 @@ class _RowwiseInputs:
         with ExitStack() as hooks:
             for name, (layer, style) in layers.items():
                 if splits_output(style):
-                    hooks.enter_context(layer.register_forward_pre_hook(self._note_draws, prepend=True))
                     hooks.enter_context(layer.register_forward_hook(partial(self._after, style)))
                 elif takes_split_input(style):
                     before = partial(self._before, name, style)
@@ -294,21 +293,18 @@ class _RowwiseInputs:
             run_pass()
         return dict(self._seen.values())
 
-    def _note_draws(self, *_: object) -> None:
-        """Called before each split layer, since what a LoRA draws inside one is the same in both runs."""
-        self._has_drawn |= self._opened_at is not None and not torch.equal(self._opened_at, self._generator.get_state())
-
     def _after(self, style: Any, _layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        self._opened_at = self._generator.get_state()
+        if self._opened_at is None:
+            self._opened_at = self._generator.get_state()
         return DTensor.from_local(output, self._mesh, style.output_layouts).full_tensor() if self._joins else output
 
     def _before(self, name: str, style: Any, _layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        self._note_draws()
         own, opened_at, self._opened_at = inputs[0], self._opened_at, None
         if opened_at is None:  # The model, or a style of another kind, has cut it.
             return inputs
         if self._joins:
             own = own.chunk(self._mesh.size(), style.input_layouts[0].dim)[self._mesh.get_local_rank()].contiguous()
+        self._has_drawn |= not torch.equal(opened_at, self._generator.get_state())
         if not self._has_drawn and (kind := re.sub(r"\.\d+\.", ".", name)) not in self._seen:
             self._seen[kind] = name, local(own).detach().to(torch.float32, copy=True)
         return own, *inputs[1:]
