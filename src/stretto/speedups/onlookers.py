@@ -11,6 +11,7 @@ from torch import nn
 
 from stretto.core.callers import is_users, names_in
 from stretto.core.intercepting import Intercepted
+from stretto.integrations.twin import own_class
 from stretto.torch_private.modules import global_hook_tables, hook_tables
 
 _BLIND_HOOKS = (
@@ -52,7 +53,9 @@ def replaced_forward(modules: Iterable[nn.Module]) -> nn.Module | None:
         forward = vars(module).get("forward")
         while isinstance(forward, Intercepted) or getattr(forward, "treats_tokens_alone", False):
             forward = forward.inner  # type: ignore[union-attr]
-        is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
+        # transformers gives each subclass of a block a new `forward`, and FSDP makes a subclass.
+        own = type(module).forward, own_class(module).forward
+        is_own = forward is None or getattr(forward, "__func__", None) in own
         if not is_own and not _package_of(forward).startswith("stretto.torch_private."):  # That is FSDP's.
             return module
     return None
