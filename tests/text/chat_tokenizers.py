@@ -98,6 +98,31 @@ CONVERSATIONS = {
         ],
         "tools": TOOLS,
     },
+    "text with a call": {
+        "messages": [
+            *(user("Given1"), assistant("Said1", tool_calls=[_call("Said2", "call00001")])),
+            *(_result("Given2", "call00001"), assistant("", tool_calls=[_call("Said3", "call00002")])),
+            *(_result("", "call00002"), assistant("Said4")),
+        ],
+        "tools": TOOLS,
+    },
+    "a greeting": {"messages": [assistant("Said1"), user("Given1"), assistant("Said2")]},
+    "two answers in a row": {"messages": [user("Given1"), assistant("Said1"), assistant("Said2"), user("Given2")]},
+    "a later system message": {
+        "messages": [user("Given1"), assistant("Said1"), _SYSTEM, user("Given2"), assistant("Said2")]
+    },
+    "a result in a question": {
+        "messages": [
+            *(user("Given1"), assistant("Said2", reasoning_content="Said1")),
+            *(user("<tool_response>Given2</tool_response>"), assistant("Said3")),
+        ]
+    },
+    "text parts": {
+        "messages": [
+            speaker([{"type": "text", "text": text}])
+            for speaker, text in [(user, "Given1"), (assistant, "Said1"), (user, "Given2"), (assistant, "Said2")]
+        ]
+    },
     "no thinking": {
         "messages": [user("Given1"), assistant("Said1"), user("Given2"), assistant("Said2")],
         "chat_template_kwargs": {"enable_thinking": False},

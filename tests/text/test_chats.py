@@ -257,7 +257,7 @@ def test_training_keeps_both_speedups_and_gives_a_plain_loops_weights(tokenizer)
     )
     trainer.fit()
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
-    print(trainer.explain())
+    assert "Distinct tokens: on" in trainer.explain() and "Needed logits: on" in trainer.explain()
 
 
 TEXT_PAIRS = [("What colour is the sky?", " It is blue.", " Green"), ("It is ", "blue", "?"), ("the sk", "y</s>", " is")]
@@ -320,5 +320,5 @@ def test_the_start_that_two_texts_share_is_their_prompt(tokenizer):
 
 
 def test_a_pair_whose_question_column_has_another_name_is_refused(tokenizer):
-    with pytest.raises(DataError, match="row 0: The row has no prompt"):
-        Preferences([{"question": "Sky?", "chosen": "It is blue", "rejected": "It is green"}], tokenizer)
+    with pytest.raises(DataError, match="row 0: The row has question, chosen, rejected, but no prompt"):
+        Preferences([{"question": "The sky?", "chosen": "It is blue", "rejected": "It is green"}], tokenizer)

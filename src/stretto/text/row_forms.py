@@ -23,16 +23,17 @@ class Document:
 
 def chat_of(row: Mapping[str, Any]) -> Document:
     if "messages" in row or "conversations" in row:
-        return Document(_messages(row, "messages" if "messages" in row else "conversations"))
+        return Document(_with_system(row, _messages(row, "messages" if "messages" in row else "conversations")))
     if "prompt" in row and "completion" in row:
-        return _joined(_text_or_messages(row, "prompt"), _text_or_messages(row, "completion"))
+        return _joined(row, _text_or_messages(row, "prompt"), _text_or_messages(row, "completion"))
     if "instruction" in row and "output" in row:
-        return _joined(_instruction(row), _text(row, "output"))
+        return _joined(row, _instruction(row), _text(row, "output"))
     if "text" in row and "prompt" not in row and "completion" not in row:
         return Document(_text(row, "text"))
     raise DataError(
         f"The row has {listed(list(row)) or 'no values'}, but needs messages, conversations, prompt and completion, "
-        'instruction and output, or text. To rename columns, pass columns={"instruction": "question", "output": "answer"}.'
+        'instruction and output, or text. To rename columns, pass '
+        'columns={"instruction": "question", "output": "answer"}.'
     )
 
 
@@ -43,23 +44,24 @@ def pair_of(row: Mapping[str, Any]) -> list[Document]:
             'To rename columns, pass columns={"chosen": "good", "rejected": "bad"}.'
         )
     chosen, rejected = _text_or_messages(row, "chosen"), _text_or_messages(row, "rejected")
-    is_whole = all(isinstance(side, list) and side[0]["role"] != "assistant" for side in (chosen, rejected))
-    if not is_whole and (name := next((name for name in ("prompt", "conversations", "messages") if name in row), None)):
-        prompt = _text_or_messages(row, name)
-    elif not is_whole and "instruction" in row:
-        prompt = _instruction(row)
-    elif isinstance(chosen, str) and isinstance(rejected, str):
-        length = len(commonprefix([chosen, rejected]).removesuffix(" "))
-        return [Document(chosen, length), Document(rejected, length)]
-    elif is_whole:
+    if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0]["role"] != "assistant":
+        chosen, rejected = _with_system(row, chosen), _with_system(row, rejected)
         sides = zip(chosen[:-1], rejected[:-1], strict=False)
         length = [*(first == second for first, second in sides), False].index(False)
         return [Document(chosen, length), Document(rejected, length)]
-    else:
-        raise DataError('The row has no prompt. To rename a column, pass columns={"prompt": "question"}.')
-    if isinstance(prompt, str) and (isinstance(chosen, list) or isinstance(rejected, list)):
-        prompt = [{"role": "user", "content": prompt}]
-    return [_joined(prompt, chosen), _joined(prompt, rejected)]
+    if name := next((name for name in ("prompt", "conversations", "messages", "instruction") if name in row), None):
+        prompt = _instruction(row) if name == "instruction" else _text_or_messages(row, name)
+        return [_joined(row, prompt, chosen), _joined(row, prompt, rejected)]
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        shared = commonprefix([chosen, rejected]).removesuffix(" ")
+        # Two answers often start alike, so a sentence in another column is more likely to be the prompt.
+        others = [value for name, value in row.items() if name not in ("chosen", "rejected") and isinstance(value, str)]
+        if shared.strip() and all(" " not in other.strip() or other.strip() in chosen for other in others):
+            return [Document(chosen, len(shared)), Document(rejected, len(shared))]
+    raise DataError(
+        f"The row has {listed(list(row))}, but no prompt. To rename a column, pass "
+        'columns={"prompt": "question"}. If chosen and rejected both start with the prompt, remove the other columns.'
+    )
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,10 +74,10 @@ def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
     return {"tools": tools, **variables}
 
 
-def _joined(prompt: str | list[Message], answer: str | list[Message]) -> Document:
+def _joined(row: Mapping[str, Any], prompt: str | list[Message], answer: str | list[Message]) -> Document:
     if isinstance(prompt, str) and isinstance(answer, str):
         return Document(prompt + answer, len(prompt))
-    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    asked = _with_system(row, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
     answered = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
     return Document(asked + answered, len(asked))
 
@@ -88,7 +90,7 @@ def _instruction(row: Mapping[str, Any]) -> list[Message]:
     question = "\n\n".join(filter(None, (_text(row, name) for name in ("instruction", "input") if name in row)))
     texts = [*(text for turn in history for text in turn), question]
     turns = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(texts)]
-    return _messages({**row, "history": turns}, "history")
+    return _messages({"history": turns}, "history")
 
 
 def _text(row: Mapping[str, Any], name: str) -> str:
@@ -121,10 +123,13 @@ def _messages(row: Mapping[str, Any], name: str) -> list[Message]:
     given = [given] if isinstance(given, dict) else given
     if not isinstance(given, list) or not given:
         raise DataError(f"{name} must be a list of one or more messages, but is {given!r:.80}.")
-    messages = [_message(message, f"Message {number} of {name}") for number, message in enumerate(given, 1)]
-    if row.get("system") and name not in ("completion", "chosen", "rejected") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(row, "system")})
-    return messages
+    return [_message(message, f"Message {number} of {name}") for number, message in enumerate(given, 1)]
+
+
+def _with_system(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
+    if not row.get("system") or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": _text(row, "system")}, *messages]
 
 
 def _message(given: Any, name: str) -> Message:
@@ -138,6 +143,7 @@ def _message(given: Any, name: str) -> Message:
         else:
             message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
     if calls := message.pop("tool_calls", None):
+        calls = calls if isinstance(calls, list) else [calls]
         functions = [call.get("function", call) if isinstance(call, dict) else None for call in calls]
         if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
             raise DataError(f"{name} has a tool call with no function name: {calls!r:.80}")

@@ -6,6 +6,7 @@ shows where it lands in the whole text. An assistant's turn lies between two mar
 prompt stops, and it ends with the token that ends the turn.
 """
 
+import copy
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -60,13 +61,16 @@ class ChatTemplate:
             ids = self._tokenizer.apply_chat_template(messages, return_dict=False, **options)
             if ids != self._tokenizer.encode(text, add_special_tokens=False):
                 raise DataError("A message holds one of the chat template's own tokens. Remove that token.")
+        marked, places = self._locate(messages, text, options)
         if not trained:
             return text, []
         template = self._tokenizer.get_chat_template(tools=options.get("tools"))
         answers = sum(message["role"] == "assistant" for message in messages)
         if len(trained) == answers and _GENERATION_MARK.search(template):
             return text, self._marked_spans(messages, template, options)
-        return text, [span for index, span in self._turns(messages, text, trained, options) if index in trained]
+        if places is None:
+            raise _unaligned("it rewrites the text of the messages")
+        return text, list(self._turns(marked, places, text, trained, options))
 
     def _text(self, messages: list[Message], options: Mapping[str, Any], prompt: bool = False) -> str:
         try:
@@ -77,22 +81,25 @@ class ChatTemplate:
             raise DataError(f"The chat template can't render this conversation: {error}") from error
 
     def _with_readable_calls(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[list[Message], str]:
-        """OpenAI's format has a call's arguments as JSON text, which most templates would quote again or fail on."""
-        encoded = [call["arguments"] for call in _calls(messages) if isinstance(call.get("arguments"), str)]
+        """A call's arguments may be a dict or JSON text. A template fails on one of them, or quotes the text again."""
+        arguments = [call.get("arguments") for call in _calls(messages)]
+        encoded = [value for value in arguments if isinstance(value, str)]
         try:
             text = self._text(messages, options)
-            if all(arguments in text and json.dumps(arguments) not in text for arguments in encoded):
+            if all(value in text and json.dumps(value) not in text for value in encoded):
                 return messages, text
         except DataError:
-            if not encoded:
+            if not arguments:
                 raise
-        messages = json.loads(json.dumps(messages))
-        for call in _calls(messages):
-            if isinstance(call.get("arguments"), str):
-                try:
-                    call["arguments"] = json.loads(call["arguments"] or "{}")
-                except ValueError as error:
-                    raise DataError(f"The arguments of the call of {call['name']!r} are not JSON: {error}") from None
+        messages = copy.deepcopy(messages)
+        for call, value in zip(_calls(messages), arguments, strict=True):
+            try:
+                if not encoded:
+                    call["arguments"] = json.dumps(value or {}, ensure_ascii=False)
+                elif isinstance(value, str):
+                    call["arguments"] = json.loads(value or "{}")
+            except ValueError as error:
+                raise DataError(f"The arguments of the call of {call['name']!r} are not JSON: {error}") from None
         return messages, self._text(messages, options)
 
     def _marked_spans(self, messages: list[Message], template: str, options: Mapping[str, Any]) -> list[Span]:
@@ -105,10 +112,14 @@ class ChatTemplate:
         return list(rendered[1][0])
 
     def _turns(
-        self, messages: list[Message], text: str, trained: Collection[int], options: Mapping[str, Any]
-    ) -> Iterator[tuple[int, Span]]:
-        marked, places = self._locate(messages, text, options)
-        for is_assistant, group in groupby(range(len(messages)), lambda index: messages[index]["role"] == "assistant"):
+        self,
+        marked: list[Message],
+        places: Mapping[int, int],
+        text: str,
+        trained: Collection[int],
+        options: Mapping[str, Any],
+    ) -> Iterator[Span]:
+        for is_assistant, group in groupby(range(len(marked)), lambda index: marked[index]["role"] == "assistant"):
             run = list(group)
             if not is_assistant or not any(index in trained for index in run):
                 continue
@@ -132,20 +143,43 @@ class ChatTemplate:
                     raise _unaligned("it joins an answer that is trained on with one that is not")
                 turns = [gap[start:end]]
             for index, turn in zip(run, turns, strict=False):
-                yield index, (after + start, after + start + len(turn))
+                if index in trained:
+                    yield after + start, after + start + len(turn)
                 start += len(turn) + len(header)
+            if run[-1] in trained and "tool_calls" in marked[run[-1]]:
+                yield from self._text_after_results(marked, places, text, run[-1], options)
+
+    def _text_after_results(
+        self, marked: list[Message], places: Mapping[int, int], text: str, index: int, options: Mapping[str, Any]
+    ) -> Iterator[Span]:
+        """Where a message with tool calls has its text, if the template writes that after the results, as Gemma's does."""
+        content, last = marked[index]["content"], index
+        said = (content if isinstance(content, str) else "".join(part["text"].strip() for part in content)).strip()
+        while last + 1 < len(marked) and marked[last + 1]["role"] == "tool":
+            last += 1
+        if not said or last == index:
+            return
+        tail = _after(last, self._text(marked[: last + 1], options))
+        body = tail.rstrip().removesuffix(self._delimiters.closer)
+        silent = [*marked[:index], {**marked[index], "content": ""}, *marked[index + 1 : last + 1]]
+        if body.endswith(said) and not _after(last, self._text(silent, options)).startswith(body):
+            written = self._shared(tail, text[places[last] :])
+            yield places[last] + len(body) - len(said), places[last] + len(written)
 
     def _locate(
         self, messages: list[Message], text: str, options: Mapping[str, Any]
-    ) -> tuple[list[Message], dict[int, int]]:
-        """The messages with their markers, and where in `text` each marker would be, by the number of its message."""
+    ) -> tuple[list[Message], dict[int, int] | None]:
+        """The messages with their markers, and where in `text` each marker would be, by the number of its message.
+
+        The places are None if the markers change the rest of the text.
+        """
         for in_middle in (False, True):  # Some templates look at how a message starts.
             marked = [_with_marker(message, index, in_middle) for index, message in enumerate(messages)]
             pieces = _MARKER.split(self._text(marked, options))
             if "".join(pieces[::2]) == text:
                 break
         else:
-            raise _unaligned("it rewrites the text of the messages")
+            return marked, None
         places, place = {}, 0
         for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
             places[int(number)] = place = place + len(piece)
@@ -192,8 +226,8 @@ class ChatTemplate:
     @cached_property
     def _delimiters(self) -> _Delimiters:
         roles = ("user", "assistant", "user", "assistant")
-        probe = [_with_marker({"role": role, "content": ""}, index) for index, role in enumerate(roles)]
-        probe[1]["content"], probe[3]["content"] = _marker(1), _marker(3)
+        probe: list[Message] = [{"role": role, "content": _marker(index)} for index, role in enumerate(roles)]
+        probe[-1]["reasoning_content"] = "Because."  # The header is what answers with and without reasoning share.
         try:
             needs_parts = _marker(0) not in self._text(probe[:1], {})
         except DataError:
@@ -203,15 +237,14 @@ class ChatTemplate:
         pieces = _MARKER.split(self._text(probe, {}))
         if pieces[1::2] != ["0", "1", "2", "3"]:
             raise _unaligned("it does not write each message once and in order")
-        opening, between, last = pieces[2], pieces[4], pieces[8]
+        between, last = pieces[4], pieces[8]
         question, prompt = (_after(0, self._text(probe[:1], {}, prompt)) for prompt in (False, True))
-        header = self._shared(prompt, opening)[len(self._shared(prompt, question)) :]
-        trailer = ""
+        opening = self._shared(self._shared(prompt, pieces[2]), pieces[6])
+        header, trailer = opening[len(self._shared(prompt, question)) :], ""
         if question == prompt:  # The template may end every conversation with a generation prompt.
-            user_end = self._leading_token(prompt)
-            always = prompt[prompt.index(user_end) + len(user_end) :].lstrip("\n")
+            always = prompt.lstrip().removeprefix(self._leading_token(prompt)).lstrip("\n")
             if always.strip() and last.endswith(always):
-                header, trailer, last = self._shared(always, opening[len(prompt) - len(always) :]), always, last[: -len(always)]
+                header, trailer, last = opening[len(prompt) - len(always) :], always, last.removesuffix(always)
         closer = self._shared(last, between).strip() or self._leading_token(between)
         return _Delimiters(header, closer, trailer, ends_turns=bool(last.strip()) or not closer)
 
@@ -255,7 +288,7 @@ def _with_marker(message: Message, index: int, in_middle: bool = False) -> Messa
 
     content = message["content"]
     if message["role"] == "assistant":
-        return dict(message)
+        return message
     if isinstance(content, str):
         return {**message, "content": marked(content)}
     return {**message, "content": [{**content[0], "text": marked(content[0]["text"])}, *content[1:]]}

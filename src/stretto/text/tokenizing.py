@@ -77,25 +77,28 @@ class _Encoder:
     def encode(self) -> Iterator[dict[str, Any]]:
         from datasets.utils import tqdm
 
-        numbered = enumerate(tqdm(self._rows, desc="Tokenizing", unit=" rows"))
-        while batch := [self._render_row(index, row) for index, row in islice(numbered, _ROWS_AT_ONCE)]:
-            texts = [sequence.text for sequences in batch for sequence in sequences]
-            encodings = iter(self._tokenizer(texts, add_special_tokens=False, verbose=False).encodings)
-            for sequences in batch:
-                ids, spans = zip(*(self._labelled(sequence, next(encodings)) for sequence in sequences), strict=True)
-                if self._pairs and all(spans):  # If a token spans the prompt's end in one answer, both start with it.
-                    first = min(side[0][0] for side in spans)
-                    if ids[0][:first] == ids[1][:first]:
-                        spans[0][0][0] = spans[1][0][0] = first
-                # No token comes before the first, so it is never predicted.
-                reach = [next((max(start, 1) + 1 for start, end in side if end > 1), 0) for side in spans]
-                yield {
-                    "ids": list(ids),
-                    "spans": list(spans),
-                    "length": max(map(len, ids)),
-                    "least_length": max(reach) if all(reach) else 0,
-                    "prompt": _prompt_hash(sequences[0].document),
-                }
+        with tqdm(self._rows, desc="Tokenizing", unit=" rows") as progress:
+            numbered = enumerate(progress)
+            while batch := [self._render_row(index, row) for index, row in islice(numbered, _ROWS_AT_ONCE)]:
+                texts = [sequence.text for sequences in batch for sequence in sequences]
+                encodings = iter(self._tokenizer(texts, add_special_tokens=False, verbose=False).encodings)
+                yield from (self._stored_row(sequences, encodings) for sequences in batch)
+
+    def _stored_row(self, sequences: list[_Rendered], encodings: Iterator[Any]) -> dict[str, Any]:
+        ids, spans = zip(*(self._labelled(sequence, next(encodings)) for sequence in sequences), strict=True)
+        if self._pairs and all(spans):  # If a token spans the prompt's end in one answer, both start with it.
+            first = min(side[0][0] for side in spans)
+            if ids[0][:first] == ids[1][:first]:
+                spans[0][0][0] = spans[1][0][0] = first
+        # No token comes before the first, so it is never predicted.
+        reach = [next((max(start, 1) + 1 for start, end in side if end > 1), 0) for side in spans]
+        return {
+            "ids": list(ids),
+            "spans": list(spans),
+            "length": max(map(len, ids)),
+            "least_length": max(reach) if all(reach) else 0,
+            "prompt": _prompt_hash(sequences[0].document),
+        }
 
     def _render_row(self, index: int, row: Mapping[str, Any]) -> list[_Rendered]:
         row = {name: value for name, value in row.items() if value is not None}
@@ -138,7 +141,7 @@ class _Encoder:
         return text, spans
 
     def _labelled(self, rendered: _Rendered, encoding: Any) -> tuple[list[int], list[list[int]]]:
-        """The ids, and the ranges of the tokens that overlap `spans`."""
+        """The ids, and the ranges of the tokens that overlap the trained characters."""
         (document, _, spans), ids, offsets = rendered, encoding.ids, encoding.offsets
         needs_start = isinstance(document.content, str) and ids[: len(self._start_ids)] != self._start_ids
         added = self._start_ids if needs_start else []
