@@ -66,16 +66,23 @@ def test_every_form_of_a_conversation_gives_the_same_sample(tokenizer):
 
 def test_alpacas_input_follows_the_instruction_and_its_history_is_not_trained(tokenizer):
     row = {"instruction": "Add.", "input": "1 2", "output": 3, "history": [["Hi", "Hello"]]}
-    assert Chats([row], tokenizer).show().endswith(
-        "Hi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
-        "<|im_start|>user\nAdd.\n\n1 2<|im_end|>\n<|im_start|>assistant\n⟦3<|im_end|>\n⟧"
+    assert (
+        Chats([row], tokenizer)
+        .show()
+        .endswith(
+            "Hi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
+            "<|im_start|>user\nAdd.\n\n1 2<|im_end|>\n<|im_start|>assistant\n⟦3<|im_end|>\n⟧"
+        )
     )
 
 
 def test_every_form_of_a_tool_call_gives_the_same_sample(tokenizer):
     function = {"name": "weather", "arguments": {"city": "Oslo"}}
     as_text = {**function, "arguments": '{"city":"Oslo"}'}
-    result, turns = {"role": "tool", "content": '{"degrees": 3}'}, [("human", "Sky?"), ("function_call", json.dumps(function))]
+    result, turns = (
+        {"role": "tool", "content": '{"degrees": 3}'},
+        [("human", "Sky?"), ("function_call", json.dumps(function))],
+    )
     turns.append(("observation", result["content"]))
     rows = [
         {"messages": [user("Sky?"), assistant("", tool_calls=[{"function": function}]), result], "tools": TOOLS},
@@ -101,7 +108,10 @@ def test_plain_text_has_one_start_token_and_one_end_token(tokenizer):
 
 @pytest.mark.parametrize("name", ["smollm2", "smollm2_training"])
 def test_train_on_and_weights_choose_the_answers(name):
-    tokenizer, messages = make_tokenizer(template(name)), [SYSTEM, user("Sky?"), assistant("A"), user("B"), assistant("C")]
+    tokenizer, messages = (
+        make_tokenizer(template(name)),
+        [SYSTEM, user("Sky?"), assistant("A"), user("B"), assistant("C")],
+    )
     last = ASKED + "A<|im_end|>\n<|im_start|>user\nB<|im_end|>\n<|im_start|>assistant\n⟦C<|im_end|>\n⟧"
     assert Chats([{"messages": messages}], tokenizer, train_on="last").show() == last
     assert Chats([{"prompt": messages[:4], "completion": messages[4:]}], tokenizer).show() == last
@@ -210,7 +220,9 @@ def tokenize_and_count(path, cache):
 
 @pytest.mark.slow
 def test_one_of_several_processes_tokenizes(tmp_path, cache):
-    shown, calls = zip(*run_on(2, tokenize_and_count, write(tmp_path / "chats.jsonl", questions(600)), cache), strict=True)
+    shown, calls = zip(
+        *run_on(2, tokenize_and_count, write(tmp_path / "chats.jsonl", questions(600)), cache), strict=True
+    )
     assert shown[0] == shown[1] and "Question 599" in shown[0]
     assert sum(calls) == 1
 
@@ -260,7 +272,11 @@ def test_training_keeps_both_speedups_and_gives_a_plain_loops_weights(tokenizer)
     assert "Distinct tokens: on" in trainer.explain() and "Needed logits: on" in trainer.explain()
 
 
-TEXT_PAIRS = [("What colour is the sky?", " It is blue.", " Green"), ("It is ", "blue", "?"), ("the sk", "y</s>", " is")]
+TEXT_PAIRS = [
+    ("What colour is the sky?", " It is blue.", " Green"),
+    ("It is ", "blue", "?"),
+    ("the sk", "y</s>", " is"),
+]
 CHAT_PAIRS = [
     ([SYSTEM, SKY[0]], [SKY[1]], [assistant("It is green, and the sky is green.")]),
     ([*SKY, user("Why?")], [assistant("\nthe sky")], [assistant("<think>\nHm\n</think>\n\nNo")]),

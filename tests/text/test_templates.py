@@ -141,7 +141,11 @@ def test_a_template_needs_no_special_tokens():
     [
         ("{% for m in messages %}{{ m.content | upper }}</s>{% endfor %}", "one turn", "rewrites the text"),
         ("{% for m in messages | reverse %}{{ m.content }}</s>{% endfor %}", "one turn", "once and in order"),
-        ("{% for m in messages %}{{ m.content }}{% generation %}{% endgeneration %}{% endfor %}", "one turn", "marks no"),
+        (
+            "{% for m in messages %}{{ m.content }}{% generation %}{% endgeneration %}{% endfor %}",
+            "one turn",
+            "marks no",
+        ),
         (template("smollm2"), "a tool call", "leaves out the call of 'weather'"),
         (template("smolvlm_training"), "one turn", "leaves out message 1"),
         (template("gemma"), "several turns", "can't render this conversation: System role not supported"),

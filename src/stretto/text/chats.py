@@ -59,12 +59,16 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
         if too_long not in ("error", "drop", "truncate"):
             raise ConfigError(f'too_long must be "error", "drop" or "truncate", but got {too_long!r}.')
         if held_out is not None:
-            held_out = count(held_out, "held_out", least=0) if isinstance(held_out, int) else share(held_out, "held_out")
+            held_out = (
+                count(held_out, "held_out", least=0) if isinstance(held_out, int) else share(held_out, "held_out")
+            )
         self.max_length = None if max_length is None else count(max_length, "max_length", least=2)
         rows = read_rows(source, columns)
         self._tokens = tokenize_rows(rows, tokenizer, train_on=train_on, pairs=self._pairs)
         self._tokenizer = tokenizer
-        self.collate = Padding(next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None))
+        self.collate = Padding(
+            next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
+        )
         lengths, least_lengths = self._column("length"), self._column("least_length")
         limit = self.max_length or np.inf
         if too_long == "error" and len(long := np.flatnonzero(lengths > limit)):

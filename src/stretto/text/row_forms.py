@@ -32,7 +32,7 @@ def chat_of(row: Mapping[str, Any]) -> Document:
         return Document(_text(row, "text"))
     raise DataError(
         f"The row has {listed(list(row)) or 'no values'}, but needs messages, conversations, prompt and completion, "
-        'instruction and output, or text. To rename columns, pass '
+        "instruction and output, or text. To rename columns, pass "
         'columns={"instruction": "question", "output": "answer"}.'
     )
 
