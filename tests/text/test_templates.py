@@ -34,7 +34,6 @@ TEMPLATES = {
     "qwen3": PARTS,
     "qwen3_coder": PARTS,
     "smollm2": WITH_TOOLS | PARTS,
-    "tinyllama": WITH_TOOLS | PARTS,
 }
 
 
@@ -114,10 +113,11 @@ def test_a_template_with_marks_gives_its_own_mask(name):
             + ["\n<think></think>\nSaid4"],
         ),
         ("mistral_nemo", "several turns", ["Said1.\n\nSaid2 </s>", "Said3</s>", "Said3</s>"]),
+        ("tinyllama", "no thinking", ["Said1</s>\n", "Said2</s>\n"]),
         ("smolvlm", "text parts", [" Said1<end_of_utterance>\n", " Said2<end_of_utterance>\n"]),
     ],
 )
-def test_templates_that_rewrite_earlier_turns(name, kind, expected):
+def test_the_trained_text_is_what_the_model_would_write(name, kind, expected):
     tokenizer = make_tokenizer(template(name))
     assert trained_texts(tokenizer, Chats([CONVERSATIONS[kind]], tokenizer)[0]) == expected
 

@@ -51,8 +51,8 @@ class Loader:
         drop_last: Whether to leave out an epoch's last batch if it is short.
         num_workers: Processes that read batches ahead. With 0, the training process reads them.
         transform: Maps a sample to a sample, before collation.
-        collate_fn: Maps a list of samples to a batch, or to None to drop it. The default is the dataset's own `collate`,
-            also inside a Subset, a ConcatDataset or a Mixture, and otherwise torch's `default_collate`.
+        collate_fn: Maps a list of samples to a batch, or to None to drop it. The default is the dataset's own
+            `collate`, also inside a Subset, a ConcatDataset or a Mixture, and otherwise torch's `default_collate`.
 
     Example:
         >>> [batch.tolist() for batch in Loader(range(5), batch_size=2, transform=lambda x: 10 * x)]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
@@ -88,7 +88,7 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
                 stacklevel=2,
             )
         self._indices = np.flatnonzero(kept)
-        self._held_out: Self | None = None
+        self._held_out: Any = None
         if held_out:
             is_held = _held(self._column("prompt")[kept], held_out)
             part = copy.copy(self)
@@ -99,7 +99,7 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
         """The rows that the argument `held_out` set aside, as a dataset of the same kind."""
         if self._held_out is None:
             raise ConfigError(f"No rows were held out. Pass held_out=0.05 to {type(self).__name__}.")
-        return self._held_out
+        return cast(Self, self._held_out)
 
     def __len__(self) -> int:
         return len(self._indices)

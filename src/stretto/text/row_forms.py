@@ -53,7 +53,7 @@ def pair_of(row: Mapping[str, Any]) -> list[Document]:
         prompt = _instruction(row) if name == "instruction" else _text_or_messages(row, name)
         return [_joined(row, prompt, chosen), _joined(row, prompt, rejected)]
     if isinstance(chosen, str) and isinstance(rejected, str):
-        shared = commonprefix([chosen, rejected]).removesuffix(" ")
+        shared = commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
         # Two answers often start alike, so a sentence in another column is more likely to be the prompt.
         others = [value for name, value in row.items() if name not in ("chosen", "rejected") and isinstance(value, str)]
         if shared.strip() and all(" " not in other.strip() or other.strip() in chosen for other in others):

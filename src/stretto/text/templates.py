@@ -152,7 +152,7 @@ class ChatTemplate:
     def _text_after_results(
         self, marked: list[Message], places: Mapping[int, int], text: str, index: int, options: Mapping[str, Any]
     ) -> Iterator[Span]:
-        """Where a message with tool calls has its text, if the template writes that after the results, as Gemma's does."""
+        """The text of a message with tool calls, if the template writes it after their results, as Gemma's does."""
         content, last = marked[index]["content"], index
         said = (content if isinstance(content, str) else "".join(part["text"].strip() for part in content)).strip()
         while last + 1 < len(marked) and marked[last + 1]["role"] == "tool":
@@ -192,7 +192,7 @@ class ChatTemplate:
         return marked, places
 
     def _start(self, gap: str, prompt: str | None) -> int:
-        """Where the answer starts in `gap`. `prompt` is the same stretch of text when it ends in a generation prompt."""
+        """Where the answer starts in `gap`. `prompt` is the same text when it ends in a generation prompt."""
         header = self._delimiters.header
         prompt = header if prompt is None else prompt
         shared, header_at = len(self._shared(prompt, gap)), prompt.rfind(header)
@@ -263,7 +263,7 @@ class ChatTemplate:
         """The start that both have, in whole tokens of `text`, since special tokens start alike."""
         if other.startswith(text):
             return text
-        length = len(commonprefix([text, other]))
+        length = len(commonprefix([text, other]))  # noqa: RUF071
         end = max(length - 200, 0)
         for token in self._tokens(text[end : length + 200]):
             if end + len(token) > length:
