@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from stretto.errors import ConfigError
-from stretto.integrations.peft import adapter_children
+from stretto.integrations.peft_layers import adapter_children
 
 _NAME = "reference"
 _FIX = f'Pass companions={{"{_NAME}": copy.deepcopy(model)}} to the Trainer'
