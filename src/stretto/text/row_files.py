@@ -1,18 +1,20 @@
 """Streams the rows of JSON, JSONL, CSV and Parquet files, each with the number of its line.
 
 The datasets library's own readers give every row the keys of all the others, turn the text "NA" or "007" into something
-else, and can't say where a row came from. So the standard library parses these files, and datasets only stores the rows.
+else, and can't say where a row came from. So these files are parsed here, and datasets only stores the rows.
 """
 
 import csv
 import glob
 import gzip
+import io
 import json
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -58,18 +60,14 @@ def read_file(path: Path) -> NumberedRows:
         raise DataError(f"Cannot tell the format of '{path}'. Give a file whose name ends in {', '.join(_READERS)}.")
     number = None
     for number, row in _READERS[file_format(path)](path):
-        yield number, as_row(row, path, number)
+        if not isinstance(row, dict):
+            raise DataError(
+                f'{where(path, number)}: A row must be a JSON object, such as {{"text": "..."}} or '
+                f'{{"messages": [...]}}, but this is {json.dumps(row, ensure_ascii=False)[:60]}.'
+            )
+        yield number, row
     if number is None:
         raise DataError(f"'{path}' has no rows. Leave it out, or write it again.")
-
-
-def as_row(row: Any, path: Path, number: int) -> dict[str, Any]:
-    if not isinstance(row, dict):
-        raise DataError(
-            f'{where(path, number)}: A row must be a JSON object, such as {{"text": "..."}} or {{"messages": [...]}}, '
-            f"but this is {json.dumps(row, ensure_ascii=False)[:60]}."
-        )
-    return row
 
 
 def half_character(text: str) -> str | None:
@@ -83,7 +81,7 @@ def half_character(text: str) -> str | None:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
         with _opener(path)(path, "rb") as file:
             yield file
@@ -100,7 +98,9 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         head = file.read(4096)
         encoding = json.detect_encoding(head)
         if _ARCHIVE.match(head) or "\x00" in head.decode(encoding, "ignore")[:64]:
-            raise DataError(f"'{path}' is binary data, such as a workbook or an archive. Unpack it, or save it as text.")
+            raise DataError(
+                f"'{path}' is binary data, such as a workbook or an archive. Unpack it, or save it as text."
+            )
         try:
             with _opener(path)(path, "rt", encoding=encoding) as text:
                 yield text
@@ -117,10 +117,9 @@ def _opener(path: Path) -> Callable[..., Any]:
 
 
 def _first_undecodable_line(path: Path, encoding: str) -> int:
-    with _opener(path)(path, "rt", encoding=encoding, errors="replace") as replaced:
-        with _opener(path)(path, "rt", encoding=encoding, errors="ignore") as ignored:
-            lines = enumerate(replaced, 1)
-            return next(number for number, line in lines if line != ignored.readline())
+    reopen = partial(_opener(path), path, "rt", encoding=encoding)
+    with reopen(errors="replace") as replaced, reopen(errors="ignore") as ignored:
+        return next(number for number, line in enumerate(replaced, 1) if line != ignored.readline())
 
 
 class _JsonText:
@@ -184,7 +183,9 @@ def _json_rows(path: Path) -> NumberedRows:
             yield line, row
             is_first = False
         if is_list and not text.skip("]"):
-            raise DataError(f"'{path}' ends before its list is closed, so it was cut short. Write or download it again.")
+            raise DataError(
+                f"'{path}' ends before its list is closed, so it was cut short. Write or download it again."
+            )
         if text.peek():
             raise DataError(
                 f"{where(path, text.line)}: The file goes on after the end of a list. It must hold one list of rows, "
