@@ -338,3 +338,8 @@ def test_the_start_that_two_texts_share_is_their_prompt(tokenizer):
 def test_a_pair_whose_question_column_has_another_name_is_refused(tokenizer):
     with pytest.raises(DataError, match="row 0: The row has question, chosen, rejected, but no prompt"):
         Preferences([{"question": "The sky?", "chosen": "It is blue", "rejected": "It is green"}], tokenizer)
+
+
+def test_a_tokenizers_unset_limit_may_be_the_max_length(tokenizer):
+    assert tokenizer.model_max_length > 2**64
+    assert Chats([{"text": "the sky"}], tokenizer, max_length=tokenizer.model_max_length).show() == "⟦<s>the sky</s>⟧"
