@@ -198,6 +198,21 @@ def test_whisper_hears_its_audio():
     assert scored(model, Loader([{"input_features": clip, "answer": "a"} for clip in audio], 8))[0] == expected
 
 
+def test_a_captioning_model_needs_no_text():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = sizes | {"image_size": 4, "patch_size": 4}
+    torch.manual_seed(0)
+    config = hf.GitConfig(
+        vision_config=vision, **sizes, vocab_size=11, bos_token_id=3, eos_token_id=1, initializer_range=1.0
+    )
+    model, pixels = hf.GitForCausalLM(config).eval(), torch.randn(8, 3, 4, 4)
+    expected = decoded(model.generate(pixel_values=pixels, **OPTIONS))
+    seen = []
+    model.git.image_encoder.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    assert scored(model, Loader([{"pixel_values": image} for image in pixels], 8))[0] == expected
+    assert torch.equal(seen[0], pixels)
+
+
 def test_a_vision_model_sees_its_images():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
     vision = hf.CLIPVisionConfig(**sizes, image_size=4, patch_size=4)

@@ -13,9 +13,11 @@ import trl
 from torch.testing import assert_close
 
 from stretto import Callback, CheckpointError, ConfigError, DataError, Trainer
+from stretto.cli import main
 from stretto.integrations.generation import encode_prompts, generate
 from stretto.run.trial import trial_arguments
 from stretto.text import GRPO, Rollouts
+from tests.gpu import GPU
 from tests.processes import run_on
 from tests.support import metrics_lines
 
@@ -274,6 +276,42 @@ def test_a_trial_run_samples_from_the_model_that_it_trains():
 def test_bad_input_is_refused(options, error, message):
     with pytest.raises(error, match=message):
         next(iter(rollouts_of(policy(), **options)))
+
+
+def test_a_run_file_trains_on_a_file_of_prompts(tmp_path):
+    for part in (policy(), words()):
+        part.save_pretrained(tmp_path / "base")
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, PROMPTS)))
+    (tmp_path / "run.yaml").write_text(f"""
+        x-loaded: {{_target_: load_model, name: {tmp_path / "base"}, lora: 2}}
+        model: {{_ref_: x-loaded.model}}
+        objective: {{_target_: GRPO, beta: 0.1}}
+        optimizers: {{_target_: torch.optim.AdamW}}
+        train_dataloader:
+          _target_: Rollouts
+          model: {{_ref_: model}}
+          tokenizer: {{_ref_: x-loaded.tokenizer}}
+          prompts: {tmp_path / "prompts.jsonl"}
+          rewards: {{_target_: tests.text.test_grpo.likes, _partial_: true}}
+          batch_size: 2
+          max_new_tokens: 3
+        max_duration: 1ep
+        precision: bf16
+        algorithms: [{{_target_: ActivationCheckpointing}}]
+        run_dir: {tmp_path / "run"}
+    """)
+    with pytest.raises(SystemExit) as ended:
+        main(["train", str(tmp_path / "run.yaml")])
+    assert not ended.value.code
+    line = metrics_lines(tmp_path / "run")[-1]
+    assert line["train/kl"] > 0 and line["sample"] == 5 * 8
+
+
+@pytest.mark.cuda
+@pytest.mark.host_waits("sampling reads the new tokens")
+def test_the_speed_ups_stay_on_with_a_gpu():
+    explained = trained(device=GPU, max_duration="6ba", callbacks=[])[2]
+    assert "Distinct tokens: on" in explained and "% of the tokens" in explained and "Needed logits: on" in explained
 
 
 def test_a_kl_penalty_needs_a_reference():

@@ -40,8 +40,10 @@ def read_prompts(drawn: Any, model: Any, tokenizer: Any) -> tuple[dict[str, Any]
     fields, names = batch if isinstance(batch, Mapping) else {}, input_names(model, tokenizer)
     inputs = {name: value for name, value in fields.items() if name in names}
     raw, continues, decoder = _samples(drawn), not model.config.is_encoder_decoder, text_tokenizer(tokenizer)
-    if "input_ids" not in inputs and (continues or model.main_input_name not in inputs):
-        with_prompts = [sample for sample in map(with_prompt, raw) if sample is not None]
+    with_prompts = [sample for sample in map(with_prompt, raw) if sample is not None]
+    # A model that captions images or transcribes audio needs no text.
+    needs_text = not inputs or (with_prompts and (continues or model.main_input_name not in inputs))
+    if "input_ids" not in inputs and needs_text:
         if len(with_prompts) < len(raw) or any("input_ids" in sample for sample in with_prompts):
             raise _no_prompts(raw)
         raw = with_prompts
@@ -52,14 +54,14 @@ def read_prompts(drawn: Any, model: Any, tokenizer: Any) -> tuple[dict[str, Any]
     ids, labels = inputs.get("input_ids"), fields.get("labels")
     if ids is not None and not (isinstance(ids, Tensor) and ids.shape[:-1] == (len(samples),)):
         raise _no_prompts(batch)
-    if continues:
+    if continues and ids is not None:
         has_mask = "attention_mask" in inputs
-        if _labels_mark_tokens(labels, inputs["input_ids"]):
+        if _labels_mark_tokens(labels, ids):
             inputs, answers = _cut_before_answers(inputs, labels, decoder.pad_token_id)
             texts = decode(tokenizer, answers)
             samples = [{"completion": text} | sample for text, sample in zip(texts, samples, strict=True)]
         _check_padding(inputs, has_mask, decoder.pad_token_id)
-    else:
+    elif not continues:
         inputs = _without_decoder_answers(inputs, labels)
     if ids is None:
         return inputs, samples

@@ -48,7 +48,7 @@ def with_prompt(sample: Any) -> dict[str, Any] | None:
         return None
     if isinstance(sample.get("prompt"), str) or is_chat(sample.get("prompt")):
         return dict(sample)
-    if not is_chat(messages := sample.get("messages")):
+    if not is_chat(messages := sample.get("messages", [])):
         return None
     if messages[-1]["role"] != "assistant":
         return {**sample, "prompt": messages}
@@ -120,7 +120,8 @@ def generate(model: Any, tokenizer: Any, inputs: Mapping[str, Any], options: Map
         return rows
     tokens = model.generate(**inputs, **options | {"return_dict_in_generate": False})
     if not model.config.is_encoder_decoder:
-        return [_until_end(row, ends) for row in tokens[:, inputs["input_ids"].shape[1] :].tolist()]
+        length = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
+        return [_until_end(row, ends) for row in tokens[:, length:].tolist()]
     start = _as_list(model.generation_config.decoder_start_token_id)[:1]
     given = inputs["decoder_input_ids"].tolist() if "decoder_input_ids" in inputs else [[]]
     return [
