@@ -1,5 +1,4 @@
 import math
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +6,7 @@ import torch
 from peft import LoraConfig
 from torch.nn import functional as F
 
-from stretto import Callback, CheckpointError, ConfigError, DataError
+from stretto import Callback, CheckpointError, ConfigError, DataError, Loader
 from stretto.algorithms import ChunkedLoss
 from stretto.speedups import head
 from stretto.text import DPO, SFT, RewardLoss, token_log_probs
@@ -95,27 +94,36 @@ def test_a_split_batch_is_counted_and_sped_up_and_gives_the_plain_result(folder,
     assert results == pytest.approx(plain.evaluate(), rel=1e-3, abs=1e-5)
 
 
+def loader_for(job):
+    """Five samples in a batch, so that the processes and the microbatches get unequal shares."""
+    rows = [dict(zip(batch, row, strict=True)) for batch in batches_for(job) for row in zip(*batch.values(), strict=True)]
+    return Loader(rows[:10], 5)
+
+
 def train_and_resume(folder, runs, parallel):
-    """For each job, the weights of an unbroken run and of a resumed one."""
+    """For each job, the weights of a resumed run, and the weights and results of an unbroken one."""
     found = {}
-    for job in JOBS:
-        for run_dir, duration in [(None, "3ba"), (Path(runs) / job, "1ba"), (Path(runs) / job, "3ba")]:
-            options = {"run_dir": run_dir, "max_duration": duration, "eval_dataloader": batches_for(job, 1)}
+    for job in ["sft", "dpo", "dpo lora", "reward lora"]:
+        for run_dir, duration in [(runs / job, "1ba"), (runs / job, "2ba"), (None, "2ba")]:
+            options = {"run_dir": run_dir, "max_duration": duration, "train_dataloader": loader_for(job)}
             trainer = trainer_for(job, load(folder, job)[0], parallel=parallel, grad_accum=2, **options)
             trainer.fit()
             found.setdefault(job, []).append(trainer.snapshot().weights)
+        found[job].append(trainer.evaluate(loader_for(job)))
+        assert "Distinct tokens: on" in trainer.explain()
     return found
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallel", [None, "ddp", "fsdp"])
-def test_each_job_gives_one_processs_weights_and_resumes_to_the_same_bits(folder, tmp_path, parallel):
-    arguments = folder, tmp_path, parallel
-    found = run_on(2, train_and_resume, *arguments, timeout=220)[0] if parallel else train_and_resume(*arguments)
-    for job, (unbroken, _, resumed) in found.items():
-        expected = trainer_for(job, load(folder, job)[0], speedups=False)
-        expected.fit()
-        torch.testing.assert_close(unbroken, expected.snapshot().weights, rtol=0, atol=2e-5)
+@pytest.mark.parametrize("parallel", ["auto", "ddp", "fsdp"])
+def test_each_job_gives_one_processs_results_and_resumes_to_the_same_bits(folder, tmp_path, parallel):
+    call = train_and_resume, folder, tmp_path, parallel
+    found = train_and_resume(*call[1:]) if parallel == "auto" else run_on(2, *call, timeout=220)[0]
+    for job, (_, resumed, unbroken, results) in found.items():
+        plain = trainer_for(job, load(folder, job)[0], train_dataloader=loader_for(job), speedups=False)
+        plain.fit()
+        torch.testing.assert_close(unbroken, plain.snapshot().weights, rtol=0, atol=2e-5)
+        assert results == pytest.approx(plain.evaluate(loader_for(job)), rel=1e-3, abs=1e-5)
         assert_same_bits(resumed, unbroken)
 
 
@@ -191,6 +199,10 @@ def test_the_wrong_data_or_model_is_named(folder):
         trainer_for("dpo", load(folder, "dpo")[0], train_dataloader=batches_for("sft")).fit()
     with pytest.raises(ConfigError, match='task="reward"'):
         trainer_for("reward", load(folder, "sft")[0]).fit()
+    with pytest.raises(ConfigError, match="padded with token 1, but the model's pad token is 2"):
+        model = load(folder, "reward lora")[0]
+        model.config.pad_token_id = 2
+        trainer_for("reward lora", model).fit()
     with pytest.raises(ConfigError, match='task="causal"'):
         trainer_for("dpo", load(folder, "reward")[0]).fit()
     with pytest.raises(DataError, match="no rows of labels"):

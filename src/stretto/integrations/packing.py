@@ -129,7 +129,7 @@ def _is_causal(model: Any) -> bool:
     return model.can_generate() or any(vars(module).get("is_causal") is True for module in model.modules())
 
 
-def _is_in_graph() -> bool:
+def is_in_graph() -> bool:
     return torch.compiler.is_compiling() or cuda.is_capturing()
 
 
@@ -167,7 +167,7 @@ class _KeepApart:
     findings: Findings | None = None
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        checks, in_graph = self.is_causal and not self.is_on_trial, _is_in_graph()
+        checks, in_graph = self.is_causal and not self.is_on_trial, is_in_graph()
         if checks and self.is_sharded and not in_graph and self.findings is None and _has_shards(module):
             self.try_in_advance(module)
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
@@ -243,7 +243,7 @@ def _drops_cache(model: nn.Module) -> bool:
 
 def _may_be_packed(positions: Tensor) -> bool:
     """Positions that only skip ahead are one document's, though with no cache transformers would cut them apart."""
-    if not _is_in_graph():  # transformers is about to read them itself.
+    if not is_in_graph():  # transformers is about to read them itself.
         return bool(_restarts(positions))
     skips = _pass.positions == "skipping"
     if positions.ndim <= 2:  # The host has not seen those that were made in the step, so the device checks.
@@ -272,7 +272,7 @@ def _is_padding_mask(mask: Any, positions: Tensor) -> bool:
 def _is_packed_under(mask: Any, positions: Tensor) -> bool:
     if not _is_padding_mask(mask, positions):
         return False
-    if not _is_in_graph():
+    if not is_in_graph():
         return bool(_restarts_under(mask, positions))
     if not (is_packed := _pass.positions == "packed under a mask"):
         assert_on_device(~_restarts_under(mask, positions), _MASK_IN_GRAPH)

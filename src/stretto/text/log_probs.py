@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stretto import arguments, cuda
+from stretto import arguments
 from stretto.core.intercepting import intercepting
 from stretto.data.batch import describe
 from stretto.data.host_copies import on_host
 from stretto.errors import ConfigError, DataError
+from stretto.integrations.packing import is_in_graph
 from stretto.mean import Mean
 from stretto.models import Models
 from stretto.parallel.shards import is_sharded
@@ -140,7 +141,7 @@ def _run_head(
 
 
 def _most_needed(labels: Tensor, is_needed: Tensor) -> int | None:
-    if torch.compiler.is_compiling() or cuda.is_capturing():  # A graph must serve batches with other labels too.
+    if is_in_graph():  # A graph must serve batches with other labels too.
         return None
     known = on_host(labels)
     return None if known is None else int((known[..., 1:] != IGNORED).sum())

@@ -9,7 +9,9 @@ from torch.nn import functional as F
 
 from stretto import arguments
 from stretto.data.batch import describe
+from stretto.data.host_copies import on_host
 from stretto.errors import ConfigError, DataError
+from stretto.integrations.packing import is_in_graph
 from stretto.mean import Mean
 from stretto.state import State
 from stretto.text.log_probs import model_inputs, score_labels, token_log_probs
@@ -107,6 +109,7 @@ class RewardLoss:
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:
         _check_pairs(batch, "RewardLoss")
+        _check_padding(model, batch)
         logits = model(**model_inputs(model, batch)).logits
         if logits.shape[1:] != (1,):
             raise ConfigError(
@@ -126,6 +129,19 @@ def _check_pairs(batch: Any, objective: str) -> None:
         raise DataError(
             f"{objective} needs input_ids of shape (pairs, 2, tokens), with the chosen answer first, but got "
             f"{describe(batch if ids is None else ids)}. Load the data with Preferences."
+        )
+
+
+def _check_padding(model: Any, batch: Mapping[str, Any]) -> None:
+    """A decoder of transformers finds the end of a text by its own pad token, and not by the attention mask."""
+    if not hasattr(model, "config") or "attention_mask" not in batch or is_in_graph():
+        return
+    expected = model.config.get_text_config().pad_token_id
+    ids, mask = on_host(batch["input_ids"]), on_host(batch["attention_mask"])
+    if ids is not None and mask is not None and (others := set(ids[mask == 0].tolist()) - {expected}):
+        raise ConfigError(
+            f"The batch is padded with token {others.pop()}, but the model's pad token is {expected}, so it would read "
+            "its rewards from padding. Set model.config.pad_token_id = tokenizer.pad_token_id, as load_model does."
         )
 
 
