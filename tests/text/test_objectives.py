@@ -1,5 +1,5 @@
 import math
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -130,7 +130,7 @@ def test_each_job_gives_one_processs_results_and_resumes_to_the_same_bits(folder
 @pytest.mark.cuda
 @pytest.mark.parametrize("job", ["sft", "dpo", "dpo lora", "reward lora"])
 def test_on_a_gpu_a_step_reads_nothing_from_the_device(folder, job):
-    model, expected = (load(folder, job)[0] for _ in range(2))
+    model, expected = (load(folder, job, use_kernels=False)[0] for _ in range(2))  # None are built for the simulator.
     options = {"train_dataloader": batches_for(job, 5), "grad_accum": 2}
     trainer_for(job, expected, **options).fit()
     trainer = trainer_for(job, model, device=GPU, **options)
@@ -235,3 +235,15 @@ def test_dpo_gives_the_same_result_beside_other_ways_to_save_work(folder, option
     trainer_for("dpo", expected, train_dataloader=batches).fit()
     trainer_for("dpo", model, train_dataloader=batches, **options).fit()
     assert_close(model, expected)
+
+
+def test_a_kernel_from_the_hub_leaves_the_speed_ups_on(folder):
+    def fused(norm, hidden):
+        return F.rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+    model = load(folder, "sft", use_kernels=False)[0]
+    norm = model.model.layers[0].input_layernorm
+    norm.forward = MethodType(fused, norm)  # As the kernels library does on a GPU.
+    trainer = trainer_for("sft", model)
+    trainer.fit()
+    assert "Distinct tokens: on" in trainer.explain()

@@ -56,6 +56,8 @@ def replaced_forward(modules: Iterable[nn.Module]) -> nn.Module | None:
         # transformers gives each subclass of a block a new `forward`, and FSDP makes a subclass.
         own = type(module).forward, own_class(module).forward
         is_own = forward is None or getattr(forward, "__func__", None) in own
+        # transformers swaps in kernels from the Hub for the layers that name one. They compute the same.
+        is_own |= hasattr(type(module), "kernel_layer_name") and inspect.ismethod(forward)
         if not is_own and not _package_of(forward).startswith("stretto.torch_private."):  # That is FSDP's.
             return module
     return None

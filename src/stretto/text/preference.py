@@ -109,13 +109,13 @@ class RewardLoss:
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:
         _check_pairs(batch, "RewardLoss")
-        _check_padding(model, batch)
         logits = model(**model_inputs(model, batch)).logits
         if logits.shape[1:] != (1,):
             raise ConfigError(
                 f"RewardLoss needs one number for each text, but the model gives {tuple(logits.shape[1:])}. Load it "
                 'with load_model(..., task="reward").'
             )
+        _check_padding(model, batch)
         rewards = logits.float().view(-1, 2)
         parts: dict[str, Tensor] = {"ranking": Mean(-F.logsigmoid(rewards[:, 0] - rewards[:, 1]).mean())}
         if self.center:
