@@ -46,7 +46,7 @@ def base_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
             if module not in wrappers:
                 kept.append(part)
             elif part == _COPIES:
-                children, part = own_children(module.get_submodule(part)), next(parts)  # type: ignore[union-attr]
+                children, part = own_children(module.get_submodule(part)), next(parts)
             elif part not in _WRAPPED:
                 return None
             module = children.get(part)
