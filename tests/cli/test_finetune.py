@@ -171,6 +171,7 @@ def test_another_model_or_other_data_is_refused_and_nothing_is_lost(finetune):
         ((), {"model": "sibling"}, "config.model"),
         ((), {"model": "run/model"}, "config.model"),
         ((), {"model": "narrow"}, "another model"),
+        (("x-loaded.name=sibling",), {}, "config.overrides"),
         (("--lora", 4), {}, "another model"),
         ((), {"data": "edited.jsonl"}, "config.data"),
     ]:

@@ -30,6 +30,7 @@ Method = Literal["sft", "dpo", "reward"]
 _OBJECTIVES = {"sft": "SFT", "dpo": "DPO", "reward": "RewardLoss"}
 _FULL_RATES = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-5}
 _ADAPTER_RATE_FACTOR = 10
+_CHOOSE_INPUTS = ("x-loaded.name", "x-loaded.revision", "x-loaded.subfolder", "x-data.source")
 _BASELINE = "baseline.json"
 _SECONDS_BETWEEN_REMINDERS = 15
 
@@ -55,6 +56,8 @@ def finetune(
         from stretto.cli.run_file.building import Builder
 
         run_file = _run_file(model, data, run_dir, method, lora, bits)
+        if swapped := [text for text in overrides or () if text.partition("=")[0].strip() in _CHOOSE_INPUTS]:
+            run_file["config"]["overrides"] = swapped
         builder = Builder(document_of(run_file, "stretto finetune", overrides or (), problems), problems)
     if nproc > 1:
         options = {"run-dir": run_dir, "method": method, "lora": lora, "bits": bits}
