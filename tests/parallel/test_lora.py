@@ -19,6 +19,7 @@ SPLIT = Mesh(tensor=2)
 # The head is tied to the embeddings, and the plan gives q_norm and up_proj styles.
 COPIED = {"target_modules": ["q_proj", "v_proj", "o_proj", "down_proj", "embed_tokens"]}
 COPIED |= {"modules_to_save": ["lm_head", "q_norm", "up_proj"]}
+FROM_THE_BASE = {"init_lora_weights": "pissa", "trainable_token_indices": [1, 2]}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|config file)")
 
@@ -115,6 +116,20 @@ def test_a_base_that_is_saved_under_older_names_is_found(tmp_path, wrapped):
     assert torch.equal(model(**batches()[0]).logits, expected(**batches()[0]).logits)
 
 
+def test_a_learnt_prompt_is_drawn_unless_it_starts_from_the_embeddings(folder):
+    def start(init):
+        config = peft.PromptTuningConfig(num_virtual_tokens=20, task_type="CAUSAL_LM", prompt_tuning_init=init)
+        model = peft.get_peft_model(base("meta"), config)
+        job(model, checkpoints=Checkpoints(weights_from=folder))
+        return model
+
+    model = start("RANDOM")
+    assert_same_bits(model.base_model, base())
+    assert model.prompt_encoder["default"].embedding.weight.std().item() == pytest.approx(1, rel=0.2)
+    with pytest.raises(CheckpointError, match="load the base on the CPU"):
+        start("SAMPLE_VOCAB")
+
+
 def test_another_base_is_refused(tmp_path):
     meshes.build("llama").save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match="(?s)another model.*q_norm.weight: in the model, but not saved"):
@@ -191,7 +206,7 @@ def on_two(folder):
         trainer.export(runs / name)
         trainer.export(runs / f"{name} merged", merge=True)
     results["dora"] = fitted(job(adapted(base(), use_dora=True), parallel="fsdp"))
-    results["pissa"] = fitted(job(adapted(base(), init_lora_weights="pissa"), parallel=SPLIT))
+    results["pissa"] = fitted(job(adapted(base(), **FROM_THE_BASE), parallel=SPLIT))
     recomputed = [GradientClipping(0.3), ActivationCheckpointing()]
     results["unbroken"] = fitted(with_dropout(folder, None))
     results["recomputed"] = fitted(with_dropout(folder, None, algorithms=recomputed))
@@ -224,7 +239,7 @@ def test_each_mesh_starts_trains_evaluates_and_exports_as_one_process_does(folde
 
 def test_what_the_refusals_advise_works(results):
     assert_close(results[0]["dora"], dict(by_hand(adapted(base(), use_dora=True)).state_dict()))
-    assert_close(results[0]["pissa"], dict(by_hand(adapted(base(), init_lora_weights="pissa")).state_dict()))
+    assert_close(results[0]["pissa"], dict(by_hand(adapted(base(), **FROM_THE_BASE)).state_dict()))
 
 
 def test_dropout_is_the_same_on_a_shared_input_and_independent_on_a_split_one(results):

@@ -1,6 +1,7 @@
 """The layers that PEFT puts into a base model: what the base calls their tensors, and how they get their values."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 from weakref import WeakSet
 
@@ -68,10 +69,15 @@ def copies_in(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def adapter_children(module: nn.Module) -> Collection[str]:
-    """The names of the children in which one of PEFT's wrappers keeps adapters that their own classes can't fill."""
+    """The names of the children in which one of PEFT's layers keeps its adapters."""
+    return getattr(type(module), "adapter_layer_names", ())
+
+
+def filled_by_peft(module: nn.Module) -> Collection[str]:
+    """The names of the children that PEFT fills in another way than their own classes would."""
     if derives_from(module, "peft", "PeftModel") and not all(map(needs_no_base, adapter_configs(module).values())):
         return ("prompt_encoder",)
-    return getattr(type(module), "adapter_layer_names", ())
+    return adapter_children(module)
 
 
 def adapter_configs(module: nn.Module) -> Mapping[str, Any]:
@@ -84,7 +90,9 @@ def needs_no_base(config: Any) -> bool:
     """Whether an adapter's initial values are known to be independent of the base's weights."""
     if config.is_prompt_learning:
         return getattr(config, "prompt_tuning_init", "RANDOM") == "RANDOM"
-    if config.peft_type != "LORA" or config.use_dora or getattr(config, "trainable_token_indices", None):
+    variants = [field.name for field in fields(config) if field.metadata.get("is_lora_variant")]
+    extras = (getattr(config, name, None) for name in ("use_dora", "trainable_token_indices", *variants))
+    if config.peft_type != "LORA" or any(extras):
         return False
     return str(config.init_lora_weights).lower() in ("true", "false", "gaussian", "orthogonal")
 

@@ -23,9 +23,9 @@ from stretto.events import Event
 from stretto.integrations import adapter_for
 from stretto.integrations.peft_layers import (
     LOAD_BASE_FIRST,
-    adapter_children,
     adapter_configs,
     fill_adapters,
+    filled_by_peft,
     note_loaded_adapters,
 )
 from stretto.integrations.twin import own_class
@@ -266,7 +266,7 @@ def _children_first(root: nn.Module, prefix: str) -> Iterator[_Member]:
         seen.add(module)
         of_library = adapter_for(module).initialiser(module) or inherited
         # PEFT fills its layers as it makes them, and not as their classes would: half of a LoRA starts at zero.
-        adapters, configs = adapter_children(module), adapter_configs(module) or configs
+        adapters, configs = filled_by_peft(module), adapter_configs(module) or configs
         for key, child in module.named_children():
             yield from visit(child, f"{name}.{key}".lstrip("."), of_library, configs, in_adapter or key in adapters)
 
