@@ -1,6 +1,6 @@
 """The time of a GRPO step with LoRA, from sampling to the update, beside TRL's GRPOTrainer.
 
-    python benchmarks/grpo_step.py GSM8K_TRAIN_JSONL [--steps 1] [--prompts 1] [--tokens 32] [--only stretto]
+    python benchmarks/grpo_step.py GSM8K_TRAIN_JSONL [--steps 1] [--prompts 1] [--tokens 32] [--only CONTENDER ...]
 
 Each contender runs in a fresh process, in fp32 on one thread, and samples eight completions for each prompt. Every
 step has the same questions, so that the contenders do the same work. The time is the
@@ -100,7 +100,7 @@ def measure(contender: str, model_name: str, rows: Rows, steps: int, tokens: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=["stretto", "trl"])
     parser.add_argument("--model", default=MODEL, help="one with the same tokenizer")
     parser.add_argument("--steps", type=int, default=1, help="timed steps")
     parser.add_argument("--prompts", type=int, default=1, help="in each step")

@@ -130,9 +130,11 @@ class Readout:
 
 
 def training_text(line: Line) -> str:
-    """The loss of the run or of each phase, and the learning rate, as far as `line` has them."""
+    """The loss of the run or of each phase, the reward and the learning rate, as far as `line` has them."""
     found = {name: TRAINING_LOSS.fullmatch(name) for name in line}
     losses = [f"{printable(match[1] or 'loss')} {number_text(line[name])}" for name, match in found.items() if match]
+    if "train/reward" in line:  # A policy gradient's loss stays near 0, so only this shows progress.
+        losses.append(f"reward {number_text(line['train/reward'])}")
     rate = line.get("lr")
     return joined(*losses, "" if rate is None else f"lr {rate:.2e}")
 
