@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from stretto import Callback, CheckpointError, ConfigError, DataError, Trainer
 from stretto.cli import main
 from stretto.integrations.generation import encode_prompts, generate
+from stretto.reporting.readout import training_text
 from stretto.run.trial import trial_arguments
 from stretto.text import GRPO, Rollouts
 from tests.gpu import GPU
@@ -216,6 +217,7 @@ def test_the_reward_rises_and_is_logged_with_samples(tmp_path):
     trainer.fit()
     lines = metrics_lines(tmp_path)
     assert before < 1 and lines[-1]["eval/reward"] > 4 and lines[-1]["train/reward"] > 4
+    assert f"reward {lines[-1]['train/reward']:.4f}" in training_text(lines[-1])
     files = [entry["file"] for line in lines for entry in line.get("media_files", ())]
     tables = [json.loads((tmp_path / file).read_text()) for file in files if "eval" not in file]
     assert [table[0]["step"] for table in tables] == [0, 10]
