@@ -3,7 +3,7 @@ from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from torch.nn import functional as F
 
 from stretto import Callback, CheckpointError, ConfigError, DataError, Loader
@@ -128,9 +128,14 @@ def test_each_job_gives_one_processs_results_and_resumes_to_the_same_bits(folder
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("job", ["sft", "dpo", "dpo lora", "reward lora"])
-def test_on_a_gpu_a_step_reads_nothing_from_the_device(folder, job):
-    model, expected = (load(folder, job, use_kernels=False)[0] for _ in range(2))  # None are built for the simulator.
+@pytest.mark.parametrize("job", ["sft", "dpo", "dpo lora", "reward"])
+def test_on_a_gpu_a_step_reads_nothing_from_the_device(job):
+    def built():  # On the simulator, from_pretrained leaves new heads and rotary buffers uninitialised.
+        name = "LlamaForSequenceClassification" if "reward" in job else "LlamaForCausalLM"
+        model = language_model(name, num_labels=1, pad_token_id=1)
+        return get_peft_model(model, LoraConfig(r=4, init_lora_weights=False)) if "lora" in job else model
+
+    model, expected = built(), built()
     options = {"train_dataloader": batches_for(job, 5), "grad_accum": 2}
     trainer_for(job, expected, **options).fit()
     trainer = trainer_for(job, model, device=GPU, **options)
