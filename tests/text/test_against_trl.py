@@ -52,7 +52,9 @@ def assert_trains_alike(job, model, dataset, theirs, names, folder, **arguments)
     for own, their in ({"loss": "loss"} | names).items():
         assert [line[f"train/{own}"] for line in ours] == pytest.approx([line[their] for line in lines], 1e-3, 1e-5)
     assert max((start[name] - weight).abs().max() for name, weight in model.state_dict().items()) > 5e-4
-    torch.testing.assert_close(model.state_dict(), {name: expected.state_dict()[name] for name in start}, rtol=0, atol=3e-6)
+    torch.testing.assert_close(
+        model.state_dict(), {name: expected.state_dict()[name] for name in start}, rtol=0, atol=3e-6
+    )
 
 
 @pytest.mark.parametrize(("job", "settings"), [("sft", {}), ("sft lora", {}), ("sft", MIXTRAL)])

@@ -74,7 +74,9 @@ def test_qlora_learns_and_resumes(tmp_path, job, bits):
 
 def test_a_run_file_takes_the_model_and_the_tokenizer_from_one_call(tmp_path):
     folder = save_pretrained(tmp_path / "base")
-    (tmp_path / "pairs.jsonl").write_text(2 * (json.dumps({"prompt": "a b", "chosen": " c", "rejected": " d e"}) + "\n"))
+    (tmp_path / "pairs.jsonl").write_text(
+        2 * (json.dumps({"prompt": "a b", "chosen": " c", "rejected": " d e"}) + "\n")
+    )
     (tmp_path / "run.yaml").write_text(f"""
         x-loaded: {{_target_: load_model, name: {folder}, lora: 4}}
         model: {{_ref_: x-loaded.model}}

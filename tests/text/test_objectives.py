@@ -80,7 +80,10 @@ def test_token_accuracy_is_over_all_the_labels_of_an_evaluation(folder):
 def test_a_split_batch_is_counted_and_sped_up_and_gives_the_plain_result(folder, job):
     model, expected = (load(folder, job)[0] for _ in range(2))
     held_out = {"eval_dataloader": batches_for(job, 2)}
-    plain, trainer = trainer_for(job, expected, speedups=False, **held_out), trainer_for(job, model, grad_accum=3, **held_out)
+    plain, trainer = (
+        trainer_for(job, expected, speedups=False, **held_out),
+        trainer_for(job, model, grad_accum=3, **held_out),
+    )
     plain.fit()
     trainer.fit()
     assert_close(model, expected)
@@ -96,7 +99,9 @@ def test_a_split_batch_is_counted_and_sped_up_and_gives_the_plain_result(folder,
 
 def loader_for(job):
     """Five samples in a batch, so that the processes and the microbatches get unequal shares."""
-    rows = [dict(zip(batch, row, strict=True)) for batch in batches_for(job) for row in zip(*batch.values(), strict=True)]
+    rows = [
+        dict(zip(batch, row, strict=True)) for batch in batches_for(job) for row in zip(*batch.values(), strict=True)
+    ]
     return Loader(rows[:10], 5)
 
 
@@ -164,7 +169,9 @@ def test_label_smoothing_is_the_cross_entropy_with_a_soft_preference(folder):
     rewards = 0.3 * (plain_log_probs(model, batch) - plain_log_probs(reference, batch)).sum(1).view(4, 2)
     expected = F.cross_entropy(rewards, torch.tensor([[0.8, 0.2]] * 4))
     state = SimpleNamespace(companions={"reference": reference})
-    assert DPO(0.3, label_smoothing=0.2)(model, batches_for("dpo")[0], state)["dpo"].item() == pytest.approx(expected.item())
+    assert DPO(0.3, label_smoothing=0.2)(model, batches_for("dpo")[0], state)["dpo"].item() == pytest.approx(
+        expected.item()
+    )
 
 
 def test_the_reference_pass_leaves_frozen_adapter_weights_frozen_and_uses_the_original_head(folder):

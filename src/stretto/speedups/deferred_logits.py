@@ -189,7 +189,9 @@ class DeferredLogits:
         best = best.view(self._row_shape)
         return best.unsqueeze(dim) if keepdim else best
 
-    def scores(self, score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, ignored: int, is_summed: bool) -> Tensor:
+    def scores(
+        self, score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, ignored: int, is_summed: bool
+    ) -> Tensor:
         """`score` of each row of logits and its target, computed in chunks. `Scoring` explains the arguments."""
         return self.recipe.head.scores(self.recipe.scoring(score, ignored, is_summed), self._rows(), targets)
 

@@ -102,7 +102,9 @@ def score_labels(
 
     targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED).flatten()
     rows = outputs.logits[:, -labels.shape[-1] :].flatten(0, 1)  # Prompt tuning puts its own tokens first.
-    scores = rows.scores(score, targets, IGNORED, is_summed) if isinstance(rows, DeferredLogits) else score(rows, targets)
+    scores = (
+        rows.scores(score, targets, IGNORED, is_summed) if isinstance(rows, DeferredLogits) else score(rows, targets)
+    )
     scores, balancing = scores.view(*labels.shape, -1)[..., :-1, :], getattr(outputs, "aux_loss", None)
     return LabelScores(
         scores[..., 0],

@@ -12,7 +12,15 @@ from stretto import arguments
 from stretto.errors import ConfigError
 from stretto.parallel.devices import Precision, choose_device, resolve_precision
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
 """The options that say where the files are, which the tokenizer needs too."""
 
 
