@@ -265,3 +265,14 @@ def test_a_run_with_no_evaluation_exports_its_last_weights(finetune):
     out, _ = finetune("x-data.held_out=0", "eval_dataloader=null", "checkpoints.best=null")
     assert out.startswith("The model is in")
     assert held_out_loss("run/model") < held_out_loss("base") - 0.1
+
+
+def test_small_changes_to_a_bfloat16_base_survive_the_merge(command, finetune):
+    finetune("--lora", 4, "x-loaded.dtype=bfloat16", "precision=bf16", "optimizers.lr=1e-5")
+    assert command("export", "run", "adapter", "--best")[0] == 0
+    adapter, layer = load_file("adapter/adapter_model.safetensors"), "model.layers.0.mlp.up_proj"
+    down, up = (adapter[f"base_model.model.{layer}.lora_{side}.weight"] for side in "AB")
+    base = load_file("base/model.safetensors")[f"{layer}.weight"].bfloat16().float()
+    exported = transformers.AutoModelForCausalLM.from_pretrained("run/model").get_submodule(layer).weight
+    assert (2 * up @ down).abs().max() > 1e-6
+    torch.testing.assert_close(exported - base, 2 * up @ down, rtol=0, atol=1e-8)

@@ -220,7 +220,8 @@ def no_adapter(inside: str | None) -> ConfigError:
 def merged(model: nn.Module, weights: Weights) -> tuple[dict[str, Any], nn.Module]:
     """The weights of the base with the active adapters folded in, and that base. It uses `weights` up.
 
-    A quantized base comes back unquantized, because rounding the sum to 4 or 8 bits would lose much of the training.
+    A quantized or half-precision base comes back in fp32, because rounding the sum to the base's type would lose the
+    smaller changes that training made.
     """
     check_mergeable(model)
     if is_quantized := bool(quantized_names(weights)):
@@ -232,6 +233,8 @@ def merged(model: nn.Module, weights: Weights) -> tuple[dict[str, Any], nn.Modul
                 "layers. Export the adapter, and merge that into the unquantized base."
             ) from error
         weights = dequantized(weights, model)
+    halves = [name for name, value in weights.items() if getattr(value, "dtype", None) in (torch.bfloat16, torch.half)]
+    weights = {**weights, **{name: weights[name].float() for name in halves}}
     twin = twin_of(model, weights)
     if is_quantized:
         _forget_quantization(base_of(twin))
