@@ -37,7 +37,7 @@ def check_reference(model: nn.Module, companions: Mapping[str, nn.Module], objec
 
 @contextmanager
 def reference_model(model: nn.Module, companions: Mapping[str, nn.Module]) -> Iterator[nn.Module]:
-    """Gives the companion "reference" if there is one, and else the model with its adapter off. It takes no gradient."""
+    """Gives the companion "reference" if there is one, and else the model with its adapter off, under `no_grad`."""
     layers = [] if _NAME in companions else _adapter_layers(model)
     if not layers:
         check_reference(model, companions, "The objective")
