@@ -15,6 +15,8 @@ from stretto.text.row_forms import Document, chat_of, pair_of, template_options
 from stretto.text.sources import Rows, cached
 from stretto.text.templates import ChatTemplate, Span
 
+_CODE = [Path(str(file)).read_bytes() for file in (__file__, row_forms.__file__, templates.__file__)]
+"""Read as it is imported, so that the cache's key is that of the code which runs."""
 _ROWS_AT_ONCE = 256
 
 
@@ -70,7 +72,7 @@ class _Encoder:
             [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map],
             [tokenizer.split_special_tokens, getattr(tokenizer, "sanitize_control_tokens", False)],
             [self._train_on, self._pairs, transformers.__version__],
-            [Path(str(file)).read_bytes() for file in (__file__, row_forms.__file__, templates.__file__)],
+            _CODE,
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
