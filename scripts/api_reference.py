@@ -33,6 +33,7 @@ PAGES = {
             for name in ("schedules", "tuning", "diagnosis", "callbacks", "evaluators", "loggers", "parallel")
         ],
     ),
+    "api/text.md": ("API: language models", ["stretto.text"]),
     "api/extending.md": (
         "API: for writing plug-ins and schedules",
         ["stretto.testing", "stretto.state", "stretto.data", "stretto.time"],
