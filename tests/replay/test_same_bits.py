@@ -259,7 +259,13 @@ def test_transformers_take_their_path_for_a_capture(name, device):
             {"input_ids": x, "attention_mask": mask, "labels": x.where(mask > 0, -100)}
             for x, mask in zip(ids, masks, strict=True)
         ]
-        return {"model": copy.deepcopy(model), "loss": None, "train_dataloader": data, "grad_accum": 2}
+        return {
+            "model": copy.deepcopy(model),
+            "loss": None,
+            "train_dataloader": data,
+            "grad_accum": 2,
+            "speedups": False,
+        }
 
     assert_replays_alike(job, device, passes=5, update=4)
 

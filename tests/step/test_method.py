@@ -115,7 +115,7 @@ def checked_steps(monkeypatch):
     steps, check = [], GradientCheck.__call__
 
     def noted(self, *arguments):
-        steps.append(self.saved.clock.timer.counts.batch + 1)
+        steps.append(self.passes.saved.clock.timer.counts.batch + 1)
         return check(self, *arguments)
 
     monkeypatch.setattr(GradientCheck, "__call__", noted)

@@ -77,8 +77,8 @@ class GradientPasses:
         yield from self.made(partial(probes.one_microbatch, parts), may_collate)
 
     def first_way(self, take: Callable[[Way], T]) -> tuple[Way, T]:
-        """In fp32 if the model allows it, and else in the run's precision."""
-        if self.saved.precision is not Precision.FP32:
+        """In the run's precision. In place of fp16, whose first gradients overflow, fp32 is tried first."""
+        if self.saved.precision is Precision.FP16:
             with suppress(TrialError):
                 return Way(Precision.FP32), self.agreed(partial(take, Way(Precision.FP32)))
         return Way(self.saved.precision), self.agreed(partial(take, Way(self.saved.precision)))

@@ -136,7 +136,7 @@ def any_reader(own: str | None, channel: Channel) -> str | None:
 
 @dataclass
 class _Training:
-    """The trial's job. It is done in fp32 if the model allows that, which does away with most of the rounding."""
+    """The trial's job."""
 
     passes: GradientPasses
     phase: StepPhase

@@ -87,12 +87,12 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
                 f"in max_length. The first is {rows.where(int(kept.argmin()))}.",
                 stacklevel=2,
             )
-        self._indices = np.flatnonzero(kept)
+        self._kept = np.flatnonzero(kept)
         self._held_out: Any = None
         if held_out:
             is_held = _held(self._column("prompt")[kept], held_out)
             part = copy.copy(self)
-            part._indices, self._indices, self._held_out = self._indices[is_held], self._indices[~is_held], part
+            part._kept, self._kept, self._held_out = self._kept[is_held], self._kept[~is_held], part
 
     @property
     def held_out(self) -> Self:
@@ -102,7 +102,7 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
         return cast(Self, self._held_out)
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._kept)
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         for start in range(0, len(self), 256):
@@ -135,7 +135,7 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
         return [self.collate(sequences) if self._pairs else sequences[0] for sequences in self._sequences(indices)]
 
     def _sequences(self, indices: Sequence[int]) -> list[list[dict[str, Tensor]]]:
-        rows = self._tokens[[int(self._indices[index]) for index in indices]]
+        rows = self._tokens[[int(self._kept[index]) for index in indices]]
         return [list(map(self._sequence, ids, spans)) for ids, spans in zip(rows["ids"], rows["spans"], strict=True)]
 
     def _sequence(self, tokens: list[int], spans: list[list[int]]) -> dict[str, Tensor]:
