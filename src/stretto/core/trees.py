@@ -42,6 +42,10 @@ Route = tuple[tuple[type, Any], ...]
 _SEQUENCES = (tuple, list, deque, UserList)
 
 
+class CombinedBatch(dict[str, Any]):
+    """A batch from each of several loaders, by name. Each has its own number of samples, inputs and targets."""
+
+
 def children(node: Any) -> dict[Any, Any] | None:
     """A container's items by key, index or field name. Returns None if `node` is not a container."""
     if isinstance(node, _SEQUENCES):
@@ -76,6 +80,8 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
 
 def part_key(kind: type, keys: Collection[Any], part: Part) -> Any:
     """The key under which a batch of this type, with these keys, holds its inputs or targets. None if it has none."""
+    if kind is CombinedBatch:
+        return None
     if not issubclass(kind, (tuple, list)):
         return next((name for name in PART_NAMES[part] if name in keys), None)
     if len(keys) == 2:

@@ -1,5 +1,6 @@
 """Loading, splitting and counting batches. An algorithm that softens targets needs `WeightedTargets`."""
 
+from stretto.data.combined import Combined
 from stretto.data.feed import Feed as Feed
 from stretto.data.loader import Loader
 from stretto.data.loader import open_feed as open_feed
@@ -10,4 +11,4 @@ from stretto.data.stream import Stream
 from stretto.data.targets import WeightedTargets
 from stretto.data.token_files import TokenFiles
 
-__all__ = ["BatchSpec", "Loader", "Mixture", "Packed", "Stream", "TokenFiles", "WeightedTargets"]
+__all__ = ["BatchSpec", "Combined", "Loader", "Mixture", "Packed", "Stream", "TokenFiles", "WeightedTargets"]

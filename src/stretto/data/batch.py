@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from stretto import cuda
 from stretto.core.trees import (
     PART_NAMES,
+    CombinedBatch,
     Part,
     children,
     flatten,
@@ -51,12 +52,12 @@ def find(batch: Any, part: Part) -> Any:
     fields = batch if type(batch) is dict else _fields(batch)
     if fields is None:
         return batch if part == "inputs" else None
-    if isinstance(batch, (tuple, list)):
-        return fields.get(part_key(type(batch), fields, part))
-    for name in PART_NAMES[part]:
-        if name in fields:
-            return fields[name]
-    return None
+    if fields is batch:
+        for name in PART_NAMES[part]:
+            if name in fields:
+                return fields[name]
+    key = part_key(type(batch), fields, part)
+    return None if key is None else fields[key]
 
 
 def replace(batch: Any, part: Part, value: Any) -> Any:
@@ -70,6 +71,11 @@ def replace(batch: Any, part: Part, value: Any) -> Any:
 
 
 def missing(batch: Any, part: Part) -> DataError:
+    if type(batch) is CombinedBatch:
+        return DataError(
+            f"The batch comes from Combined, so each of {list(batch)} has its own {part}. Pass objective=fn in place "
+            "of a loss: fn(model, batch, state) gets all the parts, and returns the loss."
+        )
     return DataError(
         f"The {part} can't be found in the batch, which is {describe(batch)}. "
         f"Load (inputs, targets) pairs, or name the field one of: {', '.join(PART_NAMES[part])}."

@@ -92,6 +92,11 @@ class Feed(ABC):
         raise self._cannot_resize()
 
     @property
+    def rows(self) -> int | None:
+        """Into how many pieces a full global batch can be cut, if that is known."""
+        return self.batch_size
+
+    @property
     def transform(self) -> Transform | None:
         """The function that is applied to each sample. A new one takes effect from the next batch."""
         return None

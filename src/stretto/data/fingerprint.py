@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stretto.core.trees import flatten
 from stretto.data.batch import is_strided, own_copy
+from stretto.data.combined import Combined
 from stretto.data.feed import Feed, length_of
 from stretto.data.mixture import Mixture
 from stretto.data.samples import Collated
@@ -91,13 +92,18 @@ def _hash(data: bytes) -> int:
 
 
 def lengths_of(loader: Any) -> list[int | None]:
-    """Those of the dataset, of a Mixture's sources, or of a list of batches."""
+    """Those of the dataset, of a Mixture's sources, of a list of batches, or of all that is in a Combined."""
+    if isinstance(loader, Combined):
+        return [length for part in loader.loaders.values() for length in lengths_of(part)]
     data = getattr(loader, "dataset", loader)
     return [length_of(part) for part in (data.sources.values() if isinstance(data, Mixture) else [data])]
 
 
 def selection_of(loader: Any) -> dict[str, int]:
     """A hash of the rows that a `Subset` or a `SubsetRandomSampler` selects. Two folds may differ in very few."""
+    if isinstance(loader, Combined):
+        parts = loader.loaders.items()
+        return {f"{name}/{kind}": rows for name, part in parts for kind, rows in selection_of(part).items()}
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     found = {}
     for holder in (getattr(loader, "dataset", None), sampler):

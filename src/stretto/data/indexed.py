@@ -61,7 +61,7 @@ class IndexedFeed(Feed):
         self._workers_in_step = False
         self._workers_transform: bytes | None = None
         self._workers_summary: object = None
-        self._holders = list(range(world_size))
+        self._holders, self._most_readers = list(range(world_size)), world_size
         self._share_among(self._holders)
 
     def compare(self, sharers: Sharers) -> None:
@@ -106,6 +106,16 @@ class IndexedFeed(Feed):
         self._holders, self.shared = holders, len(holders) == self._world_size
         size, extra = divmod(self._global_size, self._world_size)
         self._size, self._workers_in_step = max(sum(size + (rank < extra) for rank in holders), 1), False
+
+    @property
+    def next_batch_size(self) -> int:
+        """The samples in the next global batch, which may be short."""
+        return len(self._order.batch_at(self._position, self._size))
+
+    def read_on_first(self, processes: int) -> None:
+        """From the next batch on, give shares only to that many of the processes."""
+        if processes != self._most_readers:
+            self._most_readers, self._workers_in_step = processes, False
 
     @property
     def dataset(self) -> Any:
@@ -294,7 +304,8 @@ class IndexedFeed(Feed):
         indices = self._order.batch_at(position, self._size)
         if len(self._holders) == 1:
             return position, indices, position + len(indices)
-        (size, extra), place = divmod(len(indices), len(self._holders)), self._holders.index(self._rank)
+        readers = min(len(self._holders), self._most_readers)
+        (size, extra), place = divmod(len(indices), readers), self._holders.index(self._rank)
         offset = place * size + min(place, extra)
         return position + offset, indices[offset : offset + size + (place < extra)], position + len(indices)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ from torch.utils.data import (
 
 from stretto import cuda
 from stretto.arguments import count
-from stretto.core.seeding import CPU
+from stretto.core.seeding import CPU, derive_seed
+from stretto.data.combined import Combined, CombinedFeed
 from stretto.data.dealing import ListFeed
 from stretto.data.feed import Feed, Transform, length_of
 from stretto.data.indexed import IndexedFeed, check_function
@@ -180,6 +182,13 @@ def open_feed(
     _check_source(source, name)
     if cuda.is_gpu(device):
         keep_garbage_from_forks()
+    if isinstance(source, Combined):
+        open_part = partial(open_feed, rank=rank, world_size=world_size, pin_memory=pin_memory, device=device)
+        feeds = {
+            key: open_part(loader, seed=derive_seed(seed, "combined", key), name=f"{name}[{key!r}]")
+            for key, loader in source.loaders.items()
+        }
+        return CombinedFeed(feeds, source.until, name, world_size)
     if isinstance(source, Stream):
         return StreamFeed(source, seed=seed, name=name, rank=rank, world_size=world_size, device=device)
     if type(source) in (list, tuple):
@@ -260,6 +269,7 @@ def _check_source(source: Any, name: str) -> None:
         )
     if isinstance(source, str | bytes | os.PathLike | Mapping) or not isinstance(source, Iterable):
         call = " If this function makes one, call it." if callable(source) else ""
+        call += " To read several loaders side by side, pass Combined({...})." * isinstance(source, Mapping)
         raise ConfigError(f"{name} must be a Loader, a DataLoader or another iterable of batches, not a {kind}.{call}")
     if type(source) in (list, tuple):
         for item in source:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from stretto.core.trees import children, flatten, rebuild
+from stretto.core.trees import CombinedBatch, children, flatten, rebuild
 from stretto.data.batch import describe, find, is_packed, is_pair
 from stretto.errors import DataError
 
@@ -31,10 +31,15 @@ class RowsError(Exception):
 
 
 def count_samples(batch: Any) -> int:
-    """The length of the batch dimension. It is taken from the inputs, or else from the first tensor."""
+    """The length of the batch dimension. It is taken from the inputs, or else from the first tensor.
+
+    A combined batch has as many rows as its smallest part. In the other parts, a row stands for a group of samples.
+    """
     inputs = find(batch, "inputs")
     if type(inputs) is Tensor and inputs.ndim:
         return inputs.shape[0]
+    if type(batch) is CombinedBatch:
+        return min(map(count_samples, batch.values()))
     if _is_plain_list(batch):
         return len(batch)
     if _pairs_records(batch):
@@ -53,6 +58,11 @@ def count_samples(batch: Any) -> int:
         f"The samples can't be counted in the batch, which is {describe(batch)} with no batched tensor. "
         "Pass batch_spec=BatchSpec(count_samples=lambda batch: ...)."
     )
+
+
+def samples_of_parts(batch: Any) -> int:
+    """The samples in all the parts of a combined batch, which is what the clock counts."""
+    return sum(map(samples_of_parts, batch.values())) if type(batch) is CombinedBatch else count_samples(batch)
 
 
 def _pairs_records(batch: Any) -> bool:
@@ -114,6 +124,10 @@ def split_rows(tree: Any, selections: Iterable[Rows], samples: int) -> list[Any]
     Raises:
         RowsError: If a leaf neither has a row for each sample nor is shared by them.
     """
+    if type(tree) is CombinedBatch:
+        chosen = list(selections)
+        columns = [_split_groups(part, chosen, samples) for part in tree.values()]
+        return [CombinedBatch(zip(tree, parts, strict=True)) for parts in zip(*columns, strict=True)]
     has_records = _pairs_records(tree)
 
     def has_rows(node: Any) -> bool:
@@ -125,6 +139,20 @@ def split_rows(tree: Any, selections: Iterable[Rows], samples: int) -> list[Any]
         raise RowsError(f"it holds {describe(tree)}", tree)
     leaves, layout = flatten(tree, has_rows)
     return [layout.unflatten([leaf_rows(leaf, rows, samples) for leaf in leaves]) for rows in selections]
+
+
+def _split_groups(part: Any, selections: list[Rows], groups: int) -> list[Any]:
+    """Select from one part of a combined batch, whose samples make that many groups of nearly equal size."""
+    if (samples := count_samples(part)) < groups:
+        raise RowsError(f"it has {groups} samples but holds a part with {samples}", part)
+    edges = [group * samples // groups for group in range(groups + 1)]
+
+    def members(rows: Rows) -> Rows:
+        if isinstance(rows, slice):
+            return slice(edges[rows.start], edges[rows.stop])
+        return torch.tensor([row for group in rows.tolist() for row in range(*edges[group : group + 2])], device="cpu")
+
+    return split_rows(part, map(members, selections), samples)
 
 
 def leaf_rows(leaf: Any, rows: Rows, samples: int) -> Any:
@@ -184,6 +212,12 @@ def join_rows(trees: Sequence[Any], sizes: Sequence[int] | None = None, path: st
         return first
     if all(isinstance(tree, Tensor) for tree in trees):
         return _join_tensors(trees, sizes, path)
+    if sizes is not None and type(first) is CombinedBatch:
+        columns = {name: [tree[name] for tree in trees] for name in first}
+        return CombinedBatch(
+            (name, join_rows(parts, list(map(count_samples, parts)), f"{path}[{name!r}]"))
+            for name, parts in columns.items()
+        )
     if sizes is not None and all(map(_lists_samples, trees, sizes)):
         return type(first)(item for tree in trees for item in tree)
     items = children(first)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from stretto import cuda
-from stretto.core.trees import children
+from stretto.core.trees import CombinedBatch, children
 from stretto.data.batch import find, move
 from stretto.errors import ConfigError
 
@@ -72,6 +72,9 @@ def count_tokens(batch: Any) -> int | None:
     inputs = find(batch, "inputs")
     if type(inputs) is Tensor and type(batch) in (tuple, list):
         return inputs.numel() if inputs.dtype in _INTEGERS else None
+    if type(batch) is CombinedBatch:
+        counts = [tokens for tokens in map(count_tokens, batch.values()) if tokens is not None]
+        return sum(counts) if counts else None
     for holder in (batch, inputs):
         items = holder if type(holder) is dict else children(holder) or {}
         mask = items.get("attention_mask")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stretto.core.trees import children, tensors_in
+from stretto.core.trees import CombinedBatch, children, tensors_in
 from stretto.data import batch as batches
 from stretto.data.spec import BatchSpec, Count, count_targets, is_integer
 from stretto.data.targets import weighted_targets, with_plain_targets
@@ -163,6 +163,9 @@ class Counting:
         self.means = {key for key, part in parts.items() if isinstance(part, Mean) and part.count is not None}
         self.stated = frozenset({WHOLE, *parts, *stated} - self.means if WHOLE in stated else stated)
         self._rules, self._plans, self.unseen, self.uncounted = {}, {}, set(), {}
+        if type(batch) is CombinedBatch:
+            bare = [key for key, part in parts.items() if isinstance(part, Mean) and part.count is None]
+            self.uncounted = dict.fromkeys(bare, "is a Mean with no count, and each loader has its own samples")
         watched: dict[str, Form] = {}
         for key in [key for key, part in parts.items() if not isinstance(part, Mean)]:
             found = watch.form_of(items[key]) if isinstance(items[key], Tensor) else Form()
@@ -319,6 +322,8 @@ class Counting:
         for mean in form.means:
             if isinstance(mean, CrossEntropy):
                 rules[mean] = self._rule(mean) or mean
+            elif type(batch) is CombinedBatch:  # The sizes of its parts need not stay in proportion.
+                rules[mean] = mean
             else:
                 follows_samples = mean.has_fixed_shape and (mean.count == samples or _has_rows(batch, samples))
                 rules[mean] = None if follows_samples else mean
@@ -360,7 +365,7 @@ class Counting:
 
 def _has_rows(batch: Any, samples: int) -> bool:
     """Whether each of the batch's tensors has one row for each sample."""
-    tensors = [tensor for tensor in tensors_in(batch) if tensor.ndim]
+    tensors = [] if type(batch) is CombinedBatch else [tensor for tensor in tensors_in(batch) if tensor.ndim]
     return bool(tensors) and all(not tensor.is_nested and len(tensor) == samples for tensor in tensors)
 
 

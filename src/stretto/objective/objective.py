@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from stretto.core.trees import children, map_tensors
+from stretto.core.trees import CombinedBatch, children, map_tensors
 from stretto.data import batch as batches
 from stretto.data.rows import count_samples, split_batch
 from stretto.data.samples import Collated
@@ -229,6 +229,8 @@ class Objective:
             return batch
         if type(batch) is Collated:
             return Collated(self.scorable(batch.batch), batch.samples, batch.seed)
+        if type(batch) is CombinedBatch:
+            return CombinedBatch({name: self.scorable(part) for name, part in batch.items()})
         return ignore_labels_after_padding(batch, self.ignore_index, self._shifts_labels)
 
     def targets(self, batch: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from stretto.data import Feed, Mixture
+from stretto.data import Combined, Feed, Mixture
 from stretto.integrations import adapter_for
 from stretto.integrations.adapter import defining_settings
 from stretto.parallel import Strategy
@@ -161,6 +161,8 @@ def _loss(loss: Any) -> Any:
 
 
 def _order(loader: Any) -> dict[str, Any]:
+    if isinstance(loader, Combined):
+        return {"loaders": {name: _order(part) for name, part in loader.loaders.items()}}
     sampler = getattr(loader, "sampler", None)
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", sampler)
     shuffle = getattr(loader, "shuffle", getattr(sampler, "shuffle", None))

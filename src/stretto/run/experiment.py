@@ -116,7 +116,7 @@ class Experiment(Stateful):
             if path[0] == "train_dataloader":
                 # A script may take another sampler when it has several processes.
                 counts = "data" not in reset and ABSENT not in (before, after)
-                counts &= was["world_size"] == now["world_size"] or path[1] != "shuffle"
+                counts &= was["world_size"] == now["world_size"] or path[-1] != "shuffle"
             else:
                 counts = (before, after) not in free and _changes_training(path, before, after, has_same_loss)
             if counts:

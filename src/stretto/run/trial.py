@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stretto.checkpoint import Checkpoints
 from stretto.core.seeding import GlobalGenerators, script_seed
-from stretto.data import Loader, Stream
+from stretto.data import Combined, Loader, Stream
 from stretto.errors import ConfigError
 from stretto.parallel import choose_device
 from stretto.torch_private.data_loading import persistent_iterator
@@ -111,6 +111,8 @@ def _copy_data(source: Any, name: str, copy_batches: bool, memo: _Memo, held: Ex
     """A source of the same batches, which leaves the position of `source` as it is by the time that `held` closes."""
     if isinstance(source, dict):
         return {key: _copy_data(loader, name, copy_batches, memo, held) for key, loader in source.items()}
+    if isinstance(source, Combined):
+        return Combined(_copy_data(source.loaders, name, copy_batches, memo, held), source.until)
     if type(source) in (list, tuple) and not copy_batches:
         return source
     dataset = getattr(source, "dataset", None) if isinstance(source, Loader | DataLoader) else None

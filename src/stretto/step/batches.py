@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from stretto.core.rewind import Rewind
-from stretto.core.trees import map_tensors
+from stretto.core.trees import CombinedBatch, map_tensors
 from stretto.data import Feed
 from stretto.data.batch import Upload, describe, host_copy, move
 from stretto.data.checks import VocabularyWatch, fingerprint
+from stretto.data.rows import samples_of_parts
 from stretto.data.samples import Collated
 from stretto.data.spec import Count
 from stretto.errors import DataError
@@ -215,7 +216,8 @@ class BatchSource:
         assert drawn is not None
         if self._changes_targets or (self._changes_inputs and objective.counting.reads_inputs(batch)):
             return Portion(batch, batch, objective.count_samples(batch))
-        return Portion(batch, drawn.batch if self._moves else batch, drawn.samples, drawn.collated)
+        rows = objective.count_samples(drawn.batch) if type(drawn.batch) is CombinedBatch else drawn.samples
+        return Portion(batch, drawn.batch if self._moves else batch, rows, drawn.collated)
 
     @property
     def holds_batch(self) -> bool:
@@ -289,6 +291,8 @@ class BatchSource:
                 "batch_spec=BatchSpec(count_tokens=lambda batch: ...)."
             )
         samples = objective.count_samples(batch) if collated is None else len(collated.samples)
+        if type(batch) is CombinedBatch and objective.spec.count_samples is None:
+            samples = samples_of_parts(batch)
         return LoadedBatch(batch, samples, tokens or 0, feed.exhausted, None, collated)
 
 

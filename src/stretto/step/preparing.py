@@ -275,7 +275,7 @@ def _needs_watch(counting: Counting, terms: Mapping[str, Count], totals: Totals 
 def parts_for(samples: int, saved: RunState, parallel: Strategy) -> int:
     """`grad_accum`, or fewer where that saves a short batch from showing BatchNorm a single sample."""
     parts = saved.grad_accum
-    size = None if parts == 1 or saved.feed is None else saved.feed.batch_size
+    size = None if parts == 1 or saved.feed is None else saved.feed.rows
     usual = 1 if size is None else -(-size // (parallel.topology.data_size * parts))
     if usual > 1 and samples < 2 * parts and list(training_batch_norms(saved.models.main)):
         return max(samples // 2, -(-samples // usual), 1)

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from stretto import Loader
+from stretto.data import Combined
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import flatten
 
@@ -54,6 +55,10 @@ def _repeated_fields(first: Iterator[_Sample], second: Iterator[_Sample]) -> set
 
 def _samples(loader: Any, count: int, stream_seed: int = 0) -> Iterator[_Sample]:
     """The first few. A stream draws from `stream_seed` as it is read, since a run gives each its own seed too."""
+    if isinstance(loader, Combined):
+        for parts in zip(*(_samples(part, count, stream_seed) for part in loader.loaders.values()), strict=False):
+            yield dict(enumerate(field for part in parts for field in part.values()))
+        return
     data: Any = loader.dataset if isinstance(loader, Loader | DataLoader) else loader
     is_indexed = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
     with suppress(LookupError, TypeError, NotImplementedError):  # Its keys are not positions, as in a Mixture.
