@@ -1,7 +1,7 @@
 """`Trainer`: the way in. It checks its arguments and hands them to the loop."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -17,8 +17,8 @@ from stretto.diagnosis.rerun import diagnose
 from stretto.integrations.transformers import Tokenizer
 from stretto.loop.evaluate import evaluate_loaders
 from stretto.loop.fit import fit
-from stretto.loop.inference import predict
 from stretto.loop.metrics import checked_metrics
+from stretto.loop.predictions import predictions
 from stretto.loop.session import noting_step
 from stretto.optim import LossScaleOptions
 from stretto.parallel import DDP, FSDP, Mesh, Precision, as_precision, choose_device
@@ -222,9 +222,20 @@ class Trainer:
 
         `weights` is as for `evaluate`. The loader's and the model's random draws follow `seed`, by default the run's.
         """
+        return list(self._predictions(dataloader, weights, seed, all_at_once=True))
+
+    def predictions(
+        self, dataloader: Iterable[Any], *, weights: Literal["best", "raw"] | None = None, seed: int | None = None
+    ) -> Iterator[Any]:
+        """An iterator over what `predict` would list, in constant memory. It runs up to 64 batches ahead.
+
+        Between two items, the model, the gradient mode and the random generators are as the caller left them.
+        """
+        return self._predictions(dataloader, weights, seed, all_at_once=False)
+
+    def _predictions(self, dataloader: Any, weights: Any, seed: int | None, all_at_once: bool) -> Iterator[Any]:
         seed = self._run.settings.seed if seed is None else checked_seed(seed)
-        with noting_step("predict", self._run.saved.clock), self._run.stall.watching():
-            return predict(self._run, dataloader, chosen_weights(weights, self._checkpointer), seed)
+        return predictions(self._run, dataloader, chosen_weights(weights, self._checkpointer), seed, all_at_once)
 
     def export(
         self, path: str | os.PathLike[str], *, best: bool = False, module: str | None = None, merge: bool = False

@@ -27,22 +27,40 @@ Work = Callable[[Any], tuple[Any, Any]]
 """Does to a batch what the evaluation will. Returns the outputs that others get to read, and the losses."""
 
 
-def sped_up(
-    run: Run, feed: Feed, portions: Iterator[Portion | None], work: Work, reader: str | None, held: ExitStack
-) -> Iterator[Portion | None]:
-    """The same portions. From the first one on, the speed-ups are applied until `held` is closed."""
-    speedups = Speedups(run.saved.models, run.parallel.device) if run.settings.speedups else None
-    if speedups and not speedups.obstacle():
-        for first in portions:
-            reader = any_reader(reader, run.parallel.channel)
-            choice = _tried(run, feed, speedups, first, work, reader).seen_by(reader)
-            held.callback(Fields(run.current, "are_outputs_partial").restore)
-            run.current.are_outputs_partial = choice.changes_outputs
-            scope = Scope(choice, Record(), lambda: run.current.batch, run.plugins.is_idle)
-            held.enter_context(speedups.applied(scope))
-            yield first
-            break
-    yield from portions
+class SpedUp(Iterator[Portion | None]):
+    """The same portions. The speed-ups are applied from the first one until `close`, and again from the next one."""
+
+    def __init__(
+        self, run: Run, feed: Feed, portions: Iterator[Portion | None], work: Work, reader: str | None
+    ) -> None:
+        self._run, self._feed, self._portions, self._work, self._reader = run, feed, portions, work, reader
+        self._choice: Choice | None = None
+        self._held: ExitStack | None = None
+
+    def __next__(self) -> Portion | None:
+        portion = next(self._portions)
+        if self._held is None:
+            self._held = ExitStack()
+            self._apply(portion, self._held)
+        return portion
+
+    def close(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            held.close()
+
+    def _apply(self, portion: Portion | None, held: ExitStack) -> None:
+        run = self._run
+        speedups = Speedups(run.saved.models, run.parallel.device) if run.settings.speedups else None
+        if not speedups or speedups.obstacle():
+            return
+        if self._choice is None:
+            reader = any_reader(self._reader, run.parallel.channel)
+            self._choice = _tried(run, self._feed, speedups, portion, self._work, reader).seen_by(reader)
+        held.callback(Fields(run.current, "are_outputs_partial").restore)
+        run.current.are_outputs_partial = self._choice.changes_outputs
+        scope = Scope(self._choice, Record(), lambda: run.current.batch, run.plugins.is_idle)
+        held.enter_context(speedups.applied(scope))
 
 
 def _tried(run: Run, feed: Feed, speedups: Speedups, share: Portion | None, work: Work, reader: str | None) -> Choice:

@@ -1,21 +1,16 @@
-"""Runs the model once over a loader, together with the other processes. Evaluation and `predict` use it."""
+"""Runs the model once over a loader, together with the other processes. Evaluation and prediction use it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
-from stretto.data import BatchSpec, Feed
-from stretto.data.batch import host_copy, move
-from stretto.data.rows import RowsError, join_rows
+from stretto.data import Feed
+from stretto.data.batch import move
 from stretto.data.samples import Collated
 from stretto.errors import DataError
-from stretto.integrations.transformers import is_cache
-from stretto.loop.eval_speedups import Work, sped_up
+from stretto.loop.eval_speedups import SpedUp, Work
 from stretto.objective.splitting import Portion
 from stretto.parallel import autocast
-from stretto.run.feeds import open_eval_feed
-from stretto.run.modes import Weights, evaluation_mode
 from stretto.run.run import Run
 from stretto.step.batches import Filler, check_peers_drew_alike
 
@@ -33,7 +28,7 @@ def own_batches(
     work: Work,
     reader: str | None,
     interruptible: bool = False,
-) -> Iterator[Iterator[Portion | None]]:
+) -> Iterator[SpedUp]:
     """Gives this process's batches, each while it is in the State. Samples are 0 unless the loader has told them.
 
     It gives None where this process has no share of a batch. With `together`, all processes get equally many. Under
@@ -49,8 +44,8 @@ def own_batches(
             done += 1
 
     try:
-        with ExitStack() as held:
-            yield sped_up(run, feed, counted(), work, reader, held)
+        with closing(SpedUp(run, feed, counted(), work, reader)) as portions:
+            yield portions
     except Exception as error:
         error.add_note(f"Raised after {done} batch(es) of {feed.name}.")
         raise
@@ -94,30 +89,3 @@ def _batches(
     # Under FSDP this also finds out whether all ran the same blocks for the last batch.
     if not any(channel.exchange([had_data])[0]):
         raise feed.all_dropped()
-
-
-def predict(run: Run, loader: Any, weights: Weights, seed: int) -> list[Any]:
-    """Each batch's outputs in dataset order, on every process, and on the host so that they don't fill the device."""
-    results, outputs_of = [], partial(run.objective.outputs, precision=run.saved.precision)
-    feed = open_eval_feed(loader, "dataloader", seed, BatchSpec(), run.parallel)
-    with (
-        run.step.source.vocabulary.explaining(),
-        closing(feed),
-        evaluation_mode(run, weights, seed),
-        own_batches(run, feed, True, outputs_of, lambda batch: (outputs_of(batch), None), "predict") as portions,
-    ):
-        for portion in portions:
-            own = [] if portion is None else [_on_host(outputs_of(portion.batch))]
-            shares = [outputs for share in run.parallel.gather_shares(own) for outputs in share]
-            try:
-                results += [join_rows(shares)] if feed.shared and len(shares) > 1 else shares
-            except RowsError:  # The processes' outputs are not slices of one batch.
-                results += shares
-    return results
-
-
-def _on_host(outputs: Any) -> Any:
-    """Without a key-value cache, which would keep every layer's activations for each batch on the device."""
-    if isinstance(outputs, Mapping) and any(map(is_cache, outputs.values())):
-        outputs = type(outputs)(**{key: value for key, value in outputs.items() if not is_cache(value)})
-    return host_copy(outputs)
