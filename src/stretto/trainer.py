@@ -29,6 +29,7 @@ from stretto.run.build import build
 from stretto.run.export import chosen_weights, export
 from stretto.run.settings import (
     Settings,
+    checked_batch_spec,
     checked_checkpoints,
     checked_companions,
     checked_compile,
@@ -171,7 +172,7 @@ class Trainer:
             evaluators=checked_evaluators(evaluators),
             eval_loss=flag(eval_loss, "eval_loss"),
             grad_accum="auto" if grad_accum == "auto" else count(grad_accum, "grad_accum"),
-            batch_spec=instance_of(BatchSpec, batch_spec or BatchSpec(), "batch_spec"),
+            batch_spec=checked_batch_spec(batch_spec, train_dataloader, grad_accum),
             precision=None if precision is None else as_precision(precision),
             scaler=instance_of(LossScaleOptions, scaler or LossScaleOptions(), "scaler"),
             plugins=list_plugins(algorithms, callbacks),

@@ -33,6 +33,10 @@ PART_NAMES: dict[Part, tuple[str, ...]] = {
 }
 """The fields in which a batch may keep each part. The first name that the batch has is the one that counts."""
 
+MASK_NAMES = ("mask", "masks")
+"""The targets of a batch of images that has no other targets, as in segmentation."""
+_IMAGE_NAMES = ("pixel_values", "images", "image")
+
 Structure: TypeAlias = "tuple[type, tuple[Any, ...], tuple[Structure, ...]] | None"
 """A container's type, its keys and the structure of each of its items. A leaf's structure is None."""
 
@@ -83,7 +87,10 @@ def part_key(kind: type, keys: Collection[Any], part: Part) -> Any:
     if kind is CombinedBatch:
         return None
     if not issubclass(kind, (tuple, list)):
-        return next((name for name in PART_NAMES[part] if name in keys), None)
+        names = PART_NAMES[part]
+        if part == "targets" and part_key(kind, keys, "inputs") in _IMAGE_NAMES:
+            names += MASK_NAMES
+        return next((name for name in names if name in keys), None)
     if len(keys) == 2:
         return int(part == "targets")
     fields = getattr(kind, "_fields", ())

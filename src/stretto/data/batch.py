@@ -1,7 +1,10 @@
 """Works on one batch: finds its inputs and targets, copies it, and moves it to the device."""
 
+
+import json
 from collections import deque
 from collections.abc import Callable
+from copy import copy as shallow_copy
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,7 @@ from stretto.core.trees import (
     rebuild,
     tensors_in,
 )
+from stretto.data.graphs import graph_targets, is_graph, label_selector
 from stretto.data.host_copies import note_copy
 from stretto.errors import DataError
 
@@ -51,7 +55,7 @@ def find(batch: Any, part: Part) -> Any:
         return batch[1 if part == "targets" else 0]
     fields = batch if type(batch) is dict else _fields(batch)
     if fields is None:
-        return batch if part == "inputs" else None
+        return batch if part == "inputs" else graph_targets(batch) if is_graph(batch) else None
     if fields is batch:
         for name in PART_NAMES[part]:
             if name in fields:
@@ -65,6 +69,10 @@ def replace(batch: Any, part: Part, value: Any) -> Any:
     fields = _fields(batch)
     if fields is None and part == "inputs":
         return value
+    if is_graph(batch) and graph_targets(batch) is not None:
+        twin = shallow_copy(batch)
+        twin.y = value
+        return twin
     if fields is None or (key := part_key(type(batch), fields, part)) is None:
         raise missing(batch, part)
     return rebuild(batch, fields | {key: value})
@@ -76,10 +84,28 @@ def missing(batch: Any, part: Part) -> DataError:
             f"The batch comes from Combined, so each of {list(batch)} has its own {part}. Pass objective=fn in place "
             "of a loss: fn(model, batch, state) gets all the parts, and returns the loss."
         )
+    spec = _spec_for_targets(batch) if part == "targets" else ""
     return DataError(
-        f"The {part} can't be found in the batch, which is {describe(batch)}. "
-        f"Load (inputs, targets) pairs, or name the field one of: {', '.join(PART_NAMES[part])}."
+        f"The {part} can't be found in the batch, which is {describe(batch)}. {spec}{'Or load' if spec else 'Load'} "
+        f"(inputs, targets) pairs, or name the field one of: {', '.join(PART_NAMES[part])}."
     )
+
+
+def _spec_for_targets(batch: Any) -> str:
+    """A sentence that shows the BatchSpec for the likeliest targets, if there are any."""
+    if is_graph(batch) and (selector := label_selector(batch)) == "train_mask":
+        return (
+            "It has a train_mask. To take the loss of only those nodes, in evaluation too, pass "
+            "batch_spec=BatchSpec(targets=lambda graph: graph.y.where(graph.train_mask, -100)). "
+        )
+    if is_graph(batch) and selector is not None:
+        return f"It has an {selector}, so graph.y may not be what to train on. Take the loss in objective=fn. "
+    inputs = key_of(batch, "inputs")
+    others = [key for key, value in (_fields(batch) or {}).items() if key != inputs and isinstance(value, Tensor)]
+    if not others:
+        return ""
+    likeliest = json.dumps(others[-1 if inputs is None else 0], ensure_ascii=False, default=repr)
+    return f"If batch[{likeliest}] holds them, pass batch_spec=BatchSpec(targets={likeliest}). "
 
 
 def describe(node: Any) -> str:

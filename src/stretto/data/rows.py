@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from stretto.core.trees import CombinedBatch, children, flatten, rebuild
 from stretto.data.batch import describe, find, is_packed, is_pair
+from stretto.data.graphs import is_graph
 from stretto.errors import DataError
 
 Rows = slice | Tensor
@@ -40,6 +41,8 @@ def count_samples(batch: Any) -> int:
         return inputs.shape[0]
     if type(batch) is CombinedBatch:
         return min(map(count_samples, batch.values()))
+    if is_graph(batch):
+        return int(getattr(batch, "num_graphs", 1))
     if _is_plain_list(batch):
         return len(batch)
     if _pairs_records(batch):

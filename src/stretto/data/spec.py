@@ -30,20 +30,21 @@ class BatchSpec:
         count_samples: `batch -> int`, called on the batch as loaded.
         split: `(batch, parts) -> microbatches`, at most `parts` of them, for `grad_accum`. `"samples"` shares out the
             samples instead, and collates each microbatch by itself.
-        targets: `batch -> targets`, for the loss and the metrics.
+        targets: The key or the index of the targets in the batch, or `batch -> targets`, for the loss and the metrics.
     """
 
     count_terms: Callable[[Any], Count | Mapping[str, Count]] | None = None
     count_tokens: Callable[[Any], int | Tensor] | None = None
     count_samples: Callable[[Any], int | Tensor] | None = None
     split: Callable[[Any, int], Sequence[Any]] | Literal["samples"] | None = None
-    targets: Callable[[Any], Any] | None = None
+    targets: Callable[[Any], Any] | str | int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
             given = getattr(self, field.name)
-            if given is not None and not callable(given) and (field.name, given) != ("split", "samples"):
-                other = ' or "samples"' * (field.name == "split")
+            is_key = field.name == "targets" and type(given) in (str, int)
+            if not (given is None or callable(given) or is_key or (field.name, given) == ("split", "samples")):
+                other = {"split": ' or "samples"', "targets": ", a key or an index"}.get(field.name, "")
                 raise ConfigError(
                     f"BatchSpec({field.name}=...) takes a function of the batch{other}, but got {given!r}."
                 )
@@ -51,7 +52,13 @@ class BatchSpec:
 
 def targets_of(batch: Any, spec: BatchSpec) -> Any:
     """The batch's targets as `spec` finds them, or None if it has none."""
-    return find(batch, "targets") if spec.targets is None else spec.targets(batch)
+    if spec.targets is None:
+        return find(batch, "targets")
+    if callable(spec.targets):
+        return spec.targets(batch)
+    if isinstance(spec.targets, int):
+        return batch[spec.targets] if isinstance(batch, tuple | list) and spec.targets < len(batch) else None
+    return batch.get(spec.targets) if isinstance(batch, Mapping) else getattr(batch, spec.targets, None)
 
 
 def is_integer(value: Any) -> TypeGuard[Tensor]:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from stretto.core.trees import CombinedBatch, children, map_tensors
+from stretto.core.trees import MASK_NAMES, CombinedBatch, children, map_tensors
 from stretto.data import batch as batches
+from stretto.data.graphs import is_graph
 from stretto.data.rows import count_samples, split_batch
 from stretto.data.samples import Collated
 from stretto.data.spec import BatchSpec, Count, count_targets, count_tokens, is_integer, targets_of
@@ -48,6 +49,24 @@ class Halves(NamedTuple):
 
     forward: Callable[[Any], Any]
     loss: Callable[[Any, Any], Any] = lambda outputs, batch: None
+
+
+class _Arguments(NamedTuple):
+    """What a model's `forward` takes: the named arguments, how many have no default, and whether there is only one."""
+
+    names: tuple[str, ...]
+    required: int
+    takes_one: bool
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "_Arguments":
+        try:
+            parameters = inspect.signature(uncompiled(model).forward).parameters.values()
+        except ValueError:  # TorchScript hides them.
+            return cls((), 0, False)
+        named = [given for given in parameters if given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)]
+        required = sum(given.default is given.empty for given in named)
+        return cls(tuple(given.name for given in named), required, len(named) == len(parameters) == 1)
 
 
 class Objective:
@@ -87,6 +106,8 @@ class Objective:
         self.function = own if loss is None and isinstance(own, nn.Module) else loss
         self._method = own if self.function is None and callable(own) else None
         self.in_forward = self.function is None and self._method is None
+        self._arguments = _Arguments.of(model)
+        self._takes_mask = not set(MASK_NAMES).isdisjoint(self._arguments.names)
         self._is_causal = holds_causal_model(model)
         self._shifts_labels = self.in_forward and not has_objectives and predicts_next_token(model)
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
@@ -147,18 +168,33 @@ class Objective:
         if batches.is_pair(batch):
             return self.model(batch[0])
         if not isinstance(batch, Mapping):
-            inputs = batches.find(batch, "inputs")
-            has_more = inputs is not batch and isinstance(batch, (tuple, list)) and len(batch) > 2
-            if inputs is None or (has_more and self.spec.targets is None):
-                raise DataError(
-                    f"The batch is {batches.describe(batch)}, so it is unclear what the model takes. Load "
-                    "(inputs, targets) pairs, or give the model a loss(outputs, batch) method to get the whole batch."
-                )
-            return self.model(inputs)
+            return self._forward_unnamed(batch)
         if self.in_forward and not (self._has_objectives and self._refuses_targets(batch)):
             return self._forward_with_loss(batch)
         fields = self._model_fields(batch)
         return self.model(*fields.values()) if len(fields) == 1 else self.model(**fields)
+
+    def _forward_unnamed(self, batch: Any) -> Any:
+        """For a batch that is neither a pair nor a mapping."""
+        inputs, (names, required, _) = batches.find(batch, "inputs"), self._arguments
+        if required > 1 and is_graph(batch) and all(name in batch for name in names[:required]):
+            return self.model(**{name: batch[name] for name in names if name in batch})
+        has_more = inputs is not batch and isinstance(batch, (tuple, list)) and len(batch) > 2
+        if inputs is None or (has_more and self.spec.targets is None):
+            place = min(max(required, 1), len(batch) - 1) if has_more else None
+            spec = (
+                f"If the model takes the first {f'{place} items' if place != 1 else 'item'} and batch[{place}] holds "
+                f"the targets, pass batch_spec=BatchSpec(targets={place}). Or load"
+            )
+            raise DataError(
+                f"The batch is {batches.describe(batch)}, so it is unclear what the model takes. "
+                f"{spec if has_more else 'Load'} (inputs, targets) pairs, or give the model a loss(outputs, batch) "
+                "method to get the whole batch."
+            )
+        if has_more and required > 1:
+            targets = targets_of(batch, self.spec)
+            return self.model(*[item for item in batch if item is not targets][:required])
+        return self.model(inputs)
 
     def explain_call(self, batch: Any) -> str:
         """What `forward` gives the model, for one that could not take it."""
@@ -237,6 +273,17 @@ class Objective:
         targets = targets_of(batch, self.spec)
         if targets is None and self.spec.targets is None and not self.over_batch:
             raise batches.missing(batch, "targets")
+        if targets is None and isinstance(self.spec.targets, str | int):
+            raise DataError(
+                f"BatchSpec(targets={self.spec.targets!r}) finds nothing in the batch, which is "
+                f"{batches.describe(batch)}. Give the key or the index of the targets."
+            )
+        if self._takes_mask and self.spec.targets is None and self._is_mask_an_input(batch) and not self.over_batch:
+            raise DataError(
+                "The batch's only targets would be its mask, but the model takes that as an argument. Load the "
+                'targets as "labels" or, if the mask is both, pass batch_spec=BatchSpec(targets=lambda batch: '
+                f'batch["{batches.key_of(batch, "targets")}"].clone()).'
+            )
         return targets
 
     def count_samples(self, batch: Any) -> int:
@@ -270,14 +317,21 @@ class Objective:
         return microbatches
 
     def _model_fields(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """All but the targets."""
+        """All but the targets. A model that has room for only one argument gets the inputs."""
+        inputs = batches.key_of(batch, "inputs")
+        if inputs is not None and self._arguments.takes_one and self._arguments.names[0] not in batch.keys() - {inputs}:
+            return {inputs: batch[inputs]}
         if self.spec.targets is None:
-            targets = batches.key_of(batch, "targets")
+            targets = None if self._is_mask_an_input(batch) else batches.key_of(batch, "targets")
             return {key: value for key, value in batch.items() if key != targets}
-        found = self.spec.targets(batch)
-        taken = {id(field) for field in (found, *(children(found) or {}).values())}
-        inputs = batches.key_of(batch, "inputs")  # They may be the targets too, as in an autoencoder.
+        found = targets_of(batch, self.spec)
+        taken = {id(field) for field in (found, *(children(found) or {}).values()) if field is not None}
+        # The inputs may be the targets too, as in an autoencoder.
         return {key: value for key, value in batch.items() if id(value) not in taken or key == inputs}
+
+    def _is_mask_an_input(self, batch: Any) -> bool:
+        """Whether the batch has a mask in place of targets, which the model takes, as in inpainting."""
+        return (key := batches.key_of(batch, "targets")) in MASK_NAMES and key in self._arguments.names
 
     def _refuses_targets(self, batch: Mapping[str, Any]) -> bool:
         """Beside an objective this serves metrics and predictions, and the model need have no loss of its own."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args
@@ -16,6 +16,7 @@ from stretto.checkpoint import Checkpoints
 from stretto.core.json_values import as_json
 from stretto.core.modules import entry_points
 from stretto.data import BatchSpec
+from stretto.data.graphs import loads_graphs
 from stretto.direction import Mode, declared_modes
 from stretto.errors import ConfigError
 from stretto.integrations.transformers import Tokenizer
@@ -189,6 +190,13 @@ def checked_seed(seed: Any) -> int:
     if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**63:
         raise ConfigError(f"seed must be a whole number from 0 to 2**63 - 1, but got {seed!r}.")
     return int(seed)
+
+
+def checked_batch_spec(spec: Any, train_dataloader: Any, grad_accum: Any) -> BatchSpec:
+    """A batch of graphs has no rows to slice, so its microbatches are made from the graphs."""
+    checked = instance_of(BatchSpec, spec or BatchSpec(), "batch_spec")
+    splits_graphs = checked.split is None and grad_accum != 1 and loads_graphs(train_dataloader)
+    return replace(checked, split="samples") if splits_graphs else checked
 
 
 def checked_checkpoints(checkpoints: Any, run_dir: Any) -> Checkpoints:

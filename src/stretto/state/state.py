@@ -18,6 +18,7 @@ from stretto.arguments import count
 from stretto.core.trees import Part
 from stretto.data import Feed
 from stretto.data import batch as batches
+from stretto.data.spec import targets_of
 from stretto.errors import ConfigError, StateAccessError
 from stretto.events import Event
 from stretto.optim import LossScaler
@@ -234,8 +235,8 @@ class State:
     @property
     def targets(self) -> Any:
         """The second of a pair; of a dict or a dataclass, the field called `labels`, `targets`..."""
-        find = self._context.batch_spec.targets
-        return self._part("targets") if find is None or self._current.batch is None else find(self._current.batch)
+        spec, batch = self._context.batch_spec, self._current.batch
+        return self._part("targets") if spec.targets is None or batch is None else targets_of(batch, spec)
 
     @targets.setter
     def targets(self, targets: Any) -> None:

@@ -142,7 +142,8 @@ class _Checker:
             value = expected.scalar(node, node.where.key.rpartition(".")[2])
         except ConfigError as error:
             return self._fail(node.where, str(error))
-        if value is not NO_FIT:
+        may_name_function = isinstance(value, str) and expected.takes_function and "." in value and is_name(value)
+        if value is not NO_FIT and not may_name_function:
             return value
         if not isinstance(node.value, str) or not is_name(node.text):
             return self._mismatch(node, expected)
