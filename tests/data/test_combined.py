@@ -196,7 +196,7 @@ def test_a_resume_with_other_data_in_one_loader_is_refused(tmp_path):
 
 
 def test_batch_norm_is_not_shown_a_single_sample_of_a_short_batch():
-    data = Combined({"a": Loader(TensorDataset(*samples(16)), 8), "b": Loader(TensorDataset(*samples(7)), 4)})
+    data = Combined({"a": Loader(TensorDataset(*samples(16)), 8), "b": Loader(TensorDataset(*samples(9)), 6)})
 
     def objective(model, batch, state):
         return {name: F.cross_entropy(model(inputs), classes) for name, (inputs, classes) in batch.items()}

@@ -60,6 +60,7 @@ def test_diffusion_matches_a_plain_loop_and_exports_its_average(run_page):
     model = page["initial"]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    average.update_parameters(model)  # It begins as the initial weights.
     torch.manual_seed(0)
     for batch in page["batches"]:
         optimizer.zero_grad()
@@ -77,4 +78,7 @@ def test_diffusion_resumes_to_the_same_bits(run_page):
     averaged = copy.deepcopy(resumed["pipeline"].unet)
     unbroken = run_page("diffusion.md", run_dir=None)
     assert len(resumed["batches"]) == 3
-    assert_same_bits([resumed["unet"].state_dict(), averaged.state_dict()], [unbroken["unet"].state_dict(), unbroken["pipeline"].unet.state_dict()])
+    assert_same_bits(
+        [resumed["unet"].state_dict(), averaged.state_dict()],
+        [unbroken["unet"].state_dict(), unbroken["pipeline"].unet.state_dict()],
+    )

@@ -95,7 +95,9 @@ class Masked(nn.Module):
 def test_a_model_of_two_arguments_takes_two_items_of_a_triple():
     data = [(x, (x > 0).float(), y) for x, y in batches()]
     expected = by_hand(Masked(), data, lambda model, batch: F.cross_entropy(model(*batch[:2]), batch[2]))
-    torch.testing.assert_close(weights(trained(Masked(), data, batch_spec=pasted(Masked(), data)).state.model), expected)
+    torch.testing.assert_close(
+        weights(trained(Masked(), data, batch_spec=pasted(Masked(), data)).state.model), expected
+    )
 
 
 def test_a_mask_that_the_model_takes_is_not_taken_for_the_targets():

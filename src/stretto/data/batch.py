@@ -1,9 +1,8 @@
 """Works on one batch: finds its inputs and targets, copies it, and moves it to the device."""
 
-
 import json
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import copy as shallow_copy
 from typing import Any
 
@@ -78,20 +77,21 @@ def replace(batch: Any, part: Part, value: Any) -> Any:
     return rebuild(batch, fields | {key: value})
 
 
-def missing(batch: Any, part: Part) -> DataError:
+def missing(batch: Any, part: Part, taken: Collection[str] = ()) -> DataError:
+    """The error for a batch that lacks that part. `taken` are fields that the model is known to take."""
     if type(batch) is CombinedBatch:
         return DataError(
             f"The batch comes from Combined, so each of {list(batch)} has its own {part}. Pass objective=fn in place "
             "of a loss: fn(model, batch, state) gets all the parts, and returns the loss."
         )
-    spec = _spec_for_targets(batch) if part == "targets" else ""
+    spec = _spec_for_targets(batch, taken) if part == "targets" else ""
     return DataError(
         f"The {part} can't be found in the batch, which is {describe(batch)}. {spec}{'Or load' if spec else 'Load'} "
         f"(inputs, targets) pairs, or name the field one of: {', '.join(PART_NAMES[part])}."
     )
 
 
-def _spec_for_targets(batch: Any) -> str:
+def _spec_for_targets(batch: Any, taken: Collection[str]) -> str:
     """A sentence that shows the BatchSpec for the likeliest targets, if there are any."""
     if is_graph(batch) and (selector := label_selector(batch)) == "train_mask":
         return (
@@ -101,7 +101,8 @@ def _spec_for_targets(batch: Any) -> str:
     if is_graph(batch) and selector is not None:
         return f"It has an {selector}, so graph.y may not be what to train on. Take the loss in objective=fn. "
     inputs = key_of(batch, "inputs")
-    others = [key for key, value in (_fields(batch) or {}).items() if key != inputs and isinstance(value, Tensor)]
+    fields = (_fields(batch) or {}).items()
+    others = [key for key, value in fields if key not in (inputs, *taken) and isinstance(value, Tensor)]
     if not others:
         return ""
     likeliest = json.dumps(others[-1 if inputs is None else 0], ensure_ascii=False, default=repr)

@@ -40,7 +40,9 @@ def predictions(run: Run, loader: Any, weights: Weights, seed: int, all_at_once:
 
 def _in_chunks(run: Run, feed: Feed, evaluating: "_Evaluating", all_at_once: bool) -> Iterator[Any]:
     outputs_of = partial(run.objective.outputs, precision=run.saved.precision)
-    weight_bytes = sum(weight.numel() * weight.itemsize for weight in run.saved.models.main.parameters() if not is_lazy(weight))
+    weight_bytes = sum(
+        weight.numel() * weight.itemsize for weight in run.saved.models.main.parameters() if not is_lazy(weight)
+    )
     most, room = (math.inf, math.inf) if all_at_once else (1, max(weight_bytes, _LEAST_ROOM))
     ready: deque[Any] = deque()
 

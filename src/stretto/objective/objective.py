@@ -52,11 +52,11 @@ class Halves(NamedTuple):
 
 
 class _Arguments(NamedTuple):
-    """What a model's `forward` takes: the named arguments, how many have no default, and whether there is only one."""
+    """The named arguments of a model's `forward`, how many have no default, and whether it takes no others."""
 
     names: tuple[str, ...]
     required: int
-    takes_one: bool
+    are_all: bool
 
     @classmethod
     def of(cls, model: nn.Module) -> "_Arguments":
@@ -66,7 +66,7 @@ class _Arguments(NamedTuple):
             return cls((), 0, False)
         named = [given for given in parameters if given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)]
         required = sum(given.default is given.empty for given in named)
-        return cls(tuple(given.name for given in named), required, len(named) == len(parameters) == 1)
+        return cls(tuple(given.name for given in named), required, len(named) == len(parameters))
 
 
 class Objective:
@@ -172,7 +172,14 @@ class Objective:
         if self.in_forward and not (self._has_objectives and self._refuses_targets(batch)):
             return self._forward_with_loss(batch)
         fields = self._model_fields(batch)
-        return self.model(*fields.values()) if len(fields) == 1 else self.model(**fields)
+        if len(fields) == 1:
+            return self.model(*fields.values())
+        if len(fields) == len(batch) and self._arguments.are_all and self.spec.targets is None:
+            # With no targets in sight, a field that the model doesn't take is likely to hold them.
+            spare = [key for key in batch if key not in self._arguments.names]
+            if (type(batch) is CombinedBatch and spare) or any(isinstance(batch[key], Tensor) for key in spare):
+                raise batches.missing(batch, "targets", self._arguments.names)
+        return self.model(**fields)
 
     def _forward_unnamed(self, batch: Any) -> Any:
         """For a batch that is neither a pair nor a mapping."""
@@ -318,8 +325,8 @@ class Objective:
 
     def _model_fields(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """All but the targets. A model that has room for only one argument gets the inputs."""
-        inputs = batches.key_of(batch, "inputs")
-        if inputs is not None and self._arguments.takes_one and self._arguments.names[0] not in batch.keys() - {inputs}:
+        inputs, (names, _, are_all) = batches.key_of(batch, "inputs"), self._arguments
+        if inputs is not None and are_all and len(names) == 1 and (names[0] == inputs or names[0] not in batch):
             return {inputs: batch[inputs]}
         if self.spec.targets is None:
             targets = None if self._is_mask_an_input(batch) else batches.key_of(batch, "targets")

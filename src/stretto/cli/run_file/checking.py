@@ -128,8 +128,10 @@ class _Checker:
         if _TARGET in node.fields:
             return self._call(node, self._target(node.fields[_TARGET]))
         values = expected.values()
+        options = getattr(expected.options_class, "__dataclass_fields__", ())
         for key, field in node.fields.items():
-            if (near := closest(key, [_TARGET, REF])) and (values is None or str(key).startswith("_")):
+            near = None if key in options else closest(key, [_TARGET, REF])
+            if near and (values is None or str(key).startswith("_")):
                 return self._fail(field.where, f"Unknown key. Did you mean {near}?")
         if expected.options_class is not None:
             return self._call(node, expected.options_class)

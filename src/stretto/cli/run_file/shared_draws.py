@@ -17,9 +17,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from stretto import Loader
-from stretto.data import Combined
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import flatten
+from stretto.data import Combined
 
 _COMPARED = 16
 _MOST_SEARCHED = 10_000
