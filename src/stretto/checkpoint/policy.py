@@ -59,6 +59,8 @@ class Checkpoints:
         keep_every: Also save at each multiple of this time, and never delete those checkpoints.
         reset: What `start_from` takes from the script, and begins afresh: `"data"`, `"optimizer"`, `"schedule"`.
         rollback: Go back by itself, and pass over some data, when training diverges.
+        keep_best: How many of the best checkpoints to keep. By default it is one if `best` is given. Without `best`,
+            they are those with the lowest `"eval/loss"`.
     """
 
     every: TimeLike = "10min"
@@ -71,6 +73,7 @@ class Checkpoints:
     keep_every: TimeLike | None = None
     reset: Collection[Resettable] = frozenset()
     rollback: Rollback | None = None
+    keep_best: int | None = None
 
     def __post_init__(self) -> None:
         parse_time(self.every, "Checkpoints.every")
@@ -81,6 +84,11 @@ class Checkpoints:
         if self.best is not None and not isinstance(self.best, str):
             raise ConfigError(f'Checkpoints(best={self.best!r}) names no result. Write, say, best="eval/loss".')
         check_mode(self.mode, "Checkpoints")
+        if self.keep_best is not None:
+            count(self.keep_best, "Checkpoints.keep_best")
+            if self.best is None and self.mode == "max":
+                raise ConfigError('Checkpoints(mode="max") names no result. Add, say, best="eval/accuracy".')
+            object.__setattr__(self, "best", self.best or "eval/loss")
         if self.start_from is not None and self.weights_from is not None:
             raise ConfigError(
                 "Checkpoints got both start_from and weights_from. Keep start_from to continue that run, or "

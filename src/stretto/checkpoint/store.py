@@ -76,7 +76,7 @@ class CheckpointStore:
 
     def begin(self, batch: int) -> str:
         """Make a marked folder under a name that is not in use."""
-        name = stem = f"ba{batch:012d}"
+        name = stem = name_of(batch)
         last = max((other for other in self._held if other.startswith(stem)), default="")
         while name <= last or (self.folder / name).exists():
             name = f"{stem}-{int(max(name, last).partition('-')[2] or 0) + 1:03d}"
@@ -144,10 +144,10 @@ class CheckpointStore:
         names = sorted(name for name in self._held if name <= newest)
         needed = newest if keep_from is None else last_up_to(names, keep_from) or names[0]
         lasting = [name for name in names if name <= needed]
-        best = None if policy.best is None else best_of(self._scores(lasting, policy.best), best_mode(policy))
+        best = {} if policy.best is None else kept_as_best(self._scores(lasting, policy.best), policy)
         released: set[str] = set()
         for name in names[: -policy.keep]:
-            if name < needed and name != best and not self._is_milestone(name):
+            if name < needed and name not in best and not self._is_milestone(name):
                 released |= self._retire(name)
         if released - self._summary(newest).frozen:
             self._clear_unlisted()
@@ -228,6 +228,11 @@ def _warn(text: str) -> None:
     warn(text, RuntimeWarning, stacklevel=2)
 
 
+def name_of(step: int) -> str:
+    """The name of the first checkpoint that is saved after this step."""
+    return f"ba{step:012d}"
+
+
 def step_of(name: str) -> int:
     """The step that a checkpoint of this name was saved after."""
     return int(name.removeprefix("ba").partition("-")[0])
@@ -241,6 +246,19 @@ def last_up_to(names: Iterable[str], step: int) -> str | None:
 def best_of(scores: Mapping[str, float], mode: str) -> str | None:
     """The name with the best score. In a tie, the first one wins."""
     return (min if mode == "min" else max)(scores, key=scores.__getitem__, default=None)
+
+
+def ranked(scores: Mapping[str, float], mode: str) -> list[str]:
+    """These checkpoints, best first. In a tie the first one wins, and a step that was saved twice is listed once."""
+    by_step: dict[int, str] = {}
+    for name in sorted(scores, key=scores.__getitem__, reverse=mode == "max"):
+        by_step.setdefault(step_of(name), name)
+    return list(by_step.values())
+
+
+def kept_as_best(scores: Mapping[str, float], policy: Checkpoints) -> dict[str, float]:
+    """The scores of those among these checkpoints that `policy` keeps as its best."""
+    return {name: scores[name] for name in ranked(scores, best_mode(policy))[: policy.keep_best or 1]}
 
 
 _FOREIGN_NAMES = {

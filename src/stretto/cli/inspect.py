@@ -11,7 +11,7 @@ import typer
 from rich.filesize import decimal
 
 from stretto.checkpoint.manifest import MILESTONE, is_frozen
-from stretto.checkpoint.store import best_of
+from stretto.checkpoint.store import best_of, ranked
 from stretto.cli.run_folder import DEFAULT_GOAL, CheckedCheckpoint, Goal, RunDir, RunFolder, dig
 from stretto.errors import safe_message
 from stretto.redaction import redact
@@ -132,6 +132,7 @@ def _summary(folder: RunFolder, goal: Goal | None, log: _LogSummary) -> dict[str
         "rollbacks": rollbacks_of(facts),
         "metrics": _numbers(log.training) | log.evaluation,
         "best": _best(goal, checkpoints, log),
+        "kept_best": _kept_best(goal, dig(folder.policy(), "keep_best"), checkpoints),
         "checkpoints": [_described(saved) for saved in checkpoints],
         "set_aside": folder.set_aside(),
     }
@@ -162,6 +163,15 @@ def _best(goal: Goal | None, checkpoints: list[CheckedCheckpoint], log: _LogSumm
         return None
     batch = int(float(best))
     return {"metric": metric, "mode": mode, "value": scores[best], "batch": batch, "checkpoint": names.get(batch)}
+
+
+def _kept_best(goal: Goal | None, keep_best: Any, checkpoints: list[CheckedCheckpoint]) -> list[str]:
+    """The names of the checkpoints that the run keeps for their scores, best first."""
+    if goal is None:
+        return []
+    results = {saved.name: saved.manifest.metrics for saved in checkpoints if saved.manifest}
+    scores = {name: metrics[goal.metric] for name, metrics in results.items() if _is_finite(metrics.get(goal.metric))}
+    return ranked(scores, goal.mode)[: keep_best if type(keep_best) is int else 1]
 
 
 def _described(saved: CheckedCheckpoint) -> dict[str, Any]:
@@ -198,16 +208,20 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Latest", ", ".join(f"{name} {value:.6g}" for name, value in summary["metrics"].items())
     if best:
         yield "Best", f"{best['metric']} {best['value']:.6g} ({best['mode']}), at batch {best['batch']:,}"
-    rows = [_checkpoint_row(saved, best and best["checkpoint"]) for saved in summary["checkpoints"]]
+    rows = [_checkpoint_row(saved, best, summary["kept_best"]) for saved in summary["checkpoints"]]
     rows += [f"{name}  damaged, and set aside by a resume" for name in summary["set_aside"]]
     for index, row in enumerate(rows or ["none"]):
         yield "" if index else "Checkpoints", row
 
 
-def _checkpoint_row(checkpoint: dict[str, Any], best: str | None) -> str:
+def _checkpoint_row(checkpoint: dict[str, Any], best: Any, kept_best: list[str]) -> str:
     if not checkpoint["verifies"]:
         return f"{checkpoint['name']}  DOES NOT VERIFY: {checkpoint['problem']}"
-    mark = "  best" if checkpoint["name"] == best else ""
+    name = checkpoint["name"]
+    mark = "  best" if best and name == best["checkpoint"] else ""
+    if name in kept_best and len(kept_best) > 1:
+        score = f"{best['metric']} {checkpoint['metrics'][best['metric']]:.6g}"
+        mark = f"  best {kept_best.index(name) + 1} of {len(kept_best)}: {score}"
     mark += "  milestone" if checkpoint["milestone"] else ""
     shared = checkpoint["shared_bytes"]
     size = decimal(checkpoint["bytes"] - shared) + (f" + {decimal(shared)} shared" if shared else "")

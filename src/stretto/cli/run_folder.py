@@ -55,8 +55,12 @@ class RunFolder:
         return run_facts(self.place)
 
     def goal(self) -> Goal | None:
-        """What the run chooses its best checkpoint by. If `run.json` is lost, the newest checkpoint tells."""
-        return goal_of(dig(self.facts(), "settings", "checkpoints") or self._saved_policy())
+        """What the run chooses its best checkpoint by."""
+        return goal_of(self.policy())
+
+    def policy(self) -> Any:
+        """The recorded arguments of `Checkpoints`. If `run.json` is lost, the newest checkpoint has them."""
+        return dig(self.facts(), "settings", "checkpoints") or self._saved_policy()
 
     def lines(self) -> Iterator[dict[str, Any]]:
         """The metrics lines with an evaluation or a discarded step, and the latest lines. The rest are not parsed."""

@@ -17,7 +17,15 @@ from stretto.checkpoint.policy import best_mode, no_best, unknown_best
 from stretto.checkpoint.reader import ATTEMPTS, Checkpoint, open_checkpoint
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.staging import HostMemory
-from stretto.checkpoint.store import CheckpointStore, best_of, last_up_to, refuse_foreign_checkpoints, step_of
+from stretto.checkpoint.store import (
+    CheckpointStore,
+    best_of,
+    kept_as_best,
+    last_up_to,
+    name_of,
+    refuse_foreign_checkpoints,
+    step_of,
+)
 from stretto.checkpoint.writer import Writer, mend_frozen
 from stretto.errors import CheckpointError, NonFiniteError, StrettoError, warn
 from stretto.reporting.history import FACTS, recorded_facts
@@ -115,7 +123,7 @@ class Checkpointer:
                 self._memory.release()
 
     def catch_up(self) -> None:
-        """Write the checkpoint that the last `fit` could not, and find the score to beat. The log must be open."""
+        """Write the checkpoint that the last `fit` could not, and find the scores to beat. The log must be open."""
         self._writer.retry()
         if (metric := self._policy.best) is not None:
             self._best = self._in_store(lambda: self._store.scores(metric))
@@ -134,20 +142,21 @@ class Checkpointer:
             raise unknown_best(metric, sorted(results))
 
     def is_new_best(self, results: Mapping[str, float] | None) -> bool:
+        """Whether a checkpoint with these results would be among the best that the run keeps."""
+        return not self._best_with(results).keys() <= self._best.keys()
+
+    def _best_with(self, results: Mapping[str, float] | None) -> dict[str, float]:
         metric = self._policy.best
-        if metric is None or results is None:
-            return False
-        scores = self._best | {"now": results[metric]}
-        return math.isfinite(results[metric]) and best_of(scores, best_mode(self._policy)) == "now"
+        if metric is None or results is None or not math.isfinite(results[metric]):
+            return self._best
+        return kept_as_best(self._best | {f"{name_of(self._run.state.step)}-new": results[metric]}, self._policy)
 
     def save(self, results: Mapping[str, float] | None, milestone: bool = False) -> None:
         """Copy the state now and write it in the background. `results` are those of an evaluation at this step."""
         run = self._run
         run.verify_replays()
         self._writer.wait()
-        if self.is_new_best(results):
-            assert results is not None and self._policy.best is not None
-            self._best = {"best": results[self._policy.best]}
+        self._best = self._best_with(results)
         metrics = {name: value for name, value in (results or {}).items() if math.isfinite(value)}
         frozen = self._writer.frozen and self._in_store(lambda: untouched(self._writer.frozen, self._store.folder))
         staged = stage(run, self._memory, frozen)
