@@ -10,6 +10,10 @@ from stretto.core.modules import plain_weights
 from stretto.parallel import shards
 
 
+def companion_prefix(name: str) -> str:
+    return f"<companion {name}>"
+
+
 class Models(Mapping[str, nn.Module]):
     """A run's modules by the prefix of their tensors' names.
 
@@ -25,7 +29,7 @@ class Models(Mapping[str, nn.Module]):
         self.companions = MappingProxyType(dict(companions or {}))
         if isinstance(loss, nn.Module) and all(loss is not module for module in model.modules()):
             self._by_prefix["<loss>"] = loss
-        self.companions_by_prefix = {f"<companion {name}>": module for name, module in self.companions.items()}
+        self.companions_by_prefix = {companion_prefix(name): module for name, module in self.companions.items()}
         self._by_prefix |= self.companions_by_prefix
 
     def __getitem__(self, prefix: str) -> nn.Module:

@@ -239,17 +239,24 @@ class Trainer:
         return predictions(self._run, dataloader, chosen_weights(weights, self._checkpointer), seed, all_at_once)
 
     def export(
-        self, path: str | os.PathLike[str], *, best: bool = False, module: str | None = None, merge: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        best: bool = False,
+        module: str | None = None,
+        merge: bool = False,
+        companion: str | None = None,
     ) -> None:
         """Write the evaluation weights, and check them by reading them back.
 
         A `path` that ends in `.safetensors` is one file. Any other is a folder, which holds what the model's library
         would have saved, and the tokenizer. It replaces an earlier export there, and leaves other files alone.
         With `best`, the weights are those of the run's best checkpoint; the model keeps its own. `module` names the
-        one submodule to write, and `merge` folds a PEFT model's adapters into their base.
+        one submodule to write, and `merge` folds a PEFT model's adapters into their base. `companion` names one of the
+        `companions`, such as a teacher, to write in place of the model.
         """
         with noting_step("export", self._run.saved.clock):
-            export(self._run, self._checkpointer, path, flag(best, "best"), module, flag(merge, "merge"))
+            export(self._run, self._checkpointer, path, flag(best, "best"), module, companion, flag(merge, "merge"))
 
     def diagnose(self, step: int, *, run_dir: str | os.PathLike[str] | None = None) -> Diagnosis:
         """Run `step` again from the nearest checkpoint, and find its worst samples and first non-finite layer.

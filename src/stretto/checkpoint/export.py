@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from safetensors import safe_open
@@ -21,7 +22,8 @@ from stretto.checkpoint.weights import count_non_finite, inexact_values
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
 from stretto.integrations import ADAPTERS, adapter_for, exporter_for
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, compare, write_files
-from stretto.integrations.peft import ADAPTER_FILE, merged
+from stretto.integrations.peft import ADAPTER_FILE, merged, no_adapter
+from stretto.models import companion_prefix
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 from stretto.torch_private.modules import plain_name, uncompiled
@@ -38,9 +40,15 @@ def tokenizer_folder(run_dir: Place) -> Place:
     return run_dir / "tokenizer"
 
 
-def model_files_folder(run_dir: Place, module: str) -> Place:
-    """Where a run keeps the `lasting_files` of the model, or of one of its submodules."""
-    return run_dir / "model-files" / f"model.{module}".rstrip(".")
+def model_files_folder(run_dir: Place, module: str, companion: str | None = None) -> Place:
+    """Where a run keeps the `lasting_files` of the model or a companion, or of one of their submodules."""
+    root = "model" if companion is None else f"companion-{quote(companion, safe='')}"
+    return run_dir / "model-files" / f"{root}.{module}".rstrip(".")
+
+
+def check_companion(name: object, known: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in known:
+        raise ConfigError(f"The run has no companion {name!r:.60}. Its companions are: {', '.join(known) or 'none'}.")
 
 
 def refuse_runs_own_folder(target: Place, run_dir: Place | None) -> None:
@@ -76,15 +84,27 @@ def export_model(
 
 
 def export_described(
-    target: Place, weights: Mapping[str, Any], description: Description | None, run_dir: Place, module: str, merge: bool
+    target: Place,
+    weights: Mapping[str, Any],
+    descriptions: Mapping[str, Description] | None,
+    run_dir: Place,
+    module: str,
+    companion: str | None,
+    merge: bool,
 ) -> None:
-    """Write what `export_model` would, from what a run has recorded."""
+    """Write what `export_model` would, from what a run has recorded. `descriptions` are by module name."""
     if target.name.endswith(_SUFFIX) and not merge:
         _write(target, weights, {}, None)
         return
+    if descriptions is None:
+        raise UnknownModelError("the release that saved this checkpoint did not describe companions")
+    adapted = [name for name, described in descriptions.items() if "adapters" in described]
+    if merge and module not in adapted:
+        raise no_adapter(adapted[0] if adapted else None)
     with run_dir.explaining(f"'{run_dir}' can't be read"):
-        tokenizer, files = stored_files(tokenizer_folder(run_dir)), stored_files(model_files_folder(run_dir, module))
-    if description is None:
+        tokenizer = stored_files(tokenizer_folder(run_dir))
+        files = stored_files(model_files_folder(run_dir, module, companion))
+    if (description := descriptions.get(module)) is None:
         _write(target, weights, tokenizer, None)
         return
     if (adapter := ADAPTERS.get(description["library"])) is None:
@@ -125,12 +145,16 @@ def _write_file(path: Path, tensors: dict[str, Tensor], others: dict[str, Any]) 
         compare(tensors, {key: stored.get(key) for key in stored.shapes})
 
 
-def exportable_weights(checkpoint: Checkpoint, module: str | None = None) -> Any:
-    """The checkpoint's evaluation weights, or those of one submodule.
+def exportable_weights(checkpoint: Checkpoint, module: str | None = None, companion: str | None = None) -> Any:
+    """The checkpoint's evaluation weights or a companion's weights, or those of one submodule.
 
     If the run did not check them when it saved, a NaN is refused here. Infinities pass, because masks hold them.
     """
-    weights = checkpoint.read(checkpoint.evaluation_part)
+    if companion is None:
+        weights = checkpoint.read(checkpoint.evaluation_part)
+    else:
+        check_companion(companion, checkpoint.companions)
+        weights = checkpoint.read_module(companion_prefix(companion), {})
     weights = _of_module(weights, plain_name(module)) if module else weights
     unchecked = inexact_values(weights) if checkpoint.non_finite is None else {}
     if spoilt := [name for name, values in unchecked.items() if count_non_finite(values)[0]]:

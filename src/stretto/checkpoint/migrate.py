@@ -21,6 +21,7 @@ def migrate(trees: Tree) -> Tree:
         _fill(trees["training"], fingerprint=None)
         _rename_lambdas(trees["training"]["experiment"])
     _name_libraries(trees)
+    _fill(trees, companions={})
     return trees
 
 

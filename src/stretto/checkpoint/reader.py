@@ -145,10 +145,17 @@ class Checkpoint:
         return "eval_weights" if "eval_weights" in self._trees else "weights"
 
     @property
-    def pretrained(self) -> dict[str, Any]:
-        """By module name, what `describe_pretrained` recorded of the libraries' models in the run."""
+    def companions(self) -> list[str]:
         with self._parsing():
-            return {name: {"trained": (), **json.loads(text)} for name, text in self._trees["pretrained"].items()}
+            return list(self._trees["training"]["settings"].get("companions", ()))
+
+    def pretrained(self, companion: str | None = None) -> dict[str, Any] | None:
+        """By module name, what `describe_pretrained` recorded of the model or a companion. None if it never ran."""
+        with self._parsing():
+            texts = self._trees["pretrained"] if companion is None else self._trees["companions"].get(companion)
+            if texts is None:
+                return None
+            return {name: {"trained": (), **json.loads(text)} for name, text in texts.items()}
 
     @property
     def best_policy(self) -> tuple[str | None, str]:

@@ -20,10 +20,11 @@ def export(
     best: Annotated[bool, typer.Option("--best", help="Take the best checkpoint, and not the newest.")] = False,
     module: Annotated[str | None, typer.Option(metavar="NAME", help="Write only this submodule.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Fold a PEFT model's adapters into their base.")] = False,
+    companion: Annotated[str | None, typer.Option(metavar="NAME", help="Write this companion, not the model.")] = None,
 ) -> None:
     """Write the evaluation weights of a run's newest checkpoint that verifies."""
     folder, target = RunFolder(run_dir), Place.of(path, "PATH")
-    write = partial(_export, run_dir=folder.place, target=target, module=module or "", merge=merge)
+    write = partial(_export, run_dir=folder.place, target=target, module=module or "", companion=companion, merge=merge)
     from stretto.checkpoint.export import refuse_runs_own_folder
     from stretto.checkpoint.reader import ATTEMPTS, PrunedError
 
@@ -72,19 +73,14 @@ def best_name(folder: RunFolder) -> str:
     return best
 
 
-def _export(source: Place, run_dir: Place, target: Place, module: str, merge: bool) -> None:
+def _export(source: Place, run_dir: Place, target: Place, module: str, companion: str | None, merge: bool) -> None:
     from stretto.checkpoint.export import export_described, exportable_weights
     from stretto.checkpoint.reader import open_checkpoint
-    from stretto.integrations.peft import no_adapter
     from stretto.parallel import Channel
 
     with open_checkpoint(source, Channel()) as checkpoint:
-        weights = exportable_weights(checkpoint, module)
-    adapted = [name for name, described in checkpoint.pretrained.items() if "adapters" in described]
-    if merge and module not in adapted:
-        raise no_adapter(adapted[0] if adapted else None)
-    description = checkpoint.pretrained.get(module)
-    export_described(target, weights, description, run_dir, module, merge)
+        weights = exportable_weights(checkpoint, module, companion)
+    export_described(target, weights, checkpoint.pretrained(companion), run_dir, module, companion, merge)
 
 
 def _warn(name: str, error: Exception) -> None:

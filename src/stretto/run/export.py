@@ -4,6 +4,7 @@ import os
 from typing import Any, Literal
 
 from stretto.checkpoint.export import (
+    check_companion,
     export_model,
     exportable_weights,
     library_models,
@@ -43,21 +44,25 @@ def export(
     path: str | os.PathLike[str],
     best: bool,
     module: str | None,
+    companion: str | None,
     merge: bool,
 ) -> None:
     channel, target = run.parallel.channel, Place.of(path, "export's path")
     refuse_runs_own_folder(target, run.settings.run_dir)
-    model = submodule(run.saved.models.main, module)
+    models = run.saved.models
+    if companion is not None:
+        check_companion(companion, models.companions)
+    model = submodule(models.main if companion is None else models.companions[companion], module)
     if merge:
         check_mergeable(model)
-    trained = within(plain_name(module or ""), trained_names(run))
+    trained = within(plain_name(module or ""), trained_names(run, companion))
 
     def write(weights: Any) -> None:
         export_model(target, weights, model, trained, _tokenizer_files(run), merge)
 
     if best:
         source = _best(checkpointer)
-        channel.on_first(lambda: write(_weights_in(source, module)))
+        channel.on_first(lambda: write(_weights_in(source, module, companion)))
         return
     run.finite.begin_once()
     with evaluation_mode(run):
@@ -70,10 +75,11 @@ def store_export_files(run: Run, run_dir: Place) -> None:
     """Store once what every export needs beside a checkpoint. A resumed run with no tokenizer keeps the stored one."""
 
     def store() -> None:
-        tokenizer = _given_tokenizer(run)
+        tokenizer, models = _given_tokenizer(run), run.saved.models
         stored = {
-            model_files_folder(run_dir, name): files
-            for name, module, adapter in library_models(run.saved.models.main)
+            model_files_folder(run_dir, name, companion): files
+            for companion, root in ((None, models.main), *models.companions.items())
+            for name, module, adapter in library_models(root)
             if (files := adapter.lasting_files(module))
         }
         if tokenizer is not None or run.state.step == 0:
@@ -114,6 +120,6 @@ def _best(checkpointer: Checkpointer | None) -> Place:
     return checkpointer.best()
 
 
-def _weights_in(source: Place, module: str | None) -> Any:
+def _weights_in(source: Place, module: str | None, companion: str | None) -> Any:
     with open_best(source, Channel()) as checkpoint:
-        return exportable_weights(checkpoint, module)
+        return exportable_weights(checkpoint, module, companion)

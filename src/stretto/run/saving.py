@@ -142,6 +142,10 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
         staged.add(name, part | fingerprint if name == "training" else part)
     if described := describe_pretrained(model, trained_names(run)):
         staged.add("pretrained", described)
+    if companions := run.saved.models.companions.items():
+        staged.add(
+            "companions", {name: describe_pretrained(module, trained_names(run, name)) for name, module in companions}
+        )
     if has_eval_weights(run):
         with evaluation_mode(run):
             run.finite.check("evaluation weights")
@@ -151,8 +155,17 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
     return staged
 
 
-def trained_names(run: Run) -> list[str]:
-    """Every name of each parameter of the model that is trained, or that an optimizer has state for from earlier."""
+def trained_names(run: Run, companion: str | None = None) -> list[str]:
+    """Every name of each parameter of the model that is trained, or that an optimizer has state for from earlier.
+
+    For a `companion` that an algorithm updates, they are all of its own but those that the model keeps frozen.
+    """
+    if companion is not None:
+        if not run.plugins.plan.writers(AFTER_INIT, "companions"):
+            return []
+        frozen = plain_weights(run.saved.models.main).keys() - trained_names(run)
+        own = run.saved.models.companions[companion].named_parameters(remove_duplicate=False)
+        return [plain_name(name) for name, _ in own if plain_name(name) not in frozen]
     stepped = {parameter for optimizer in run.saved.optimizers for parameter, state in optimizer.state.items() if state}
     named = run.saved.models.main.named_parameters(remove_duplicate=False)
     return [plain_name(name) for name, parameter in named if parameter.requires_grad or parameter in stepped]
