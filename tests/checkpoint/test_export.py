@@ -78,12 +78,6 @@ def test_a_corrupted_write_is_caught_and_the_earlier_export_stays(tmp_path, monk
     assert_same_bits(load_file(tmp_path / "a.safetensors"), unbroken())
 
 
-def test_a_pickled_file_is_no_export(tmp_path):
-    torch.save(mlp().state_dict(), tmp_path / "weights.pt")
-    with pytest.raises(CheckpointError, match="torch.save are not read"):
-        make_trainer(run_dir=tmp_path / "run", checkpoints=Checkpoints(weights_from=tmp_path / "weights.pt"))
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_from_pretrained_loads_a_hugging_face_export(tmp_path, dtype):
     from transformers import GPT2Config, GPT2LMHeadModel

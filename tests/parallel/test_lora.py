@@ -153,11 +153,15 @@ def test_an_adapter_that_is_made_from_the_bases_weights_is_refused(folder, optio
 
 @pytest.mark.filterwarnings("ignore:.*meta parameter")
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_a_saved_adapter_whose_values_the_meta_device_lost_is_not_drawn_again(folder, tmp_path, device):
-    adapted(base()).save_pretrained(tmp_path)
+@pytest.mark.parametrize("init", [True, False])
+@pytest.mark.parametrize("low_memory", [True, False])
+def test_a_saved_adapter_whose_values_the_meta_device_lost_is_not_drawn_again(
+    folder, tmp_path, device, init, low_memory
+):
+    adapted(base(), init_lora_weights=init).save_pretrained(tmp_path)
     model = base("meta")
     with torch.device(device):
-        model = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True)
+        model = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True, low_cpu_mem_usage=low_memory)
     for _ in range(2):
         with pytest.raises(ConfigError, match="nothing filled all of .*lora_A.*load the base on the CPU"):
             job(model, checkpoints=Checkpoints(weights_from=folder))

@@ -1,35 +1,31 @@
-"""Weights for use outside the run: writing an export, checking it, and reading one."""
+"""Weights for use outside the run: writing an export, and checking it."""
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from stretto.checkpoint import codec
-from stretto.checkpoint.base_weights import under_both_names
-from stretto.checkpoint.reader import Checkpoint, fetched_together, open_tensors
+from stretto.checkpoint.reader import Checkpoint, open_tensors
 from stretto.checkpoint.saved_folder import replacing, stored_files
 from stretto.checkpoint.tensor_file import check_storable, safetensors_chunks
 from stretto.checkpoint.weights import count_non_finite, inexact_values
 from stretto.errors import CheckpointError, ConfigError, NonFiniteError, listed
-from stretto.integrations import ADAPTERS, adapter_for, exporter_for
+from stretto.integrations import ADAPTERS, exporter_for
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, compare, write_files
-from stretto.integrations.peft import ADAPTER_FILE, merged, no_adapter
+from stretto.integrations.peft import merged, no_adapter
 from stretto.models import companion_prefix
-from stretto.parallel import Channel, shards
 from stretto.storage import Place
 from stretto.torch_private.modules import plain_name, uncompiled
 
-_SUFFIX = ".safetensors"
-_OTHER_VALUES = "stretto.values"
+SUFFIX = ".safetensors"
+OTHER_VALUES = "stretto.values"
 """The key of a file's metadata that describes what is no dense tensor: sparse tensors, and modules' extra state."""
 
 
@@ -93,7 +89,7 @@ def export_described(
     merge: bool,
 ) -> None:
     """Write what `export_model` would, from what a run has recorded. `descriptions` are by module name."""
-    if target.name.endswith(_SUFFIX) and not merge:
+    if target.name.endswith(SUFFIX) and not merge:
         _write(target, weights, {}, None)
         return
     if descriptions is None:
@@ -122,25 +118,25 @@ def _write(
     """Write one file, or a folder. Nothing at `target` changes until what was written has been read back."""
     tensors, others = _as_tensors(weights)
     with target.explaining(f"The export to '{target}' failed", "Mend that, or choose another path."):
-        if target.name.endswith(_SUFFIX):
+        if target.name.endswith(SUFFIX):
             with target.parent.drafted() as draft:
                 _write_file(draft / target.name, tensors, others)
             return
         for name in others if write else ():
             raise CheckpointError(
-                f"{name} is no dense tensor, so from_pretrained couldn't load it. Export to a {_SUFFIX} file."
+                f"{name} is no dense tensor, so from_pretrained couldn't load it. Export to a {SUFFIX} file."
             )
         with replacing(target) as draft:
             write_files(tokenizer, draft)
             if write is None:
-                _write_file(draft / f"model{_SUFFIX}", tensors, others)
+                _write_file(draft / f"model{SUFFIX}", tensors, others)
             else:
                 write(tensors, draft)
 
 
 def _write_file(path: Path, tensors: dict[str, Tensor], others: dict[str, Any]) -> None:
     # Each name of a tied weight gets its own copy, so that a strict load_state_dict finds them all.
-    Place(str(path)).create(safetensors_chunks(tensors, {_OTHER_VALUES: json.dumps(others)} if others else {}))
+    Place(str(path)).create(safetensors_chunks(tensors, {OTHER_VALUES: json.dumps(others)} if others else {}))
     with open_tensors([path]) as stored:
         compare(tensors, {key: stored.get(key) for key in stored.shapes})
 
@@ -172,61 +168,6 @@ def _of_module(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
         return own
     parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in weights if "." in name)) or "none"
     raise ConfigError(f"The checkpoint has no weights of a module {module!r}. Its submodules are: {parts}.")
-
-
-def read_export(source: Place, model: nn.Module, channel: Channel, into: Iterable[Tensor] = ()) -> dict[str, Any]:
-    """Read an export's weights, sharded like those of `model`. Tensors in `into` are overwritten in place."""
-    with source.explaining(f"'{source}' can't be read"):
-        folder, names = channel.on_first(lambda: _weight_files(source))
-    tensors = under_both_names(model)
-    adapter = adapter_for(model)
-    may_be_renamed = folder == source and adapter.renames_weights(model)
-    wanted = [*names, "config.json", f"model{_SUFFIX}.index.json"] if may_be_renamed else names
-    with ExitStack() as held:
-        with source.explaining(f"'{source}' can't be read"):
-            local = held.enter_context(fetched_together(folder, wanted, channel)).folder
-            stored = held.enter_context(open_tensors([local / name for name in names], into))
-        weights = {key: stored.get(key, tensors.get(key)) for key in stored.shapes}
-        for name in names:
-            weights |= _other_values(local / name, weights)
-        if may_be_renamed and weights.keys() - tensors.keys():
-            weights = _sharded_like(tensors, renamed) if (renamed := adapter.read_weights(model, local)) else weights
-    return weights
-
-
-def _other_values(file: Path, tensors: dict[str, Any]) -> Any:
-    """The file's sparse tensors and extra state. The dense tensors that they are made of are taken out of `tensors`."""
-    with safe_open(file, framework="pt") as opened:
-        text = (opened.metadata() or {}).get(_OTHER_VALUES, "{}")
-    try:
-        return {name: codec.decode(tree, lambda _, key: tensors.pop(key)) for name, tree in json.loads(text).items()}
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise CheckpointError(f"The metadata of {file.name} is malformed ({error!r:.200}). Export it again.") from error
-
-
-def _weight_files(source: Place) -> tuple[Place, list[str]]:
-    folder, names = (source.parent, [source.name]) if source.is_file() else (source, source.names())
-    names = [name for name in names if name.endswith(_SUFFIX)]
-    if f"model{_SUFFIX}" in names:  # As from_pretrained does: any others are not part of this export.
-        return folder, [f"model{_SUFFIX}"]
-    if ADAPTER_FILE in names:
-        raise CheckpointError(
-            f"'{source}' is a PEFT adapter, without its base. Build the model with "
-            "PeftModel.from_pretrained(base, path, is_trainable=True), or take the weights from a checkpoint."
-        )
-    if not names:
-        raise CheckpointError(
-            f"There is no checkpoint and no {_SUFFIX} file at '{source}'. Name a checkpoint folder, a run_dir or an "
-            "export. Files written by torch.save are not read, because loading them unpickles."
-        )
-    return folder, names
-
-
-def _sharded_like(tensors: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: shards.shard_like(tensors[name], weight) if shards.is_sharded(tensors.get(name)) else weight.clone()
-        for name, weight in weights.items()
-    }
 
 
 def _as_tensors(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:

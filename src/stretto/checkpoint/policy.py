@@ -55,7 +55,8 @@ class Checkpoints:
             has `higher_is_better`.
         allow_changes: Resume although the seed, config, an optimizer, schedule or algorithm differs. The script wins.
         start_from: Another run's checkpoint folder, to continue from while this run has no checkpoint.
-        weights_from: A checkpoint folder or an export, to take the evaluation weights from while this run has none.
+        weights_from: Where to take the weights from while this run has no checkpoint: a run, a checkpoint, an export,
+            a PEFT adapter, a Hugging Face Trainer's checkpoint, or a file of Lightning or `torch.save`.
         keep_every: Also save at each multiple of this time, and never delete those checkpoints.
         reset: What `start_from` takes from the script, and begins afresh: `"data"`, `"optimizer"`, `"schedule"`.
         rollback: Go back by itself, and pass over some data, when training diverges.

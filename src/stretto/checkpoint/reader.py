@@ -290,7 +290,7 @@ def locate(place: Place) -> Place | None:
     """The checkpoint at `place`: that folder itself, or the newest of the run or `checkpoints/` folder there."""
     with _reading(place):
         # Nothing is looked for below an exported file, because a signed URL is refused for any other path.
-        if place.name.endswith(".safetensors") and place.is_file():
+        if place.name.endswith((".safetensors", ".ckpt", ".pt", ".pth", ".bin")) and place.is_file():
             return None
         if (place / MANIFEST).is_file() or (place / json_name()).is_file():
             place = place.followed()  # Its frozen files lie beside the folder, not beside a link to it.

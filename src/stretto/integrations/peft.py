@@ -40,7 +40,7 @@ def base_adapter_named(library: str) -> ModelAdapter:
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 
 
 class Peft(ModelAdapter):
@@ -82,7 +82,7 @@ class Peft(ModelAdapter):
         for adapter, file in _save(twin, folder).items():
             stored = load_file(file)
             if file.name == ADAPTER_FILE:
-                prefix = "" if is_wrapped(twin) else _PREFIX
+                prefix = "" if is_wrapped(twin) else PREFIX
                 if absent := {prefix + name: weights[name] for name in outside if prefix + name not in stored}:
                     copies = {name: tensor.contiguous().clone() for name, tensor in (stored | absent).items()}
                     del stored
@@ -187,7 +187,7 @@ def _check_base_is_loaded(
 
 
 def _unwrapped(weights: Weights) -> dict[str, Tensor]:
-    return {name.removeprefix(_PREFIX): tensor for name, tensor in weights.items()}
+    return {name.removeprefix(PREFIX): tensor for name, tensor in weights.items()}
 
 
 def is_blank_card(text: str) -> bool:

@@ -15,8 +15,11 @@ from stretto.torch_private.tensors import version
 LOAD_BASE_FIRST = (
     "Only a new LoRA whose initial values don't depend on the base can be added before the base has its weights. For "
     "any other adapter, such as DoRA, PiSSA or a saved one, load the base on the CPU with from_pretrained, add the "
-    "adapter, and leave weights_from out. The Trainer still shards that model."
+    "adapter, and leave weights_from out. The Trainer still shards that model. To go on training a saved LoRA on a meta "
+    "base, name the adapter's folder in weights_from."
 )
+DRAWN_INITS = ("true", "false", "gaussian", "orthogonal")
+"""The values of `init_lora_weights` that neither read nor change the base."""
 
 _WRAPPERS = ("PeftModel", "PeftMixedModel", "BaseTuner", "BaseTunerLayer", "AuxiliaryTrainingWrapper")
 _WRAPPED = {"base_model", "model", "base_layer", "original_module", "token_adapter"}
@@ -75,7 +78,7 @@ def adapter_children(module: nn.Module) -> Collection[str]:
 
 def filled_by_peft(module: nn.Module) -> Collection[str]:
     """The names of the children that PEFT fills in another way than their own classes would."""
-    if derives_from(module, "peft", "PeftModel") and not all(map(needs_no_base, adapter_configs(module).values())):
+    if derives_from(module, "peft", "PeftModel") and not all(map(_can_be_drawn, adapter_configs(module).values())):
         return ("prompt_encoder",)
     return adapter_children(module)
 
@@ -94,7 +97,12 @@ def needs_no_base(config: Any) -> bool:
     extras = (getattr(config, name, None) for name in ("use_dora", "trainable_token_indices", *variants))
     if config.peft_type != "LORA" or any(extras):
         return False
-    return str(config.init_lora_weights).lower() in ("true", "false", "gaussian", "orthogonal")
+    return str(config.init_lora_weights).lower() in DRAWN_INITS
+
+
+def _can_be_drawn(config: Any) -> bool:
+    """A config that PEFT read from a folder stands for saved values, and loading those may leave no other trace."""
+    return needs_no_base(config) and not hasattr(config, "_peft_version_missing")
 
 
 def is_plain_lora(module: Any) -> bool:
@@ -128,7 +136,7 @@ def fill_adapters(module: Any, configs: Mapping[str, Any]) -> None:
     if not _is_lora(module) or module in _loaded_on_meta:
         return
     for name, config in configs.items():
-        if name not in module.r or not needs_no_base(config):
+        if name not in module.r or not _can_be_drawn(config):
             continue
         if name in module.lora_A:
             module.lora_A[name].reset_parameters()

@@ -133,7 +133,11 @@ def _load_pretrained(folder: Path, model: nn.Module) -> tuple[nn.Module, dict[st
     options = {"dtype": reduce(torch.promote_types, types)} if len(types) > 1 else {}
     with torch.random.fork_rng(devices=[]):
         loaded, report = own_class(model).from_pretrained(
-            folder, use_safetensors=True, output_loading_info=True, **options
+            folder,
+            use_safetensors=any(folder.glob("*.safetensors")),
+            weights_only=True,
+            output_loading_info=True,
+            **options,
         )
     return loaded, report
 

@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stretto.checkpoint import Checkpoints, codec
-from stretto.checkpoint.base_weights import under_both_names, with_adapters
+from stretto.checkpoint.base_weights import under_both_names
 from stretto.checkpoint.codec import check_returns, round_trip
-from stretto.checkpoint.export import describe_pretrained, read_export, tokenizer_folder
+from stretto.checkpoint.export import describe_pretrained, tokenizer_folder
 from stretto.checkpoint.frozen import FrozenFile
 from stretto.checkpoint.manifest import DamagedError, Manifest
 from stretto.checkpoint.reader import Checkpoint, locate, open_newest
 from stretto.checkpoint.saved_folder import stored_files
 from stretto.checkpoint.staging import OWN_PART, HostMemory, Staged
 from stretto.checkpoint.store import CheckpointStore
+from stretto.checkpoint.weight_files import load_weight_files, load_whole_or_base
 from stretto.checkpoint.weights import check_restorable, check_weights, load_weights
 from stretto.core.modules import plain_weights
 from stretto.core.rewind import Rewind
@@ -267,23 +268,20 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
         return None
     given = Place.of(getattr(policy, argument), argument)
     place, empty = channel.on_first(lambda: locate(given)), run.meta.tensors
-
-    def load(weights: dict[str, Any], source: Place) -> None:
-        load_weights(model, check_weights(model, with_adapters(model, weights, empty, source), source))
-
     if place is None and argument == "start_from":
         raise CheckpointError(
             f"There is no checkpoint at start_from='{given}'. Name a checkpoint folder or a run_dir; for an export, "
             "use weights_from."
         )
     if place is None:
-        load(read_export(given, model, channel, empty), given)
+        load_weight_files(given, model, channel, empty)
         return None
     try:
         with open_newest(given, place, channel) as checkpoint:
             place = checkpoint.place
             if argument == "weights_from":
-                load(checkpoint.read(checkpoint.evaluation_part, under_both_names(model), empty), place)
+                weights = checkpoint.read(checkpoint.evaluation_part, under_both_names(model), empty)
+                load_whole_or_base(model, weights, empty, place)
                 return None
             restore(run, checkpoint, policy.allow_changes, policy.reset)
     except DamagedError as error:
