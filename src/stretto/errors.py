@@ -50,6 +50,11 @@ class CheckpointError(StrettoError):
     """A run cannot be saved, or cannot be resumed as asked."""
 
 
+def is_pruning(error: BaseException | None) -> bool:
+    """Whether it is the exception with which Optuna ends a trial on purpose. The run has then stopped, not failed."""
+    return any((kind.__module__, kind.__name__) == ("optuna.exceptions", "TrialPruned") for kind in type(error).__mro__)
+
+
 @contextmanager
 def noting(note: str) -> Iterator[None]:
     """Say where an exception came from. The exception itself is never wrapped or replaced."""

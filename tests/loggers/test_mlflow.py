@@ -4,6 +4,7 @@ import sys
 import time
 import warnings
 
+import optuna
 import pytest
 
 from stretto import Event
@@ -110,3 +111,13 @@ def test_a_server_that_never_answers_holds_neither_training_nor_its_end(tmp_path
         with asked.seen[1] as connection:
             connection.settimeout(30)
             assert connection.makefile("rb").read().startswith(b"GET ")  # It ends, so the client's process is gone.
+
+
+def test_a_trial_that_optuna_prunes_did_not_fail(tmp_path):
+    def prune(state):
+        if state.step == 2:
+            raise optuna.TrialPruned
+
+    with pytest.raises(optuna.TrialPruned):
+        fit(tmp_path, uri := (tmp_path / "store").as_uri(), 3, Watch(Event.BATCH_END, prune))
+    assert [run.info.status for run in mlflow_runs(uri)[1]] == ["KILLED"]

@@ -6,6 +6,7 @@
 import json
 import os
 import re
+import sys
 import threading
 import time
 import uuid
@@ -17,7 +18,7 @@ from typing import Any
 from stretto import Callback, ConfigError, State
 from stretto.arguments import positive
 from stretto.checkpoint.rollbacks import RollbackRecords
-from stretto.errors import safe_message, warn
+from stretto.errors import is_pruning, safe_message, warn
 from stretto.loggers.destination import Destination, Outcome, Row, Start
 from stretto.redaction import redact
 from stretto.reporting.history import recorded_lines
@@ -274,7 +275,8 @@ class TrackerLogger(Callback):
     def close(self) -> None:
         sender, self._sender = self._sender, None
         if sender is not None:
-            sender.close(self._outcome, self.timeout)
+            is_pruned = self._outcome == "failed" and is_pruning(sys.exception())  # The one that is ending the fit.
+            sender.close("stopped" if is_pruned else self._outcome, self.timeout)
             self._warn(sender)
 
     def state_dict(self) -> dict[str, Any]:

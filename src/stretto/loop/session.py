@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 
 from stretto.core.seeding import repeatable_rnn_dropout
-from stretto.errors import CheckpointError, ConfigError
+from stretto.errors import CheckpointError, ConfigError, is_pruning
 from stretto.integrations.packing import documents_apart
 from stretto.loop.signals import deferred_signals
 from stretto.parallel import autocast, on_device
+from stretto.reporting.files import PRUNED
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.export import store_export_files
 from stretto.run.half_weights import refuse_trained_half_weights
@@ -121,7 +122,10 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
         checkpointer.settle(abandon=isinstance(error, KeyboardInterrupt))
         with suppress(CheckpointError):  # The first error is the one to report.
             checkpointer.confirm_folder()
-            files.close("failed", f"{type(error).__name__}: {error}", timer.state_dict())
+            if is_pruning(error):
+                files.close("stopped", f"{PRUNED} {error}".strip(), timer.state_dict())
+            else:
+                files.close("failed", f"{type(error).__name__}: {error}", timer.state_dict())
         files.abandon()
         raise
     if checkpointer.is_rolling_back and not run.context.requests.signal:

@@ -30,6 +30,9 @@ from stretto.reporting.history import (
 )
 from stretto.storage import ROLLBACKS, SET_ASIDE, Place
 
+PRUNED = "Optuna pruned the trial."
+"""How the reason of such a stop begins. Unlike any other stop, it saves no checkpoint."""
+
 _encode = json.JSONEncoder(allow_nan=False).encode
 _SECONDS_BETWEEN_BEATS = 60.0
 
@@ -76,7 +79,8 @@ class RunFiles:
     def had_checkpoint(self) -> bool:
         """Whether the records are those of a run that has saved."""
         facts = self._read_facts()
-        return facts.get("saved") is True or (facts.get("status") in ("stopped", "finished") and self._has_lines())
+        saved_at_end = facts.get("status") in ("stopped", "finished") and not str(facts.get("reason")).startswith(PRUNED)
+        return facts.get("saved") is True or (saved_at_end and self._has_lines())
 
     def set_aside(self) -> Place | None:
         """Move an earlier attempt's records out of the way of a run that begins again. Returns their new folder."""

@@ -1,0 +1,57 @@
+"""Lets an Optuna study end a trial that is going badly."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stretto import Callback, ConfigError, State
+from stretto.state import Logger
+
+
+class OptunaPruning(Callback):
+    """Reports each evaluation of a `fit` to an Optuna trial, and raises `optuna.TrialPruned` when its pruner says so.
+
+    The evaluations are numbered from 0, so trials with different batch sizes are compared epoch by epoch.
+
+    Args:
+        trial: The trial that Optuna gave to the objective. On several processes, a `TorchDistributedTrial` on each.
+        metric: The result of evaluation that the study optimises.
+    """
+
+    def __init__(self, trial: Any, metric: str = "eval/loss") -> None:
+        if not (hasattr(trial, "report") and hasattr(trial, "should_prune")):
+            raise ConfigError(f"OptunaPruning takes the trial that Optuna gave to the objective, not {trial!r:.60}.")
+        self._trial, self.metric = trial, metric
+        self._reported, self._fitting = 0, False
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if state.eval_dataloader is None and not state.settings["evaluators"]:
+            raise ConfigError(
+                f"OptunaPruning waits for {self.metric!r}, which never comes. Pass an eval_dataloader or evaluators."
+            )
+        self._fitting = True
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        if not self._fitting:  # A call of evaluate() between fits, perhaps on other data.
+            return
+        if self.metric not in state.eval_metrics:
+            raise ConfigError(
+                f"OptunaPruning reports {self.metric!r}, but evaluation gives {', '.join(state.eval_metrics)}. "
+                "Name one of those."
+            )
+        value = state.eval_metrics[self.metric]
+        self._trial.report(value, self._reported)
+        # A trial that has done all its training has nothing left to save, and its result should count.
+        if not state.clock.finished and self._trial.should_prune():
+            import optuna
+
+            raise optuna.TrialPruned(f"{self.metric} is {value:.6g} after step {state.step}.")
+        self._reported += 1
+
+    def close(self) -> None:
+        self._fitting = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reported": self._reported}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._reported = state["reported"]
