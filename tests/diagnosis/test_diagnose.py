@@ -240,7 +240,39 @@ def test_it_works_after_the_weights_were_ruined(tmp_path):
     assert found.first_non_finite == "3" and "its parameters are not finite" in str(found)
 
 
-def test_steps_out_of_reach_are_refused_and_nothing_is_lost(tmp_path):
+def test_a_bad_step_before_the_first_checkpoint_is_found_by_the_trainer_that_took_it_and_by_a_resumed_one(tmp_path):
+    def build():
+        return job(tmp_path, checkpoints=Checkpoints(), model=mlp(dropout=0.1, batch_norm=True))
+
+    (first := build()).fit()
+    for trainer in (first, first, build()):
+        found = trainer.diagnose(last_discarded(tmp_path))
+        assert (found.samples[0].dataset_index, found.matches_log) == (BAD, True) and "from step 0" in str(found)
+        assert trainer.state.step == 12
+    assert_same_bits(trainer.state.model, first.state.model)
+
+
+@pytest.mark.parametrize("name", ["algorithms", "plateau", "phases", "stream"])
+def test_going_back_to_the_start_changes_no_later_step(name, tmp_path):
+    (unbroken := job(None, **JOBS[name]())).fit()
+    stop = Watch(Event.BATCH_END, lambda state: state.step == 10 and state.request_stop())
+    (trainer := job(tmp_path, callbacks=[stop], checkpoints=Checkpoints(), **JOBS[name]())).fit()
+    assert trainer.diagnose(7).matches_log and trainer.diagnose(2).matches_log
+    trainer.fit()
+    assert_same_bits(trainer.state.model, unbroken.state.model)
+
+
+def test_the_start_may_be_another_runs(tmp_path):
+    job(tmp_path / "base", max_duration="3ba").fit()
+    for argument in ("weights_from", "start_from"):
+        (trainer := job(tmp_path / argument, checkpoints=Checkpoints(**{argument: tmp_path / "base"}))).fit()
+        assert trainer.diagnose(4).matches_log
+    with pytest.raises(CheckpointError, match="Diagnose step 3 there"):
+        trainer.diagnose(3)
+
+
+def test_steps_out_of_reach_are_refused_and_nothing_is_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr("stretto.run.in_memory._MOST_BYTES_AS_BUILT", 100)
     trainer = job(tmp_path, checkpoints=Checkpoints(every="3ba", keep=2))
     trainer.fit()
     before = weights(trainer.state.model)
@@ -301,6 +333,7 @@ def diagnose_together(folder):
         trainer.fit()
         step = last_discarded(folder / parallel)
         results.append((trainer.diagnose(step, run_dir=folder / parallel), trainer.diagnose(step % 6 + 7)))
+        assert trainer.diagnose(2).matches_log
         trainer.fit()
         assert_same_bits(trainer.snapshot().weights, whole.snapshot().weights)
     return results

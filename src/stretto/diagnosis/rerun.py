@@ -20,8 +20,9 @@ from stretto.loop.session import require_training_arguments
 from stretto.parallel import on_device
 from stretto.reporting.history import recorded_lines
 from stretto.run.build import build_in_place, under_seed
+from stretto.run.in_memory import put_back
 from stretto.run.run import Run
-from stretto.run.saving import forget_updates, put_back, restore
+from stretto.run.saving import forget_updates, restore, warm_start
 from stretto.run.seed import stored_seed
 from stretto.state import Callback, Logger, State
 from stretto.storage import Place
@@ -191,7 +192,7 @@ def _borrowed(run: Run, follower: Callback, folder: Place | None, keep: bool) ->
 def _go_before(
     run: Run, step: int, folder: Place | None, names: list[str], allow_changes: bool, can_stay: bool
 ) -> list[str]:
-    """Restore the nearest whole checkpoint before `step`, or else stay, if the run has yet to get there."""
+    """Restore the nearest whole checkpoint before `step`. With none, stay if the run has yet to get there, or restart."""
     channel, present, notes = run.parallel.channel, run.saved.clock.timer.counts.batch, []
     for name in (name for name in reversed(names) if step_of(name) < step):
         assert folder is not None
@@ -206,12 +207,20 @@ def _go_before(
             if checkpoint.manifest.processes != channel.size:
                 notes.append(f"The run had {checkpoint.manifest.processes} process(es), and the rerun {channel.size}.")
         return [f"It was run again from the checkpoint of step {step_of(name)}.", *notes]
+    if not (present < step and can_stay) and run.as_built is not None:
+        forget_updates(run)
+        restore(run, run.as_built, allow_changes=True)
+        warm_start(run, run.settings.checkpoints)
+        present, can_stay = run.saved.clock.timer.counts.batch, True
+        if present >= step:
+            raise CheckpointError(f"This run started from another after step {present}. Diagnose step {step} there.")
     if present < step and can_stay:
         return [f"It was run from step {present}, as no checkpoint comes before it.", *notes]
     kept = f" The oldest is of step {step_of(names[0])}." if names else ""
     raise CheckpointError(
-        f"No whole checkpoint comes before step {step}, and this Trainer has gone past it.{kept} To run from the "
-        f"start, use stretto diagnose, or build the Trainer with no run_dir and call diagnose({step}, run_dir=...)."
+        f"No whole checkpoint comes before step {step}, and this Trainer has gone past it and has no copy of its start."
+        f"{kept} To run from the start, use stretto diagnose, or build a new Trainer with no run_dir and call "
+        f"diagnose({step}, run_dir=...)."
     )
 
 

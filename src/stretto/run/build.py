@@ -38,6 +38,7 @@ from stretto.run.description import describe_arguments, describe_experiment, des
 from stretto.run.feeds import check_times, open_eval_feeds, open_train_feed
 from stretto.run.finite_weights import FiniteWeights
 from stretto.run.half_weights import settle_half_weights, takes_widened_batches
+from stretto.run.in_memory import copy_as_built
 from stretto.run.meta_model import MetaModel
 from stretto.run.parts import make_parts
 from stretto.run.phases import check_coverage, move_state, rebind
@@ -77,6 +78,7 @@ def build(settings: Settings) -> tuple[Run, Checkpointer | None]:
             return run, None
         agreement.check_folder_is_shared(parallel.channel, owner.folder)
         checkpointer = Checkpointer(run, owner, settings.checkpoints)
+        run.as_built = copy_as_built(run)
         checkpointer.resume()
         return run, checkpointer
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stretto.checkpoint.reader import Checkpoint
 from stretto.objective.objective import Objective
 from stretto.parallel import Strategy
 from stretto.plugins.dispatch import Dispatcher
@@ -72,6 +73,7 @@ class Run:
         files: None without a `run_dir`, and on every process but the first.
         parts: What a checkpoint saves besides the model's weights, by name.
         inherited_tokenizer: The files of the tokenizer of the run at `start_from`, if the script gives none.
+        as_built: With a `run_dir`, a copy from before any checkpoint was loaded, from which `diagnose` can start.
         counted_in_evaluation: The names of each phase and evaluation loader whose loss has proved to be a sum of means.
     """
 
@@ -97,6 +99,7 @@ class Run:
     intervals: Intervals | None = None
     pending: PendingWork | None = None
     inherited_tokenizer: dict[str, bytes] | None = None
+    as_built: Checkpoint | None = None
     counted_in_evaluation: set[tuple[str | None, str]] = field(default_factory=set)
 
     def verify_replays(self) -> None:

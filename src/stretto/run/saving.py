@@ -200,66 +200,6 @@ def check_storable(run: Run) -> None:
     run.parallel.channel.on_each(check)
 
 
-@contextmanager
-def put_back(run: Run, twin: Run) -> Iterator[None]:
-    """Let `twin` train inside the block, and then restore all that it shares with `run` from a copy in memory."""
-    saved, feed = run.saved, run.step.source.feed
-    if not feed.can_rewind or any(map(is_lazy, all_weights(saved.models).values())):
-        cause = (
-            "train_dataloader is a one-shot iterator" if not feed.can_rewind else "the model's lazy modules are empty"
-        )
-        raise ConfigError(f"The Trainer could not be put back as it is, because {cause}. Use stretto diagnose.")
-    check_storable(run)
-    with ExitStack() as held:
-        for holder in (run.current, run.context.requests):
-            held.callback(_assign, holder, copy.copy(holder))
-        held.callback(setattr, feed, "keep_state", feed.keep_state)
-        held.callback(feed.mark_source())
-        held.callback(feed.close)
-        held.callback(restore, twin, _InMemory(run), True)
-        held.callback(mark(run))  # A checkpoint leaves out what is still as it was built.
-        held.enter_context(Rewind(saved.models.values()).undoing())  # And what no checkpoint holds.
-        feed.keep_state = True
-        _assign(run.context.requests, type(run.context.requests)())
-        yield
-
-
-def _assign(target: Any, source: Any) -> None:
-    for field in fields(source):
-        setattr(target, field.name, getattr(source, field.name))
-
-
-class _InMemory(Checkpoint):
-    """This process's part of the run as it is now. Its weights need not be finite."""
-
-    def __init__(self, run: Run) -> None:
-        self.place = Place("this Trainer")
-        self.manifest = Manifest(run.saved.clock.timer.counts.batch, run.parallel.topology.size, {}, {})
-        self._tensors: dict[str, tuple[Tensor, Tensor | None]] = {}
-        self._originals: list[Tensor] = []  # While they are held, no other tensor has their id.
-        self._trees = {name: codec.encode(part, self._put) for name, part in state_dict(run).items()}
-        self._originals = []
-
-    def read(self, part: str, parameters: Mapping[str, Tensor] | None = None, into: Iterable[Tensor] = ()) -> Any:
-        return codec.decode(self._trees[part], self._get)
-
-    def read_own(self, rank: int) -> Any:
-        return self.read(OWN_PART)
-
-    def _put(self, path: codec.Path, tensor: Tensor) -> str:
-        if (key := str(id(tensor))) not in self._tensors:
-            self._originals.append(tensor)
-            own = shards.local(tensor).detach().to("cpu", copy=True).contiguous()
-            self._tensors[key] = own, tensor if shards.is_sharded(tensor) else None
-        return key
-
-    def _get(self, path: codec.Path, key: str) -> Tensor:
-        own, like = self._tensors[key]
-        if like is not None:
-            self._tensors[key] = shards.from_local(own.to(like.device), like), None
-        return self._tensors[key][0]
-
-
 def warm_start(run: Run, policy: Checkpoints) -> Place | None:
     """Act on `start_from` or `weights_from`. Returns the checkpoint that the run now continues, if it does."""
     model, channel = run.saved.models.main, run.parallel.channel
