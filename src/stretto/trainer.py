@@ -259,7 +259,7 @@ class Trainer:
             export(self._run, self._checkpointer, path, flag(best, "best"), module, companion, flag(merge, "merge"))
 
     def diagnose(self, step: int, *, run_dir: str | os.PathLike[str] | None = None) -> Diagnosis:
-        """Run `step` again from the nearest checkpoint or the start, and find its worst samples and first non-finite layer.
+        """Run `step` again from a checkpoint or the start, and find its worst samples and first non-finite layer.
 
         The run's folder and this Trainer stay as they were, and no callback is called. `run_dir` is for a Trainer that
         was built without one, as it must be while another process is training there.

@@ -192,7 +192,7 @@ def _borrowed(run: Run, follower: Callback, folder: Place | None, keep: bool) ->
 def _go_before(
     run: Run, step: int, folder: Place | None, names: list[str], allow_changes: bool, can_stay: bool
 ) -> list[str]:
-    """Restore the nearest whole checkpoint before `step`. With none, stay if the run has yet to get there, or restart."""
+    """Restore the nearest whole checkpoint before `step`. With none, stay if `step` is ahead, or else restart."""
     channel, present, notes = run.parallel.channel, run.saved.clock.timer.counts.batch, []
     for name in (name for name in reversed(names) if step_of(name) < step):
         assert folder is not None

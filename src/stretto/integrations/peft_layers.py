@@ -15,8 +15,8 @@ from stretto.torch_private.tensors import version
 LOAD_BASE_FIRST = (
     "Only a new LoRA whose initial values don't depend on the base can be added before the base has its weights. For "
     "any other adapter, such as DoRA, PiSSA or a saved one, load the base on the CPU with from_pretrained, add the "
-    "adapter, and leave weights_from out. The Trainer still shards that model. To go on training a saved LoRA on a meta "
-    "base, name the adapter's folder in weights_from."
+    "adapter, and leave weights_from out. The Trainer still shards that model. To go on training a saved LoRA on a "
+    "meta base, name the adapter's folder in weights_from."
 )
 DRAWN_INITS = ("true", "false", "gaussian", "orthogonal")
 """The values of `init_lora_weights` that neither read nor change the base."""

@@ -14,7 +14,7 @@ from stretto.integrations.adapter import defining_settings
 from stretto.integrations.peft import PREFIX, is_wrapped
 from stretto.integrations.peft_layers import DRAWN_INITS, adapter_configs, base_names, is_copy
 from stretto.integrations.twin import twin_of
-from stretto.torch_private.modules import plain_name, uncompiled
+from stretto.torch_private.modules import uncompiled
 
 # These choose the layers, which the names of the tensors show, or they don't change what the saved values compute.
 _MAY_DIFFER = {
@@ -83,7 +83,7 @@ def _loaded(
     twin.load_state_dict = partial(twin.load_state_dict, assign=True)
     given = {name if is_wrapped(holder) else name.removeprefix(PREFIX): tensor for name, tensor in saved.items()}
     try:
-        result = set_peft_model_state_dict(twin, given, adapter)
+        result: Any = set_peft_model_state_dict(twin, given, adapter)
     except KeyError as error:
         raise _misfit(source, f"it lacks {error}") from None
     except RuntimeError as error:
@@ -92,7 +92,9 @@ def _loaded(
         raise _misfit(source, f"the model lacks {listed(unknown, 3)}")
     filled = {plain_name(name): value for name, value in twin.state_dict().items() if name in tensors}
     return {
-        name: value for name, value in filled.items() if not (value.is_meta or (name in prompts and value.isnan().all()))
+        name: value
+        for name, value in filled.items()
+        if not (value.is_meta or (name in prompts and value.isnan().all()))
     }
 
 

@@ -1,22 +1,18 @@
 """Saves and loads a whole run: the model's weights, and then each of its parts (see `parts.py`)."""
 
-import copy
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-from stretto.checkpoint import Checkpoints, codec
+from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.base_weights import under_both_names
 from stretto.checkpoint.codec import check_returns, round_trip
 from stretto.checkpoint.export import describe_pretrained, tokenizer_folder
 from stretto.checkpoint.frozen import FrozenFile
-from stretto.checkpoint.manifest import DamagedError, Manifest
+from stretto.checkpoint.manifest import DamagedError
 from stretto.checkpoint.reader import Checkpoint, locate, open_newest
 from stretto.checkpoint.saved_folder import stored_files
 from stretto.checkpoint.staging import OWN_PART, HostMemory, Staged
@@ -24,11 +20,9 @@ from stretto.checkpoint.store import CheckpointStore
 from stretto.checkpoint.weight_files import load_weight_files, load_whole_or_base
 from stretto.checkpoint.weights import check_restorable, check_weights, load_weights
 from stretto.core.modules import plain_weights
-from stretto.core.rewind import Rewind
-from stretto.errors import CheckpointError, ConfigError
+from stretto.errors import CheckpointError
 from stretto.events import AFTER_INIT
 from stretto.models import all_weights
-from stretto.parallel import shards
 from stretto.run.description import guarded_changes
 from stretto.run.experiment import Experiment
 from stretto.run.feeds import find_position, saved_peers
