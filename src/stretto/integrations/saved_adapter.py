@@ -90,12 +90,8 @@ def _loaded(
         raise _misfit(source, " ".join(str(error).split())[:400].rstrip(".")) from None
     if unknown := [name for name in result.unexpected_keys if not (prompts and name.startswith("prompt_"))]:
         raise _misfit(source, f"the model lacks {listed(unknown, 3)}")
-    filled = {plain_name(name): value for name, value in twin.state_dict().items() if name in tensors}
-    return {
-        name: value
-        for name, value in filled.items()
-        if not (value.is_meta or (name in prompts and value.isnan().all()))
-    }
+    filled = {name: value for name, value in twin.state_dict().items() if name in tensors and not value.is_meta}
+    return {name: value for name, value in filled.items() if not (name in prompts and value.isnan().all())}
 
 
 def _misfit(source: object, problem: str) -> CheckpointError:

@@ -79,9 +79,8 @@ class RunFiles:
     def had_checkpoint(self) -> bool:
         """Whether the records are those of a run that has saved."""
         facts = self._read_facts()
-        saved_at_end = facts.get("status") in ("stopped", "finished") and not str(facts.get("reason")).startswith(
-            PRUNED
-        )
+        is_pruned = str(facts.get("reason")).startswith(PRUNED)
+        saved_at_end = facts.get("status") in ("stopped", "finished") and not is_pruned
         return facts.get("saved") is True or (saved_at_end and self._has_lines())
 
     def set_aside(self) -> Place | None:
