@@ -1,5 +1,3 @@
-import json
-import re
 import subprocess
 import sys
 import warnings
@@ -9,47 +7,8 @@ import pytest
 import torch
 
 from stretto import Callback, Event
-from stretto.cli import main
-from tests.cli.report.browser import PROGRAM, chromium
+from tests.cli.report.pages import ODD, data_of, line, report, stretto, traces, write_run
 from tests.support import Watch, batches, make_trainer, metrics_lines
-
-ODD = "</script><!--<img src=x onerror=alert(1)>$title ${data} $x^2$ %{y} &amp; \"é'"
-
-
-def stretto(*arguments):
-    with pytest.raises(SystemExit) as ended:
-        main(list(map(str, arguments)))
-    return ended.value.code
-
-
-def report(folder, *run_dirs):
-    assert stretto("report", *run_dirs, "--output", folder / "page.html") == 0
-    return folder / "page.html"
-
-
-def data_of(page):
-    return json.loads(re.search(r'id="data">(.*?)</script>', page.read_text("utf-8"))[1])
-
-
-def line(batch, **values):
-    counters = {"batch": batch, "epoch": 0, "sample": 10 * batch, "token": 0, "seconds": batch / 2}
-    return json.dumps(counters | values) + "\n"
-
-
-def write_run(folder, lines, **facts):
-    folder.mkdir(parents=True)
-    with (folder / "metrics.jsonl").open("w") as file:
-        file.writelines(lines)
-    (folder / "run.json").write_text(json.dumps(facts))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if PROGRAM is None:
-        pytest.skip("needs Chromium on the PATH, such as Debian's package chromium")
-    with chromium(tmp_path_factory.mktemp("profile")) as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -66,13 +25,6 @@ def runs(tmp_path_factory):
                 train_dataloader=spoilt, precision="fp16", run_dir=folder / "half", callbacks=[stop], **common
             ).fit()
     return folder / "plain", folder / "half"
-
-
-def traces(browser, chart=0):
-    script = (
-        f"document.querySelectorAll('.plot')[{chart}].data.map((each) => [each.meta ?? each.name, [each.x, each.y]])"
-    )
-    return dict(browser.run(script))
 
 
 def test_the_page_draws_the_logged_values_and_marks_on_each_axis_with_no_request(browser, runs, tmp_path):
@@ -94,12 +46,12 @@ def test_the_page_draws_the_logged_values_and_marks_on_each_axis_with_no_request
         if axis != "seconds":
             size = 8 if axis == "sample" else 1
             assert (drawn["discarded"][0], drawn["resumed"][0]) == ([3 * size], [5 * size])
-    assert browser.run("document.querySelector('.plot').querySelectorAll('.js-line').length") == 4
+    assert browser.run("document.querySelector('.plot').querySelectorAll('.xy .js-line').length") == 4
     assert traces(browser, 2)["half · loss_scale"][1] == [each["loss_scale"] for each in metrics_lines(runs[1])]
 
     browser.click("[name=log]")
     assert browser.run("document.querySelector('.plot').layout.yaxis.type") == "log"
-    browser.click("#legend label:last-child")
+    browser.click("#legend li:last-child .name")
     assert set(traces(browser)) == {"plain · train/loss", "plain · eval/loss", "best of plain · eval/loss"}
     assert browser.texts("#runs .setting") == ["precision", "callbacks", "fp32", "[]", "fp16", '["Watch"]']
     assert browser.requests() == [page.as_uri()] and browser.problems() == []
@@ -121,7 +73,7 @@ def test_users_text_stays_text_and_the_page_fits_its_window(browser, tmp_path, w
     browser.open(page, width)
     assert browser.texts("main h2")[0] == f"eval/{ODD}" and f"Best eval/{ODD}" in browser.texts("#runs thead th")
     assert browser.texts("#verdict")[0].startswith(f"{name} has the highest eval/{ODD}: 3.0000, at batch 3.")
-    assert browser.texts("#runs label") == [name, "other"]
+    assert browser.texts("#runs .name") == [name, "other"]
     assert browser.texts("#runs td.status")[0] == ODD + ODD
     assert browser.texts("#runs .setting")[:2] == [ODD, ODD] and browser.texts("#shared td") == [ODD]
     browser.run("Plotly.Fx.hover(document.querySelector('.plot'), [{curveNumber: 2, pointNumber: 1}])")
@@ -141,7 +93,7 @@ def test_twenty_runs_are_ranked_by_their_best_value_and_each_has_a_line_of_its_o
         folders.append(write_run(tmp_path / f"r{number}", lines, settings=settings))
     browser.open(report(tmp_path, *folders))
     order = sorted(range(20), key=lambda number: -(7 * number % 20))
-    assert browser.texts("#runs label") == [f"r{number}" for number in order]
+    assert browser.texts("#runs .name") == [f"r{number}" for number in order]
     assert browser.texts("#verdict") == ["r17 has the highest eval/f1: 0.9500, at batch 2. r14 is 0.05 behind."]
     assert browser.texts("#runs thead th")[2:5] == ["Best eval/f1", "At batch", "config.rate\nrate"]
     assert browser.texts("#runs tbody tr:last-child td")[1:4] == ["0.0000", "2", "0"]
@@ -149,7 +101,7 @@ def test_twenty_runs_are_ranked_by_their_best_value_and_each_has_a_line_of_its_o
 
     lines = "[...document.querySelector('.plot').querySelectorAll('.js-line')]"
     assert len(set(browser.run(f"{lines}.map((each) => each.style.stroke + each.style.strokeDasharray)"))) == 20
-    browser.run("document.querySelector('#legend [data-focus=\"1\"]').dispatchEvent(new Event('mouseenter'))")
+    browser.point_at("#legend [data-focus='1']")
     assert browser.run(f"{lines}.map((each) => getComputedStyle(each.closest('.trace')).opacity)").count("1") == 1
     assert browser.problems() == []
 

@@ -1,4 +1,4 @@
-"""Chooses the charts, images and tables of the page, and lays them out as data for `page.js` and `media.js`."""
+"""Chooses the charts, images and tables of the page, and lays them out as data for its scripts."""
 
 import base64
 import json

@@ -21,6 +21,7 @@ from stretto.reporting.history import open_to_read
 from stretto.storage import Place
 
 _AXIS_TITLES = dict(zip(AXES, ("Batches", "Samples", "Tokens", "Time"), strict=True))
+_SCRIPTS = ("state", "query", "runs", "axes", "traces", "zoom", "charts", "media", "page")  # They share one scope.
 
 
 def report(
@@ -56,7 +57,7 @@ def _may_replace(page: Place) -> bool:
 def _render(runs: Sequence[Run], goal: Goal | None) -> str:
     from plotly.offline import get_plotlyjs
 
-    contents = chart_data(runs, goal) | {"media": media_data(runs, goal)}
+    contents = chart_data(runs, goal) | {"media": media_data(runs, goal), "columns": tables.values(runs, goal)}
     data = json.dumps(contents, allow_nan=False, separators=(",", ":"))
     return Template(_asset("page.html")).substitute(
         title=escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
@@ -67,7 +68,7 @@ def _render(runs: Sequence[Run], goal: Goal | None) -> str:
         axes=_axis_choices(runs),
         data=data.replace("<", "\\u003c"),  # So that no name can end the script element, or open a comment in it.
         style=_asset("page.css"),
-        script=_asset("page.js") + _asset("media.js"),
+        script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
         plotly=get_plotlyjs(),
     )
 
@@ -75,7 +76,7 @@ def _render(runs: Sequence[Run], goal: Goal | None) -> str:
 def _axis_choices(runs: Sequence[Run]) -> str:
     """Batches, and each other axis along which some run has moved."""
     return "".join(
-        f'<label><input type="radio" name="axis" value="{axis}"{"" if index else " checked"}>{title}</label>'
+        f'<label><input type="radio" name="axis" value="{axis}" autocomplete="off">{title}</label>'
         for index, (axis, title) in enumerate(_AXIS_TITLES.items())
         if not index or any(run.end[index] for run in runs)
     )

@@ -21,8 +21,8 @@ function showContents(figure, frame) {
 
 // Runs log at steps of their own, so each shows its latest at or before the slider's.
 function showFrame(figure, series, step) {
-  const frame = series.frames.findLast((each) => each.step <= step);
-  figure.hidden = !switches[series.run].checked;
+  const frame = series.frames.findLast((frame) => frame.step <= step);
+  figure.hidden = !view.shown.includes(series.run);
   if (figure.frame === frame && figure.firstChild) return;
   figure.frame = frame;
   figure.replaceChildren();
@@ -35,24 +35,21 @@ function showFrame(figure, series, step) {
   if (frame) showContents(figure, frame);
 }
 
-function addMediaCard(media) {
+function renderMedia({ series, steps, slider, label, figures }) {
+  label.textContent = `batch ${steps[slider.value].toLocaleString("en")}`;
+  series.forEach((one, index) => showFrame(figures[index], one, steps[slider.value]));
+}
+
+function setUpMedia(media) {
   const steps = [...new Set(media.series.flatMap((series) => series.frames.map((frame) => frame.step)))].sort((a, b) => a - b);
-  const card = add(document.getElementById("media"), "section", { className: `card ${media.kind}` });
+  const card = add(find("#media"), "section", { className: `card ${media.kind}` });
   const heading = add(card, "h2", { textContent: media.name });
   const thinned = media.series.some((series) => series.frames.length < series.steps);
   if (thinned) add(heading, "small", { textContent: "Some steps are left out. All are in the run's media folder." });
   const last = steps.length - 1;
-  const slider = add(heading, "input", { type: "range", max: last, value: last, hidden: !last, ariaLabel: "Batch" });
+  const slider = add(heading, "input", { type: "range", max: last, value: last, hidden: !last, ariaLabel: "Batch", autocomplete: "off" });
   const label = add(heading, "output");
-  const figures = add(card, "div", { className: "figures" });
-  const own = media.series.map(() => add(figures, "figure"));
-  const show = () => {
-    label.textContent = `batch ${steps[slider.value].toLocaleString("en")}`;
-    media.series.forEach((series, index) => showFrame(own[index], series, steps[slider.value]));
-  };
-  slider.addEventListener("input", show);
-  document.addEventListener("change", show);
-  show();
+  const grid = add(card, "div", { className: "figures" });
+  Object.assign(media, { steps, slider, label, figures: media.series.map(() => add(grid, "figure")) });
+  slider.oninput = () => renderMedia(media);
 }
-
-data.media.forEach(addMediaCard);

@@ -1,24 +1,26 @@
 """The page's tables, as HTML. Every piece of a user's text is escaped here."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
-from stretto.cli.report.runs import Run
+from stretto.cli.report.runs import Marks, Run
 from stretto.cli.run_folder import Goal
 from stretto.reporting.readout import TRAINING_LOSS, number_text
 
 _MOST_RESULTS, _MOST_SETTINGS = 3, 5
+_ABSENT = "\N{EN DASH}"
 _STATUSES = ("running", "finished", "stopped", "failed", "killed")
 # These seldom explain a result, so they are the last to get a column.
 _INCIDENTAL = ("callbacks", "checkpoints", "metrics", "log_interval", "eval_interval", "eval_batch_size", "versions")
 
 
 class _Column(NamedTuple):
-    """`cells` are HTML, one for each run."""
+    """For each run, `values` has what the page sorts and filters by, or None, and `cells` has the HTML to show."""
 
     title: str
+    values: Sequence[float | str | None]
     cells: Sequence[str]
     kind: str = "number"
 
@@ -40,38 +42,27 @@ def verdict(runs: Sequence[Run], goal: Goal | None) -> str:
 
 def summary(runs: Sequence[Run], goal: Goal | None) -> str:
     """A row for each run: how well it did, how it differs, and how far it got. Its name hides its curves."""
-    names = dict.fromkeys(name for run in runs for name in run.curves)
-    results = [*filter(TRAINING_LOSS.fullmatch, names), *(name for name in names if name.startswith("eval/"))]
-    results.sort(key=lambda name: goal is None or name != goal.metric)
-    bests = [run.best(goal) for run in runs]
-    values = [number_text(best[1]) if best else "" for best in bests]
-    columns = [
-        _Column("Status", [_status(run) for run in runs], "status"),
-        _Column(f"Best {goal and goal.metric}", values, "number best"),
-        _Column("At batch", [f"{best[0][0]:,.0f}" if best else "" for best in bests]),
-        *_differing(runs)[:_MOST_SETTINGS],
-        *(_Column(f"Last {name}", [_latest(run, name) for run in runs]) for name in results[:_MOST_RESULTS]),
-        _Column("Batches", [f"{run.end[0]:,.0f}" for run in runs]),
-        _Column("Samples", [_compact(run.end[1]) for run in runs]),
-        _Column("Tokens", [_compact(run.end[2]) if run.end[2] else "" for run in runs]),
-        _Column("Time", [_duration(run.end[3]) for run in runs]),
-        _Column("Resumes", [_total(run.resumes.counted()) for run in runs]),
-        _Column("Discarded", [_total(run.discards.counted()) for run in runs]),
-        _Column("Skipped", [_total(run.skips.counted()) for run in runs]),
-        _Column("Rollbacks", [_total(run.rollbacks.counted()) for run in runs]),
+    columns = [*_standing(runs, goal), *_differing(runs)[:_MOST_SETTINGS], *_results(runs, goal)]
+    return _table_of_runs("runs", runs, [column for column in columns if any(column.cells)])
+
+
+def values(runs: Sequence[Run], goal: Goal | None) -> list[tuple[str, Sequence[float | str | None]]]:
+    """The name of each column and of each setting, with its value in each run, for the page to sort and filter by."""
+    columns = [*_standing(runs, goal), *_results(runs, goal)]
+    return [
+        ("Run", [run.name for run in runs]),
+        *((column.title, column.values) for column in columns if any(column.cells)),
+        *_setting_values(runs).items(),
     ]
-    labels = [f"<label>{_switch(index)}{_swatch(index)}{escape(run.name)}</label>" for index, run in enumerate(runs)]
-    return _table_of_runs("runs", labels, [column for column in columns if any(column.cells)])
 
 
 def settings(runs: Sequence[Run]) -> str:
     """The settings that differ, if the summary had no room for all; and folded away, those that the runs share."""
     sections = []
     if len(differing := _differing(runs)) > _MOST_SETTINGS:
-        labels = [f"{_swatch(index)}{escape(run.name)}" for index, run in enumerate(runs)]
-        table = _table_of_runs("differing", labels, differing)
+        table = _table_of_runs("differing", runs, differing)
         sections.append(f'<section class="card"><h2>Settings that differ</h2>{table}</section>')
-    shared = {name: values[0] for name, values in _setting_values(runs).items() if len(set(values)) == 1}
+    shared = {name: texts[0] or "" for name, texts in _setting_values(runs).items() if len(set(texts)) == 1}
     if shared:
         title = "Settings" if len(runs) == 1 else "Settings in common"
         rows = (f"<tr><th>{_breakable(name)}</th><td>{escape(value)}</td></tr>" for name, value in shared.items())
@@ -94,7 +85,51 @@ def notes(runs: Sequence[Run], goal: Goal | None) -> str:
     return "".join(f'<p class="note">{escape(note)}</p>' for note in found)
 
 
-def _setting_values(runs: Sequence[Run]) -> dict[str, tuple[str, ...]]:
+def _standing(runs: Sequence[Run], goal: Goal | None) -> list[_Column]:
+    bests = [run.best(goal) for run in runs]
+    return [
+        _Column("Status", [run.status for run in runs], [_status(run) for run in runs], "status"),
+        _numbers(f"Best {goal and goal.metric}", [best[1] if best else None for best in bests], number_text, "best"),
+        _numbers("At batch", [best[0][0] if best else None for best in bests]),
+    ]
+
+
+def _results(runs: Sequence[Run], goal: Goal | None) -> list[_Column]:
+    """The last values of the main metrics, and how far each run got."""
+    names = dict.fromkeys(name for run in runs for name in run.curves)
+    metrics = [*filter(TRAINING_LOSS.fullmatch, names), *(name for name in names if name.startswith("eval/"))]
+    metrics.sort(key=lambda name: goal is None or name != goal.metric)
+    return [
+        *(_latest(runs, name) for name in metrics[:_MOST_RESULTS]),
+        _numbers("Batches", [run.end[0] for run in runs]),
+        _numbers("Samples", [run.end[1] for run in runs], _compact),
+        _numbers("Tokens", [run.end[2] or None for run in runs], _compact),
+        _numbers("Time", [run.end[3] for run in runs], _duration),
+        _totals("Resumes", [run.resumes for run in runs]),
+        _totals("Discarded", [run.discards for run in runs]),
+        _totals("Skipped", [run.skips for run in runs]),
+        _totals("Rollbacks", [run.rollbacks for run in runs]),
+    ]
+
+
+def _numbers(
+    title: str, numbers: Sequence[float | None], text: Callable[[float], str] = "{:,.0f}".format, kind: str = ""
+) -> _Column:
+    return _Column(title, numbers, ["" if number is None else text(number) for number in numbers], f"number {kind}")
+
+
+def _latest(runs: Sequence[Run], name: str) -> _Column:
+    curves = [run.curves.get(name) for run in runs]
+    cells = [number_text(curve.latest) if curve else "" for curve in curves]
+    return _Column(f"Last {name}", [curve.latest if curve else None for curve in curves], cells)
+
+
+def _totals(title: str, events: Sequence[Marks]) -> _Column:
+    totals = [sum(count for _, count in marks.counted()) for marks in events]
+    return _Column(title, totals, [f"{total:,}" if total else "" for total in totals])
+
+
+def _setting_values(runs: Sequence[Run]) -> dict[str, tuple[str | None, ...]]:
     """Each run's value of each setting, the config first."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     order = sorted(names, key=lambda name: (not name.startswith("config."), name.partition(".")[0] in _INCIDENTAL))
@@ -103,24 +138,34 @@ def _setting_values(runs: Sequence[Run]) -> dict[str, tuple[str, ...]]:
 
 def _differing(runs: Sequence[Run]) -> list[_Column]:
     """Settings with the same values, such as a rate in the config and in the optimizer, share a column."""
-    names: dict[tuple[str, ...], list[str]] = {}
-    for name, values in _setting_values(runs).items():
-        if len(set(values)) > 1:
-            names.setdefault(values, []).append(name)
-    return [_Column("\n".join(titles), [*map(escape, values)], "setting") for values, titles in names.items()]
+    names: dict[tuple[str | None, ...], list[str]] = {}
+    for name, texts in _setting_values(runs).items():
+        if len(set(texts)) > 1:
+            names.setdefault(texts, []).append(name)
+    return [
+        _Column("\n".join(titles), texts, [_ABSENT if text is None else escape(text) for text in texts], "setting")
+        for texts, titles in names.items()
+    ]
 
 
-def _table_of_runs(name: str, labels: Sequence[str], columns: Sequence[_Column]) -> str:
-    head = "".join(f'<th class="{kind}">{_breakable(title)}</th>' for title, _, kind in columns)
+def _table_of_runs(name: str, runs: Sequence[Run], columns: Sequence[_Column]) -> str:
+    head = _heading("Run", "") + "".join(_heading(column.title, column.kind) for column in columns)
     rows = [
-        f'<tr data-focus="{index}"><th>{label}</th>'
+        f'<tr data-focus="{index}">'
+        f'<th><button class="name"><i class="swatch" data-run="{index}"></i>{escape(run.name)}</button></th>'
         + "".join(
-            f'<td class="{kind}" data-title="{escape(title)}">{cells[index]}</td>' for title, cells, kind in columns
+            f'<td class="{kind}" data-title="{escape(title)}">{cells[index]}</td>' for title, _, cells, kind in columns
         )
         + "</tr>"
-        for index, label in enumerate(labels)
+        for index, run in enumerate(runs)
     ]
-    return _table(name, f"<thead><tr><th>Run</th>{head}</tr></thead>", rows)
+    return _table(name, f"<thead><tr>{head}</tr></thead>", rows)
+
+
+def _heading(title: str, kind: str) -> str:
+    """Settings that share a column have a line each in its title, and any of them sorts it."""
+    name = title.partition("\n")[0]
+    return f'<th class="{kind}"><button data-sort="{escape(name)}">{_breakable(title)}</button></th>'
 
 
 def _table(name: str, head: str, rows: Iterable[str]) -> str:
@@ -131,32 +176,17 @@ def _breakable(name: str) -> str:
     return escape(name).replace(".", ".<wbr>")
 
 
-def _setting(settings: Mapping[str, Any], name: str) -> str:
-    value = settings.get(name, "\N{EN DASH}")
+def _setting(settings: Mapping[str, Any], name: str) -> str | None:
+    if name not in settings:
+        return None
+    value = settings[name]
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _switch(index: int) -> str:
-    return f'<input type="checkbox" checked id="run-{index}">'
-
-
-def _swatch(index: int) -> str:
-    return f'<i class="swatch" data-run="{index}"></i>'
 
 
 def _status(run: Run) -> str:
     kind = run.status if run.status in _STATUSES else ""
     reason = f"<small>{escape(run.reason)}</small>" if run.reason and run.status != "finished" else ""
     return f'<span class="pill {kind}">{escape(run.status)}</span>{reason}'
-
-
-def _latest(run: Run, name: str) -> str:
-    return number_text(run.curves[name].latest) if name in run.curves else ""
-
-
-def _total(marks: Iterable[tuple[object, int]]) -> str:
-    total = sum(count for _, count in marks)
-    return f"{total:,}" if total else ""
 
 
 def _compact(count: float) -> str:
