@@ -39,7 +39,5 @@ def write_run(folder, lines, **facts):
 
 
 def traces(browser, chart=0):
-    script = (
-        f"document.querySelectorAll('.plot')[{chart}].data.map((trace) => [trace.meta ?? trace.name, [trace.x, trace.y]])"
-    )
+    script = f"document.querySelectorAll('.plot')[{chart}].data.map((trace) => [trace.meta ?? trace.name, [trace.x, trace.y]])"
     return dict(browser.run(script))

@@ -182,10 +182,13 @@ def test_a_highlight_fades_all_of_the_other_runs_and_ends_when_its_run_is_hidden
     assert bright(browser) == {1}
     browser.press("#legend [data-focus='1']")
     assert bright(browser) == {0, 2}
+    browser.point_at(".plot .trace[class*=run0x] .point")
+    browser.wait_until("document.querySelector('.hovertext')")
+    assert bright(browser) == {0}
 
 
 def test_marks_at_one_step_do_not_cover_each_other(browser, tmp_path):
-    lines = [line(batch, loss=None if batch == 2 else 1) for batch in (1, 2, 3)]
+    lines = [line(batch, **{"train/loss": None if batch == 2 else 1}) for batch in (1, 2, 3)]
     browser.open(report(tmp_path, *(write_run(tmp_path / name, lines, resumes=[{"batch": 2}]) for name in NAMES)))
     marks = boxes(browser, ".xy2 .point")
     assert len(marks) == 6
@@ -194,7 +197,8 @@ def test_marks_at_one_step_do_not_cover_each_other(browser, tmp_path):
 
 def test_a_spike_is_drawn_among_many_runs_and_the_key_explains_the_mean(browser, tmp_path):
     for run in range(7):
-        write_run(tmp_path / f"r{run}", [line(n, loss=50 if (run, n) == (3, 200) else 1) for n in range(1, 401)])
+        losses = {batch: 50 if (run, batch) == (3, 200) else 1 for batch in range(1, 401)}
+        write_run(tmp_path / f"r{run}", [line(batch, **{"train/loss": loss}) for batch, loss in losses.items()])
     browser.open(report(tmp_path, *tmp_path.iterdir()))
     tallest = max(box["height"] for box in boxes(browser, ".js-line"))
     assert ranges(browser, "y")[0][1] > 50 and tallest > 0.8 * boxes(browser, ".nsewdrag")[0]["height"]

@@ -46,7 +46,7 @@ def test_the_page_draws_the_logged_values_and_marks_on_each_axis_with_no_request
         if axis != "seconds":
             size = 8 if axis == "sample" else 1
             assert (drawn["discarded"][0], drawn["resumed"][0]) == ([3 * size], [5 * size])
-    assert browser.run("document.querySelector('.plot').querySelectorAll('.xy .js-line').length") == 4
+    assert browser.run("document.querySelector('.plot').querySelectorAll('.js-line').length") == 5  # With the resume's.
     assert traces(browser, 2)["half · loss_scale"][1] == [each["loss_scale"] for each in metrics_lines(runs[1])]
 
     browser.click("[name=log]")

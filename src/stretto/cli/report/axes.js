@@ -5,6 +5,12 @@ const highest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const integers = (first, last, step = 1) =>
   Array.from({ length: Math.floor((last - first) / step) + 1 }, (_, index) => first + index * step);
 
+// Gives undefined outside the line's ends.
+function interpolate(xs, ys, x) {
+  const next = xs.findIndex((other) => other > x);
+  if (next > 0) return ys[next - 1] + ((x - xs[next - 1]) / (xs[next] - xs[next - 1])) * (ys[next] - ys[next - 1]);
+}
+
 // `range` is in the log's units, and `size` of those make one unit on the screen.
 function horizontalAxis() {
   const key = state.axis;
@@ -28,25 +34,21 @@ function convertRange(key) {
   const [longest] = curves.sort((a, b) => length(b) - length(a) || b.points.value.length - a.points.value.length);
   if (!state.xRange || !longest) return null;
   const [from, to] = [state.axis, key].map((axis) => [0, ...longest.points[axis]]);
-  const convert = (x) => {
-    const next = from.findIndex((other) => other > x);
-    if (next < 1) return (x * to.at(-1)) / from.at(-1);
-    return to[next - 1] + ((x - from[next - 1]) / (from[next] - from[next - 1])) * (to[next] - to[next - 1]);
-  };
+  const convert = (x) => interpolate(from, to, x) ?? (x * to.at(-1)) / from.at(-1);
   return parseRange(state.xRange.map((x) => Number(convert(x).toPrecision(10))).join("_"));
 }
 
-// A point just outside the range counts too, because its line runs into the chart.
-function valuesInRange({ points }, { key, range: [left, right] }) {
-  const x = points[key];
-  return points.value.filter((_, index) => (x[index + 1] ?? x[index]) >= left && (x[index - 1] ?? x[index]) <= right);
+// The scaled values within the horizontal range, and those at which the line crosses the range's ends.
+function valuesInRange({ points }, { key, range }, scaled) {
+  const [xs, ys] = [points[key], points.value.map(scaled)];
+  return [...ys.filter((_, index) => range[0] <= xs[index] && xs[index] <= range[1]), ...range.map((x) => interpolate(xs, ys, x))];
 }
 
 // `range` is in Plotly's units, which are logarithms on a log scale.
 function verticalAxis(chart, series, horizontal) {
   const log = chart.scale || (state.log && chart.positive);
   const scaled = (value) => (log ? Math.log10(value) : value);
-  const values = series.flatMap((one) => valuesInRange(one, horizontal)).map(scaled).filter(Number.isFinite);
+  const values = series.flatMap((one) => valuesInRange(one, horizontal, scaled)).filter(Number.isFinite);
   if (chart.fromZero && !log) values.push(0);
   const [low, high] = values.length ? [lowest(values), highest(values)] : [0, 1];
   const margin = 0.06 * (high - low) || (log ? 0.3 : 0.1 * Math.abs(high) || 1);

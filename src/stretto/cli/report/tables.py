@@ -153,9 +153,7 @@ def _table_of_runs(name: str, runs: Sequence[Run], columns: Sequence[_Column]) -
     rows = [
         f'<tr data-focus="{index}">'
         f'<th><button class="name"><i class="swatch" data-run="{index}"></i>{escape(run.name)}</button></th>'
-        + "".join(
-            f'<td class="{kind}" data-title="{escape(title)}">{cells[index]}</td>' for title, _, cells, kind in columns
-        )
+        + "".join(f'<td class="{column.kind}">{column.cells[index]}</td>' for column in columns)
         + "</tr>"
         for index, run in enumerate(runs)
     ]
