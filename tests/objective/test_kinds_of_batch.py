@@ -108,6 +108,20 @@ def test_a_mask_that_the_model_takes_is_not_taken_for_the_targets():
     torch.testing.assert_close(make_trainer(model).predict(data), [model(**batch).detach() for batch in data])
 
 
+class TakesAnything(Masked):
+    def forward(self, image, **others):
+        return super().forward(image, others.get("mask", 1))
+
+
+def test_only_the_user_can_say_whether_a_model_that_takes_anything_needs_the_mask():
+    masked, model = [{"image": x, "mask": (x > 0).float()} for x, _ in batches()], TakesAnything()
+    torch.testing.assert_close(make_trainer(model).predict(masked), [model(**batch).detach() for batch in masked])
+    with pytest.raises(DataError, match=r'BatchSpec\(targets="mask"\)'):
+        trained(model, [{"image": x, "mask": y[:, None]} for x, y in batches()])
+    trained(model, [{"image": x, "mask": y} for x, y in batches()], batch_spec=BatchSpec(targets="mask"))
+    torch.testing.assert_close(weights(model.inner), plain_weights())
+
+
 def test_targets_that_are_given_by_key_may_be_absent_only_in_prediction():
     data, spec = [{"image": x} for x, _ in batches()], BatchSpec(targets="species")
     assert len(make_trainer(batch_spec=spec).predict(data)) == 4

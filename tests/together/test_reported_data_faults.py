@@ -141,8 +141,14 @@ def test_evaluating_on_the_training_loader_in_mid_epoch_keeps_its_place():
 
 # https://github.com/huggingface/transformers/issues/43598
 def test_a_column_that_the_model_does_not_take_is_named_with_the_way_on():
+    class Scaled(nn.Linear):
+        def forward(self, x, scale=1):
+            return super().forward(x) * scale
+
+    data = [{"x": inputs, "y": targets, "text": ["a"] * 8} for inputs, targets in batches()]
+    assert_same_bits(trained(data), trained(batches()))  # A model of one argument is given only the inputs.
     with pytest.raises(TypeError) as caught:
-        trained([{"x": inputs, "y": targets, "text": ["a"] * 8} for inputs, targets in batches()])
+        make_trainer(Scaled(6, 3), train_dataloader=data).fit()
     assert "x (a tensor of shape (8, 6)), text (a list of 8 item(s)). Load just" in "".join(caught.value.__notes__)
 
 

@@ -82,7 +82,8 @@ def missing(batch: Any, part: Part, taken: Collection[str] = ()) -> DataError:
     if type(batch) is CombinedBatch:
         return DataError(
             f"The batch comes from Combined, so each of {list(batch)} has its own {part}. Pass objective=fn in place "
-            "of a loss: fn(model, batch, state) gets all the parts, and returns the loss."
+            "of a loss: fn(model, batch, state) gets all the parts, and returns the loss. In place of metrics, which "
+            "need one set of targets, use evaluators."
         )
     spec = _spec_for_targets(batch, taken) if part == "targets" else ""
     return DataError(

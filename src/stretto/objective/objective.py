@@ -107,7 +107,7 @@ class Objective:
         self._method = own if self.function is None and callable(own) else None
         self.in_forward = self.function is None and self._method is None
         self._arguments = _Arguments.of(model)
-        self._takes_mask = not set(MASK_NAMES).isdisjoint(self._arguments.names)
+        self._takes_mask = not (self._arguments.are_all and set(MASK_NAMES).isdisjoint(self._arguments.names))
         self._is_causal = holds_causal_model(model)
         self._shifts_labels = self.in_forward and not has_objectives and predicts_next_token(model)
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
@@ -215,7 +215,7 @@ class Objective:
         return (
             f"The model is given {given}. Load just what it takes, as tensors, or give it a loss(outputs, batch) "
             "method, and its forward gets the whole batch."
-        )
+        ) + (f" {self._spec_for_mask(batch)}" if self._is_mask_an_input(batch) and not self.in_forward else "")
 
     def loss(self, outputs: Any, batch: Any) -> Any:
         """A mean, or a tuple or dict of means."""
@@ -285,11 +285,10 @@ class Objective:
                 f"BatchSpec(targets={self.spec.targets!r}) finds nothing in the batch, which is "
                 f"{batches.describe(batch)}. Give the key or the index of the targets."
             )
-        if self._takes_mask and self.spec.targets is None and self._is_mask_an_input(batch) and not self.over_batch:
+        if self._takes_mask and self._is_mask_an_input(batch) and not self.over_batch:
             raise DataError(
-                "The batch's only targets would be its mask, but the model takes that as an argument. Load the "
-                'targets as "labels" or, if the mask is both, pass batch_spec=BatchSpec(targets=lambda batch: '
-                f'batch["{batches.key_of(batch, "targets")}"].clone()).'
+                "The batch's only targets would be its mask, but the model takes that as an argument. "
+                f'{self._spec_for_mask(batch)} Otherwise load the targets as "labels".'
             )
         return targets
 
@@ -337,8 +336,15 @@ class Objective:
         return {key: value for key, value in batch.items() if id(value) not in taken or key == inputs}
 
     def _is_mask_an_input(self, batch: Any) -> bool:
-        """Whether the batch has a mask in place of targets, which the model takes, as in inpainting."""
-        return (key := batches.key_of(batch, "targets")) in MASK_NAMES and key in self._arguments.names
+        """Whether the batch has a mask in place of targets, which the model may take, as in inpainting."""
+        key, (names, _, are_all) = batches.key_of(batch, "targets") if self._takes_mask else None, self._arguments
+        return self.spec.targets is None and key in MASK_NAMES and (key in names or not are_all)
+
+    def _spec_for_mask(self, batch: Any) -> str:
+        key = batches.key_of(batch, "targets")
+        if key in self._arguments.names:
+            return f'If the mask is both, pass batch_spec=BatchSpec(targets=lambda batch: batch["{key}"].clone()).'
+        return f'If the mask is the targets, pass batch_spec=BatchSpec(targets="{key}").'
 
     def _refuses_targets(self, batch: Mapping[str, Any]) -> bool:
         """Beside an objective this serves metrics and predictions, and the model need have no loss of its own."""
