@@ -39,5 +39,5 @@ def write_run(folder, lines, **facts):
 
 
 def traces(browser, chart=0):
-    script = f"document.querySelectorAll('.plot')[{chart}].data.map((trace) => [trace.meta ?? trace.name, [trace.x, trace.y]])"
-    return dict(browser.run(script))
+    drawn = f"document.querySelectorAll('.plot')[{chart}].data"
+    return dict(browser.run(f"{drawn}.map((trace) => [trace.meta ?? trace.name, [trace.x, trace.y]])"))
