@@ -66,6 +66,12 @@ def no_fingerprint(monkeypatch):
 
 
 @pytest.fixture
+def no_trial_evaluation(monkeypatch):
+    """For a test that counts an evaluation's reads or calls, or breaks one, and would meet the trial's first."""
+    monkeypatch.setattr("stretto.loop.fit.try_evaluation", lambda run: None)
+
+
+@pytest.fixture
 def no_generated_code(monkeypatch):
     """`compile=True` traces as usual, but skips Inductor, which is the slow part."""
     real = torch.compile

@@ -17,7 +17,6 @@ from stretto.diagnosis.rerun import diagnose
 from stretto.integrations.transformers import Tokenizer
 from stretto.loop.evaluate import evaluate_loaders
 from stretto.loop.fit import fit
-from stretto.loop.metrics import checked_metrics
 from stretto.loop.predictions import predictions
 from stretto.loop.session import noting_step
 from stretto.optim import LossScaleOptions
@@ -25,6 +24,7 @@ from stretto.parallel import DDP, FSDP, Mesh, Precision, as_precision, choose_de
 from stretto.parallel.options import as_options
 from stretto.phase import Phase, checked_objective
 from stretto.plugins.listing import list_plugins
+from stretto.reporting.summary import summary
 from stretto.run.build import build
 from stretto.run.export import chosen_weights, export
 from stretto.run.settings import (
@@ -34,6 +34,7 @@ from stretto.run.settings import (
     checked_companions,
     checked_compile,
     checked_config,
+    checked_eval_limit,
     checked_evaluators,
     checked_init,
     checked_loss_over,
@@ -45,6 +46,7 @@ from stretto.run.settings import (
     instance_of,
 )
 from stretto.schedules import ComposableScheduler, Schedule, as_schedulers
+from stretto.scoring.tally import checked_metrics
 from stretto.state import Algorithm, Callback, Chain, State
 from stretto.state.snapshots import Snapshot
 from stretto.storage import Place
@@ -77,8 +79,12 @@ class Trainer:
         eval_dataloader: One loader, or a dict of named ones.
         max_duration: Where the run ends, counted from its very start, such as `"10ep"` or `"3e9tok"`.
         eval_interval: How often to evaluate. The end of the run is always evaluated.
+        eval_limit: How much of each loader an evaluation during `fit` reads, such as `"50ba"`, `"1000sp"` or
+            `"1e6tok"`. `evaluate()` reads all of it.
         metrics: By name: functions `(outputs, targets) -> number`, or objects with `update`, `compute` and `reset`.
             A function that is a mean over samples is taken batch by batch, and any other once, on all the outputs.
+        train_metrics: Like `metrics`, on the training batches since the last log line, as `train/<name>`. They see the
+            targets as loaded.
         evaluators: By name, functions `(model, state, logger)` that each evaluation calls for a number, a `Mean` or a
             dict of them.
         eval_loss: False for a model that has no loss in eval mode.
@@ -128,7 +134,9 @@ class Trainer:
         eval_dataloader: _Loaders | None = None,
         max_duration: TimeLike | None = None,
         eval_interval: TimeLike = "1ep",
+        eval_limit: TimeLike | None = None,
         metrics: Mapping[str, Any] | None = None,
+        train_metrics: Mapping[str, Any] | None = None,
         evaluators: Mapping[str, Callable[..., Any]] | None = None,
         eval_loss: bool = True,
         grad_accum: int | Literal["auto"] = 1,
@@ -168,7 +176,9 @@ class Trainer:
             eval_dataloader=eval_dataloader,
             max_duration=None if max_duration is None else parse_time(max_duration, "max_duration"),
             eval_interval=parse_time(eval_interval, "eval_interval"),
+            eval_limit=checked_eval_limit(eval_limit),
             metrics=checked_metrics(metrics),
+            train_metrics=checked_metrics(train_metrics, "train_metrics"),
             evaluators=checked_evaluators(evaluators),
             eval_loss=flag(eval_loss, "eval_loss"),
             grad_accum="auto" if grad_accum == "auto" else count(grad_accum, "grad_accum"),
@@ -276,6 +286,11 @@ class Trainer:
             for line in (*step.prepare.explain(phase), *step.speedups.explain(phase), *phase.calls.explain())
         ]
         return "\n".join([self._run.plugins.explain(), *lines, *step.runner.explain()])
+
+    def summary(self, depth: int = 2) -> str:
+        """A table of the modules, down to `depth`, with their parameters, trained share, types and modes."""
+        saved = self._run.saved
+        return summary(saved.models, saved.optimizers, count(depth, "depth", least=0))
 
     def snapshot(self) -> Snapshot:
         """A CPU copy from between two steps: `.weights` by name, and their `.timestamp`. Any thread may call it."""

@@ -222,6 +222,7 @@ def test_the_newest_are_kept(tmp_path, keep, expected):
         ([float("nan"), 0.5, 0.4, 0.9], "min", [3, 4]),
     ],
 )
+@pytest.mark.usefixtures("no_trial_evaluation")
 def test_the_best_is_kept_beside_the_newest(tmp_path, scores, mode, kept, restart):
     for steps in (2, 4) if restart else (4,):
         step = Watch("batch_end", lambda state: state.step)

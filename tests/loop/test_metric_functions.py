@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from stretto import ConfigError, Loader, Mean, Trainer
-from stretto.loop import metric_functions
+from stretto.scoring import metric_functions
 from tests.processes import run_on
 
 CLASSES = 4

@@ -224,6 +224,7 @@ def test_a_trainer_with_no_optimizer_evaluates_a_run(tmp_path):
     assert reader.evaluate(batches()) == trained.evaluate(batches())
 
 
+@pytest.mark.usefixtures("no_trial_evaluation")
 def test_the_best_checkpoint_holds_the_weights_that_earned_its_score(tmp_path):
     scores, seen = {2: float("nan"), 4: 0.5, 6: 0.9}, Watch("batch_end", lambda state: weights(state.model))
     make_trainer(

@@ -264,6 +264,7 @@ def check_failed_fit(expected, folder, place, call, step, notes=(), **arguments)
         ("count_tokens", 3, 2),
     ],
 )
+@pytest.mark.usefixtures("no_trial_evaluation")
 def test_a_failure_in_a_step_is_retried_by_the_next_fit(unbroken, tmp_path, place, call, step):
     check_failed_fit(unbroken[False], tmp_path, place, call, step)
 
@@ -284,6 +285,7 @@ def test_a_failure_in_a_step_is_retried_by_the_next_fit(unbroken, tmp_path, plac
         ("Observer in metrics_line", 3, 4, "Raised by Observer in metrics_line."),
     ],
 )
+@pytest.mark.usefixtures("no_trial_evaluation")
 def test_what_was_due_after_a_step_is_done_by_the_next_fit(unbroken, tmp_path, place, call, step, note):
     check_failed_fit(unbroken[False], tmp_path, place, call, step, [note])
 
@@ -318,6 +320,7 @@ def test_an_algorithm_that_fails_is_named(unbroken, tmp_path, event, step):
         ("loss", 3, 1, False, 2),
     ],
 )
+@pytest.mark.usefixtures("no_trial_evaluation")
 def test_loader_workers_pass_on_the_very_error_and_end(unbroken, tmp_path, place, call, step, streamed, workers):
     check_failed_fit(unbroken[streamed], tmp_path, place, call, step, workers=workers, streamed=streamed)
 

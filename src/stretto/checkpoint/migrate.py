@@ -28,7 +28,7 @@ def migrate(trees: Tree) -> Tree:
 def migrate_process(tree: Tree) -> Tree:
     """Update the contents of one process's JSON file in place, and return them."""
     tree.setdefault("shapes_by_phase", {"": tree.get("compiled_shapes")})
-    _fill(tree, changed_attributes=None, plugins=None)
+    _fill(tree, changed_attributes=None, plugins=None, train_metrics=None)
     migrate_position(tree["data"])
     return tree
 

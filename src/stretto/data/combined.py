@@ -1,7 +1,7 @@
 """`Combined`, which gives a batch from each of several loaders in every step, and the feed that reads it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -222,6 +222,17 @@ class CombinedFeed(Feed):
             for name, feed in self._feeds.items()
             for key, value in feed.metrics().items()
         }
+
+    @property
+    def is_repeatable(self) -> bool:
+        return all(feed.is_repeatable for feed in self._feeds.values())
+
+    @contextmanager
+    def read_in_part(self) -> Iterator[None]:
+        with ExitStack() as held:
+            for feed in self._feeds.values():
+                held.enter_context(feed.read_in_part())
+            yield
 
     def refresh(self) -> None:
         for feed in self._feeds.values():

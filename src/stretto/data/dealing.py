@@ -70,6 +70,10 @@ class ListFeed(DealtFeed):
         length = len(self._batches)
         self._find_turn(sharers, lambda: (length, [digests(self._batches[place]) for place in spread(length)]))
 
+    @property
+    def is_repeatable(self) -> bool:
+        return True
+
     def examples(self, times: int) -> list[Any]:
         return [self._batches[place] for place in spread(len(self._batches), EXAMPLES)] * times
 

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from stretto.data.comparing import Sharers
@@ -136,6 +136,16 @@ class Feed(ABC):
     def mark_source(self) -> Callable[[], None]:
         """Returns a function that restores any state of the source itself that `state_dict` leaves out."""
         return lambda: None
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it is certain that reading some batches changes nothing in those of any later pass."""
+        return False
+
+    @contextmanager
+    def read_in_part(self) -> Iterator[None]:
+        """Surrounds a pass that may stop before the epoch's end, so that the next pass begins where this one did."""
+        yield
 
     def pass_over(self, batches: int) -> int:
         """Skip that many batches, or the rest of the epoch if it is shorter. Returns how many were skipped."""

@@ -170,6 +170,10 @@ class IndexedFeed(Feed):
                 self.close()
 
     @property
+    def is_repeatable(self) -> bool:
+        return not isinstance(self._order, SamplerOrder) or self._order.is_stock
+
+    @property
     def collates_in_order(self) -> bool:
         return self._reader.collate_fn is default_collate
 

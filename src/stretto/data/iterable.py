@@ -218,6 +218,16 @@ class IterableFeed(DealtFeed):
             )
         return partial(self._stateful.load_state_dict, deepcopy(self._stateful.state_dict()))
 
+    @contextmanager
+    def read_in_part(self) -> Iterator[None]:
+        start = None if self._stateful is None else deepcopy(self._stateful.state_dict())
+        try:
+            yield
+        finally:
+            self._let_go()
+            if self._stateful is not None:
+                self._stateful.load_state_dict(start)
+
     def _state_at_end(self) -> Any:
         """What the source takes into its next epoch. Unlike `_kept`, it is no position in this process's share."""
         if self._source_lags:

@@ -109,6 +109,11 @@ class SamplerOrder(Order):
         self._is_previewed = False
         self._reset(0)
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether the sampler is made only of torch's own, which remember nothing of an earlier pass."""
+        return all(type(sampler).__module__.startswith("torch.") for sampler in nested_samplers(self._sampler))
+
     def begin(self, epoch: int) -> None:
         if epoch or not self._is_previewed:  # A sampler may not be able to give its first indices twice.
             self._reset(epoch, set_epoch=True)

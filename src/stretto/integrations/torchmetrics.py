@@ -18,6 +18,24 @@ def is_torchmetric(metric: Any) -> bool:
     return any(kind.__module__.startswith("torchmetrics.") for kind in type(metric).__mro__)
 
 
+def has_plain_state(metric: Any) -> bool:
+    """Whether it is a single `Metric`, which keeps all that it has seen in its declared states."""
+    is_single = is_torchmetric(metric) and hasattr(metric, "_reductions")
+    return is_single and not any(map(is_torchmetric, list(nn.Module.modules(metric))[1:]))
+
+
+def state_of(metric: Any) -> dict[str, Any]:
+    """A copy on the host of such a metric's states. Its `state_dict` leaves them out."""
+    states = {name: getattr(metric, name) for name in (*metric._reductions, "_update_count")}
+    return dict(_copied_to(torch.device("cpu"), states))
+
+
+def load_state(metric: Any, states: Mapping[str, Any]) -> None:
+    metric.reset()
+    for name, value in _copied_to(metric.device, dict(states)).items():
+        setattr(metric, name, value)
+
+
 def compute_together(metric: Any, gather: Callable[[Any], list[Any]], has_data: bool) -> Any:
     """`metric.compute()` on the merged states of the processes that had data. Each then gets its own state back.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from stretto.core.rewind import Rewind
@@ -12,7 +12,6 @@ from stretto.data.batch import describe
 from stretto.errors import ConfigError, noting
 from stretto.events import Event
 from stretto.loop.inference import Interrupted
-from stretto.loop.metrics import Tally
 from stretto.loop.scoring import LoaderScores
 from stretto.mean import Mean
 from stretto.parallel import autocast
@@ -21,8 +20,10 @@ from stretto.run.feeds import open_eval_feeds
 from stretto.run.modes import Weights, evaluation_mode
 from stretto.run.run import Run
 from stretto.run.stall import EVALUATOR
+from stretto.scoring.tally import Tally
 from stretto.state.logger import MeanSums, merged
 from stretto.step.trials import plugin_copies
+from stretto.time import Time
 from stretto.waiting import waiting_for
 
 
@@ -47,33 +48,40 @@ def evaluate_loaders(run: Run, loaders: Any, weights: Weights = None) -> dict[st
         return evaluate(run, feeds, weights=weights)
 
 
-def evaluate_unless_signalled(run: Run, feeds: Mapping[str, Feed]) -> dict[str, float] | None:
+def evaluate_unless_signalled(run: Run, feeds: Mapping[str, Feed], limit: Time | None) -> dict[str, float] | None:
     """None if a signal cuts it short. The run is then as it was before, so that it can be saved."""
     before_the_end = (Event.EVAL_START, Event.EVAL_BATCH_END)
     if any(access.writes for event in before_the_end for access in run.plugins.plan.handlers[event].values()):
-        return evaluate(run, feeds)  # What an algorithm writes can't be taken back.
+        return evaluate(run, feeds, limit)  # What an algorithm writes can't be taken back.
     start = Rewind(others=lambda: plugin_copies(run.plugins.at(before_the_end), run.saved, run.logger)).mark()
     try:
-        return evaluate(run, feeds, interruptible=True)
+        return evaluate(run, feeds, limit, interruptible=True)
     except Interrupted:
         start.restore()
         return None
 
 
 def evaluate(
-    run: Run, feeds: Mapping[str, Feed], interruptible: bool = False, weights: Weights = None
+    run: Run, feeds: Mapping[str, Feed], limit: Time | None = None, interruptible: bool = False, weights: Weights = None
 ) -> dict[str, float]:
-    """The loss and the metrics on each feed, and what the evaluators return."""
+    """The loss and the metrics on each feed, up to the `limit`, and what the evaluators return."""
     fire, logger = run.plugins.fire, run.logger
     results: dict[str, float] = {}
     logged, earlier = Tally({}, run.parallel), logger._take_means()
+
+    def after_batch() -> None:
+        fire(Event.EVAL_BATCH_END)
+        logged.add_logged(logger._take_means())
+
     with evaluation_mode(run, weights) as mark, ExitStack() as held:
         held.callback(lambda: setattr(logger, "means", earlier + logger.means))  # Training's belong to its next line.
         with mark.accepting_attributes():
             fire(Event.EVAL_START)
         for prefix, feed in feeds.items():
-            scores = LoaderScores(run, feed).results(logged, interruptible)
-            results = merged(results, {f"{prefix}/{name}": value for name, value in scores.items()})
+            scores = LoaderScores(run, feed)
+            with nullcontext() if limit is None else feed.read_in_part():
+                scores.add_batches(limit, interruptible, after_batch)
+            results = merged(results, {f"{prefix}/{name}": value for name, value in scores.results().items()})
         results = merged(results, run_evaluators(run, interruptible))
         logged.add_logged(logger._take_means())
         results = merged(results, logged.results())

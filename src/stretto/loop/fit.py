@@ -8,6 +8,7 @@ from stretto.errors import CheckpointError, DataError, NonFiniteError
 from stretto.events import Event, between
 from stretto.loop.evaluate import evaluate, evaluate_unless_signalled
 from stretto.loop.session import fitting, session, why_stopped
+from stretto.loop.trial_evaluation import try_evaluation
 from stretto.run.checkpointer import Checkpointer
 from stretto.run.run import Intervals, PendingWork, Run
 from stretto.run.saving import check_storable
@@ -62,6 +63,7 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
         if not over:
             for part in run.parts.values():
                 part.begin_steps(run)
+            try_evaluation(run)
         while not over:
             run.pending = None
             run.snapshots.serve()
@@ -264,9 +266,9 @@ def _evaluate_if_due(run: Run, pending: PendingWork, interval: Interval, can_pos
 
 def _evaluate(run: Run, can_postpone: bool) -> dict[str, float] | None:
     """Results that make a plug-in raise, as pruning a search does, are still shown. The next `fit` takes them back."""
-    earlier = run.saved.eval_metrics
+    earlier, limit = run.saved.eval_metrics, run.settings.eval_limit
     try:
-        return (evaluate_unless_signalled if can_postpone else evaluate)(run, run.context.eval_feeds)
+        return (evaluate_unless_signalled if can_postpone else evaluate)(run, run.context.eval_feeds, limit)
     except BaseException:
         if run.saved.eval_metrics is not earlier and run.pending is not None:
             run.pending.unheeded = run.saved.eval_metrics
@@ -295,8 +297,11 @@ def _log_if_due(run: Run, pending: PendingWork, interval: Interval, finished: bo
 
 def _write_line(run: Run, results: dict[str, float] | None) -> dict[str, Any]:
     """The log keeps its values until the line is written, so a failure here loses none of them."""
-    _write(run, line := run.log.line(results))
+    metrics = run.step.metrics
+    _write(run, line := run.log.line(results, None if metrics is None else metrics.results()))
     run.log.clear()
+    if metrics is not None:
+        metrics.clear()
     return line
 
 
@@ -321,13 +326,16 @@ def _show(run: Run, line: dict[str, Any]) -> None:
 
 def _write_provisional_line(run: Run, results: dict[str, float] | None = None) -> None:
     """Show what was gathered since the last line. A run that carries on takes it back, to log as if unbroken."""
-    gathered = run.log.state_dict()
+    gathered, metrics = run.log.state_dict(), run.step.metrics
     if run.log.has_news or results is not None:
+        scored = None if metrics is None else metrics.state_dict()
         try:
             with _taken_back(run):
                 _report_line(run, _write_line(run, results))
         finally:
             run.log.load_state_dict(gathered)
+            if metrics is not None:
+                metrics.load_state_dict(scored)
 
 
 @contextmanager

@@ -1,18 +1,20 @@
 """The losses and the metrics of one pass through an evaluation loader."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stretto.data import Feed
 from stretto.data.batch import own_copy
 from stretto.data.spec import targets_of
-from stretto.events import IN_EVALUATION, Event
+from stretto.events import IN_EVALUATION
 from stretto.loop.eval_loss import EvalLoss
 from stretto.loop.inference import own_batches
-from stretto.loop.metrics import Tally
 from stretto.objective.splitting import Portion
 from stretto.objective.watching import Watch, watching
 from stretto.run.run import Run
+from stretto.scoring.tally import Tally
 from stretto.step.speedups import reader_of_outputs
+from stretto.time import Time
 
 
 class LoaderScores:
@@ -27,20 +29,23 @@ class LoaderScores:
         self._is_shifted: bool | None = None
         self._spare: Any = None
 
-    def results(self, logged: Tally, interruptible: bool) -> dict[str, float]:
-        run = self._run
+    def add_batches(self, limit: Time | None, interruptible: bool, after_each: Callable[[], object]) -> None:
+        """Score the loader's batches, up to the `limit`."""
+        run, feed = self._run, self._feed
         together = self._tally.needs_every_batch or (bool(self._losses) and run.parallel.topology.data_size > 1)
         reader = "a metric" if run.settings.metrics else reader_of_outputs(run.plugins, list(IN_EVALUATION))
-        with own_batches(run, self._feed, together, self._keep_spare, self._try, reader, interruptible) as portions:
+        with own_batches(run, feed, together, self._keep_spare, self._try, reader, interruptible, limit) as portions:
             for turn, portion in enumerate(portions):
                 if portion is not None and portion.collated is None:
                     portion = portion._replace(samples=run.objective.count_samples(portion.host))
                 self._score(turn, portion)
                 if portion is not None:
                     run.current.samples = portion.samples
-                    run.plugins.fire(Event.EVAL_BATCH_END)
-                    logged.add_logged(run.logger._take_means())
+                    after_each()
         run.parallel.release()
+
+    def results(self) -> dict[str, float]:
+        run = self._run
         losses = {name: value for loss in self._losses for name, value in loss.results().items()}
         in_outputs = losses["loss"] if self._shared is not None and run.objective.in_forward else None
         return losses | self._tally.results(in_outputs)

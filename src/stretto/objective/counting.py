@@ -111,6 +111,7 @@ class Counting:
         always_watched: Whether each call in a split step must be watched, to find its pieces or its path.
         watches_model: Whether such a watch must cover the model's forward pass, because a mean is taken in there.
         branches: Whether the loss takes decisions on the targets, so that it may skip a mean with no terms.
+        scores_next_labels: Whether the loss scores each position against the next one's label.
         safe_when_empty: Whether the loss is known to give a gradient of zero, not NaN, when it has no terms.
         has_unchecked_total: Whether the step must call `check_total`, because the loss is never watched.
         reductions: For each part, the reductions that it was made of in the first step that showed any.
@@ -120,7 +121,7 @@ class Counting:
         self._spec, self._ignore_index, self._models = spec, ignore_index, models
         self._rules: dict[str, _Scored] = {}  # A piece with no rule counts the samples.
         self._plans: dict[str, _Plan] = {}
-        self.settled = self.uses_means = self.has_unchecked_total = False
+        self.settled = self.uses_means = self.has_unchecked_total = self.scores_next_labels = False
         self.always_watched = self.watches_model = self.branches = self.safe_when_empty = False
         self.keys, self.trained = [WHOLE], [WHOLE]
         self.means: set[str] = set()
@@ -160,6 +161,7 @@ class Counting:
         check_total(parts)
         trained = list(trained_parts(parts)) or [WHOLE]
         self.uses_means = any(isinstance(part, Mean) for part in parts.values())
+        self.scores_next_labels = watch.scores_next_labels
         self.means = {key for key, part in parts.items() if isinstance(part, Mean) and part.count is not None}
         self.stated = frozenset({WHOLE, *parts, *stated} - self.means if WHOLE in stated else stated)
         self._rules, self._plans, self.unseen, self.uncounted = {}, {}, set(), {}

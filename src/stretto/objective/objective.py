@@ -80,6 +80,7 @@ class Objective:
         reason: Why "auto" has chosen that method, as a clause. It is None until a batch has been split.
         calls_collectives: Whether the loss has been seen to talk to other processes, so that all must call it alike.
         counting: What has been learnt of the loss's terms in training.
+        shifts_labels: Whether the model's own loss is known to score each position against the next one's label.
         widens_batches: Whether a batch's half-precision tensors are cast to fp32, as the model's weights were.
     """
 
@@ -109,7 +110,7 @@ class Objective:
         self._arguments = _Arguments.of(model)
         self._takes_mask = not (self._arguments.are_all and set(MASK_NAMES).isdisjoint(self._arguments.names))
         self._is_causal = holds_causal_model(model)
-        self._shifts_labels = self.in_forward and not has_objectives and predicts_next_token(model)
+        self.shifts_labels = self.in_forward and not has_objectives and predicts_next_token(model)
         self.ignore_index: int = _option(self.function, "ignore_index", -100)
         self.models = Models(model, self.function, companions)
         self.counting = Counting(spec, self.ignore_index, self.models)
@@ -274,7 +275,7 @@ class Objective:
             return Collated(self.scorable(batch.batch), batch.samples, batch.seed)
         if type(batch) is CombinedBatch:
             return CombinedBatch({name: self.scorable(part) for name, part in batch.items()})
-        return ignore_labels_after_padding(batch, self.ignore_index, self._shifts_labels)
+        return ignore_labels_after_padding(batch, self.ignore_index, self.shifts_labels)
 
     def targets(self, batch: Any) -> Any:
         targets = targets_of(batch, self.spec)

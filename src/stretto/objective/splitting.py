@@ -86,6 +86,11 @@ def joinable(outputs: Any) -> Any:
     )
 
 
+def stands_for_tensor(node: Any) -> bool:
+    """Such as the logits that `ChunkedLoss` has put off, which only the process that made them can compute."""
+    return hasattr(node, "__torch_function__") and not isinstance(node, Tensor)
+
+
 def everyones(own: list[T], parallel: Strategy) -> list[T]:
     """The pieces of all processes, in order. This one's are the very objects given. Nothing is read from the device."""
     if parallel.topology.data_size == 1:

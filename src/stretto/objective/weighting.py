@@ -99,6 +99,7 @@ class LossSums:
         loss: This process's share of the global batch's loss.
         terms: Those of the global batch, in the first trained piece that has any.
         parts: Each microbatch's parts, unweighted, under their names in the log less its prefix.
+        scores: What the training metrics have made of each microbatch.
     """
 
     def __init__(self, counting: Counting, totals: Totals | None, clock: Clock) -> None:
@@ -110,6 +111,7 @@ class LossSums:
         self.terms = 0 if totals is None else _first_nonzero([totals.terms[key] for key in counting.trained])
         self.samples = 0 if totals is None else totals.samples
         self.parts: list[Logged] = []
+        self.scores: tuple[Any, ...] = ()
 
     def add(
         self, loss: Any, microbatch: Microbatch, as_returned: Any = None, watch: Watch | None = None

@@ -118,13 +118,18 @@ class TrainingLog:
         """Remove the files of the steps that are about to be trained again."""
         self._media_files.rewind(self._saved.clock.timer.counts.batch, self._media, flush_log)
 
-    def line(self, evaluation: Mapping[str, float] | None = None) -> dict[str, Any]:
-        """The next metrics line. A value that is not finite is None. Call `clear` once it is safely written."""
+    def line(
+        self, evaluation: Mapping[str, float] | None = None, scores: Mapping[str, float] | None = None
+    ) -> dict[str, Any]:
+        """The next metrics line. A value that is not finite is None. Call `clear` once it is safely written.
+
+        `scores` are those of the training metrics.
+        """
         self._has_unsettled_steps |= evaluation is not None  # A save may have come between it and its step.
         self.settle()
         self._media_files.flush()
         position = {} if self._saved.feed is None else self._saved.feed.metrics()
-        training = merged(self._sums.means(), self._latest)
+        training = merged(self._sums.means(), scores or {}, self._latest)
         # An evaluation's results come last in the line, and keep their names.
         line = self.bare_line(position | training | merged(evaluation or {}, training))
         if self._discarded:

@@ -179,6 +179,7 @@ def build_in_place(run: Run, callback: Callback) -> Run:
         plugins=replace(run.settings.plugins, callbacks={callback.name: callback}),
         checkpoints=replace(run.settings.checkpoints, rollback=None),
         audit="off",
+        train_metrics={},
         run_dir=None,
         replay=False,
         progress=False,

@@ -22,6 +22,7 @@ from stretto.run.agreement import anyone_reads_step_loss
 from stretto.run.phases import Groups, callable_modules, make_phases
 from stretto.run.settings import Settings
 from stretto.schedules import LearningRates
+from stretto.scoring.training import TrainMetrics
 from stretto.state import Current, Logger, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.blocks import CompiledBlocks
@@ -72,8 +73,9 @@ def build_step(
         NamedPhases(phases, source, gate, saved, current, parallel) if settings.phases else SinglePhase(phases, source)
     )
     trials = Trials(saved, current, plugins, logger, source.filler, parallel)
-    whole_batch = WholeBatch(saved, current, gate, plugins, source, trials, settings.seed)
-    passes = Passes(saved, current, gate, parallel, plugins.on, whole_batch)
+    metrics = _train_metrics(parts, objectives[0], log)
+    whole_batch = WholeBatch(saved, current, gate, plugins, source, trials, settings.seed, metrics)
+    passes = Passes(saved, current, gate, parallel, plugins.on, whole_batch, metrics)
     choice = MethodChoice(saved, trials, settings.grad_accum == "auto", settings.audit != "off")
     gradients = GradientPasses(saved, gate, trials)
     check = GradientCheck(gradients, replace(passes, parallel=Strategy(parallel.device)))
@@ -94,7 +96,7 @@ def build_step(
         rates=rates,
         source=source,
         train_mode=TrainMode(saved, source, trials, switcher, phases, sets_modes),
-        speedups=StepSpeedups(saved, current, source, plugins, gradients, _why_no_speedups(settings)),
+        speedups=StepSpeedups(saved, current, source, plugins, gradients, _why_no_speedups(settings), bool(metrics)),
         prepare=prepare,
         runner=runner,
         backpropagate=_with_repeats(runner.passes, rewinder, settings, repeats, note),
@@ -102,8 +104,18 @@ def build_step(
         batch_loss=batch_loss,
         on=plugins.on,
         log=log,
+        metrics=metrics,
         host_bound=None if mark is None else HostBound(mark, current, note, settings.replay),
     )
+
+
+def _train_metrics(parts: StepParts, objective: Objective, log: TrainingLog) -> TrainMetrics | None:
+    if not parts.settings.train_metrics:
+        return None
+    handlers, events = parts.plugins.plan.handlers, (Event.AFTER_DATALOADER, *IN_MICROBATCH)
+    written = {key for event in events for access in handlers[event].values() for key in access.writes}
+    restores_targets = "targets" in written and "batch" not in written and objective.spec.split is None
+    return TrainMetrics(parts.settings.train_metrics, objective, log.results, parts.parallel, restores_targets)
 
 
 def _why_no_speedups(settings: Settings) -> str | None:

@@ -41,6 +41,7 @@ def make_parts(run: Run, experiment: Mapping[str, Any]) -> dict[str, Stateful]:
         "scaler": Scaler(),
         "randomness": Randomness(),
         "log": Log(),
+        "train_metrics": TrainScores(),
         "postponed": PostponedWork(),
         "compiled_shapes": CompiledShapes(),
         "row_wise_layers": RowWiseLayers(),
@@ -275,6 +276,18 @@ class Log(Stateful):
     def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
         run.log.load_state_dict(state["log"])
         run.trouble.load_state_dict(state["trouble"])
+
+
+class TrainScores(Stateful):
+    """What each process's training metrics have gathered since the last line of the log."""
+
+    def process_state_dict(self, run: Run) -> StateDict:
+        return {} if run.step.metrics is None else {"train_metrics": run.step.metrics.state_dict()}
+
+    def load_state_dict(self, run: Run, state: StateDict, resume: Resume) -> None:
+        if run.step.metrics is not None:
+            own = resume.process_state
+            run.step.metrics.load_state_dict(None if own is None else own["train_metrics"])
 
 
 class PostponedWork(Stateful):

@@ -75,6 +75,7 @@ class Run:
         inherited_tokenizer: The files of the tokenizer of the run at `start_from`, if the script gives none.
         as_built: With a `run_dir`, a copy from before any checkpoint was loaded, from which `diagnose` can start.
         counted_in_evaluation: The names of each phase and evaluation loader whose loss has proved to be a sum of means.
+        has_tried_evaluation: Whether a `fit` has tried a batch of each evaluation loader.
     """
 
     settings: Settings
@@ -101,6 +102,7 @@ class Run:
     inherited_tokenizer: dict[str, bytes] | None = None
     as_built: Checkpoint | None = None
     counted_in_evaluation: set[tuple[str | None, str]] = field(default_factory=set)
+    has_tried_evaluation: bool = False
 
     def verify_replays(self) -> None:
         """Raise on every process if one of them may have replayed a step with an old value."""

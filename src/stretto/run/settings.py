@@ -48,7 +48,9 @@ class Settings:
     eval_dataloader: Any
     max_duration: Time | None
     eval_interval: Time
+    eval_limit: Time | None
     metrics: dict[str, Any]
+    train_metrics: dict[str, Any]
     evaluators: dict[str, Callable[..., Any]]
     eval_loss: bool
     grad_accum: int | Literal["auto"]
@@ -102,6 +104,11 @@ def _check_objectives_stand_alone(settings: Settings) -> None:
         if getattr(settings, name) is not None:
             fix = "Each Phase has its own objective and optimizers" if settings.phases else "Take the loss inside it"
             raise ConfigError(f"{way} takes the place of {name}, but both were given. {fix}, and leave {name} out.")
+    if settings.train_metrics:
+        raise ConfigError(
+            f"train_metrics score the model's outputs, but with {way} your own code calls the model and keeps them. "
+            'Return the metric among the loss\'s parts instead: {"loss": loss, "accuracy": Mean(value, weight=0)}.'
+        )
     if settings.metrics and settings.model not in entry_points(settings.model):
         raise ConfigError(
             f"metrics score the model's outputs, but a {type(settings.model).__name__} has no forward. Return "
@@ -184,6 +191,15 @@ def checked_stall(stall: Any) -> Time | None:
         if (time := parse_time(stall, "stall")).unit is TimeUnit.SECOND:
             return time
     raise ConfigError(f'stall must be a clock time of whole seconds, but got {stall!r}. Write stall="10min", or None.')
+
+
+def checked_eval_limit(limit: Any) -> Time | None:
+    time = None if limit is None else parse_time(limit, "eval_limit")
+    if time is not None and time.unit not in (TimeUnit.BATCH, TimeUnit.SAMPLE, TimeUnit.TOKEN):
+        raise ConfigError(
+            f'eval_limit counts batches, samples or tokens, but got {limit!r}. Write "50ba", "1000sp" or "1e6tok".'
+        )
+    return time
 
 
 def checked_seed(seed: Any) -> int:

@@ -23,7 +23,7 @@ from stretto.torch_private.data_loading import persistent_iterator
 
 _CHANGED_BY_TRAINING = (
     *("model", "init", "loss", "objective", "phases", "companions", "optimizers", "schedulers"),
-    *("algorithms", "callbacks", "metrics", "evaluators"),
+    *("algorithms", "callbacks", "metrics", "train_metrics", "evaluators"),
 )
 _CANNOT_COPY = (TypeError, ValueError, RuntimeError, NotImplementedError, copy.Error, pickle.PicklingError)
 

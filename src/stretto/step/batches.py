@@ -220,6 +220,12 @@ class BatchSource:
         return Portion(batch, drawn.batch if self._moves else batch, rows, drawn.collated)
 
     @property
+    def loaded(self) -> Any:
+        """The step's batch as the loader gave it, or None."""
+        assert self._unfinished is not None
+        return self._unfinished.batch
+
+    @property
     def holds_batch(self) -> bool:
         """Whether a step failed after its batch was drawn."""
         return self._unfinished is not None or self._uncounted is not None

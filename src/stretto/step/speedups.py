@@ -30,6 +30,7 @@ class StepSpeedups:
 
     Args:
         why_off: Why the run has no speed-ups whatever its model is, as a clause.
+        has_metrics: Whether training metrics read the model's outputs.
     """
 
     def __init__(
@@ -40,9 +41,10 @@ class StepSpeedups:
         plugins: Dispatcher,
         passes: GradientPasses,
         why_off: str | None,
+        has_metrics: bool,
     ) -> None:
         self._saved, self._current, self._source, self._plugins = saved, current, source, plugins
-        self._passes, self._why_off = passes, why_off
+        self._passes, self._why_off, self._has_metrics = passes, why_off, has_metrics
         self._choices: dict[str, Choice] = {}
         self._records: dict[str, Record] = {}
         self._modules: set[nn.Module] = set()
@@ -66,6 +68,7 @@ class StepSpeedups:
         name, current, step = phase.name or "", self._current, self._saved.clock.timer.counts.batch + 1
         if not self._knows_reader:
             own = reader_of_outputs(self._plugins, [event for event in AFTER_INIT if event not in IN_EVALUATION])
+            own = "a training metric" if self._has_metrics else own
             self._reader, self._knows_reader = any_reader(own, self._passes.parallel.channel), True
         choice = self._choices.get(name)
         if choice is None or (choice.next_trial is not None and step >= choice.next_trial):

@@ -23,6 +23,7 @@ from stretto.parallel.sync_batch_norm import adding_no_samples
 from stretto.plugins.dispatch import StepEvents
 from stretto.reporting.log import TrainingLog
 from stretto.schedules import LearningRates
+from stretto.scoring.training import TrainMetrics
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.host_bound import HostBound
@@ -47,6 +48,7 @@ class Step:
         runner: Runs `Passes`, `Update` and the optimizers' own steps, or replays them as CUDA graphs.
         batch_loss: Adds up this process's loss with the others', if a plug-in can read the sum as `state.loss`.
         on: Fires the events at which plug-ins run.
+        metrics: Scores the model's outputs, if the run has `train_metrics`.
         host_bound: On a GPU, notices when the GPU is waiting for the host.
     """
 
@@ -65,6 +67,7 @@ class Step:
     batch_loss: Callable[[Tensor | None], Tensor | None]
     on: StepEvents
     log: TrainingLog
+    metrics: TrainMetrics | None
     host_bound: HostBound | None
 
     def run(self) -> None:
@@ -91,6 +94,8 @@ class Step:
     def _train(self, phase: StepPhase) -> None:
         """The host's half of a phase: it works out all that `learn` needs, and queues the result for the log."""
         current, gate = self.current, self.gate
+        if self.metrics is not None:
+            self.metrics.begin_step(self.source.loaded)
         with self.speedups.of(phase, current.batch):
             inputs = self.prepare(phase, current.batch)
             if self.source.is_dropped:  # It keeps its place in time, so that an epoch is as long as schedules know.
@@ -99,6 +104,8 @@ class Step:
                 return
             losses, found_inf = self.learn(phase, inputs)
         self.log.add_step(phase.name, losses.loss, losses.terms, losses.parts, found_inf, gate.reasons)
+        if self.metrics is not None:
+            self.metrics.add_step(losses, gate.finite)
 
     def learn(self, phase: StepPhase, inputs: StepInputs) -> tuple[LossSums, Tensor]:
         """The device's half of a phase. Returns the losses, and 1 if the step was not finite or else 0."""
@@ -123,6 +130,7 @@ class Passes:
     parallel: Strategy
     on: StepEvents
     whole_batch: Backpropagate
+    metrics: TrainMetrics | None
 
     def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
         if inputs.totals is not None and phase.objective.over_batch:
@@ -134,6 +142,8 @@ class Passes:
                 self.parallel.before_microbatch(last=index == passes - 1)
                 if index < len(inputs.microbatches):
                     self.accumulate(phase, inputs.microbatches[index], losses)
+                    if self.metrics is not None:
+                        self.metrics.add(losses, self.current.outputs, self.current.batch, self.current.samples)
                     if self.parallel.lockstep:
                         inputs.filler.batch = self.current.batch
                 else:
@@ -142,12 +152,19 @@ class Passes:
         self.current.batch = inputs.batch
         return losses
 
-    def of_this_process(self, phase: StepPhase, microbatches: Sequence[Microbatch], totals: Totals | None) -> LossSums:
+    def of_this_process(
+        self,
+        phase: StepPhase,
+        microbatches: Sequence[Microbatch],
+        totals: Totals | None,
+        after_each: Callable[[], object] = lambda: None,
+    ) -> LossSums:
         """Run the passes without talking to other processes, so that a CUDA graph can hold them. `finish` follows."""
         losses = LossSums(phase.objective.counting, totals, self.saved.clock)
         with phase.calls.in_force(self.saved.precision):
             for microbatch in microbatches:
                 self.accumulate(phase, microbatch, losses)
+                after_each()
         return losses
 
     def finish(self, losses: LossSums) -> None:

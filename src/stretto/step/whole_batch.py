@@ -41,11 +41,12 @@ from stretto.objective.layers import RowWise, in_slices, unsliced
 from stretto.objective.objective import Halves, Objective
 from stretto.objective.parts import WHOLE
 from stretto.objective.slices import run_and_gather
-from stretto.objective.splitting import MicrobatchOutputs, Portion, Splitter, joinable, joined
+from stretto.objective.splitting import MicrobatchOutputs, Portion, Splitter, joinable, joined, stands_for_tensor
 from stretto.objective.weighting import LossSums, Microbatch, backward
 from stretto.optim import Gate
 from stretto.parallel import matrix_products
 from stretto.plugins.dispatch import Dispatcher
+from stretto.scoring.training import TrainMetrics
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.layer_search import LayerSearch
@@ -70,10 +71,11 @@ class WholeBatch:
         source: BatchSource,
         trials: Trials,
         seed: int,
+        metrics: TrainMetrics | None,
     ) -> None:
         self._saved, self._current, self._gate, self._on = saved, current, gate, plugins.on
         self._source, self._trials, self._seed, self._parallel = source, trials, seed, trials.parallel
-        self.search = LayerSearch(saved, trials)
+        self.search, self._metrics = LayerSearch(saved, trials), metrics
         self._is_as_loaded = not plugins.plan.writers(
             between(Event.AFTER_DATALOADER, Event.BEFORE_FORWARD), *BATCH_KEYS
         )
@@ -132,6 +134,8 @@ class WholeBatch:
                 on.before_backward()
             losses = self._backward(objective, current.loss, as_returned, current.outputs, samples)
         on.after_backward()
+        if self._metrics is not None:
+            self._metrics.add_global(losses, current.outputs, current.batch, samples)
         return losses
 
     def _gathering_outputs(
@@ -169,6 +173,9 @@ class WholeBatch:
             for_each_microbatch(on.after_loss, on.before_backward)
             losses = self._backward(objective, loss, loss, whole.outputs, whole.samples)
             for_each_microbatch(on.after_backward)
+        if self._metrics is not None:
+            for batch, samples, outputs in shown:
+                self._metrics.add(losses, outputs, batch, samples)
         return losses
 
     def _backward(self, objective: Objective, loss: Any, as_returned: Any, outputs: Any, samples: int) -> LossSums:
@@ -258,7 +265,7 @@ def _are_rows_of(tensor: Tensor, parts: Sequence[Tensor]) -> bool:
 
 
 def _are_joinable(first: MicrobatchOutputs, second: MicrobatchOutputs) -> bool:
-    if any(map(_stands_for_tensor, flatten(first.outputs, _stands_for_tensor)[0])):
+    if any(map(stands_for_tensor, flatten(first.outputs, stands_for_tensor)[0])):
         return False
     try:
         joined([piece._replace(outputs=joinable(piece.outputs)) for piece in (first, second)])
@@ -266,8 +273,3 @@ def _are_joinable(first: MicrobatchOutputs, second: MicrobatchOutputs) -> bool:
         return False
     pairs = zip(tensors_in(first.outputs), tensors_in(second.outputs), strict=True)
     return all(agree(one, other, tolerance=0.02) for one, other in pairs)
-
-
-def _stands_for_tensor(node: Any) -> bool:
-    """Such as the logits that `ChunkedLoss` has put off, which only the process that made them can compute."""
-    return hasattr(node, "__torch_function__") and not isinstance(node, Tensor)

@@ -13,7 +13,7 @@ _ENDLESS = "1e12ba"
 
 _LEFT_OUT = (
     *("schedulers", "callbacks", "run_dir", "checkpoints"),
-    *("eval_dataloader", "eval_interval", "metrics", "evaluators", "log_interval"),
+    *("eval_dataloader", "eval_interval", "eval_limit", "metrics", "train_metrics", "evaluators", "log_interval"),
 )
 
 

@@ -22,7 +22,7 @@ FAILED: Any = object()
 _TARGET, _ARGS, _PARTIAL, _META = _RESERVED = ("_target_", "_args_", "_partial_", "_meta_")
 _NEEDED_TO_FIT = ("optimizers", "train_dataloader", "max_duration")
 # Where the Trainer's annotation says less than a run file needs to know.
-_NARROWER = {"metrics": Expected.of(Mapping[str, Callable[..., Any]], None)}
+_NARROWER = dict.fromkeys(("metrics", "train_metrics"), Expected.of(Mapping[str, Callable[..., Any]], None))
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 

@@ -47,6 +47,7 @@ class _Passed(NamedTuple):
     outputs: Any
     gradients: list[Tensor | None]
     logs: _Logs
+    to_score: list[tuple[Any, Any]]
 
 
 class _Updated(NamedTuple):
@@ -119,8 +120,11 @@ class Replayer(Runner):
             with self._graphs.warming_up(), as_if_capturing():
                 return super().passes(phase, inputs)
 
-        losses, outputs, gradients, logs = segments.latest.result
+        losses, outputs, gradients, logs, to_score = segments.latest.result
         losses = losses.mapped(plain)
+        if (metrics := self._passes.metrics) is not None:
+            for (own_outputs, batch), microbatch in zip(to_score, inputs.microbatches, strict=True):
+                metrics.add(losses, own_outputs, batch, microbatch.samples)
         self._set_gradients(gradients)
         self._log(logs)
         if not self._is_alone:
@@ -262,15 +266,21 @@ class Replayer(Runner):
 
     def _record_passes(self, phase: StepPhase, inputs: Any) -> _Passed:
         current, (microbatches, totals) = self._current, inputs
-        batch = current.batch
+        batch, to_score = current.batch, list[tuple[Any, Any]]()
+
+        def keep_outputs() -> None:
+            """Training metrics run outside the graph, after each replay."""
+            if self._passes.metrics is not None:
+                to_score.append((map_tensors(_detached, current.outputs), current.batch))
+
         if self._graphs.device.type != "cpu":
             _refuse_recurrent_dropout(self._saved.models.values())
         try:
             with self._logs_apart() as logs, as_if_capturing():
-                losses = self._passes.of_this_process(phase, microbatches, totals)
+                losses = self._passes.of_this_process(phase, microbatches, totals, keep_outputs)
                 if self._is_alone:
                     self._passes.finish(losses)
-            return _Passed(losses, current.outputs, self._gradients(), logs)
+            return _Passed(losses, current.outputs, self._gradients(), logs, to_score)
         finally:
             current.batch, current.outputs, current.loss = batch, None, None
             self._gate.gradients.clear()
@@ -324,7 +334,7 @@ def _borrow(passed: _Passed, graph: Graph) -> _Passed:
         return borrowed(value, graph) if isinstance(value, Tensor) and value.numel() > 1 else _detached(value)
 
     gradients = list(map(view, passed.gradients))
-    return _Passed(passed.losses, map_tensors(view, passed.outputs), gradients, passed.logs)
+    return _Passed(passed.losses, map_tensors(view, passed.outputs), gradients, passed.logs, passed.to_score)
 
 
 def _own(result: Any, _: Graph) -> Any:

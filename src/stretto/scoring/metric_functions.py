@@ -9,9 +9,9 @@ from stretto.data.batch import move, own_copy
 from stretto.data.rows import RowsError
 from stretto.data.spec import Count
 from stretto.errors import ConfigError, noting
-from stretto.loop.kept_outputs import KeptOutputs, Scored, join
-from stretto.loop.mean_form import MetricFunction, checked_number, is_close
 from stretto.parallel import Strategy
+from stretto.scoring.kept_outputs import KeptOutputs, Scored, join
+from stretto.scoring.mean_form import MetricFunction, checked_number, is_close
 
 MOST_KEPT_BYTES = 2 * 2**30
 """The outputs and targets of all the processes together."""

@@ -1,4 +1,4 @@
-"""The running totals of one evaluation loader: exact means, however the data is batched."""
+"""The running totals of the metrics on some batches: exact means, however the data is batched."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -13,9 +13,9 @@ from stretto.data.batch import describe, host_copy, move
 from stretto.data.spec import Count
 from stretto.errors import ConfigError, noting
 from stretto.integrations.torchmetrics import compute_together, is_torchmetric, update_arguments
-from stretto.loop.mean_form import checked_number
-from stretto.loop.metric_functions import MetricFunctions
 from stretto.parallel import Strategy
+from stretto.scoring.mean_form import checked_number
+from stretto.scoring.metric_functions import MetricFunctions
 from stretto.state.logger import Logged, MeanSums, merged
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -25,11 +25,13 @@ def is_stateful(metric: Any) -> bool:
     return all(callable(getattr(metric, method, None)) for method in ("update", "compute", "reset"))
 
 
-def checked_metrics(metrics: Any) -> dict[str, Any]:
+def checked_metrics(metrics: Any, argument: str = "metrics") -> dict[str, Any]:
     if metrics is None:
         return {}
     if not hasattr(metrics, "items"):
-        raise ConfigError(f'metrics must be a dict, but got {describe(metrics)}. Write metrics={{"accuracy": ...}}.')
+        raise ConfigError(
+            f'{argument} must be a dict, but got {describe(metrics)}. Write {argument}={{"accuracy": ...}}.'
+        )
     for name, metric in metrics.items():
         if not isinstance(name, str) or name == "loss":
             raise ConfigError(f'A metric can\'t be called {name!r}. Use a string other than "loss".')
@@ -66,7 +68,7 @@ class Tally:
             if isinstance(metric, nn.Module):
                 metric.to(device)
         for name, metric in self._objects.items():
-            with _raised_by(name):
+            with raised_by_metric(name):
                 metric.reset()
 
     def check_name(self, name: str) -> None:
@@ -90,12 +92,11 @@ class Tally:
             has_other_rows: Whether the collator made more rows than it was given samples.
         """
         self._has_data, self._turns = True, self._turns + 1
-        if any(tensor.dtype in _HALVES for tensor in tensors_in(outputs)):
-            outputs = map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, outputs)
+        outputs = in_fp32(outputs)
         for name, mean, count in self._functions.add(self._turns, outputs, targets, samples, has_other_rows):
             self._add(name, mean, count)
         for name, metric in self._local.items():
-            with _raised_by(name):
+            with raised_by_metric(name):
                 metric.update(*update_arguments(metric, outputs, targets, is_shifted))
         if self._unmerged:
             self._show_all([host_copy((outputs, targets))])
@@ -110,7 +111,7 @@ class Tally:
         for share in self._parallel.gather_shares(own):
             for outputs, targets in move(share, self._device):
                 for name, metric in self._unmerged.items():
-                    with _raised_by(name):
+                    with raised_by_metric(name):
                         metric.update(outputs, targets)
 
     def results(self, loss: float | None = None) -> dict[str, float]:
@@ -121,17 +122,26 @@ class Tally:
             totals.merge(share)
         results = totals.means() | self._functions.results(loss)
         for name, metric in self._objects.items():
-            merges = self._channel.size > 1 and is_torchmetric(metric)
-            with _raised_by(name):
-                if merges:
-                    value = compute_together(metric, self._parallel.gather_shares, self._has_data)
-                else:
-                    value = metric.compute()
-            results = merged(results, dict(_scalars(name, value)))
+            results = merged(results, object_scores(name, metric, self._parallel, self._has_data))
         return results
 
 
-def _raised_by(name: str) -> AbstractContextManager[None]:
+def in_fp32(outputs: Any) -> Any:
+    """`outputs` with half precision raised to fp32."""
+    if not any(tensor.dtype in _HALVES for tensor in tensors_in(outputs)):
+        return outputs
+    return map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, outputs)
+
+
+def object_scores(name: str, metric: Any, parallel: Strategy, has_data: bool) -> dict[str, float]:
+    """What a metric object computes, as named numbers. One of torchmetrics' is merged over the processes."""
+    merges = parallel.channel.size > 1 and is_torchmetric(metric)
+    with raised_by_metric(name):
+        value = compute_together(metric, parallel.gather_shares, has_data) if merges else metric.compute()
+    return dict(_scalars(name, value))
+
+
+def raised_by_metric(name: str) -> AbstractContextManager[None]:
     return noting(f"Raised by the metric {name!r}.")
 
 

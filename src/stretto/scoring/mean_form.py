@@ -20,10 +20,10 @@ from stretto.data.batch import describe, own_copy
 from stretto.data.rows import RowsError, even_slices
 from stretto.data.spec import Count
 from stretto.errors import ConfigError
-from stretto.loop.kept_outputs import Scored, join
 from stretto.mean import Mean
 from stretto.objective.forms import Average
 from stretto.objective.watching import Watch, watching
+from stretto.scoring.kept_outputs import Scored, join
 from stretto.state.logger import MeanSums
 
 _PROBED_BYTES = 16 * 2**20

@@ -1,0 +1,1 @@
+"""Computes metrics from outputs and targets, in evaluation and in training."""
