@@ -46,11 +46,13 @@ def test_each_stage_starts_at_a_definite_batch_whatever_was_prefetched(workers):
         ({"mode": "max"}, [1, 1, 2, 2, 2, 2, 3, 3]),
     ],
 )
+@pytest.mark.usefixtures("no_trial_evaluation")
 def test_the_next_stage_starts_when_results_stop_improving(options, expected):
     schedule = AugmentationSchedule([TWO, THREE], monitor="eval/score", **{"mode": "min"} | options)
     assert marks(schedule, **scripted([5.0, 4.0, 4.0, 6.0, 7.0, 3.0, 3.0, 3.0])) == expected
 
 
+@pytest.mark.usefixtures("no_trial_evaluation")
 def test_a_result_that_never_comes_is_refused():
     schedule = AugmentationSchedule([TWO], monitor="eval/accuracy", mode="max")
     with pytest.raises(ConfigError, match="Pass an eval_dataloader"):

@@ -2,6 +2,7 @@ import json
 import shutil
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -31,7 +32,8 @@ def train(run_dir, steps=8, best="eval/score"):
         run_dir=run_dir,
         checkpoints=run_dir and Checkpoints(every="2ba", keep=2, best=best, mode="max"),
     )
-    trainer.fit()
+    with mock.patch("stretto.loop.fit.try_evaluation"):  # It would use up a score.
+        trainer.fit()
     return trainer
 
 
