@@ -204,6 +204,12 @@ def test_batch_norm_is_not_shown_a_single_sample_of_a_short_batch():
     assert trainer_of(objective, data, model=mlp(batch_norm=True), grad_accum=2).fit().batch == 2
 
 
+def test_a_limit_on_evaluation_counts_the_samples_of_every_loader():
+    scored = Watch(Event.EVAL_BATCH_END, lambda state: len(state.batch["a"][0]))
+    trainer_of(parts, two_tasks(), eval_dataloader=two_tasks(), eval_limit="26sp", callbacks=scored).fit()
+    assert scored.seen == [8, 8]
+
+
 def test_tokens_are_counted_in_every_part():
     data = Combined({"a": [torch.ones(2, 5, dtype=torch.long)], "b": [{"input_ids": torch.ones(3, 4).long()}]})
     trainer = trainer_of(lambda model, batch, state: model(batch["a"]).mean(), data, model=nn.Embedding(2, 2))

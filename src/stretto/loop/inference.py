@@ -103,7 +103,7 @@ def _amount(run: Run, batch: Any, collated: Collated | None, limit: Time) -> int
     if limit.unit is TimeUnit.BATCH:
         return 1
     if limit.unit is TimeUnit.SAMPLE:
-        return run.objective.count_samples(batch) if collated is None else len(collated.samples)
+        return run.objective.loaded_samples(batch) if collated is None else len(collated.samples)
     if (tokens := run.objective.count_tokens(batch)) is None:
         raise DataError(
             f"eval_limit counts tokens, but the batch, {describe(batch)}, has no attention_mask, input_ids or integer "

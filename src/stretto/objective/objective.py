@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stretto.core.trees import MASK_NAMES, CombinedBatch, children, map_tensors
 from stretto.data import batch as batches
 from stretto.data.graphs import is_graph
-from stretto.data.rows import count_samples, split_batch
+from stretto.data.rows import count_samples, samples_of_parts, split_batch
 from stretto.data.samples import Collated
 from stretto.data.spec import BatchSpec, Count, count_targets, count_tokens, is_integer, targets_of
 from stretto.data.targets import WeightedTargets, weighted_targets, with_plain_targets
@@ -302,6 +302,11 @@ class Objective:
             if self.spec.count_terms is None:
                 raise
             return int(self.count_terms(batch, 0))  # The only measure there is of a batch that can't be looked into.
+
+    def loaded_samples(self, batch: Any) -> int:
+        """What the batch adds to the clock. For a combined batch, that is more than the rows that it is split by."""
+        has_parts = type(batch) is CombinedBatch and self.spec.count_samples is None
+        return samples_of_parts(batch) if has_parts else self.count_samples(batch)
 
     def count_tokens(self, batch: Any) -> int | None:
         if self.spec.count_tokens is None:

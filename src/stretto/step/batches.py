@@ -13,7 +13,6 @@ from stretto.core.trees import CombinedBatch, map_tensors
 from stretto.data import Feed
 from stretto.data.batch import Upload, describe, host_copy, move
 from stretto.data.checks import VocabularyWatch, fingerprint
-from stretto.data.rows import samples_of_parts
 from stretto.data.samples import Collated
 from stretto.data.spec import Count
 from stretto.errors import DataError
@@ -296,9 +295,7 @@ class BatchSource:
                 "attention_mask, input_ids or integer inputs. Use another unit, or pass "
                 "batch_spec=BatchSpec(count_tokens=lambda batch: ...)."
             )
-        samples = objective.count_samples(batch) if collated is None else len(collated.samples)
-        if type(batch) is CombinedBatch and objective.spec.count_samples is None:
-            samples = samples_of_parts(batch)
+        samples = objective.loaded_samples(batch) if collated is None else len(collated.samples)
         return LoadedBatch(batch, samples, tokens or 0, feed.exhausted, None, collated)
 
 
