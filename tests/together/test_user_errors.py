@@ -286,7 +286,8 @@ def test_a_failure_in_a_step_is_retried_by_the_next_fit(unbroken, tmp_path, plac
     ],
 )
 @pytest.mark.usefixtures("no_trial_evaluation")
-def test_what_was_due_after_a_step_is_done_by_the_next_fit(unbroken, tmp_path, place, call, step, note):
+def test_what_was_due_after_a_step_is_done_by_the_next_fit(unbroken, tmp_path, monkeypatch, place, call, step, note):
+    monkeypatch.setattr("stretto.run.in_memory._MOST_BYTES_AS_BUILT", 0)  # That copy would blow a fuse before the fit.
     check_failed_fit(unbroken[False], tmp_path, place, call, step, [note])
 
 
