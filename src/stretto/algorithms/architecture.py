@@ -17,9 +17,9 @@ from stretto.state import Logger
 
 
 class ChannelsLast(Algorithm):
-    """Stores convolutions' weights, and so their outputs, with each pixel's channels side by side.
+    """Stores the weights of 2D and 3D convolutions in channels-last memory format, which is faster on many devices.
 
-    Shapes and values stay as they are. It is refused under FSDP, which shards only contiguous parameters.
+    Shapes and values stay the same. It is refused under FSDP, which shards only contiguous parameters.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}
@@ -31,7 +31,14 @@ class ChannelsLast(Algorithm):
 
 
 class OneDNNLinear(Algorithm):
-    """Runs fp32 Linear layers on the CPU with oneDNN. The argument is `apply_onednn_linear`'s."""
+    """Runs fp32 `Linear` layers on the CPU with oneDNN in place of the BLAS library.
+
+    The results differ only in rounding. Which library is faster depends on the processor.
+
+    Args:
+        modules: The modules to look for layers in. It is a class, a pattern for module names such as `"blocks.*"`, or a
+            list of these. By default it is the whole model.
+    """
 
     access = {Event.INIT: Access(writes={"architecture"})}
     role = "smooth"
@@ -44,9 +51,14 @@ class OneDNNLinear(Algorithm):
 
 
 class BlurPool(Algorithm):
-    """Blurs before each strided `MaxPool2d` and `Conv2d` subsamples. The arguments are `apply_blur_pool`'s.
+    """Blurs the feature maps wherever a strided `MaxPool2d` or `Conv2d` subsamples them, to reduce aliasing.
 
-    Zhang, "Making Convolutional Networks Shift-Invariant Again", 2019.
+    From Zhang, "Making Convolutional Networks Shift-Invariant Again", 2019.
+
+    Args:
+        min_channels: A convolution with fewer input channels is left alone, so that the input image is not blurred.
+        modules: The modules to look for layers in. It is a class, a pattern for module names such as `"blocks.*"`, or a
+            list of these. By default it is the whole model.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}
@@ -61,9 +73,19 @@ class BlurPool(Algorithm):
 
 
 class SqueezeExcite(Algorithm):
-    """Gates the channels of each residual branch, or else of each `Conv2d`. The arguments are `apply_squeeze_excite`'s.
+    """Adds a squeeze-and-excitation gate, which rescales the channels, to the end of each residual branch.
 
-    Hu et al., "Squeeze-and-Excitation Networks", 2018.
+    In a model without residual branches, a gate is added after each `Conv2d`. The gates' parameters are added to the
+    optimizers.
+
+    From Hu et al., "Squeeze-and-Excitation Networks", 2018.
+
+    Args:
+        reduction: The ratio of a gate's channels to its hidden units. A gate has at least 8 hidden units.
+        min_channels: A layer with fewer output channels gets no gate.
+        modules: The `Conv2d` or `BatchNorm2d` layers to add gates to, or the modules to look for them in. It is a
+            class, a pattern for module names such as `"blocks.*"`, or a list of these. By default it is the whole
+            model.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}
@@ -79,9 +101,15 @@ class SqueezeExcite(Algorithm):
 
 
 class GhostBatchNorm(Algorithm):
-    """Has BatchNorm normalise every `ghost_batch_size` samples apart. The arguments are `apply_ghost_batch_norm`'s.
+    """Makes each BatchNorm layer normalise small groups of samples separately during training.
 
-    Hoffer et al., "Train longer, generalize better", 2017.
+    From Hoffer et al., "Train longer, generalize better", 2017.
+
+    Args:
+        ghost_batch_size: The largest size of a group. A batch is cut into as few groups as possible, of nearly equal
+            size.
+        modules: The modules to look for layers in. It is a class, a pattern for module names such as `"blocks.*"`, or a
+            list of these. By default it is the whole model.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}
@@ -96,9 +124,19 @@ class GhostBatchNorm(Algorithm):
 
 
 class StochasticDepth(Algorithm):
-    """Drops residual branches at random, later ones more often. The arguments are `apply_stochastic_depth`'s.
+    """Drops residual branches at random during training, and later branches more often than earlier ones.
 
-    Huang et al., "Deep Networks with Stochastic Depth", 2016.
+    From Huang et al., "Deep Networks with Stochastic Depth", 2016.
+
+    Args:
+        drop_rate: The probability of dropping the last branch. Branch `l` of `L` is dropped with probability
+            `drop_rate * l / L`.
+        per_sample: Whether to decide separately for each sample. With False, a branch is dropped for the whole batch,
+            as in the paper.
+        modules: The modules to look for residual blocks in. It is a class, a pattern for module names such as
+            `"blocks.*"`, or a list of these. By default it is the whole model.
+        branches: The modules whose outputs are added to a shortcut, in the same form as `modules`. Give these in place
+            of `modules` if the search does not find your residual blocks.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}
@@ -120,9 +158,14 @@ class StochasticDepth(Algorithm):
 
 
 class ActivationCheckpointing(Algorithm):
-    """Recomputes each block's activations in the backward pass. The argument is `apply_activation_checkpointing`'s.
+    """Saves memory by computing each block's activations again in the backward pass, in place of storing them.
 
-    Chen et al., "Training Deep Nets with Sublinear Memory Cost", 2016.
+    From Chen et al., "Training Deep Nets with Sublinear Memory Cost", 2016.
+
+    Args:
+        modules: Which blocks to recompute. It is a class, a pattern for module names such as `"blocks.*"`, or a list of
+            these. By default they are the model's repeated blocks, and a `Sequential` of `n` single layers is cut into
+            about `sqrt(n)` segments.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}
@@ -136,14 +179,18 @@ class ActivationCheckpointing(Algorithm):
 
 
 class ChunkedLoss(Algorithm):
-    """Names a model's head, which then runs with the cross-entropy on a few rows at a time.
+    """Computes a model's output layer and its cross-entropy a few rows at a time, so the logits take less memory.
 
-    The heads of transformers' models need it only under `compile` or `replay`, or with `speedups=False`. Logits that
-    a plug-in reads are computed then, so after the update they are those of the updated head.
+    The Trainer's speed-ups already do this for transformers language models. Those need this algorithm only with
+    `compile`, `replay` or `speedups=False`.
+
+    If a plug-in reads the logits, they are computed at that moment. So after the optimizer step they come from the
+    updated layer.
 
     Args:
-        head: The layer's name. By default, a Hugging Face model's output embeddings.
-        chunks: How many parts the rows are cut into. The logits' memory falls in proportion.
+        head: The name of the output layer, such as `"lm_head"`. By default it is a Hugging Face model's output
+            embeddings.
+        chunks: How many chunks the rows are cut into. The logits' memory is divided by this number.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}

@@ -14,18 +14,20 @@ Transform = Callable[[Any], Any] | None
 
 
 class AugmentationSchedule(Algorithm):
-    """Replaces the Loader's transform, in stages. Stage 0 is the Loader's own, and None is no transform.
+    """Changes the training Loader's `transform` in stages, either at given times or when a result stops improving.
 
-    A change holds from the next batch, in worker processes too. The stage is logged as `augmentation_stage`.
+    Stage 0 uses the Loader's own transform. A change applies from the next batch, in worker processes too. The number
+    of the stage is logged as `augmentation_stage`.
 
     Args:
-        stages: A dict from each time to the transform that starts then, in order. With `monitor`, a list of
-            transforms. The default, `{"0.9dur": None}`, ends the run on unaugmented data.
-        monitor: An evaluation result, such as `"eval/loss"`. The next stage starts when it stops improving.
-        mode: Whether `"min"` or `"max"` is better. It can be left out for a loss, and for a metric that has
-            `higher_is_better`.
-        patience: How long a stage may go without beating its own best result. By default, any evaluation that doesn't
-            beat it ends the stage.
+        stages: A dict from each time to the transform that starts then, in order. With `monitor`, it is a list of
+            transforms. None as a transform means no augmentation. The default, `{"0.9dur": None}`, turns augmentation
+            off for the last tenth of the run.
+        monitor: The name of an evaluation result, such as `"eval/loss"`. The next stage starts when it stops improving.
+        mode: `"min"` if a lower value of `monitor` is better, and `"max"` if a higher one is. You can leave it out for
+            a loss, and for a metric that has a `higher_is_better` attribute.
+        patience: How long a stage may go on without improving on its own best result. By default the stage ends at the
+            first evaluation that does not improve.
     """
 
     mode: Mode | None = None

@@ -150,16 +150,22 @@ class WeightAveraging(_Average):
 
 
 class EMA(WeightAveraging):
-    """Evaluates and exports `average = decay * average + (1 - decay) * weights`, updated after each applied step.
+    """Keeps an exponential moving average of the weights, and uses it for evaluation, prediction and export.
 
-    Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992, in its exponential form.
+    Each update sets `average = decay * average + (1 - decay) * weights`. A discarded step does not change the average.
+    Training goes on with the model's own weights.
+
+    From Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992, in its exponential form.
 
     Args:
-        decay: What each update keeps. The average remembers about `1 / (1 - decay)` updates.
-        start: The average begins as the weights of this moment. Until then the training weights are evaluated.
-        every: How often it is updated.
-        warmup: Whether the n-th update's decay is at most `(1 + n) / (10 + n)`, which soon forgets the first weights.
-        module: The name of the one submodule to average, after the steps that update it.
+        decay: The fraction of the old average that each update keeps. The average covers about the last
+            `1 / (1 - decay)` updates.
+        start: When averaging begins. Until then, the model's own weights are evaluated.
+        every: How often the average is updated.
+        warmup: Whether to limit the decay of update `n` to `(1 + n) / (10 + n)`, so that the average soon forgets the
+            initial weights.
+        module: The name of one submodule to average, such as `"generator"`. Only the steps that train it then update
+            the average. By default the whole model is averaged.
     """
 
     def __init__(
@@ -186,13 +192,19 @@ class EMA(WeightAveraging):
 
 
 class SWA(WeightAveraging):
-    """Evaluates and exports the plain mean of the weights at each multiple of `every`, from `start` on.
+    """Keeps an equally weighted average of the weights, and uses it for evaluation, prediction and export.
 
-    The learning rate is left to the run's schedule, which should stay well above zero after `start`.
-    With `module`, only the submodule of that name is averaged, after the steps that update it.
+    This is stochastic weight averaging. It does not change the learning rate, so use a schedule that stays well above
+    zero after `start`.
 
-    Izmailov, Podoprikhin, Garipov, Vetrov and Wilson, "Averaging Weights Leads to Wider Optima and Better
+    From Izmailov, Podoprikhin, Garipov, Vetrov and Wilson, "Averaging Weights Leads to Wider Optima and Better
     Generalization", 2018.
+
+    Args:
+        start: When averaging begins. Until then, the model's own weights are evaluated.
+        every: How often the current weights are added to the average.
+        module: The name of one submodule to average. Only the steps that train it then update the average. By default
+            the whole model is averaged.
     """
 
     def __init__(self, *, start: TimeLike = "0.75dur", every: TimeLike = "1ba", module: str | None = None) -> None:

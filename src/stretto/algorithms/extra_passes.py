@@ -11,9 +11,16 @@ from stretto.time import TimeLike, parse_span
 
 
 class SelectiveBackprop(Algorithm):
-    """From `start` to `until`, scores each batch in a forward pass and trains on `keep` of it, favouring high losses.
+    """Trains on only a part of each batch, chosen at random with a preference for samples that have a high loss.
 
-    Jiang et al., "Accelerating Deep Learning by Focusing on the Biggest Losers", 2019.
+    An extra forward pass, without gradients, finds each sample's loss.
+
+    From Jiang et al., "Accelerating Deep Learning by Focusing on the Biggest Losers", 2019.
+
+    Args:
+        keep: The fraction of each batch to train on.
+        start: When selection begins.
+        until: When it ends.
     """
 
     access = {
@@ -48,10 +55,18 @@ class SelectiveBackprop(Algorithm):
 
 
 class AdversarialTraining(Algorithm):
-    """Trains on `adversarial_inputs` in place of the loaded ones, at the cost of `steps` more passes.
+    """Trains on adversarial examples: inputs that have been changed slightly in the direction that raises the loss.
 
-    Goodfellow, Shlens and Szegedy, "Explaining and Harnessing Adversarial Examples", 2015 (FGSM, `steps=1`). Madry et
-    al., "Towards Deep Learning Models Resistant to Adversarial Attacks", 2018 (PGD, with `random_start`).
+    With `steps=1` this is FGSM, from Goodfellow, Shlens and Szegedy, "Explaining and Harnessing Adversarial Examples",
+    2015. With more steps and `random_start` it is PGD, from Madry et al., "Towards Deep Learning Models Resistant to
+    Adversarial Attacks", 2018.
+
+    Args:
+        epsilon: The largest change to any element of the inputs.
+        steps: The number of gradient steps on the inputs. Each costs an extra forward and backward pass.
+        step_size: How far each step moves an element. By default it is `epsilon * min(1, 2.5 / steps)`.
+        random_start: Whether to start from a random point within `epsilon` of the inputs.
+        input_range: The lowest and the highest valid input, such as `(0, 1)` for pixels.
     """
 
     # Each microbatch is attacked just before its own pass: after all augmentation, and in no more memory than it takes.
@@ -101,12 +116,17 @@ class AdversarialTraining(Algorithm):
 
 
 class SAM(Algorithm):
-    """Steps with the gradient at `w + rho * g / |g|`, where `g` is the whole global batch's gradient at `w`.
+    """Sharpness-aware minimization: updates the weights with the gradient from a nearby point where the loss is higher.
 
-    It costs a second forward and backward pass, which meets the same dropout. The loss that is logged and the running
-    statistics are the first pass's.
+    That point is `w + rho * g / |g|`, where `g` is the whole global batch's gradient at the weights `w`. Each step
+    costs a second forward and backward pass, with the same dropout masks. The logged loss and BatchNorm's running
+    statistics come from the first pass.
 
-    Foret, Kleiner, Mobahi and Neyshabur, "Sharpness-Aware Minimization for Efficiently Improving Generalization", 2021.
+    From Foret, Kleiner, Mobahi and Neyshabur, "Sharpness-Aware Minimization for Efficiently Improving Generalization",
+    2021.
+
+    Args:
+        rho: The distance to the nearby point.
     """
 
     # The parameters are not written: they are back, to the bit, before anyone else can look.

@@ -12,14 +12,16 @@ from stretto.state import Logger
 
 
 class HyperparameterSchedule(Algorithm):
-    """Multiplies each parameter group's own value of a hyperparameter by a schedule, as is done for learning rates.
+    """Applies a schedule to an optimizer setting such as weight decay or momentum.
 
-    The first group's value is logged under the hyperparameter's name.
+    As with the learning rate, the schedule multiplies each parameter group's own value. The first group's value is
+    logged under the setting's name.
 
     Args:
-        hyperparameter: A key of the optimizers' groups. Optimizers that lack it are left alone.
-        schedule: `Cosine()` by default. Of a tuple such as `betas`, one schedule moves the first item; to move others,
-            give a schedule or None for each item.
+        hyperparameter: A key of the optimizers' parameter groups. Optimizers that don't have it are left alone.
+        schedule: A schedule from `stretto.schedules`. By default it is `Cosine()`. If the setting is a tuple, such as
+            `betas`, a single schedule applies to its first item. To schedule other items, give a list with a schedule
+            or None for each.
     """
 
     def __init__(

@@ -29,14 +29,14 @@ def _move_pixels(state: State, function: Callable[[Tensor, Any], tuple[Tensor, A
 
 
 class CutOut(Algorithm):
-    """Fills random boxes of each image with one value. The targets stay as they are.
+    """Fills random rectangles of each image with one value. The targets are left as they are.
 
-    DeVries and Taylor, "Improved Regularization of Convolutional Neural Networks with Cutout", 2017.
+    From DeVries and Taylor, "Improved Regularization of Convolutional Neural Networks with Cutout", 2017.
 
     Args:
-        size: A box's share of the height and of the width.
-        holes: How many boxes each image gets.
-        fill: The default is the mean of normalised images, and black for others.
+        size: The height and width of a rectangle, as a fraction of the image's.
+        holes: How many rectangles each image gets.
+        fill: The value to fill them with. The default, 0, is the mean of normalised images, and black for others.
     """
 
     access = {
@@ -56,9 +56,13 @@ class CutOut(Algorithm):
 
 
 class ColOut(Algorithm):
-    """Drops these shares of each image's rows and columns, at random. The model must take the smaller images.
+    """Removes random rows and columns of pixels from each image. The model must accept the smaller images.
 
-    MosaicML, "ColOut", a method of the Composer library.
+    From MosaicML's Composer library.
+
+    Args:
+        rows: The fraction of the rows to remove.
+        columns: The fraction of the columns to remove.
     """
 
     access = {Event.AFTER_DATALOADER: _moves_pixels()}
@@ -73,11 +77,20 @@ class ColOut(Algorithm):
 
 
 class RandAugment(Algorithm):
-    """Applies `depth` random operations to each image, at a `magnitude` that runs to 30, where timm's runs to 10.
+    """Applies a few random colour and geometric operations to each image, on the device.
 
-    `rand_augment` explains the arguments.
+    Per-pixel targets, such as segmentation masks, are moved along with the images.
 
-    Cubuk et al., "RandAugment: Practical Automated Data Augmentation with a Reduced Search Space", 2020.
+    From Cubuk et al., "RandAugment: Practical Automated Data Augmentation with a Reduced Search Space", 2020.
+
+    Args:
+        depth: How many operations each image gets. This is the paper's N.
+        magnitude: The strength of the operations, from 0 to 30. This is the paper's M. In timm the scale ends at 10.
+        operations: The names of the operations to choose from, which `stretto.functional.rand_augment` lists. By
+            default they are the paper's fourteen.
+        mean: The mean that the images were normalised with: one number, or one for each channel. Without it, a batch
+            with values outside [0, 1] is assumed to run from black to white in each channel.
+        std: The standard deviation that they were normalised with. Give both `mean` and `std`, or neither.
     """
 
     access = {Event.AFTER_DATALOADER: _moves_pixels("inputs:floats")}
@@ -101,17 +114,18 @@ class RandAugment(Algorithm):
 
 
 class ProgressiveResizing(Algorithm):
-    """Trains on shrunken images, whose sides grow linearly to their loaded size. The model must take any size.
+    """Trains on smaller images at first, and grows them linearly to full size. The model must accept any size.
 
-    The height is logged as `image_height`.
+    The current height is logged as `image_height`.
 
-    Tan and Le, "EfficientNetV2: Smaller Models and Faster Training", 2021.
+    From Tan and Le, "EfficientNetV2: Smaller Models and Faster Training", 2021.
 
     Args:
-        initial: The first images' share of each side.
-        start: When they begin to grow.
-        until: When they are whole.
-        multiple: Shrunken sides are rounded to this, so that there are few sizes to tune or compile kernels for.
+        initial: The height and width at the start, as a fraction of the full size.
+        start: When the images begin to grow.
+        until: When they reach full size.
+        multiple: The smaller heights and widths are rounded to a multiple of this, so that kernels are tuned or
+            compiled for only a few sizes.
     """
 
     access = {Event.FIT_START: Access(), Event.AFTER_DATALOADER: _moves_pixels("inputs:floats")}

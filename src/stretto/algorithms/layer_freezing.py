@@ -14,17 +14,17 @@ from stretto.torch_private.modules import plain_name
 
 
 class LayerFreezing(Algorithm):
-    """Stops training the first layers, more of them as time goes on, so that the backward pass ends sooner.
+    """Freezes more and more of the first layers as training goes on, which shortens the backward pass.
 
-    A layer is a module with trainable parameters of its own, and layers count in the order in which the model lists
-    them. The number frozen is logged as `frozen_layers`.
+    A layer is a module with trainable parameters of its own. Layers are frozen in the order in which the model lists
+    them. The number of frozen layers is logged as `frozen_layers`.
 
-    Brock, Lim, Ritchie and Weston, "FreezeOut: Accelerate Training by Progressively Freezing Layers", 2017.
+    From Brock, Lim, Ritchie and Weston, "FreezeOut: Accelerate Training by Progressively Freezing Layers", 2017.
 
     Args:
-        share: The share of the layers that is frozen from `end` on, rounded down. The last always trains.
-        start: When that share begins to rise from 0, linearly.
-        end: When it is reached.
+        share: The fraction of the layers that is frozen from `end` on, rounded down. The last layer is never frozen.
+        start: When the fraction begins to rise linearly from 0.
+        end: When it reaches `share`.
     """
 
     access = {

@@ -6,9 +6,12 @@ from stretto.state import Logger
 
 
 class LabelSmoothing(Algorithm):
-    """Trains towards `(1 - smoothing) * target + smoothing / classes`, with the run's own loss.
+    """Softens class labels to `(1 - smoothing) * one_hot + smoothing / classes`. Your loss function is still used.
 
-    Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", 2016.
+    From Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", 2016.
+
+    Args:
+        smoothing: The fraction of each label's probability that is spread evenly over all the classes.
     """
 
     access = {
@@ -24,9 +27,12 @@ class LabelSmoothing(Algorithm):
 
 
 class MixUp(Algorithm):
-    """Blends each sample and its target with another's, by one weight for each batch from Beta(alpha, alpha).
+    """Blends each sample with another from its batch, and blends their targets in the same proportion.
 
-    Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018.
+    From Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018.
+
+    Args:
+        alpha: The proportion is drawn from Beta(alpha, alpha), once for each batch. A larger value mixes more strongly.
     """
 
     access = {
@@ -46,9 +52,14 @@ class MixUp(Algorithm):
 
 
 class CutMix(Algorithm):
-    """Pastes a box from another image into each, and weights their targets by area. Per-pixel targets are pasted.
+    """Pastes a rectangle from another image of the batch into each image, and weights their targets by area.
 
-    Yun et al., "CutMix: Regularization Strategy to Train Strong Classifiers with Localizable Features", 2019.
+    Per-pixel targets, such as segmentation masks, are pasted in the same way as the images.
+
+    From Yun et al., "CutMix: Regularization Strategy to Train Strong Classifiers with Localizable Features", 2019.
+
+    Args:
+        alpha: The rectangle's fraction of the area is drawn from Beta(alpha, alpha), once for each batch.
     """
 
     access = {

@@ -22,19 +22,20 @@ _SPARSE, _BOUNDED = {"parameters:sparse"}, {"parameters:magnitude_bounded", "par
 
 
 class MagnitudePruning(Algorithm):
-    """Holds the smallest weights of each layer at zero, a share that grows to `sparsity * (1 - (1 - t) ** 3)`.
+    """Gradually sets the smallest weights of each layer to zero, and keeps them there.
 
-    `t` runs from 0 at `start` to 1 at `end`. A pruned weight never comes back. Weight matrices and kernels are pruned;
-    biases, norms and embeddings are not. The share is logged as `sparsity`.
+    The pruned fraction is `sparsity * (1 - (1 - t) ** 3)`, where `t` runs from 0 at `start` to 1 at `end`. It is logged
+    as `sparsity`. Weight matrices and convolution kernels are pruned. Biases, normalisation layers and embeddings are
+    not.
 
-    Zhu and Gupta, "To prune, or not to prune: exploring the efficacy of pruning for model compression", 2017.
+    From Zhu and Gupta, "To prune, or not to prune: exploring the efficacy of pruning for model compression", 2017.
 
     Args:
-        sparsity: The share of each layer's weights that is zero from `end` on.
+        sparsity: The fraction of each layer's weights that is zero from `end` on.
         start: When pruning begins.
-        end: When it reaches `sparsity`. The rest of the run lets the remaining weights recover.
+        end: When it reaches `sparsity`. The remaining weights use the rest of the run to recover.
         every: How often more weights are pruned.
-        exclude: Patterns of parameter names to leave dense, such as `"head.*"`.
+        exclude: Patterns for the names of parameters that are not to be pruned, such as `["head.*"]`.
     """
 
     access = {
@@ -165,12 +166,16 @@ _CHANNELWISE = {
 
 
 class ChannelPruning(Algorithm):
-    """Removes `fraction` of the hidden units of each `nn.Sequential`, those whose weights have the least L1 norm.
+    """Makes the model smaller before training, by removing the hidden units whose weights have the least L1 norm.
 
-    A unit is hidden if it goes from a Linear or Conv layer to the next through nothing but activations, dropout,
-    pooling, BatchNorm and Flatten. So every stack keeps its input and output sizes, and the model really shrinks.
+    It works inside `nn.Sequential` containers, on units that connect one linear or convolution layer to the next. Only
+    activations, dropout, pooling, BatchNorm and `Flatten` may lie between the two layers. Each container keeps its
+    input and output sizes.
 
-    Li et al., "Pruning Filters for Efficient ConvNets", 2017.
+    From Li et al., "Pruning Filters for Efficient ConvNets", 2017.
+
+    Args:
+        fraction: The fraction of each layer's hidden units to remove.
     """
 
     access = {Event.INIT: Access(writes={"architecture"})}

@@ -21,16 +21,15 @@ _READS = {"norm": set(), "value": {"optimizer.state"}, "adaptive": {"optimizer.s
 
 
 class GradientClipping(Algorithm):
-    """Limits the gradients. Their total norm before clipping is logged as `gradient_norm`.
+    """Clips the gradients before each optimizer step. Their total norm before clipping is logged as `gradient_norm`.
 
     Args:
-        max_norm: The limit. Infinity only logs.
-        mode: What it limits.
-            `"norm"`: the total norm, which the gate has already computed, by scaling all gradients together (Pascanu
-            et al., 2013).
-            `"value"`: the magnitude of each element.
-            `"adaptive"`: the norm of each unit's gradient, as a share of the norm of its weights (Brock et al., 2021).
-        module: The name of the one submodule to clip. Its own norm is then logged, as `gradient_norm/<module>`.
+        max_norm: The limit. With `math.inf`, the norm is logged and nothing is clipped.
+        mode: What the limit applies to. `"norm"` scales all the gradients together to limit their total norm, as
+            `clip_grad_norm_` does (Pascanu et al., 2013). `"value"` limits the absolute value of each element.
+            `"adaptive"` limits the ratio of each unit's gradient norm to its weight norm (Brock et al., 2021).
+        module: The name of one submodule to clip. Its own norm is then logged, as `gradient_norm/<module>`. By default
+            all the optimizers' parameters are clipped.
     """
 
     role = "smooth"
@@ -87,9 +86,13 @@ class GradientClipping(Algorithm):
 
 
 class WeightClipping(Algorithm):
-    """Clamps every parameter, or those of `module`, after each update: to `[-bound, bound]` or a `(low, high)` pair.
+    """Clamps the parameters to a range after each optimizer step.
 
-    Arjovsky, Chintala and Bottou, "Wasserstein GAN", 2017.
+    From Arjovsky, Chintala and Bottou, "Wasserstein GAN", 2017.
+
+    Args:
+        bound: A number, for the range `[-bound, bound]`, or a pair `(low, high)`.
+        module: The name of one submodule to clamp, such as `"critic"`. By default it is the whole model.
     """
 
     def __init__(self, bound: float | tuple[float, float], *, module: str | None = None) -> None:
@@ -129,10 +132,15 @@ _ROUNDING = 1e-4
 
 
 class SkipSpikes(Algorithm):
-    """Discards a step whose loss, or gradient norm before clipping, is `sigmas` deviations above the window's mean.
+    """Discards the update of a step whose loss or gradient norm is far above that of recent steps.
 
-    Each phase has its own window, of steps that were kept, and judges once that is half full. When half of the last
-    `window` steps have been spikes, the new level is taken to last, and the window starts afresh.
+    The gradient norm is taken before clipping. In a run with phases, each phase has its own statistics.
+
+    Args:
+        window: How many recent steps the mean and the standard deviation are taken over. Discarded steps are left out.
+            Nothing is discarded until the window is half full. If half of the last `window` steps were spikes, the
+            higher level is accepted as normal and the window is emptied.
+        sigmas: How many standard deviations above the mean count as a spike.
     """
 
     access = {Event.INIT: Access(), Event.BEFORE_STEP: Access(reads={"loss", "gradients"}, writes={"step"})}

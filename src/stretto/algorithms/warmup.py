@@ -10,17 +10,18 @@ from stretto.time import TimeLike, parse_time
 
 
 class BatchSizeRamp(Algorithm):
-    """Moves the global batch size from `initial` to `final` in equal jumps, evenly spaced, the last at `until`.
+    """Changes the global batch size from `initial` to `final`, in equal jumps at equal intervals.
 
-    The size is logged as `train_batch_size`.
+    The current size is logged as `train_batch_size`.
 
-    Smith et al., "Don't Decay the Learning Rate, Increase the Batch Size", 2018.
+    From Smith et al., "Don't Decay the Learning Rate, Increase the Batch Size", 2018.
 
     Args:
-        initial: By default, a quarter of `final`.
-        final: By default, the loader's own batch size.
+        initial: The first batch size. By default it is a quarter of `final`.
+        final: The last batch size. By default it is the loader's own.
         until: When `final` is reached.
-        jumps: How many times the size changes. Each change discards what the loader's workers had prefetched.
+        jumps: How many times the size changes. Each change discards the batches that the loader's workers had read
+            ahead.
     """
 
     access = {
@@ -62,19 +63,20 @@ class BatchSizeRamp(Algorithm):
 
 
 class SequenceLengthWarmup(Algorithm):
-    """Cuts sequences to a length that grows linearly. From `until` on they are left whole.
+    """Truncates sequences early in training, to a length that grows linearly. From `until` on they are left whole.
 
-    The length is logged as `sequence_length`. The run's clock counts tokens as they were loaded, cut ones too.
+    The current length is logged as `sequence_length`. The run's token count includes the tokens that were cut off.
 
-    Li, Zhang and He, "The Stability-Efficiency Dilemma: Investigating Sequence Length Warmup for Training GPT Models",
-    2022.
+    From Li, Zhang and He, "The Stability-Efficiency Dilemma: Investigating Sequence Length Warmup for Training GPT
+    Models", 2022.
 
     Args:
-        initial: The first length.
-        final: The length that is reached at `until`. By default, each batch's own.
+        initial: The length at the start.
+        final: The length that is reached at `until`. By default it is each batch's own length.
         until: When the warm-up ends.
-        multiple: Lengths above `initial` are rounded down to this.
-        cut_targets: False for targets that don't line up with the tokens, such as translations.
+        multiple: Lengths above `initial` are rounded down to a multiple of this.
+        cut_targets: Whether to truncate the targets too. Pass False for targets that don't line up with the input
+            tokens, such as translations.
     """
 
     access = {

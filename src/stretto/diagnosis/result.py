@@ -8,13 +8,14 @@ _SHOWN = 5
 
 @dataclass(frozen=True)
 class Sample:
-    """One sample of a diagnosed step: where it came from, and its own loss.
+    """One sample of a step that was diagnosed.
 
     Attributes:
-        dataset_index: Its index in the loader's dataset. None for a stream, or for batches that come ready made.
-        loss: Its own loss, added up over the phases that were due. None if it can't be scored alone.
-        process: The one that drew it.
-        row: Its place in that process's batch.
+        dataset_index: The sample's index in the loader's dataset. It is None for a stream or a list of batches.
+        loss: The sample's own loss, added up over the phases that ran. It is None if the loss can't be computed for one
+            sample alone.
+        process: The rank of the process that loaded the sample.
+        row: The sample's position in that process's batch.
     """
 
     dataset_index: Any
@@ -25,18 +26,20 @@ class Sample:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """What `Trainer.diagnose` found in one step, which prints as a report.
+    """What `Trainer.diagnose` found in one step. Print it for a report.
 
     Attributes:
-        step: The step, counted from 1 as in the log.
-        loss: Its loss, added up over the phases that were due.
-        applied: Whether an update was made.
-        samples: Its samples, worst first.
-        first_non_finite: The first module to give NaN or infinity, in the forward pass or else the backward pass.
-            `"<model>"` is the model's own code and `"<loss>"` the loss. None if the loss and gradients are finite.
-        gradient_norms: By parameter, largest first, before any clipping.
-        matches_log: Whether the rerun gave exactly the logged losses. None if the log has no line for this step.
-        notes: What else there is to know, in sentences.
+        step: The number of the step, counted from 1 as in the log.
+        loss: The step's loss, added up over the phases that ran.
+        applied: Whether the step updated the weights.
+        samples: The step's samples, with the highest loss first.
+        first_non_finite: The name of the first module that gave NaN or infinity in the forward pass or, if none did, in
+            the backward pass. `"<model>"` stands for the model's own `forward`, and `"<loss>"` for the loss. It is None
+            if the loss and the gradients are finite.
+        gradient_norms: Each parameter's gradient norm before any clipping, by name, with the largest first.
+        matches_log: Whether running the step again gave exactly the losses in the log. It is None if the log has no
+            line for this step.
+        notes: Other findings, as sentences.
     """
 
     step: int

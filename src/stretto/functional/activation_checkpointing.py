@@ -18,17 +18,18 @@ from stretto.integrations.transformers import has_history, is_cache
 
 
 def apply_activation_checkpointing(model: nn.Module, modules: Selection | None = None) -> list[str]:
-    """In training mode, keep only each block's inputs, and run it again in the backward pass.
+    """Makes each block store only its inputs during training, and run again in the backward pass.
 
-    The second run sees the random numbers, buffers, attributes and modes that the first saw, and changes none of them.
+    The second run sees the same random numbers, buffers, attributes and modes as the first, and changes none of them.
 
     Args:
-        model: It is changed in place.
-        modules: The classes or name patterns of the blocks. By default they are the model's repeated blocks, and a
-            Sequential of n single layers is cut into about the square root of n.
+        model: The model, which is changed in place.
+        modules: Which blocks to recompute. It is a class, a pattern for module names such as `"blocks.*"`, or a list of
+            these. By default they are the model's repeated blocks, and a `Sequential` of `n` single layers is cut into
+            about `sqrt(n)` segments.
 
     Returns:
-        The names of the blocks, and of the Sequentials that are cut.
+        The names of the blocks, and of the `Sequential` containers that were cut into segments.
     """
     if modules is None:
         chosen = _default_wrappers(model)

@@ -19,14 +19,19 @@ _STATISTICS = ("running_mean", "running_var")
 def update_average(
     average: dict[str, Tensor], model: nn.Module, share: float | Tensor, *, module: str | None = None
 ) -> None:
-    """Move `average` a `share` of the way to the model's weights: `average += share * (weights - average)`.
+    """Updates a running average of a model's weights in place, by `average += share * (weights - average)`.
 
-    A share of `1 - decay` gives an exponential average, and `1 / n` at the n-th call the plain mean. Begin with an
-    empty dict: a tensor that it lacks joins as a copy, in at least float32, where small moves don't round to nothing.
+    A parameter is averaged from the first call at which it is trainable. The running statistics of normalisation layers
+    are averaged too, because they must match the weights. Other buffers, such as counters, masks and caches, are left
+    out.
 
-    It takes in each parameter from when it is first seen to be trainable, and the running statistics of norm layers,
-    which must match the weights. Other buffers are counters, masks and caches, and have no meaningful average.
-    With `module`, it takes in only those of the submodule of that name.
+    Args:
+        average: The average, as a dict of tensors by name. Start with an empty dict. A tensor that is missing from it
+            is added as a copy, in at least float32, so that small updates are not lost to rounding.
+        model: The model whose weights are averaged.
+        share: How far to move towards the current weights. `1 - decay` gives an exponential moving average, and `1 / n`
+            at call number `n` gives the plain mean.
+        module: The name of one submodule to average. By default it is the whole model.
     """
     averages: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     weights: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
@@ -47,9 +52,12 @@ def update_average(
 
 @contextmanager
 def averaged_weights(model: nn.Module, average: Mapping[str, Tensor], *, keep_zeros: bool = False) -> Iterator[None]:
-    """A context in which the model holds `average`. Afterwards it has its own weights back, to the bit.
+    """A context manager inside which the model holds the averaged weights. Its own are restored exactly on exit.
 
-    With `keep_zeros`, a parameter's elements that are zero now, as pruned ones are, stay zero.
+    Args:
+        model: The model.
+        average: The dict that `update_average` has filled.
+        keep_zeros: Whether weights that are zero now, such as pruned ones, stay zero.
     """
     # Under every name, since a tied weight may have been averaged under its name in one submodule.
     named = _averageable(model, remove_duplicate=False)

@@ -25,18 +25,21 @@ def apply_stochastic_depth(
     modules: Selection | None = None,
     branches: Selection | None = None,
 ) -> list[str]:
-    """In training mode, zero branch l of L with probability p = drop_rate * l / L, and else divide it by 1 - p.
+    """Makes the model drop residual branches at random in training mode.
 
-    So evaluation is the plain model's. The masks come from torch's global generator, as dropout's do, which is the one
-    that activation checkpointing and `torch.compile` know how to replay.
+    Branch `l` of `L` is set to zero with probability `p = drop_rate * l / L`, and is otherwise divided by `1 - p`. So
+    the model is unchanged in eval mode. Like dropout, it draws from torch's global generator, which activation
+    checkpointing and `torch.compile` know how to replay.
 
     Args:
-        model: It is changed in place.
-        drop_rate: The probability for the last branch.
-        per_sample: Whether to draw for each index of the first dimension, or once for the batch, as the paper does.
-            It is once for the batch anyway in a block that holds a layer with `batch_first=False`.
-        modules: The classes or name patterns of the modules to look for residual blocks in. By default, the model.
-        branches: In place of that search, the modules whose outputs you know to be added to a shortcut.
+        model: The model, which is changed in place.
+        drop_rate: The probability of dropping the last branch.
+        per_sample: Whether to decide separately for each sample. With False, a branch is dropped for the whole batch,
+            as in the paper. That is also done in any block that holds a layer with `batch_first=False`.
+        modules: The modules to look for residual blocks in. It is a class, a pattern for module names such as
+            `"blocks.*"`, or a list of these. By default it is the whole model.
+        branches: The modules whose outputs are added to a shortcut, in the same form as `modules`. Give these in place
+            of `modules` if the search does not find your residual blocks.
 
     Returns:
         The names of the modules whose outputs are dropped.
@@ -98,18 +101,21 @@ def apply_squeeze_excite(
     modules: Selection | None = None,
     generator: torch.Generator | None = None,
 ) -> list[str]:
-    """Multiply channels by sigmoid(W2 relu(W1 m + b1) + b2), where m holds each channel's mean over the image.
+    """Adds a squeeze-and-excitation gate to the end of each residual branch, or after each `Conv2d` if there are none.
 
-    A gate goes at the end of each residual branch or, where there are none, after each `Conv2d`. It is the layer's
-    submodule `squeeze_excite`, so the names of the model's own weights stay as they were.
+    A gate multiplies the channels by `sigmoid(W2 relu(W1 m + b1) + b2)`, where `m` holds each channel's mean over the
+    image. It becomes the layer's submodule `squeeze_excite`, so the model's own weights keep their names.
 
     Args:
-        model: It is changed in place. A layer that already has a gate keeps it.
-        optimizers: Each new parameter joins the group of the nearest one like it (a matrix, or a vector).
-        reduction: A gate has this many times fewer hidden units than channels, but at least 8.
+        model: The model, which is changed in place. A layer that already has a gate keeps it.
+        optimizers: The optimizers to add the new parameters to. A new weight joins the parameter group of the nearest
+            weight, and a new bias that of the nearest one-dimensional parameter.
+        reduction: The ratio of a gate's channels to its hidden units. A gate has at least 8 hidden units.
         min_channels: A layer with fewer output channels gets no gate.
-        modules: The classes or name patterns of `Conv2d` or `BatchNorm2d` layers to gate, or of modules to look in.
-        generator: A CPU generator for the initial weights. By default, the global one.
+        modules: The `Conv2d` or `BatchNorm2d` layers to add gates to, or the modules to look for them in. It is a
+            class, a pattern for module names such as `"blocks.*"`, or a list of these. By default it is the whole
+            model.
+        generator: The CPU generator for the gates' initial weights. By default it is torch's global one.
 
     Returns:
         The names of the layers that have gates.

@@ -19,13 +19,15 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def apply_channels_last(model: nn.Module, optimizers: Optimizer | Iterable[Optimizer] = ()) -> list[str]:
-    """Lay out the weights of 2D and 3D convolutions channels-last, which their outputs then follow.
+    """Converts the weights of 2D and 3D convolutions to channels-last memory format, and so their outputs too.
 
-    The model's own calls of `.view` copy where that layout leaves no other way, and its outputs are contiguous.
+    A call of `.view` in the model that would fail in this format makes a copy instead. The model's final outputs are
+    made contiguous.
 
     Args:
-        model: It is changed in place. Its parameters stay the same objects, with the same shapes and values.
-        optimizers: Any that already have state, which must be laid out as its parameter is.
+        model: The model, which is changed in place. Its parameters stay the same objects, with the same shapes and
+            values.
+        optimizers: Optimizers that already have state for these weights. That state is converted too.
 
     Returns:
         The names of the convolutions.

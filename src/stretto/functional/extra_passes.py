@@ -16,15 +16,19 @@ from stretto.parallel.shards import local
 
 
 def select_by_loss(batch: Any, losses: Tensor, keep: float = 0.5, *, generator: torch.Generator | None = None) -> Any:
-    """`keep` of the samples of `batch`, but at least two, in their order, favouring high losses (Jiang et al., 2019).
+    """Chooses a part of a batch at random, with a preference for samples that have a high loss (Jiang et al., 2019).
 
-    A sample is kept with the probability `percentile ** (1 / keep - 1)`, averaged over its share of the percentiles.
+    A sample is kept with a probability of about `percentile ** (1 / keep - 1)`, where `percentile` is the rank of its
+    loss in the batch, from 0 to 1.
 
     Args:
-        batch: Any nesting of tensors. A list with an item for each sample is cut too, which waits for the device.
-        losses: One for each sample.
-        keep: The share of the samples to keep.
-        generator: On the CPU.
+        batch: Any nesting of tensors. A list with an item for each sample is cut down too, which waits for the device.
+        losses: A tensor with each sample's loss.
+        keep: The fraction of the samples to keep. At least two are kept.
+        generator: The CPU generator to draw random numbers from. By default it is torch's global one.
+
+    Returns:
+        A batch of the chosen samples, in their original order.
     """
     keep = arguments.portion(keep, "The keep of select_by_loss")
     if not isinstance(losses, Tensor) or losses.ndim != 1:
@@ -56,19 +60,20 @@ def adversarial_inputs(
     input_range: tuple[float, float] | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """Inputs that raise `loss`, with no element further than `epsilon` from that of `inputs`.
+    """Returns a copy of `inputs` that is changed by at most `epsilon` in each element, so as to raise the loss.
 
-    Each step adds `step_size * sign(gradient)` and projects back. One step is FGSM (Goodfellow et al., 2015), and
-    several are PGD (Madry et al., 2018). No `.grad` is touched.
+    Each step adds `step_size * sign(gradient)`, and clamps the result to the allowed range. One step is FGSM
+    (Goodfellow et al., 2015), and several are PGD (Madry et al., 2018). No `.grad` is changed.
 
     Args:
-        loss: Gives the scalar loss of some inputs.
-        inputs: A floating-point tensor. It is left as it was.
+        loss: A function that takes inputs and returns their scalar loss.
+        inputs: A floating-point tensor.
         epsilon: The largest change to any element.
         steps: The number of gradient steps.
-        step_size: By default `epsilon * min(1, 2.5 / steps)`, enough to cross the whole ball.
-        input_range: The `(low, high)` of valid inputs, such as `(0, 1)` for pixels.
-        generator: If given, the search starts from a uniformly random point of the ball, drawn from it.
+        step_size: How far each step moves an element. By default it is `epsilon * min(1, 2.5 / steps)`.
+        input_range: The lowest and the highest valid input, such as `(0, 1)` for pixels.
+        generator: If you give one, the search starts from a random point within `epsilon` of the inputs, drawn from
+            this generator.
     """
     epsilon, steps, step_size, input_range = checked_attack(
         "adversarial_inputs", epsilon, steps, step_size, input_range
@@ -111,16 +116,18 @@ def checked_attack(
 
 @contextmanager
 def ascended_weights(parameters: Iterable[Tensor], rho: float, *, norm: Tensor | None = None) -> Iterator[None]:
-    """A context in which the weights `w` are `w + rho * g / |g|`, for their gradient `g`. They are put back exactly.
+    """A context manager that moves the weights `w` to `w + rho * g / |g|`, where `g` is their gradient.
 
-    Compute the gradients again inside, and step outside. A gradient that is not finite moves nothing.
+    This is the ascent step of SAM. Compute the gradients again inside the context, and call the optimizer after it. The
+    weights are restored exactly on exit. If the gradient is not finite, they don't move.
 
-    Foret, Kleiner, Mobahi and Neyshabur, "Sharpness-Aware Minimization for Efficiently Improving Generalization", 2021.
+    From Foret, Kleiner, Mobahi and Neyshabur, "Sharpness-Aware Minimization for Efficiently Improving Generalization",
+    2021.
 
     Args:
-        parameters: Those with no gradient stay where they are.
-        rho: How far to go.
-        norm: `|g|`, if it is known already.
+        parameters: The weights to move. Those without a gradient stay where they are.
+        rho: The distance to move.
+        norm: The total norm `|g|`, if you have already computed it.
     """
     rho = arguments.positive(rho, "ascended_weights's rho")
     pairs = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]

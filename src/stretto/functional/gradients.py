@@ -15,7 +15,12 @@ _LEAST_WEIGHT_NORM = 1e-3  # The paper's. Without it a parameter that starts at 
 
 @torch.no_grad()
 def clip_gradient_values(parameters: Iterable[Tensor], limit: float) -> None:
-    """Clamp each element of each gradient to `[-limit, limit]`, in place."""
+    """Clamps every element of the gradients in place. They may be sparse or sharded.
+
+    Args:
+        parameters: The parameters whose gradients are clamped.
+        limit: The largest absolute value.
+    """
     limit = arguments.positive(limit, "clip_gradient_values's limit")
     values = []
     for parameter in parameters:
@@ -31,11 +36,15 @@ def clip_gradient_values(parameters: Iterable[Tensor], limit: float) -> None:
 
 @torch.no_grad()
 def clip_gradients_adaptively(parameters: Iterable[Tensor], ratio: float) -> None:
-    """Scale each unit's gradient `g`, in place, so that `|g| <= ratio * max(|w|, 0.001)` for its weights `w`.
+    """Scales each unit's gradient `g` in place, so that `|g| <= ratio * max(|w|, 0.001)` for its weights `w`.
 
-    A unit is a row of a matrix, a filter of a kernel, or a whole vector.
+    A unit is a row of a matrix, one filter of a convolution kernel, or a whole one-dimensional parameter.
 
-    Brock, De, Smith and Simonyan, "High-Performance Large-Scale Image Recognition Without Normalization", 2021.
+    From Brock, De, Smith and Simonyan, "High-Performance Large-Scale Image Recognition Without Normalization", 2021.
+
+    Args:
+        parameters: The parameters whose gradients are clipped.
+        ratio: The largest ratio of a unit's gradient norm to its weight norm.
     """
     ratio = arguments.positive(ratio, "clip_gradients_adaptively's ratio")
     pairs = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]

@@ -19,9 +19,16 @@ from stretto.functional import draws
 def cutout(
     images: Tensor, size: float = 0.5, *, holes: int = 1, fill: float = 0.0, generator: torch.Generator | None = None
 ) -> Tensor:
-    """Fill `holes` boxes of each image, centred on random pixels and cut by the edges (DeVries and Taylor, 2017).
+    """Returns a copy of the images in which random rectangles are filled with one value (DeVries and Taylor, 2017).
 
-    `size` is a box's share of the height and of the width.
+    Each rectangle is centred on a random pixel, so it may be cut off by the edge of the image.
+
+    Args:
+        images: A tensor of shape (N, C, H, W).
+        size: The height and width of a rectangle, as a fraction of the image's.
+        holes: How many rectangles each image gets.
+        fill: The value to fill them with.
+        generator: The CPU generator to draw random numbers from. By default it is torch's global one.
     """
     size, holes = arguments.portion(size, "The size of cutout"), arguments.count(holes, "The holes of cutout")
     fill = arguments.finite(fill, "The fill of cutout")
@@ -45,7 +52,19 @@ def colout(
     columns: float = 0.15,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Any]:
-    """Drop these shares of each image's rows and columns, chosen at random for each, so that the images shrink."""
+    """Removes random rows and columns of pixels, which are chosen separately for each image.
+
+    Args:
+        images: A tensor of shape (N, C, H, W).
+        targets: A tensor, or any nesting of tensors. Those of shape (N, ..., H, W), such as segmentation masks, are
+            changed to match the images. Values for whole images, such as class labels, are left as they are.
+        rows: The fraction of the rows to remove.
+        columns: The fraction of the columns to remove.
+        generator: The CPU generator to draw random numbers from. By default it is torch's global one.
+
+    Returns:
+        The smaller images, and the targets.
+    """
     rows, columns = arguments.share(rows, "The rows of colout"), arguments.share(columns, "The columns of colout")
     check_images(images, "ColOut")
     count, _, height, width = images.shape
@@ -64,9 +83,18 @@ def colout(
 
 
 def resize_images(images: Tensor, targets: Any = None, *, scale: float, multiple: int = 1) -> tuple[Tensor, Any]:
-    """Shrink the images to `scale` of each side, rounded to a `multiple`, with an antialiased bilinear filter.
+    """Shrinks images with an antialiased bilinear filter.
 
-    Per-pixel targets that aren't floating-point take the value of the nearest pixel.
+    Args:
+        images: A floating-point tensor of shape (N, C, H, W).
+        targets: A tensor, or any nesting of tensors. Those of shape (N, ..., H, W), such as segmentation masks, are
+            changed to match the images. Values for whole images, such as class labels, are left as they are. Integer
+            and boolean masks take the value of the nearest pixel.
+        scale: The new height and width, as a fraction of the old ones. It is at most 1.
+        multiple: The new height and width are rounded to a multiple of this.
+
+    Returns:
+        The smaller images, and the targets.
     """
     scale = arguments.portion(scale, "The scale of resize_images")
     multiple = arguments.count(multiple, "The multiple of resize_images")

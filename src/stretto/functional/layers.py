@@ -18,12 +18,15 @@ from stretto.torch_private.tensors import onednn_linear
 
 
 def apply_blur_pool(model: nn.Module, min_channels: int = 4, modules: Selection | None = None) -> list[str]:
-    """Blur with the filter [1, 2, 1] / 4 wherever a `MaxPool2d` or a `Conv2d` has a stride. No shape changes.
+    """Makes each strided `MaxPool2d` and `Conv2d` blur with the filter `[1, 2, 1] / 4` before it subsamples.
+
+    The shapes of the outputs stay the same.
 
     Args:
-        model: It is changed in place.
-        min_channels: A convolution with fewer input channels is left alone, so that the image itself stays sharp.
-        modules: The classes or name patterns of the modules to look in. By default, the whole model.
+        model: The model, which is changed in place.
+        min_channels: A convolution with fewer input channels is left alone, so that the input image is not blurred.
+        modules: The modules to look for layers in. It is a class, a pattern for module names such as `"blocks.*"`, or a
+            list of these. By default it is the whole model.
 
     Returns:
         The names of the layers that now blur.
@@ -103,17 +106,19 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LazyBatchNorm1d, nn
 
 
 def apply_ghost_batch_norm(model: nn.Module, ghost_batch_size: int = 32, modules: Selection | None = None) -> list[str]:
-    """Make each BatchNorm layer normalise parts of its batch separately, in training mode.
+    """Makes each BatchNorm layer normalise small groups of samples separately in training mode.
 
-    Each part updates the running statistics in turn, as in the paper's Algorithm 1.
+    The groups update the running statistics one after another, as in Algorithm 1 of Hoffer et al., 2017.
 
     Args:
-        model: It is changed in place.
-        ghost_batch_size: A batch is cut into the fewest parts of at most this size, as equal as can be.
-        modules: The classes or name patterns of the modules to look in. By default, the whole model.
+        model: The model, which is changed in place.
+        ghost_batch_size: The largest size of a group. A batch is cut into as few groups as possible, of nearly equal
+            size.
+        modules: The modules to look for layers in. It is a class, a pattern for module names such as `"blocks.*"`, or a
+            list of these. By default it is the whole model.
 
     Returns:
-        The names of the layers.
+        The names of the layers that were changed.
     """
     size = checked_size(ghost_batch_size)
     norms = [layer for layer in inside(select(model, modules)) if isinstance(layer, _NORMS) and _takes_one_input(layer)]
@@ -157,16 +162,17 @@ _SMALLEST = 2**20
 
 
 def apply_onednn_linear(model: nn.Module, modules: Selection | None = None) -> list[str]:
-    """Send the fp32 matrix products of Linear layers on the CPU to oneDNN instead of the BLAS library.
+    """Makes fp32 `Linear` layers on the CPU use oneDNN in place of the BLAS library.
 
-    The precision is the same, and only the rounding differs. Which is faster depends on the processor.
+    The results differ only in rounding. Which library is faster depends on the processor.
 
     Args:
-        model: It is changed in place.
-        modules: The classes or name patterns of the modules to look in. By default, the whole model.
+        model: The model, which is changed in place.
+        modules: The modules to look for layers in. It is a class, a pattern for module names such as `"blocks.*"`, or a
+            list of these. By default it is the whole model.
 
     Returns:
-        The names of the layers.
+        The names of the layers that were changed.
     """
     available = torch.backends.mkldnn.is_available()
     layers = [module for module in inside(select(model, modules)) if available and runs(module, nn.Linear)]

@@ -20,7 +20,15 @@ Targets = Tensor | WeightedTargets
 
 
 def smooth_labels(targets: Targets, smoothing: float = 0.1) -> WeightedTargets:
-    """Class indices with `smoothing` of their weight spread over all classes (Szegedy et al., 2016)."""
+    """Spreads a part of each label's probability evenly over all the classes (Szegedy et al., 2016).
+
+    Args:
+        targets: A tensor of class indices, or `WeightedTargets`.
+        smoothing: The fraction of the probability to spread.
+
+    Returns:
+        Soft targets. Pass their `probabilities(classes)` to `cross_entropy`.
+    """
     smoothing = arguments.share(smoothing, "The smoothing of smooth_labels")
     if not isinstance(targets, WeightedTargets) and not is_integer(targets):
         found = targets.dtype if isinstance(targets, Tensor) else describe(targets)
@@ -31,9 +39,16 @@ def smooth_labels(targets: Targets, smoothing: float = 0.1) -> WeightedTargets:
 def mixup(
     inputs: Tensor, targets: Targets, alpha: float = 0.2, *, generator: torch.Generator | None = None
 ) -> tuple[Tensor, Targets]:
-    """Blend each sample, and its target, with a random other: `w * own + (1 - w) * other` (Zhang et al., 2018).
+    """Blends each sample and its target with a random other, as `w * own + (1 - w) * other` (Zhang et al., 2018).
 
-    One `w` is drawn for the batch, from Beta(alpha, alpha). Floating-point targets are blended as the inputs are.
+    Args:
+        inputs: A floating-point tensor, with the samples along its first dimension.
+        targets: Class indices, `WeightedTargets`, or floating-point targets, which are blended as the inputs are.
+        alpha: One `w` for the whole batch is drawn from Beta(alpha, alpha).
+        generator: The CPU generator to draw random numbers from. By default it is torch's global one.
+
+    Returns:
+        The blended inputs and targets. Class indices become `WeightedTargets`.
     """
     alpha = arguments.positive(alpha, "The alpha of mixup")
     if not isinstance(inputs, Tensor) or not inputs.is_floating_point():
@@ -47,10 +62,18 @@ def mixup(
 def cutmix(
     images: Tensor, targets: Targets, alpha: float = 1.0, *, generator: torch.Generator | None = None
 ) -> tuple[Tensor, Targets]:
-    """Paste one box of a random other image into each, and weight the targets by area (Yun et al., 2019).
+    """Pastes a rectangle from a random other image into each image, and weights the targets by area (Yun et al., 2019).
 
-    The box's share of the area is drawn from Beta(alpha, alpha), before the edges cut it. Per-pixel targets, of
-    shape (N, ..., H, W), are pasted as the images are.
+    Args:
+        images: A tensor of shape (N, C, H, W).
+        targets: Class indices, `WeightedTargets` or floating-point targets. Per-pixel targets, of shape (N, ..., H, W),
+            are pasted in the same way as the images.
+        alpha: The rectangle's fraction of the area is drawn from Beta(alpha, alpha). The edge of the image may cut off
+            a part of it.
+        generator: The CPU generator to draw random numbers from. By default it is torch's global one.
+
+    Returns:
+        The mixed images and targets. Class indices for whole images become `WeightedTargets`.
     """
     alpha = arguments.positive(alpha, "The alpha of cutmix")
     check_images(images, "CutMix")

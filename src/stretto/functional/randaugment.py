@@ -105,17 +105,25 @@ def rand_augment(
     std: ByChannel = None,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Any]:
-    """Apply `depth` random operations to each image, each in a random direction (Cubuk et al., 2020).
+    """Applies a few random colour and geometric operations to each image (Cubuk et al., 2020).
 
     Args:
-        images: Floating-point, of shape (N, C, H, W).
-        targets: Any nesting of tensors. Those of shape (N, ..., H, W) move with the pixels.
-        depth: How many operations each image gets: the paper's N.
-        magnitude: Their strength, from 0 to 30: the paper's M.
-        operations: The names to draw from. By default, the paper's fourteen.
-        mean, std: What the images were normalised with: a number, or one for each channel. Without them, a batch that
-            leaves [0, 1] is taken to reach from black to white in each channel.
-        generator: On the CPU.
+        images: A floating-point tensor of shape (N, C, H, W).
+        targets: A tensor, or any nesting of tensors. Those of shape (N, ..., H, W), such as segmentation masks, are
+            changed to match the images. Values for whole images, such as class labels, are left as they are.
+        depth: How many operations each image gets. This is the paper's N.
+        magnitude: The strength of the operations, from 0 to 30. This is the paper's M. The direction of each, such as
+            clockwise or anticlockwise, is random.
+        operations: The names of the operations to choose from. By default they are all fourteen: `"identity"`,
+            `"auto_contrast"`, `"equalize"`, `"solarize"`, `"posterize"`, `"color"`, `"contrast"`, `"brightness"`,
+            `"sharpness"`, `"rotate"`, `"shear_x"`, `"shear_y"`, `"translate_x"` and `"translate_y"`.
+        mean: The mean that the images were normalised with: one number, or one for each channel. Without it, a batch
+            with values outside [0, 1] is assumed to run from black to white in each channel.
+        std: The standard deviation that they were normalised with. Give both `mean` and `std`, or neither.
+        generator: The CPU generator to draw random numbers from. By default it is torch's global one.
+
+    Returns:
+        The augmented images, and the targets.
     """
     check_policy("rand_augment", depth, magnitude, operations, mean, std)
     check_images(images, "RandAugment", floats=True)

@@ -12,15 +12,17 @@ from stretto.data import batch as batches
 
 
 def truncate_sequences(batch: Any, length: int, *, cut_targets: bool = True) -> Any:
-    """`batch` with only the first `length` tokens of each sequence.
+    """Returns a copy of a batch with only the first `length` tokens of each sequence.
 
-    With inputs of shape (N, L), every tensor of shape (N, L, ...) or (1, L, ...) is cut alike. An `attention_mask`
-    shows where each row starts, so left padding goes before any token does. One of shape (N, ..., L, L) is cut twice.
+    If the inputs have shape (N, L), every tensor of shape (N, L, ...) or (1, L, ...) is truncated in the same way. If
+    there is an `attention_mask`, padding on the left is removed before any token is. A mask of shape (N, ..., L, L) is
+    truncated in both of its last dimensions.
 
     Args:
         batch: A pair, a dict or a dataclass.
-        length: The most tokens to keep.
-        cut_targets: False for targets that don't line up with the tokens, even when they happen to be as long.
+        length: The largest number of tokens to keep.
+        cut_targets: Whether to truncate the targets too. Pass False for targets that don't line up with the input
+            tokens, because they may happen to have the same length.
     """
     length = arguments.count(length, "The length of truncate_sequences")
     inputs, fields = batches.find(batch, "inputs"), batch if isinstance(batch, Mapping) else {}

@@ -20,19 +20,25 @@ def replace_modules(
     *,
     resize_state: Resize | None = None,
 ) -> None:
-    """Put each new module in every place that `model` holds the old one, and bring `optimizers` up to date.
+    """Replaces submodules of a model, and updates its optimizers to match.
 
-    A parameter that stays in the model, as when a new module wraps the old, keeps its group and its state. One that
-    leaves the model leaves its optimizer. A new one succeeds the old module's parameter of the same name: it takes
-    that one's place in its group and, if their shapes agree, its state. Any other new one joins the group of a
-    parameter like it (a matrix, or a vector), from the old module if that has any. Groups are never added or removed.
+    A module that the model holds in several places is replaced in all of them. The optimizers keep their parameter
+    groups, whose contents change as follows:
+
+    - A parameter that stays in the model, as when the new module wraps the old one, keeps its group and its state.
+    - A parameter that leaves the model is removed from its optimizer.
+    - A new parameter takes the place of the old module's parameter of the same name. It also takes that parameter's
+      state, if their shapes agree.
+    - Any other new parameter joins the group of a similar parameter, from the old module if possible. A matrix goes
+      with matrices, and a vector with vectors.
 
     Args:
-        model: It is changed in place.
-        replacements: The new module for each old one. A new module is used as it is: on its device, in its mode.
-        optimizers: In an algorithm, `state.optimizers`. That is empty at `INIT` if they are yet to be made.
-        resize_state: Called as `resize_state(old_parameter, tensor)` to give a tensor of optimizer state the shape of
-            the parameter's successor. Without it, a successor of another shape starts with no state.
+        model: The model, which is changed in place.
+        replacements: A dict from each old module to its replacement. The new module's device and mode are left as they
+            are.
+        optimizers: The optimizers to update. In an algorithm, pass `state.optimizers`.
+        resize_state: A function `resize_state(old_parameter, tensor)` that gives a tensor of optimizer state the shape
+            of the new parameter. Without it, a new parameter of another shape starts with no state.
     """
     places = _places(model, replacements)
     optimizers = (optimizers,) if isinstance(optimizers, Optimizer) else tuple(optimizers)

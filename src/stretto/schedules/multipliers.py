@@ -26,10 +26,16 @@ def _show(value: object) -> str:
 
 
 class Schedule(ABC):
-    """A multiplier of the learning rate that depends only on the time completed.
+    """The base class of learning-rate schedules.
 
-    `warmup` is a linear rise from 0 that multiplies the curve. A subclass defines `curve`, keeps its arguments as
-    attributes of the same names, and extends `check` for each time that it reads.
+    A schedule gives a multiplier of the optimizer's own learning rate. It depends only on how much time the run has
+    completed, so it has no state to save.
+
+    To write your own, define `curve`, and keep each constructor argument in an attribute of the same name. Extend
+    `check` for each time that `curve` asks the clock about.
+
+    Args:
+        warmup: How long the multiplier takes to rise linearly from 0. This rise multiplies the curve.
     """
 
     warmup: Time | None = None
@@ -38,17 +44,20 @@ class Schedule(ABC):
         self.warmup = None if warmup is None else parse_time(warmup, "warmup", allow_zero=True)
 
     def __call__(self, clock: Clock) -> float:
-        """The multiplier for the next update, warm-up included."""
+        """Returns the multiplier for the next update, including the warm-up, at the time that `clock` shows."""
         if self.warmup is None:
             return self.curve(clock)
         return clock.fraction(None, self.warmup) * self.curve(clock)
 
     @abstractmethod
     def curve(self, clock: Clock) -> float:
-        """The multiplier without warm-up."""
+        """Returns the multiplier without the warm-up, at the time that `clock` shows."""
 
     def check(self, clock: Clock) -> None:
-        """Raise a ConfigError, before the first step, if `clock` cannot tell a time that this schedule needs."""
+        """Raises a `ConfigError` if `clock` can't measure a time that this schedule needs.
+
+        The Trainer calls it before the first step.
+        """
         if self.warmup is not None:
             clock.check_span(None, self.warmup, "warmup")
 
@@ -59,7 +68,11 @@ class Schedule(ABC):
 
 
 class Constant(Schedule):
-    """1 throughout, after any warm-up."""
+    """Keeps the learning rate constant, after an optional warm-up.
+
+    Args:
+        warmup: How long the multiplier takes to rise linearly from 0 to 1.
+    """
 
     def curve(self, clock: Clock) -> float:
         return 1.0
@@ -79,7 +92,17 @@ class _Decay(Schedule):
 
 
 class Linear(_Decay):
-    """`initial + (final - initial) * t`, where `t` runs from the end of warm-up to `until`."""
+    """Changes the learning rate linearly.
+
+    The multiplier is `initial + (final - initial) * t`, where `t` runs from 0 at the end of the warm-up to 1 at
+    `until`.
+
+    Args:
+        initial: The multiplier at the end of the warm-up.
+        final: The multiplier at `until`, and from then on.
+        warmup: How long the multiplier takes to rise linearly from 0.
+        until: When `final` is reached, counted from the start of the run.
+    """
 
     def __init__(
         self, initial: float = 1, final: float = 0, *, warmup: TimeLike | None = None, until: TimeLike = "1dur"
@@ -93,14 +116,33 @@ class Linear(_Decay):
 
 
 class Cosine(_Decay):
-    """`final + (1 - final) * (1 + cos(pi * t)) / 2`, where `t` runs from the end of warm-up to `until`."""
+    """Lowers the learning rate along half a period of a cosine.
+
+    The multiplier is `final + (1 - final) * (1 + cos(pi * t)) / 2`, where `t` runs from 0 at the end of the warm-up to
+    1 at `until`.
+
+    Args:
+        final: The multiplier at `until`, and from then on.
+        warmup: How long the multiplier takes to rise linearly from 0 to 1.
+        until: When `final` is reached, counted from the start of the run.
+    """
 
     def curve(self, clock: Clock) -> float:
         return _half_cosine(clock.fraction(self.warmup, self.until), self.final)
 
 
 class Polynomial(_Decay):
-    """`final + (1 - final) * (1 - t) ** power`, where `t` runs from the end of warm-up to `until`."""
+    """Lowers the learning rate along a polynomial curve.
+
+    The multiplier is `final + (1 - final) * (1 - t) ** power`, where `t` runs from 0 at the end of the warm-up to 1 at
+    `until`.
+
+    Args:
+        power: The exponent. 1 gives a linear decay.
+        final: The multiplier at `until`, and from then on.
+        warmup: How long the multiplier takes to rise linearly from 0 to 1.
+        until: When `final` is reached, counted from the start of the run.
+    """
 
     def __init__(
         self, power: float, final: float = 0, *, warmup: TimeLike | None = None, until: TimeLike = "1dur"
@@ -113,7 +155,13 @@ class Polynomial(_Decay):
 
 
 class Step(Schedule):
-    """Multiplies by `gamma` at each multiple of `every`, counted from the start of the run."""
+    """Multiplies the learning rate by `gamma` at regular intervals.
+
+    Args:
+        every: The interval, counted from the start of the run.
+        gamma: The factor.
+        warmup: How long the multiplier takes to rise linearly from 0.
+    """
 
     def __init__(self, every: TimeLike, gamma: float = 0.1, *, warmup: TimeLike | None = None) -> None:
         super().__init__(warmup=warmup)
@@ -129,7 +177,13 @@ class Step(Schedule):
 
 
 class MultiStep(Schedule):
-    """Multiplies by `gamma` at each of `milestones`, which may be in different units."""
+    """Multiplies the learning rate by `gamma` at each of some given times.
+
+    Args:
+        milestones: The times, such as `["30ep", "60ep"]`. They may be in different units.
+        gamma: The factor.
+        warmup: How long the multiplier takes to rise linearly from 0.
+    """
 
     def __init__(self, milestones: Iterable[TimeLike], gamma: float = 0.1, *, warmup: TimeLike | None = None) -> None:
         super().__init__(warmup=warmup)
@@ -150,7 +204,15 @@ class MultiStep(Schedule):
 
 
 class Exponential(Schedule):
-    """`gamma ** (time / period)`: a smooth decay from the start of the run. `Step` is the staircase."""
+    """Lowers the learning rate smoothly, with the multiplier `gamma ** (time / period)`.
+
+    For a rate that falls in steps, use `Step`.
+
+    Args:
+        gamma: The factor by which the rate changes in one period.
+        period: The length of a period. Time counts from the start of the run.
+        warmup: How long the multiplier takes to rise linearly from 0.
+    """
 
     def __init__(self, gamma: float, period: TimeLike = "1ep", *, warmup: TimeLike | None = None) -> None:
         super().__init__(warmup=warmup)
@@ -166,9 +228,15 @@ class Exponential(Schedule):
 
 
 class CosineRestarts(Schedule):
-    """Cosine decays from 1 to `final`: the first lasts `period`, and each next one `growth` times as long.
+    """Lowers the learning rate along a cosine, and restarts from the full rate at the end of each cycle.
 
-    Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
+    From Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
+
+    Args:
+        period: The length of the first cycle, counted from the start of the run.
+        growth: How many times longer each cycle is than the one before.
+        final: The multiplier at the end of each cycle.
+        warmup: How long the multiplier takes to rise linearly from 0.
     """
 
     def __init__(
@@ -195,7 +263,13 @@ class CosineRestarts(Schedule):
 
 
 class WarmupStableDecay(Schedule):
-    """1 until the last `decay` of the run, then a linear fall that reaches `final` at the run's end."""
+    """Keeps the learning rate constant for most of the run, and lowers it linearly at the end.
+
+    Args:
+        decay: How long the final decay lasts, such as `"0.1dur"`.
+        final: The multiplier at the end of the run.
+        warmup: How long the multiplier takes to rise linearly from 0 to 1.
+    """
 
     def __init__(self, decay: TimeLike, final: float = 0, *, warmup: TimeLike | None = None) -> None:
         super().__init__(warmup=warmup)

@@ -21,17 +21,22 @@ from stretto.torch_private.optimizers import last_rates, mark_stepped
 
 
 class ComposableScheduler:
-    """Adapts a torch scheduler, which is stepped after each `"batch"` or `"epoch"` and moves only its own optimizer.
+    """Wraps a torch learning-rate scheduler for the Trainer, and says how often to step it.
 
-    It advances from the start of the run, on discarded steps too. `warmup` multiplies the rate that it gives, and the
-    scheduler never sees the product. `ReduceLROnPlateau` is stepped with the evaluation metric `monitor`, at those of
-    its intervals that have a new one. Its mode must agree with `mode`, which says whether that metric is better at its
-    `"min"` or its `"max"`. `mode` can be left out for a loss, for a metric that has `higher_is_better`, and for a
-    scheduler that was built with another mode than its default.
+    The scheduler is stepped from the start of the run, after discarded steps too. It changes only its own optimizer.
 
-    Any object with an `optimizer` and a `step` will do. One whose `step` needs the count, as timm's does, is told it.
-
-    A pure `Schedule` can be wrapped as well. It takes no interval and applies to every optimizer.
+    Args:
+        scheduler: A torch scheduler, or any object with an `optimizer` and a `step` method. If `step` takes the number
+            of steps, as in timm, it is given that. A `Schedule` can be wrapped too, and applies to every optimizer.
+        interval: `"batch"` to step the scheduler after each batch, or `"epoch"` after each epoch. It is required,
+            except for a `Schedule`, which takes none.
+        warmup: How long the learning rate takes to rise linearly from 0. This multiplies the scheduler's rate, and the
+            scheduler never sees the product.
+        monitor: The evaluation result that is passed to `ReduceLROnPlateau`. That scheduler is stepped only after
+            intervals in which there was an evaluation.
+        mode: `"min"` if a lower value of `monitor` is better, and `"max"` if a higher one is. It must agree with the
+            scheduler's own mode. You can leave it out for a loss, for a metric that has a `higher_is_better` attribute,
+            and for a scheduler that was built with a mode other than its default.
     """
 
     def __init__(

@@ -16,17 +16,23 @@ from stretto.trainer import Trainer
 
 
 def check_algorithm(algorithm_or_factory: Algorithm | Callable[[], Algorithm], **trainer_arguments: Any) -> None:
-    """Train with an algorithm under the strict audit, and raise one AssertionError that lists all its problems.
+    """Tests an algorithm in a few short training runs, and raises one `AssertionError` that lists all its problems.
 
-    They are: undeclared access, declarations that were never used, draws from the global generators, and a resume
-    that ends on other weights than an unbroken run. The runs use copies, so the arguments and the global generators
-    are left as they were.
+    It reports these problems:
+
+    - The algorithm uses a part of the `State` that it did not declare.
+    - It declares something that it never uses.
+    - It draws from a global random generator, in place of `state.rng`.
+    - A run that is stopped and resumed ends with other weights than an uninterrupted run.
+
+    The runs use copies, so your arguments and the global generators are left as they were.
 
     Args:
         algorithm_or_factory: The algorithm, or a function that makes a new one each time it is called.
-        trainer_arguments: Replace the default run's: three epochs of four batches of 3x8x8 images in four classes,
-            on the CPU, with a small Conv2d, BatchNorm2d and Linear network, AdamW and evaluation. `algorithms` run
-            beside the one that is checked. A `train_dataloader` is evaluated on too, unless `eval_dataloader` is given.
+        **trainer_arguments: Arguments of the Trainer, to replace those of the default run. That run trains a small
+            convolutional network with BatchNorm and AdamW, on the CPU, and evaluates it. It has three epochs of four
+            batches, of 3x8x8 images in four classes. Any `algorithms` run beside the one that is tested. A
+            `train_dataloader` is also used for evaluation, unless you give an `eval_dataloader`.
     """
     workload = Workload(algorithm_or_factory, trainer_arguments)
     problems = [problem for check in (declaration_problems, resume_problems) for problem in check(workload)]
