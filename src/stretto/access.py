@@ -9,10 +9,21 @@ from stretto.events import IN_MICROBATCH, Event, between
 
 @dataclass(frozen=True, init=False, repr=False)
 class Access:
-    """A declaration, which gives an algorithm both its permissions and its place in the order.
+    """Declares what an algorithm reads and writes at one event.
 
-    `reads` and `writes` hold keys, such as `"parameters"`; a write includes the read. The others hold facts, written
-    `"key:word"`: those that must hold before the call, those it makes true, and those that its writes leave true.
+    The Trainer lets the algorithm use only what it declares, and works out the order of the algorithms from their
+    declarations.
+
+    A key names a part of the `State`, such as `"inputs"`, `"gradients"` or `"parameters"`. A fact is a statement about
+    a key, written `"key:word"`, such as `"parameters:sparse"`.
+
+    Args:
+        reads: The keys that the algorithm reads.
+        writes: The keys that it changes. It may read these too.
+        requires: The facts that must be true when it is called.
+        establishes: The facts that it makes true.
+        preserves: The facts that stay true through its writes. Any other fact about a key that it writes is taken to be
+            no longer true.
     """
 
     reads: frozenset[str]

@@ -20,34 +20,34 @@ def warn(message: str, category: type[Warning] = UserWarning, stacklevel: int = 
 
 
 class StrettoError(Exception):
-    """The base of every Stretto error."""
+    """The base class of every error that Stretto raises on purpose."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(safe_message(part) if isinstance(part, str) else part for part in args))
 
 
 class ConfigError(StrettoError, ValueError):
-    """An argument is wrong, or cannot work with the others."""
+    """An argument is wrong, or can't be used together with the others."""
 
 
 class ConflictError(StrettoError):
-    """Plug-ins cannot be put in an order that keeps all their declarations."""
+    """Some plug-ins can't be used together, or their order matters and has not been given."""
 
 
 class StateAccessError(StrettoError):
-    """A plug-in or a thread touched a part of the State that is not its to touch."""
+    """A plug-in used a part of the `State` that it did not declare, or a thread used one at the wrong time."""
 
 
 class DataError(StrettoError):
-    """The data is empty, exhausted, or not what the run was told to expect."""
+    """The data is empty, has run out, or does not have the form that the run needs."""
 
 
 class NonFiniteError(StrettoError):
-    """The run is no longer training: its weights are not finite, or too many of its steps were discarded."""
+    """Training has diverged: the weights hold NaN or infinity, or too many steps in a row were discarded."""
 
 
 class CheckpointError(StrettoError):
-    """A run cannot be saved, or cannot be resumed as asked."""
+    """A run can't be saved, or can't be resumed as asked."""
 
 
 def is_pruning(error: BaseException | None) -> bool:

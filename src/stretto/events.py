@@ -4,7 +4,11 @@ from enum import StrEnum, auto
 
 
 class Event(StrEnum):
-    """The points at which plug-ins are called, in order. Each value is the name of the event's Callback method."""
+    """The points in a run at which plug-ins are called, in the order in which they happen.
+
+    `INIT` fires while the Trainer is being built. The events from `BEFORE_FORWARD` to `AFTER_BACKWARD` fire for each
+    microbatch. A `Callback` handles an event with the method of the same name in lower case, such as `batch_end`.
+    """
 
     INIT = auto()
     FIT_START = auto()

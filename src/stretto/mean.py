@@ -15,17 +15,21 @@ from stretto.torch_private.dispatch import no_torch_function
 
 
 class Mean(Tensor):
-    """A 0-dim tensor that is a mean over `count` terms, so that it can be merged exactly with those of other samples.
+    """A scalar tensor that is a mean, and that records how many values it is the mean of.
 
-    A loss may return one, or a dict or tuple of them beside bare tensors. A metric may return one, and
-    `logger.log_metrics` takes one. Arithmetic on it gives a bare tensor, so give a factor as its `weight`.
+    With that count, the Trainer can combine the means of microbatches, processes or evaluation batches exactly. A loss
+    may return a `Mean`, alone or in a dict or tuple. A metric may return one, and `logger.log_metrics` takes one.
+
+    Arithmetic on a `Mean` gives an ordinary tensor, without the count. So return the parts of a loss separately, and
+    scale each with its `weight`.
 
     Args:
-        value: The mean. Where `count` is 0 it is ignored, and may be NaN.
-        count: A number or a tensor. None is the samples.
-        weight: What this part of a loss is multiplied by: a number or a schedule. The part is logged without
-            it, but `eval/loss` moves with it. With the number 0 the part is only logged, as `train/<key>` and
-            `eval/<key>`.
+        value: The mean. If `count` is 0 it is ignored, and may be NaN.
+        count: How many values were averaged, as a number or a tensor. By default it is the number of samples in the
+            batch.
+        weight: What this part of a loss is multiplied by: a number or a schedule. The part is logged without its
+            weight, and the total, including `eval/loss`, with it. A part whose weight is the number 0 is not trained
+            on, and is logged as `train/<key>` and `eval/<key>`.
 
     Example:
         >>> mean = Mean.over(torch.tensor([1.0, 2.0, 9.0]), mask=torch.tensor([True, True, False]))
@@ -67,9 +71,13 @@ class Mean(Tensor):
 
     @classmethod
     def over(cls, values: Tensor, mask: Tensor | None = None, weight: float | Callable[[Clock], float] = 1) -> Self:
-        """The mean of `values` where `mask` is true, with no host read. It is 0 if there are none.
+        """Takes the mean of `values` where `mask` is true, without waiting for the device.
 
-        The mask is broadcast to the values. One of floats gives each value's weight.
+        Args:
+            values: The values to average.
+            mask: Which values count. It is broadcast to their shape. A floating-point mask gives each value a weight.
+                If no value counts, the mean is 0. By default all count.
+            weight: What this part of a loss is multiplied by, as for `Mean`.
         """
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         if mask is None:

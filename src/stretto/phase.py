@@ -14,14 +14,19 @@ Optimizers = Optimizer | Sequence[Optimizer]
 
 
 class Phase:
-    """One of several updates on each batch: an objective, and the optimizers whose parameters alone it trains.
+    """One of several updates that are made on each batch, such as the critic's update in a GAN.
+
+    A phase has its own forward pass, backward pass and optimizer step. Only the parameters of its optimizers get
+    gradients, so nothing needs to be detached.
 
     Args:
-        name: What `state.phase` is while it runs. Its loss is logged as `train/<name>/loss`.
-        objective: `objective(model, batch, state)` calls the model as it likes, and returns what a loss may.
-        optimizers: One, several, or a function that makes them from the model. Phases may share one.
-        every: `"5ba"` runs it in steps 5, 10 and so on. In another unit, it runs in the step after each multiple.
-        start: It waits until this much time has passed.
+        name: The phase's name. It is `state.phase` while the phase runs, and the loss is logged as `train/<name>/loss`.
+        objective: A function `objective(model, batch, state)` that calls the model and returns the loss.
+        optimizers: An optimizer, a list of them, or a function that makes them from the model. Several phases may use
+            the same optimizer.
+        every: How often the phase runs. `"5ba"` runs it in steps 5, 10 and so on. In any other unit, it runs in the
+            first step after each multiple.
+        start: How much time must pass before the phase first runs. By default it runs from the start.
     """
 
     def __init__(

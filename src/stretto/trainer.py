@@ -58,63 +58,128 @@ _Loaders = Iterable[Any] | Mapping[str, Iterable[Any]]
 
 
 class Trainer:
-    """Trains, evaluates and runs a model. To fit, it needs `optimizers`, `train_dataloader` and `max_duration`.
+    """Trains, evaluates and exports a model.
+
+    All arguments are keywords. `fit` needs `model`, `optimizers`, `train_dataloader` and `max_duration`. The other
+    methods need no optimizer and no training data.
+
+    Lengths and intervals are written with a unit, such as `"10ep"` (epochs), `"500ba"` (optimizer steps), `"50_000sp"`
+    (samples), `"3e9tok"` (tokens), `"10min"` or `"0.1dur"` (a fraction of `max_duration`). A bare number is refused,
+    because it could mean epochs or steps.
 
     Args:
-        model: Any module. It is moved to the device and trained in place. One on the meta device is filled after it
-            is sharded: from a checkpoint or `weights_from`, else by its modules' own initialisers and `init`.
-        tokenizer: A Hugging Face tokenizer or processor. It is stored once in the `run_dir`, and goes into every folder
-            that is exported.
-        init: For a model on the meta device: called with each module, as by `model.apply`, to give it values.
-        loss: `loss(outputs, targets)`, a mean. Without it: the model's `loss` method, else `outputs["loss"]`.
-        loss_over: How a split batch's gradient is found. `"auto"` chooses between `"terms"`, which weights each
-            microbatch by its loss terms, and `"batch"`, which runs the loss on the whole global batch. `"microbatch"`
-            takes each microbatch's loss separately, and weights it by its samples.
-        objective: In place of `loss`: `objective(model, batch, state)` calls the model itself, and returns the loss.
-        phases: In place of `loss` and `optimizers`: several objectives that take turns on each batch.
-        companions: By name, modules that the loss uses and nothing trains, such as a teacher.
-        optimizers: One, several over disjoint parameters, or a function that makes them from the model.
-        schedulers: Schedules from `stretto.schedules`, or torch's in a `ComposableScheduler`. Several multiply.
-        train_dataloader: A `Loader`, a `DataLoader`, or any iterable of batches.
-        eval_dataloader: One loader, or a dict of named ones.
-        max_duration: Where the run ends, counted from its very start, such as `"10ep"` or `"3e9tok"`.
-        eval_interval: How often to evaluate. The end of the run is always evaluated.
-        eval_limit: How much of each loader an evaluation during `fit` reads, such as `"50ba"`, `"1000sp"` or
-            `"1e6tok"`. `evaluate()` reads all of it.
-        metrics: By name: functions `(outputs, targets) -> number`, or objects with `update`, `compute` and `reset`.
-            A function that is a mean over samples is taken batch by batch, and any other once, on all the outputs.
-        train_metrics: Like `metrics`, on the training batches since the last log line, as `train/<name>`. They see the
-            targets as loaded.
-        evaluators: By name, functions `(model, state, logger)` that each evaluation calls for a number, a `Mean` or a
-            dict of them.
-        eval_loss: False for a model that has no loss in eval mode.
-        grad_accum: How many microbatches each batch is split into. One loader batch is always one optimizer step.
-            `"auto"` splits more finely whenever memory runs out.
-        batch_spec: How to count and split batches that the defaults misjudge.
-        precision: `"fp32"`, `"tf32"`, `"bf16"`, `"fp16"`, or `"amp"`: bf16 where the device has it, else fp16, or fp32
-            on a CPU. The default is fp32, or autocast for a half-precision model, whose trained weights become fp32.
-            `"bf16-true"` keeps bfloat16 weights, for an optimizer that is made for them.
-        scaler: How the loss scale moves in fp16.
-        algorithms: Plug-ins that change the run. Their order in the list means nothing; a `Chain` gives one.
-        callbacks: Plug-ins that watch it.
-        audit: Which calls of a plug-in are checked for undeclared writes in place: its first three, all, or none.
-            `"off"` also turns off the check that split batches are weighted rightly.
-        run_dir: A path or an fsspec URL where the run is saved, and resumed from. Without it nothing is written.
-        checkpoints: When to save, what to keep and where to start.
-        config: The experiment's own settings, as plain JSON. They are recorded, and compared on a resume.
-        seed: Fixes data order, augmentation, dropout and plug-in randomness. By default it is the script's
-            `torch.manual_seed`. A script that sets none resumes with the seed that its run began with.
-        device: `"auto"` takes CUDA, else MPS, else the CPU.
-        parallel: How the processes of `torchrun` share the model: `"ddp"`, the default, `"fsdp"`, or a `Mesh`.
-        compile: Whether to compile the forward pass and the loss with torch.compile. `"blocks"` compiles each
-            repeated block once, which starts far sooner on a deep model.
-        replay: Whether to record the step as CUDA graphs, once for each shape of batch, and replay it.
-        speedups: Whether to leave out work that can't change the result: padding, prefixes that rows share, and
-            logits that no label reads.
-        iteration_length: Groups epochs or tokens into iterations.
-        log_interval: How often metrics are read from the device and written.
-        progress: Whether to show a live bar on a terminal, and plain lines elsewhere.
-        stall: After this long with nothing advancing, each process says what it waits for and prints its stacks.
+        model: The module to train. It is moved to the device and trained in place. `fit` puts the parts that it trains
+            in training mode, except for normalisation layers whose parameters are frozen. A model on the meta device
+            gets its weights after it has been sharded. They come from the run's checkpoint or from
+            `Checkpoints(weights_from=...)`, and otherwise from each module's own initialiser and `init`.
+        tokenizer: A Hugging Face tokenizer or processor. It is stored once in `run_dir`, and saved with every model
+            that is exported to a folder.
+        init: A function that initialises a model that was built on the meta device. It is called with each module, as
+            by `model.apply`, after the module's own initialiser.
+        loss: A function or a module, called as `loss(model(inputs), targets)`. It returns one number, or a tuple or
+            dict of numbers that are added up and logged separately. If you leave it out, a loss module kept as
+            `model.loss` is used in the same way. A model with a `loss` method is called as
+            `model.loss(model(batch), batch)`. Any other model is called as `model(**batch)` and must return its
+            `"loss"`, as Hugging Face models do.
+        loss_over: How the gradient is computed when a batch is split over microbatches or processes. `"terms"` weights
+            each microbatch's loss by the number of values that it averages, such as its labelled tokens. That is exact
+            for a loss that is a mean, and other losses are refused. `"batch"` computes the loss once, on the whole
+            global batch, as a contrastive loss needs. `"auto"` checks the loss and chooses between these two.
+            `"microbatch"` computes each microbatch's loss separately and weights it by its samples, so the gradient may
+            depend on the split.
+        objective: A function to use in place of `loss` when you want to call the model yourself. It is called as
+            `objective(model, batch, state)`, and returns what `loss` would. It also runs in evaluation and in checks of
+            the gradient, so it should have no side effects.
+        phases: Several updates to make on each batch, in order, as for the critic and the generator of a GAN. Each
+            `Phase` has its own objective and optimizers, so leave out `loss`, `objective` and `optimizers`.
+        companions: A dict of modules that the objective uses and no optimizer trains, such as a teacher. They are moved
+            to the device and saved with the run. The objective finds them in `state.companions`.
+        optimizers: An optimizer, a list of optimizers that share no parameters, or a function that takes the model and
+            returns either. Only the parameters that an optimizer holds are trained, and only their gradients count in
+            the gradient norm. A schedule-free optimizer is switched between `train()` and `eval()` for you.
+        schedulers: A learning-rate schedule from `stretto.schedules`, or a torch scheduler wrapped in a
+            `ComposableScheduler`. The schedules in a list are multiplied together.
+        train_dataloader: The training data: a `Loader`, a torch `DataLoader`, or any other iterable of batches. Each
+            batch is one optimizer step.
+        eval_dataloader: The evaluation data: one loader, or a dict of loaders by name.
+        max_duration: When training ends, such as `"10ep"` or `"3e9tok"`. It counts from the start of the run, so a
+            resumed run trains only for the time that is left.
+        eval_interval: How often `fit` evaluates. It also evaluates when the run reaches `max_duration`. Before the
+            first step it tries one batch of each evaluation loader, so that a broken metric fails at once.
+        eval_limit: How much of each loader an evaluation during `fit` reads, in batches, samples or tokens, such as
+            `"50ba"`. It counts the data of all processes together. By default each loader is read to its end. The limit
+            does not apply to `evaluate()` or to `evaluators`.
+        metrics: A dict of evaluation metrics, each logged as `eval/<name>`. A metric is a function `(outputs, targets)`
+            that returns a number, or an object with `update`, `compute` and `reset`, as in torchmetrics. A function
+            that is a mean over samples or tokens, such as accuracy, is computed batch by batch. Any other function,
+            such as macro F1, is called once on all the outputs, which may take up to 2 GiB.
+        train_metrics: A dict like `metrics`, for the training batches. Each is logged as `train/<name>`, and covers the
+            batches since the previous log line. It gets the outputs of the training pass, and the targets as they were
+            loaded, before any mixing or smoothing. It can't be used with `objective` or `phases`.
+        evaluators: A dict of functions for evaluations that need more than outputs and targets, such as scoring
+            generated text. Each is called as `evaluator(model, state, logger)`, on every process, and returns a number,
+            a `Mean` or a dict of them. The result is logged as `eval/<name>`.
+        eval_loss: Whether evaluation computes the loss. Pass False for a model that returns no loss in eval mode, such
+            as a torchvision detector.
+        grad_accum: How many microbatches each batch is split into, to save memory. With `grad_accum=4`, a batch of 128
+            runs as four microbatches of 32, and still makes one optimizer step. `"auto"` starts with whole batches, and
+            doubles the number whenever a forward or backward pass runs out of memory. `"auto"` needs a single process.
+        batch_spec: A `BatchSpec` that says how to count or split a batch, or where its targets are. You need one only
+            where the defaults don't suit your batches.
+        precision: The precision of the forward pass: `"fp32"`, `"tf32"`, `"bf16"`, `"bf16-true"`, `"fp16"` or `"amp"`.
+            `Precision` describes each. By default an fp32 model runs in fp32. The trained weights of a half-precision
+            model are cast to fp32, so that small updates are not lost, and its passes run under autocast where that is
+            fast.
+        scaler: The options of dynamic loss scaling, which is used only in fp16.
+        algorithms: Plug-ins that change training, such as `GradientClipping` or `EMA`. They run in an order that
+            follows from what each reads and writes, so their order in the list has no effect. Use a `Chain` to set one.
+        callbacks: Plug-ins that watch training without changing it, such as `EarlyStopping` and the loggers.
+        audit: How often plug-ins are checked for changing a tensor that they did not declare. `"first"` checks each
+            plug-in's first three calls, and `"strict"` checks every call. `"off"` checks none, and also turns off the
+            check that a split batch gives the gradient of the whole batch.
+        run_dir: A folder or an fsspec URL for the run's log and checkpoints. If it already holds a checkpoint, the
+            Trainer resumes from it. Without a `run_dir`, nothing is written.
+        checkpoints: A `Checkpoints` that says when to save, which checkpoints to keep and where to start from. By
+            default a run saves every ten minutes and keeps the newest three.
+        config: Your own settings, as values that JSON can hold. They are recorded in `run.json` and sent to trackers. A
+            resume with a different config is refused.
+        seed: The seed for data order, augmentation, dropout and plug-ins. By default it is the seed that the first
+            process last gave to `torch.manual_seed`, or a random one if the script sets none. A resume with a different
+            seed is refused. A script that sets no seed resumes with the one that its run began with.
+        device: The device to train on. `"auto"` takes CUDA if it is available, then MPS, then the CPU.
+        parallel: How the model is spread over the processes that `torchrun` starts. `"auto"` and `"ddp"` keep a whole
+            copy in each process, and `"fsdp"` shards it. Pass a `DDP`, an `FSDP` or a `Mesh` for more options. With one
+            process this argument has no effect.
+        compile: Whether to compile the forward pass and the loss with `torch.compile`. `"blocks"` compiles each kind of
+            repeated block once, so a deep model starts much sooner.
+        replay: Whether to record the training step as CUDA graphs and replay them, which saves the time that Python
+            takes to launch kernels. Each batch shape needs its own graph, so pad to a few lengths. Without CUDA the
+            step runs as usual.
+        speedups: Whether to skip work that can't change the result. In transformers models, that is padding, prefixes
+            that rows have in common, and logits that no label reads. Each speed-up is tried on your batch first, and is
+            used only if it gives the same gradient. `explain()` says which are on.
+        iteration_length: The length of an iteration, in epochs or tokens. An iteration is an optional unit of time,
+            written `"2iter"`, with its own start and end events.
+        log_interval: How often metrics are read from the device and written to the log.
+        progress: Whether to show progress: a live bar on a terminal, and plain lines elsewhere.
+        stall: How long the run may make no progress before each process prints what it is waiting for, with its stack
+            traces. The run is not stopped. None turns this report off.
+
+    Example:
+        >>> from torch.utils.data import TensorDataset
+        >>> from stretto import Loader
+        >>> model = nn.Linear(4, 1)
+        >>> data = TensorDataset(torch.randn(64, 4), torch.randn(64, 1))
+        >>> trainer = Trainer(
+        ...     model=model,
+        ...     loss=nn.MSELoss(),
+        ...     optimizers=torch.optim.SGD(model.parameters(), lr=0.1),
+        ...     train_dataloader=Loader(data, batch_size=16, shuffle=True),
+        ...     max_duration="2ep",
+        ...     progress=False,
+        ... )
+        >>> int(trainer.fit().batch)
+        8
     """
 
     def __init__(
@@ -207,21 +272,36 @@ class Trainer:
 
     @property
     def state(self) -> State:
-        """The run's settings, time, batch and optimizers."""
+        """The run's settings, time, batch and optimizers. Plug-ins are given a view of the same `State`."""
         return self._run.state
 
     def fit(self) -> Timestamp:
-        """Train until `max_duration` or a request to stop, and return the time reached. Call it again to carry on."""
+        """Trains until the run reaches `max_duration`, or until something requests a stop.
+
+        Call it again to continue after a stop, or after raising `trainer.state.max_duration`.
+
+        Returns:
+            The time that the run has reached.
+        """
         fit(self._run, self._checkpointer)
         return self._run.state.timestamp
 
     def evaluate(
         self, dataloader: _Loaders | None = None, *, weights: Literal["best", "raw"] | None = None
     ) -> dict[str, float]:
-        """The loss, metrics and evaluators' results by name, on `dataloader` or else on the `eval_dataloader`.
+        """Computes the loss, the metrics and the evaluators' results, in eval mode and without gradients.
 
-        The names are `eval/loss` and so on, or for a dict of loaders `eval/<name>/loss`. `weights="best"` uses the best
-        checkpoint's weights, and `"raw"` the model as it is, with no averaging. The training weights stay as they were.
+        The training weights are left as they were.
+
+        Args:
+            dataloader: One loader, or a dict of loaders by name. By default it is the Trainer's `eval_dataloader`.
+            weights: Which weights to evaluate. By default they are the averaged weights if the run has an algorithm
+                such as `EMA`, and otherwise the model's own. `"raw"` always takes the model's own. `"best"` takes those
+                of the checkpoint that `Checkpoints(best=...)` kept.
+
+        Returns:
+            The results, under the keys `eval/loss` and `eval/<metric>`. For a dict of loaders the keys are
+            `eval/<name>/loss` and `eval/<name>/<metric>`.
         """
         with noting_step("evaluate", self._run.saved.clock), self._run.stall.watching():
             return evaluate_loaders(self._run, dataloader, chosen_weights(weights, self._checkpointer))
@@ -229,18 +309,31 @@ class Trainer:
     def predict(
         self, dataloader: Iterable[Any], *, weights: Literal["best", "raw"] | None = None, seed: int | None = None
     ) -> list[Any]:
-        """The model's outputs for each batch, in order, on the CPU.
+        """Runs the model on each batch, in eval mode and without gradients, and returns all the outputs.
 
-        `weights` is as for `evaluate`. The loader's and the model's random draws follow `seed`, by default the run's.
+        Args:
+            dataloader: The batches. They need no targets.
+            weights: Which weights to use, as for `evaluate`.
+            seed: The seed for the random numbers that the loader and the model draw. By default it is the run's.
+
+        Returns:
+            Each batch's outputs, in order, on the CPU. Key-value caches are left out.
         """
         return list(self._predictions(dataloader, weights, seed, all_at_once=True))
 
     def predictions(
         self, dataloader: Iterable[Any], *, weights: Literal["best", "raw"] | None = None, seed: int | None = None
     ) -> Iterator[Any]:
-        """An iterator over what `predict` would list, in constant memory. It runs up to 64 batches ahead.
+        """Returns an iterator over the items that `predict` would list, for outputs that don't fit in memory.
 
-        Between two items, the model, the gradient mode and the random generators are as the caller left them.
+        The model runs up to 64 batches ahead, or fewer if their outputs are large. Between two items, and if you stop
+        early, the model, the gradient mode and the random generators are as you left them. With several processes, each
+        must take the same number of items.
+
+        Args:
+            dataloader: The batches. They need no targets.
+            weights: Which weights to use, as for `evaluate`.
+            seed: The seed for the random numbers that the loader and the model draw. By default it is the run's.
         """
         return self._predictions(dataloader, weights, seed, all_at_once=False)
 
@@ -257,28 +350,41 @@ class Trainer:
         merge: bool = False,
         companion: str | None = None,
     ) -> None:
-        """Write the evaluation weights, and check them by reading them back.
+        """Saves the weights that evaluation uses, and checks them by reading them back.
 
-        A `path` that ends in `.safetensors` is one file. Any other is a folder, which holds what the model's library
-        would have saved, and the tokenizer. It replaces an earlier export there, and leaves other files alone.
-        With `best`, the weights are those of the run's best checkpoint; the model keeps its own. `module` names the
-        one submodule to write, and `merge` folds a PEFT model's adapters into their base. `companion` names one of the
-        `companions`, such as a teacher, to write in place of the model.
+        Args:
+            path: Where to write, as a path or an fsspec URL. One that ends in `.safetensors` becomes a single file. Any
+                other becomes a folder, with the Trainer's `tokenizer` and whatever the model's library would have
+                saved. An earlier export in that folder is replaced, and your other files are kept.
+            best: Whether to save the weights of the checkpoint that `Checkpoints(best=...)` kept. The model keeps its
+                current weights.
+            module: The name of one submodule to save in place of the whole model, such as `"generator"`.
+            merge: Whether to merge a PEFT model's adapters into its base model, and save the result.
+            companion: The name of one of the `companions`, such as a teacher, to save in place of the model.
         """
         with noting_step("export", self._run.saved.clock):
             export(self._run, self._checkpointer, path, flag(best, "best"), module, companion, flag(merge, "merge"))
 
     def diagnose(self, step: int, *, run_dir: str | os.PathLike[str] | None = None) -> Diagnosis:
-        """Run `step` again from a checkpoint or the start, and find its worst samples and first non-finite layer.
+        """Runs a past step again, to find its worst samples and the first layer that gave NaN or infinity.
 
-        The run's folder and this Trainer stay as they were, and no callback is called. `run_dir` is for a Trainer that
-        was built without one, as it must be while another process is training there.
+        It trains up to that step from the nearest checkpoint, or from the start of the run. The run's folder and this
+        Trainer are left as they were, and no callback is called.
+
+        Args:
+            step: The number of the step, counted from 1 as in the log.
+            run_dir: The run's folder, if this Trainer was built without one. Do it that way while another process is
+                training in the folder.
         """
         folder = self._run.settings.run_dir if run_dir is None else Place.of(run_dir, "run_dir")
         return diagnose(self._run, count(step, "step"), folder, self._run.settings.checkpoints)
 
     def explain(self) -> str:
-        """The plan as text: each event's algorithms in order and why, and what is split, sped up and compiled."""
+        """Returns a description of what the Trainer does in each step, and why.
+
+        It gives the order of the algorithms at each event, how batches are split, which speed-ups are on, and what is
+        compiled or replayed.
+        """
         step = self._run.step
         lines = [
             line
@@ -288,10 +394,25 @@ class Trainer:
         return "\n".join([self._run.plugins.explain(), *lines, *step.runner.explain()])
 
     def summary(self, depth: int = 2) -> str:
-        """A table of the modules, down to `depth`, with their parameters, trained share, types and modes."""
+        """Returns a table of the model's modules, as text.
+
+        Each row gives a module's number of parameters, the fraction of them that is trained, their dtypes, and whether
+        the module is in training or eval mode. A loss module and the companions are listed too.
+
+        Args:
+            depth: How many levels of submodules to list.
+        """
         saved = self._run.saved
         return summary(saved.models, saved.optimizers, count(depth, "depth", least=0))
 
     def snapshot(self) -> Snapshot:
-        """A CPU copy from between two steps: `.weights` by name, and their `.timestamp`. Any thread may call it."""
+        """Copies the model's weights to the CPU, between two steps.
+
+        Any thread may call it while `fit` is running. Under FSDP, only the training thread may, and every process must
+        call it at the same step.
+
+        Returns:
+            An object with two attributes. `weights` is a dict of tensors with the names of the model's `state_dict`,
+            and `timestamp` is the time at which they were copied.
+        """
         return self._run.snapshots.take()

@@ -16,13 +16,18 @@ Resettable = Literal["data", "optimizer", "schedule"]
 
 @dataclass(frozen=True)
 class Rollback:
-    """How a run goes back when its loss stays high, its values stop being finite, or a plug-in asks it to.
+    """Makes a run that diverges go back to an earlier checkpoint, and skip the data that caused the trouble.
 
-    Attributes:
-        back: It goes back to at least this long before the trouble began.
-        skip: It passes over the data from there until this long after that beginning.
-        patience: How long the loss may stay far above its recent range.
-        limit: How many times it may go back. Trouble after that is an error.
+    Pass it as `Checkpoints(rollback=Rollback())`. The run rolls back when its loss stays far above its recent range,
+    when it would otherwise raise a `NonFiniteError`, and after `state.request_rollback()`. The times may be in any unit
+    except wall-clock time.
+
+    Args:
+        back: How far to go back, at least, counted from the step at which the trouble began.
+        skip: How much data to skip after the step at which the trouble began. The data between the checkpoint and that
+            step is skipped too.
+        patience: How long the loss may stay high before the run rolls back.
+        limit: How many times the run may roll back. Further trouble is an error.
     """
 
     back: TimeLike = "100ba"
@@ -45,23 +50,33 @@ class Rollback:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """How a run with a `run_dir` is saved. It also saves when `fit` ends, and resumes by itself.
+    """Says when a run saves, which checkpoints it keeps, and where it starts from.
 
-    Attributes:
-        every: How often to save, in any unit.
-        keep: How many of the newest checkpoints to keep. None keeps all.
-        best: An evaluation result, such as `"eval/accuracy"`. Each new best is saved, and kept beside the newest.
-        mode: Whether the best is the `"min"` or the `"max"`. It can be left out for a loss, and for a metric that
-            has `higher_is_better`.
-        allow_changes: Resume although the seed, config, an optimizer, schedule or algorithm differs. The script wins.
-        start_from: Another run's checkpoint folder, to continue from while this run has no checkpoint.
-        weights_from: Where to take the weights from while this run has no checkpoint: a run, a checkpoint, an export,
-            a PEFT adapter, a Hugging Face Trainer's checkpoint, or a file of Lightning or `torch.save`.
-        keep_every: Also save at each multiple of this time, and never delete those checkpoints.
-        reset: What `start_from` takes from the script, and begins afresh: `"data"`, `"optimizer"`, `"schedule"`.
-        rollback: Go back by itself, and pass over some data, when training diverges.
-        keep_best: How many of the best checkpoints to keep. By default it is one if `best` is given. Without `best`,
-            they are those with the lowest `"eval/loss"`.
+    A Trainer with a `run_dir` also saves when `fit` finishes or is stopped, and resumes from its newest checkpoint by
+    itself.
+
+    Args:
+        every: How often to save, in any unit of time.
+        keep: How many of the newest checkpoints to keep. None keeps them all.
+        best: The name of an evaluation result, such as `"eval/accuracy"`. A checkpoint is saved whenever that result
+            reaches a new best, and is kept in addition to the newest ones.
+        mode: `"min"` if a lower value of `best` is better, and `"max"` if a higher one is. You can leave it out for a
+            loss, and for a metric that has a `higher_is_better` attribute.
+        allow_changes: Whether to resume even if the script differs from the saved run, in its data, loss, layers, seed,
+            config, optimizers, schedules or algorithms. The script's settings are then used. By default such a
+            difference is a `CheckpointError`.
+        start_from: Another run's folder, or one of its checkpoints, to continue from as a resume would. It is used only
+            while this run has no checkpoint of its own.
+        weights_from: Where to take the initial weights from. Time starts at zero, and nothing else is restored. It may
+            be a run's folder, a checkpoint, an export, a Hugging Face model's folder, a PEFT adapter, a Hugging Face
+            Trainer's checkpoint, or a file from Lightning or `torch.save`. It is used only while this run has no
+            checkpoint of its own.
+        keep_every: An interval at which to save extra checkpoints that are never deleted, such as `"1e9tok"`.
+        reset: Which parts to start afresh from the script, in place of restoring them from `start_from`. It is a set of
+            `"data"`, `"optimizer"` and `"schedule"`.
+        rollback: A `Rollback`, to make the run go back to an earlier checkpoint when training diverges.
+        keep_best: How many of the best checkpoints to keep. By default it is one if `best` is given. If you give
+            `keep_best` without `best`, the best are those with the lowest `eval/loss`.
     """
 
     every: TimeLike = "10min"

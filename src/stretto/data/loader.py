@@ -39,22 +39,25 @@ from stretto.torch_private.data_loading import is_stock
 
 
 class Loader:
-    """Batches a dataset so that every batch depends only on the seed, the epoch and its position.
+    """Makes batches from a dataset, in such a way that a run can resume exactly at any batch.
 
-    The torch, NumPy and Python generators are seeded for each batch, so the number of workers never changes a result.
-    Outside a Trainer a Loader can be iterated like any other: the seed is 0, and each pass is the next epoch.
+    Each batch depends only on the Trainer's seed, the epoch and the batch's position. The torch, NumPy and Python
+    generators are seeded for each batch, so the number of workers never changes a result.
+
+    You can also iterate over a Loader outside a Trainer. The seed is then 0, and each pass is the next epoch.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`. A TensorDataset, or a Subset of one, is batched straight
-            from its tensors and needs no workers, unless there is a `transform` or a `collate_fn`. Or a `Mixture`,
-            which is endless and always shuffled.
-        batch_size: Samples in a batch, over all processes.
-        shuffle: Whether each epoch has its own random order.
+        dataset: Any object with `__len__` and `__getitem__`, or a `Mixture`, which is endless and always shuffled. A
+            `TensorDataset`, or a `Subset` of one, is sliced directly and needs no workers, unless there is a
+            `transform` or a `collate_fn`.
+        batch_size: The number of samples in a batch, over all processes together.
+        shuffle: Whether each epoch has a new random order.
         drop_last: Whether to leave out an epoch's last batch if it is short.
-        num_workers: Processes that read batches ahead. With 0, the training process reads them.
-        transform: Maps a sample to a sample, before collation.
-        collate_fn: Maps a list of samples to a batch, or to None to drop it. The default is the dataset's own
-            `collate`, also inside a Subset, a ConcatDataset or a Mixture, and otherwise torch's `default_collate`.
+        num_workers: How many worker processes read batches ahead. With 0, the training process reads them.
+        transform: A function that is applied to each sample before the samples are collated.
+        collate_fn: A function that turns a list of samples into a batch. It may return None to drop the batch. The
+            default is the dataset's own `collate` method if it has one, and otherwise torch's `default_collate`. That
+            method is also found inside a `Subset`, a `ConcatDataset` or a `Mixture`.
 
     Example:
         >>> [batch.tolist() for batch in Loader(range(5), batch_size=2, transform=lambda x: 10 * x)]

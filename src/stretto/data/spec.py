@@ -22,15 +22,24 @@ _INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSpec:
-    """How to count and split batches that the defaults misjudge. Each function that is left out keeps its default.
+    """Tells the Trainer how to count and split batches, and where their targets are.
 
-    Attributes:
-        count_terms: `batch -> number` of terms that the loss is a mean of, or a dict of them by part. Tensors will do.
-        count_tokens: `batch -> int`, called on the batch as loaded.
-        count_samples: `batch -> int`, called on the batch as loaded.
-        split: `(batch, parts) -> microbatches`, at most `parts` of them, for `grad_accum`. `"samples"` shares out the
-            samples instead, and collates each microbatch by itself.
-        targets: The key or the index of the targets in the batch, or `batch -> targets`, for the loss and the metrics.
+    Give only the arguments whose defaults are wrong for your batches.
+
+    Args:
+        count_terms: A function of a batch that returns how many values the loss is the mean of, such as the number of
+            labelled tokens. It may return a number or a tensor. For a loss with several parts, it may return a dict
+            with a count for each.
+        count_tokens: A function of a batch, as loaded, that returns its number of tokens. The default counts the
+            `attention_mask`, or else the elements of `input_ids` or of integer inputs.
+        count_samples: A function of a batch, as loaded, that returns its number of samples. The default is the first
+            dimension of the inputs.
+        split: How `grad_accum` splits a batch. The default slices each tensor along its first dimension. A function
+            `split(batch, parts)` returns a list of at most `parts` microbatches. `"samples"` divides the samples among
+            the microbatches and collates each separately. Use that where a row is not a sample, as in a batch of
+            graphs.
+        targets: Where the targets for the loss and the metrics are: a key, an index, or a function of the batch. The
+            default is the second item of a pair, or the field called `labels`, `targets`, `label`, `target` or `y`.
     """
 
     count_terms: Callable[[Any], Count | Mapping[str, Count]] | None = None

@@ -22,15 +22,18 @@ _COUNTERS = ("clean_steps", "skipped_steps", "backoffs", "growths")
 
 @dataclass(frozen=True)
 class LossScaleOptions:
-    """How the loss scale moves. All but the interval are powers of two, so unscaling is exact.
+    """The options of dynamic loss scaling in fp16.
 
-    Attributes:
-        initial: The first step's scale.
-        growth: Multiplies the scale after `growth_interval` clean steps in a row.
-        backoff: Multiplies the scale after an overflow.
-        growth_interval: The number of clean steps in a row that earns a growth.
-        minimum: A backoff that would go under this is not made.
-        maximum: A growth that would go over this is not made. Equal bounds give a fixed scale.
+    Every option except `growth_interval` must be a power of two, so that unscaling the gradients is exact. For a fixed
+    scale, give `initial`, `minimum` and `maximum` the same value.
+
+    Args:
+        initial: The scale of the first step.
+        growth: What the scale is multiplied by after `growth_interval` steps in a row without an overflow.
+        backoff: What the scale is multiplied by after an overflow.
+        growth_interval: How many steps in a row must pass without an overflow before the scale grows.
+        minimum: The lowest scale.
+        maximum: The highest scale.
     """
 
     initial: float = 2.0**16
@@ -68,15 +71,18 @@ class LossScaleOptions:
 
 
 class LossScaleState:
-    """The scale's state machine, on the host.
+    """The loss scale and its counters, kept as Python numbers, with the rule that updates them.
+
+    Args:
+        options: How the scale changes. By default, `LossScaleOptions()`.
 
     Attributes:
         scale: The scale for the next step.
-        clean_steps: Steps since the last overflow, or since the scale was last due to grow.
-        last_step_skipped: Whether the last step observed overflowed.
+        clean_steps: The number of steps since the last overflow, or since the scale was last due to grow.
+        last_step_skipped: Whether the last step overflowed.
         skipped_steps: How many steps have overflowed.
-        backoffs: How many times the scale really fell; an overflow at the minimum is not one.
-        growths: How many times the scale really rose.
+        backoffs: How many times the scale has fallen. An overflow at the minimum scale does not count.
+        growths: How many times the scale has risen.
     """
 
     def __init__(self, options: LossScaleOptions | None = None) -> None:
@@ -93,7 +99,7 @@ class LossScaleState:
         return 1 / self.scale
 
     def observe(self, overflow: bool) -> None:
-        """Advance by one step, which overflowed or was clean."""
+        """Updates the scale and the counters after one step. `overflow` says whether its gradients overflowed."""
         options = self.options
         self.last_step_skipped = bool(overflow)
         if self.last_step_skipped:
@@ -111,11 +117,11 @@ class LossScaleState:
                 self.growths += 1
 
     def state_dict(self) -> dict[str, Any]:
-        """The scale and the counters, as plain values that JSON can hold. The options are not included."""
+        """Returns the scale and the counters, as values that JSON can hold. The options are not included."""
         return {name: getattr(self, name) for name in ("scale", "last_step_skipped", *_COUNTERS)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Carry on from `saved`. If it was made under other options, it is brought inside the present ones."""
+        """Restores `saved`, a result of `state_dict`. A scale outside the current bounds is clamped to them."""
         if not (
             isinstance(saved, Mapping)
             and _is_power_of_two(saved.get("scale"))
@@ -137,20 +143,29 @@ class LossScaleState:
 
 
 class LossScaler:
-    """A loss scaler whose device work can be captured in a graph, since its two buffers never move.
+    """A dynamic loss scaler for your own fp16 training loop, which can be captured in a CUDA graph.
 
-    `factor` is a one-element float32 tensor that seeds the backward pass. A step goes::
+    You don't need one with the Trainer, which has its own. The tensors `factor` and `gate` keep their addresses, so a
+    captured graph can use them in every step. A step looks like this:
 
-        scaler.before_replay()
-        loss_fn(model(inputs), targets).backward(factor.reshape(()))  # these two lines
-        scaler.record_screens([p.grad for p in parameters])  # may be one replayed graph
-        inverse = scaler.inverse_scale  # read before the scale moves on
-        scaler.after_replay()
-        if not scaler.last_step_skipped:
-            for p in parameters:
-                p.grad.mul_(inverse)
-            optimizer.step()
-        optimizer.zero_grad(set_to_none=False)
+    ```python
+    scaler.before_replay()
+    loss_fn(model(inputs), targets).backward(factor.reshape(()))  # This line and the next
+    scaler.record_screens([parameter.grad for parameter in parameters])  # may be one CUDA graph.
+    inverse = scaler.inverse_scale  # Read it before after_replay changes the scale.
+    scaler.after_replay()
+    if not scaler.last_step_skipped:
+        for parameter in parameters:
+            parameter.grad.mul_(inverse)
+        optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    ```
+
+    Args:
+        factor: A float32 tensor with one element, on the model's device. The scaler writes the scale into it, and you
+            pass it to `backward`.
+        parameter_count: How many gradients you will pass to `record_screens`.
+        options: How the scale changes. By default, `LossScaleOptions()`.
     """
 
     _driver: str | None = None
@@ -167,7 +182,7 @@ class LossScaler:
         self._gate_is_stale = False
 
     def before_replay(self) -> None:
-        """Begin a step: write its scale into `factor`, and clear `gate`."""
+        """Begins a step: writes the scale into `factor`, and sets `gate` to zero."""
         self._check_is_free("before_replay")
         self._factor.fill_(self._state.scale)
         self._gate.zero_()
@@ -175,11 +190,16 @@ class LossScaler:
 
     @torch.no_grad()
     def record_screens(self, gradients: Iterable[Tensor | None]) -> int:
-        """Count each gradient's non-finite elements into `gate`, with no host read. Returns the number screened.
+        """Counts the NaNs and infinities of each gradient into `gate`, without waiting for the device.
 
-        There is one entry for each parameter; None, for a parameter with no gradient, is passed over. If a step is
-        screened several times, `gate` keeps each parameter's highest count, so a screen after clipping cannot hide
-        an overflow. Sparse gradients are coalesced first, which torch cannot do inside a captured graph.
+        If you call it several times in a step, `gate` keeps each parameter's highest count. So a call after clipping
+        can't hide an overflow. Sparse gradients are coalesced first, which torch can't do inside a captured graph.
+
+        Args:
+            gradients: One entry for each parameter, with None for a parameter that has no gradient.
+
+        Returns:
+            The number of gradients that were checked.
         """
         self._check_is_free("record_screens")
         entries = list(gradients)
@@ -198,9 +218,10 @@ class LossScaler:
         return sum(entry is not None for entry in entries)
 
     def after_replay(self) -> None:
-        """End a step: read `gate` once, and advance the state machine. `gate` keeps its counts until the next step.
+        """Ends a step: reads `gate` from the device, and updates the scale.
 
-        A step with no screens is clean. That cannot be an error, because a replay screens without running Python.
+        `gate` keeps its counts until the next step. A step that never called `record_screens` counts as having no
+        overflow. That can't be made an error, because a replayed graph checks the gradients without running Python.
         """
         self._check_is_free("after_replay")
         self._state.observe(bool(self._gate.any()))
@@ -208,12 +229,12 @@ class LossScaler:
 
     @property
     def factor(self) -> Tensor:
-        """The tensor that seeds the backward pass."""
+        """The tensor that holds the scale on the device. Pass it to `backward`."""
         return self._factor
 
     @property
     def gate(self) -> Tensor:
-        """The int64 device tensor that counts non-finite gradient elements, with one entry for each parameter."""
+        """An int64 tensor on the device, with the number of NaNs and infinities in each parameter's gradient."""
         return self._gate
 
     @property
@@ -223,7 +244,7 @@ class LossScaler:
 
     @property
     def state(self) -> LossScaleState:
-        """The state machine."""
+        """The scale and its counters."""
         return self._state
 
     @property
@@ -257,7 +278,7 @@ class LossScaler:
         return self.state.growths
 
     def to_string(self) -> str:
-        """A one-line summary."""
+        """Returns a one-line summary of the scale and the counters."""
         state = self.state
         return (
             f"LossScaler(scale={state.scale:.17g}, skipped_steps={state.skipped_steps}, backoffs={state.backoffs}, "
@@ -265,11 +286,11 @@ class LossScaler:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The scale and the counters, as plain values that JSON can hold."""
+        """Returns the scale and the counters, as values that JSON can hold."""
         return self.state.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Carry on from `saved`. The buffers stay where they are."""
+        """Restores `saved`, a result of `state_dict`. `factor` and `gate` keep their addresses."""
         self.state.load_state_dict(saved)
         self._factor.fill_(self._state.scale)
 

@@ -50,10 +50,16 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Precision(StrEnum):
-    """The precision of the forward pass. `AMP` is bf16 where the device has it, else fp16, or fp32 on a CPU.
+    """The precision of the forward pass and the loss. The Trainer also takes these values as strings.
 
-    `TF32` is fp32 with TensorFloat-32 matrix products on CUDA, and plain fp32 elsewhere. `BF16_TRUE` trains bfloat16
-    weights as they are, with no autocast.
+    Attributes:
+        FP32: `"fp32"`: float32, without autocast.
+        TF32: `"tf32"`: float32, with TensorFloat-32 matrix products on CUDA. On other devices it is `"fp32"`.
+        BF16: `"bf16"`: autocast to bfloat16.
+        BF16_TRUE: `"bf16-true"`: trains a model's bfloat16 weights as they are, without autocast. Use it with an
+            optimizer that is made for such weights.
+        FP16: `"fp16"`: autocast to float16, with dynamic loss scaling.
+        AMP: `"amp"`: `"bf16"` if the device supports it. Otherwise it is `"fp16"` on a GPU and `"fp32"` on a CPU.
     """
 
     FP32 = "fp32"

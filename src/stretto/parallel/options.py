@@ -29,21 +29,24 @@ class _Options:
 
 @dataclass(frozen=True, kw_only=True)
 class DDP(_Options):
-    """Every process holds the whole model, and their gradients are added up once a step.
+    """Data parallelism: every process holds the whole model, and the gradients are combined in each step.
 
-    Attributes:
-        timeout: How long a process waits for one that has gone silent before it ends with an error.
+    Args:
+        timeout: How long a process waits for another that does not answer, before it raises an error.
     """
 
 
 @dataclass(frozen=True, kw_only=True)
 class FSDP(_Options):
-    """Every process holds a share of the weights, gradients and optimizer state, and gathers one block at a time.
+    """Fully sharded data parallelism: every process holds a shard of the weights, gradients and optimizer state.
 
-    Attributes:
-        blocks: The modules that are gathered as a unit: a class, several, or a function `module -> bool`. By default,
-            the members of the outermost `ModuleList`s and `Sequential`s.
-        timeout: How long a process waits for one that has gone silent before it ends with an error.
+    The whole weights of one block at a time are gathered for the forward and backward passes.
+
+    Args:
+        blocks: Which modules are gathered as a unit: a class, a collection of classes, or a function that takes a
+            module and returns a bool. By default they are the members of the outermost `ModuleList` and `Sequential`
+            containers.
+        timeout: How long a process waits for another that does not answer, before it raises an error.
     """
 
     blocks: Blocks | None = None
@@ -51,16 +54,22 @@ class FSDP(_Options):
 
 @dataclass(frozen=True)
 class Mesh(_Options):
-    """Lays the processes out as `replicate` x `shard` x `tensor`, the last over neighbours. `Mesh()` is `FSDP()`.
+    """Combines replication, sharding and tensor parallelism.
 
-    Attributes:
+    The number of processes must be `replicate * shard * tensor`. `Mesh()` is the same as `FSDP()`.
+
+    Args:
         replicate: How many copies of the model there are.
-        shard: How many processes share each copy, as under FSDP. None takes those that are left.
-        tensor: How many processes take the same data, and each compute a part of the layers in the plan.
-        plan: Maps module names, with `*` for one part, to torch's parallel styles, or to `"colwise"`, `"rowwise"`,
-            `"colwise_gather_output"` or `"rowwise_split_input"`. By default the model's `tp_plan`.
-        blocks: As for `FSDP`.
-        timeout: How long a process waits for one that has gone silent before it ends with an error.
+        shard: How many processes each copy is sharded over, as under FSDP. By default it is as many as `replicate` and
+            `tensor` leave.
+        tensor: The size of each tensor-parallel group. Its processes have consecutive ranks and get the same data. Each
+            computes a part of the layers in `plan`.
+        plan: Which layers are split for tensor parallelism, and how. It is a dict whose keys are module names, in which
+            `*` stands for one component, as in `"blocks.*.up"`. Each value is one of torch's parallel styles, or
+            `"colwise"`, `"rowwise"`, `"colwise_gather_output"` or `"rowwise_split_input"`. By default it is the model's
+            `tp_plan`, which Hugging Face models have.
+        blocks: Which modules are gathered as a unit, as for `FSDP`.
+        timeout: How long a process waits for another that does not answer, before it raises an error.
     """
 
     replicate: int = 1

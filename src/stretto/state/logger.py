@@ -82,7 +82,7 @@ class MeanSums(dict[str, list[float]]):
 
 
 class Logger:
-    """What a plug-in is handed to log with. What it logs goes into the next metrics line."""
+    """Takes the numbers, images and tables that plug-ins and evaluators log. They go into the next log line."""
 
     def __init__(
         self, samples: Callable[[], int] = lambda: 1, step: Callable[[], int] = lambda: 0, phases: Iterable[str] = ()
@@ -104,11 +104,17 @@ class Logger:
         return means
 
     def log_metrics(self, metrics: Mapping[str, float | Tensor]) -> None:
-        """Log numbers or one-element tensors. A tensor stays on its device until the line is written.
+        """Logs numbers, without waiting for the device.
 
-        The line shows a plain number's latest value, averaged over the processes. One that is logged from
-        AFTER_DATALOADER to AFTER_BACKWARD is averaged over all the microbatches of its step, weighted by their samples.
-        A `Mean` is averaged over the microbatches, processes and steps of the line, or over an evaluation.
+        The log line shows the latest value of each, averaged over the processes. A value that is logged from
+        `AFTER_DATALOADER` to `AFTER_BACKWARD` is first averaged over its step's microbatches, weighted by their
+        samples.
+
+        A `Mean` is averaged over all the microbatches, processes and steps that the line covers. In an evaluation, it
+        is averaged over the whole evaluation.
+
+        Args:
+            metrics: A dict from each name to a number, a tensor with one element, or a `Mean`.
         """
         for name, value in metrics.items():
             if not isinstance(name, str) or name in _RESERVED:
@@ -127,10 +133,13 @@ class Logger:
                 self.pending[name] = _number(name, value)
 
     def log_images(self, name: str, images: Any) -> None:
-        """Log one image, a batch or a list of them, as a grid under `state.step`. It needs Pillow.
+        """Logs images, as one grid, for the current step. It needs Pillow.
 
-        An image is a tensor or an array with 1, 3 or 4 channels, or one of Pillow's. Bytes are kept as they are. Other
-        values are taken to run from 0 to 1, and that range is widened to hold any that don't.
+        Args:
+            name: The name of the grid.
+            images: One image, a batch or a list. An image is a Pillow image, or a tensor or an array with 1, 3 or 4
+                channels. Bytes are used as they are. Other values are taken to run from 0 to 1, and that range is
+                widened if any lie outside it.
         """
         require("PIL", "images", "log_images")
         media = Media(name, "images", self._step(), as_images(name, images))
@@ -138,7 +147,12 @@ class Logger:
             self._add_media(media)
 
     def log_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Log a list of dicts as a table under `state.step`. A cell is text, a number, a tensor, or a list or dict."""
+        """Logs a table for the current step.
+
+        Args:
+            name: The name of the table.
+            rows: A dict for each row, from column names to cells. A cell is text, a number, a tensor, a list or a dict.
+        """
         self._add_media(Media(name, "table", self._step(), as_rows(name, rows)))
 
     def _add_media(self, media: Media) -> None:

@@ -36,7 +36,15 @@ class ReadOnlyError(StateAccessError, AttributeError):
 
 
 class State:
-    """The settings, time, batch and optimizers of a run. What has no access key is read-only."""
+    """The settings, time, current batch and optimizers of a run.
+
+    It is `trainer.state`, and it is passed to plug-ins, objectives and evaluators. A callback may read all of it and
+    change nothing. An algorithm may use the parts that it declares in its `Access`, and can always read the time and
+    the settings.
+
+    These attributes can be assigned: `batch`, `inputs`, `targets`, `outputs`, `loss`, `augmentation`,
+    `train_batch_size`, `eval_batch_size`, `grad_accum`, `precision`, `max_duration` and `max_epochs`.
+    """
 
     __slots__ = ("_context", "_current", "_saved")
     _saved: RunState
@@ -64,22 +72,22 @@ class State:
 
     @property
     def model(self) -> nn.Module:
-        """The user's module, never a wrapper."""
+        """The module that was given to the Trainer. It is never a DDP or `torch.compile` wrapper."""
         return self._saved.models.main
 
     @property
     def companions(self) -> Mapping[str, nn.Module]:
-        """The modules that the loss uses and nothing trains, by name."""
+        """The Trainer's `companions`: modules that the objective uses and no optimizer trains, by name."""
         return self._saved.models.companions
 
     @property
     def device(self) -> torch.device:
-        """Where this process keeps the model and its batches."""
+        """The device on which this process keeps the model and its batches."""
         return self._context.device
 
     @property
     def train_batch_size(self) -> int | None:
-        """The global batch size, if the loader has one. A new one holds from the next batch drawn."""
+        """The batch size over all processes, or None if the loader has none. A new size applies to the next batch."""
         return None if self._saved.feed is None else self._saved.feed.batch_size
 
     @train_batch_size.setter
@@ -90,7 +98,7 @@ class State:
 
     @property
     def eval_batch_size(self) -> int | None:
-        """The global batch size of the first evaluation loader. Assigning sets it for all."""
+        """The first evaluation loader's batch size over all processes. Assigning it sets that of every loader."""
         return next((feed.batch_size for feed in self._context.eval_feeds.values()), None)
 
     @eval_batch_size.setter
@@ -111,7 +119,7 @@ class State:
 
     @property
     def max_duration(self) -> Time | None:
-        """Where the run ends, counted from its very start."""
+        """When training ends, counted from the start of the run."""
         return self._saved.clock.max_duration
 
     @max_duration.setter
@@ -134,7 +142,7 @@ class State:
 
     @property
     def precision(self) -> Precision:
-        """The precision in force: what `"amp"` came to on this device."""
+        """The precision in use. For `"amp"`, it is the one that was chosen for this device."""
         return self._saved.precision
 
     @precision.setter
@@ -144,7 +152,7 @@ class State:
         self._saved.precision = resolved
 
     def precision_context(self, precision: Precision | str | None = None) -> AbstractContextManager[Any]:
-        """The context for a forward pass in `precision`, by default the run's."""
+        """Returns a context manager for running a forward pass in `precision`, which is by default the run's."""
         resolved = self.precision if precision is None else resolve_precision(precision, self.device)
         if resolved in (Precision.FP32, Precision.BF16_TRUE):
             return torch.autocast(self.device.type, enabled=False)
@@ -162,19 +170,19 @@ class State:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """A copy of the script's settings as `run.json` has them. The optimizers' are added after `INIT`."""
+        """A copy of the run's settings, as in `run.json`. The optimizers' settings are added after `INIT`."""
         return copy.deepcopy(self._context.description)
 
     # Time
 
     @property
     def timer(self) -> Timer:
-        """The counters that the loop advances. They move on, so keep a `timestamp` instead."""
+        """The run's counters, which change as it goes on. To remember a moment, keep `timestamp` instead."""
         return self._saved.clock.timer
 
     @property
     def clock(self) -> Clock:
-        """Answers questions about time in any unit, and is what schedules are called with."""
+        """The run's `Clock`, which compares the counters with times in any unit. Schedules are called with it."""
         return self._saved.clock
 
     @property
@@ -189,34 +197,34 @@ class State:
 
     @property
     def epoch(self) -> int:
-        """The epochs completed."""
+        """The number of epochs completed."""
         return self._saved.clock.timer.counts.epoch
 
     @property
     def step(self) -> int:
-        """The optimizer steps completed, discarded ones included."""
+        """The number of optimizer steps completed, including those whose update was discarded."""
         return self._saved.clock.timer.counts.batch
 
     @property
     def batch_idx(self) -> int:
-        """The steps completed in this epoch."""
+        """The number of steps completed in this epoch."""
         return self._saved.clock.timer.counts.batch_in_epoch
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """None if the training data has no length."""
+        """The number of steps in an epoch, or None if the training data has no length."""
         return self._saved.clock.steps_per_epoch
 
     # The step
 
     @property
     def phase(self) -> str | None:
-        """From `BEFORE_FORWARD` to `AFTER_STEP`, the name of the phase that is running, if the run has phases."""
+        """The name of the `Phase` that is running, from `BEFORE_FORWARD` to `AFTER_STEP`. Otherwise it is None."""
         return self._current.phase
 
     @property
     def batch(self) -> Any:
-        """The batch, or from `BEFORE_FORWARD` to `AFTER_BACKWARD` the microbatch."""
+        """The current batch. From `BEFORE_FORWARD` to `AFTER_BACKWARD`, it is the current microbatch."""
         return self._current.batch
 
     @batch.setter
@@ -225,7 +233,7 @@ class State:
 
     @property
     def inputs(self) -> Any:
-        """The first of a pair; of a dict or a dataclass, the field called `inputs`, `input_ids`, `pixel_values`..."""
+        """The batch's inputs: the first item of a pair, or a field such as `input_ids`, `pixel_values` or `inputs`."""
         return self._part("inputs")
 
     @inputs.setter
@@ -234,7 +242,7 @@ class State:
 
     @property
     def targets(self) -> Any:
-        """The second of a pair; of a dict or a dataclass, the field called `labels`, `targets`..."""
+        """The batch's targets: the second item of a pair, or a field such as `labels` or `targets`."""
         spec, batch = self._context.batch_spec, self._current.batch
         return self._part("targets") if spec.targets is None or batch is None else targets_of(batch, spec)
 
@@ -244,21 +252,21 @@ class State:
 
     @property
     def batch_pair(self) -> Any:
-        """The batch, which must be a two-item tuple or list."""
+        """The batch, if it is a tuple or a list of two items. Otherwise reading it raises a `TypeError`."""
         if not batches.is_pair(self._current.batch):
             raise TypeError(f"The batch is {batches.describe(self._current.batch)}, not a pair. Use state.batch.")
         return self._current.batch
 
     @property
     def batch_dict(self) -> Mapping[str, Any]:
-        """The batch, which must be a mapping."""
+        """The batch, if it is a mapping. Otherwise reading it raises a `TypeError`."""
         if not isinstance(self._current.batch, Mapping):
             raise TypeError(f"The batch is {batches.describe(self._current.batch)}, not a dict. Use state.batch.")
         return self._current.batch
 
     @property
     def last_batch_size(self) -> int:
-        """The samples in this process's latest batch, as loaded."""
+        """The number of samples in this process's latest batch, as it was loaded."""
         return self._current.last_batch_size
 
     @property
@@ -272,7 +280,10 @@ class State:
 
     @property
     def loss(self) -> Any:
-        """The microbatch's loss, unscaled and unweighted. From `BEFORE_STEP` on, the whole batch's, detached."""
+        """The current microbatch's loss, before any loss scaling or weighting.
+
+        From `BEFORE_STEP` on, it is the whole batch's loss, detached from the graph.
+        """
         return self._lasting(self._current.loss)
 
     @loss.setter
@@ -280,18 +291,24 @@ class State:
         self._current.loss = loss
 
     def compute_loss(self, batch: Any) -> Tensor:
-        """The summed loss of `batch`, from a forward pass that fires no events and leaves the model as it was."""
+        """Runs an extra forward pass on `batch`, and returns its loss with the parts added up.
+
+        The pass fires no events, and leaves the model as it was.
+        """
         return self._context.passes.loss(batch)
 
     def compute_sample_losses(self, batch: Any) -> Tensor:
-        """Each sample's loss, from a pass with no gradient, events or changes to buffers. One with no terms gets 0."""
+        """Runs an extra forward pass on `batch`, without gradients, and returns each sample's loss.
+
+        The pass fires no events, and changes no buffers. A sample whose targets are all ignored gets a loss of 0.
+        """
         return self._context.passes.sample_losses(batch)
 
     # Optimization
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
-        """The run's optimizers. Any that a function makes come only after `INIT`."""
+        """The run's optimizers. If the Trainer was given a function that makes them, this is empty during `INIT`."""
         return self._saved.optimizers
 
     @property
@@ -306,26 +323,36 @@ class State:
 
     @property
     def step_applied(self) -> Tensor:
-        """A device boolean, false after a discarded update. From `BATCH_END` on, whether any phase made one."""
+        """A boolean tensor on the device, which is false if this step's update was discarded.
+
+        In a run with phases, from `BATCH_END` on, it says whether any phase made an update.
+        """
         gate = self._current.gate
         return torch.ones((), dtype=torch.bool, device=self.device) if gate is None else gate.finite
 
     @property
     def gradient_norm(self) -> Tensor:
-        """At `BEFORE_STEP`, the total norm of the optimizers' gradients, on the device. The gate has it already."""
+        """At `BEFORE_STEP`, the total norm of the gradients of the optimizers' parameters, as a tensor on the device.
+
+        The Trainer has already computed it, to check that the gradients are finite.
+        """
         gate = self._current.gate
         return torch.zeros((), device=self.device) if gate is None else self._lasting(gate.gradient_norm)
 
     @property
     def raw_gradient_norm(self) -> Tensor:
-        """At `BEFORE_STEP`, the gradients' norm before any algorithm, such as clipping, changed them."""
+        """At `BEFORE_STEP`, the total norm of the gradients before any algorithm, such as clipping, changed them."""
         gate = self._current.gate
         return torch.zeros((), device=self.device) if gate is None else self._lasting(gate.screened_norm)
 
     def discard_step(self, when: Tensor | bool, reason: str) -> None:
-        """At `BEFORE_STEP`, discard the update on every process if the device boolean `when` is true on any.
+        """Discards this step's update if `when` is true. Call it at `BEFORE_STEP`, and declare that you write `step`.
 
-        Declare that you write `step`. The log gives the `reason`, and the loss scale doesn't move.
+        The loss scale does not change for a step that is discarded in this way.
+
+        Args:
+            when: A bool, or a boolean tensor with one element. If it is true on any process, all discard the update.
+            reason: What the log gives as the reason, such as `"loss spike"`.
         """
         if self._current.gate is None or not self._current.gate.is_open:
             raise StateAccessError("state.discard_step() is for an Algorithm, inside a step, at BEFORE_STEP.")
@@ -338,16 +365,19 @@ class State:
         self._current.gate.discard(flag.reshape(()).to(self.device), reason)
 
     def scale_gradients(self, factor: Tensor) -> None:
-        """At `BEFORE_STEP`, multiply every gradient by a 0-dim tensor, in one fused pass."""
+        """Multiplies every gradient by `factor`, a scalar tensor, in one fused operation. Call it at `BEFORE_STEP`."""
         if self._current.gate is not None:
             self._current.gate.scale_gradients(factor)
 
     def recompute_gradients(self) -> None:
-        """At `BEFORE_STEP`, replace the gradients with those of the same batch at the weights as they are now.
+        """Runs the batch again with the weights as they are now, and replaces the gradients with the new ones.
 
-        Declare that you read `batch` and write `gradients`. They come accumulated, reduced, unscaled and screened, so
-        every process must call it. Dropout and algorithms act on the microbatches with the draws of the first time,
-        callbacks are not called again, and buffers, random streams and what was logged don't change.
+        Call it at `BEFORE_STEP`, on every process, and declare that you read `batch` and write `gradients`. Like the
+        first gradients, the new ones are added up over microbatches and processes, unscaled, and checked for NaN and
+        infinity.
+
+        Dropout and the algorithms that act on microbatches draw the same random numbers as they did the first time.
+        Callbacks are not called again. Buffers, random generators and the log are left as they were.
         """
         if self._current.recompute is None:
             raise StateAccessError("state.recompute_gradients() is for an Algorithm, inside a step, at BEFORE_STEP.")
@@ -355,7 +385,10 @@ class State:
 
     @property
     def weight_facts(self) -> frozenset[str]:
-        """The facts about parameters and buffers that hold after every step, and that `eval_weights` must keep."""
+        """The facts about parameters and buffers that are true after every step, such as `"parameters:sparse"`.
+
+        An algorithm's `eval_weights` must keep them true.
+        """
         return self._context.weight_facts
 
     # Data
@@ -367,17 +400,17 @@ class State:
 
     @property
     def train_dataloader(self) -> Any:
-        """The Trainer's argument, as given."""
+        """The Trainer's `train_dataloader`, as it was given."""
         return self._context.train_dataloader
 
     @property
     def eval_dataloader(self) -> Any:
-        """The Trainer's argument, as given."""
+        """The Trainer's `eval_dataloader`, as it was given."""
         return self._context.eval_dataloader
 
     @property
     def augmentation(self) -> Callable[[Any], Any] | None:
-        """The Loader's `transform`. A new one holds from the next batch drawn."""
+        """The training Loader's `transform`. A new transform applies to the next batch."""
         return None if self._saved.feed is None else self._saved.feed.transform
 
     @augmentation.setter
@@ -403,12 +436,12 @@ class State:
 
     @property
     def rng(self) -> torch.Generator:
-        """The calling plug-in's own random stream, on the CPU."""
+        """A random generator on the CPU that belongs to the calling plug-in alone. It is saved in checkpoints."""
         raise StateAccessError("state.rng belongs to a plug-in. Use the `state` that its method is called with.")
 
     @property
     def rank(self) -> int:
-        """This process's number, from 0."""
+        """This process's rank, counted from 0."""
         return self._context.topology.rank
 
     @property
@@ -417,19 +450,28 @@ class State:
         return self._context.topology.size
 
     def request_stop(self, reason: str = "") -> None:
-        """End `fit` after this step or, at `FIT_START`, before the first. The run can be carried on."""
+        """Asks `fit` to return after this step. At `FIT_START`, it returns before the first step.
+
+        Calling `fit` again continues the run.
+
+        Args:
+            reason: Why the run stops. It is recorded in `run.json`.
+        """
         self._context.requests.stop = str(reason)
 
     def request_eval(self) -> None:
-        """Evaluate after this step."""
+        """Asks for an evaluation after this step."""
         self._context.requests.evaluation = True
 
     def request_checkpoint(self) -> None:
-        """Save after this step, if the run has a `run_dir`."""
+        """Asks for a checkpoint after this step. It has no effect in a run without a `run_dir`."""
         self._context.requests.checkpoint = True
 
     def request_rollback(self) -> None:
-        """Roll back after this step, as if trouble had begun with it. It needs `Checkpoints(rollback=...)`."""
+        """Asks for a rollback after this step, as if training had diverged in it.
+
+        The Trainer needs `Checkpoints(rollback=Rollback())` for this.
+        """
         if self._context.description["checkpoints"]["rollback"] is None:
             raise ConfigError(
                 "state.request_rollback() was called, but the run keeps nothing to go back to. Give the Trainer a "
@@ -469,26 +511,32 @@ class Plugin:
     name: str = _ClassName()  # type: ignore[assignment]
 
     def state_dict(self) -> dict[str, Any]:
-        """What the plug-in must remember across a resume."""
+        """Returns the plug-in's state, to be saved in each checkpoint."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Restores `state`, a result of `state_dict`, when the run resumes or rolls back."""
 
 
 class Algorithm(Plugin):
-    """A training method. It is called at the events in `access`, and may touch what it declares there.
+    """The base class of plug-ins that change training.
+
+    A subclass sets `access` and defines `apply`. It is called at each event in `access`, and may use only the parts of
+    the `State` that it declares there.
 
     Attributes:
-        name: The key of its saved state and of its random stream. The class's name, unless set.
-        access: An `Access` for each event, set on the class or the instance.
-        role: `"select"`, `"augment"`, `"mix"` or `"smooth"`. Writers of one key that have roles run in that order.
-            Sharing a role is a claim that any order among those who share it is sound.
-        needs_whole_parameters: Whether it can't work on the shards of parameters and gradients that FSDP leaves in
-            the model. If so, it is refused under FSDP.
-        traceable: Whether `apply`, from `BEFORE_FORWARD` to `BEFORE_STEP`, can be recorded once and replayed. It must
-            then have no `match`, read no value from the device, draw only with torch's own generator there, and keep
-            any state in tensors that it writes in place.
+        name: Identifies the algorithm's saved state and its random generator, so it must be unique in a run. By default
+            it is the class's name.
+        access: A dict from each `Event` at which the algorithm runs to an `Access`. Set it on the class or on the
+            instance.
+        role: Orders algorithms that write the same key. They run in the order `"select"`, `"augment"`, `"mix"`,
+            `"smooth"`. Algorithms with the same role may run in any order.
+        needs_whole_parameters: True if the algorithm can't work on sharded parameters and gradients. It is then refused
+            under FSDP.
+        traceable: True if `apply` can be recorded in a CUDA graph under `replay=True`. This concerns the events from
+            `BEFORE_FORWARD` to `BEFORE_STEP`. The algorithm must not define `match` or read a value from the device. It
+            must draw random numbers only from torch's global generator for the device, and keep its state in tensors
+            that it changes in place.
     """
 
     access: Mapping[Event, Access] = {}
@@ -497,23 +545,46 @@ class Algorithm(Plugin):
     traceable: bool = False
 
     def match(self, event: Event, state: State) -> bool:
-        """Whether to call `apply` this time."""
+        """Returns whether to call `apply` this time. By default it is always called.
+
+        Args:
+            event: The event that is firing.
+            state: The algorithm's view of the run.
+        """
         return True
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        """Change the run."""
+        """Makes the algorithm's change to the run.
+
+        Args:
+            event: The event that is firing, which is one of those in `access`.
+            state: A view of the run that allows what the algorithm declared for this event.
+            logger: Takes values for the log.
+        """
         raise NotImplementedError
 
     def eval_weights(self, state: State) -> AbstractContextManager[Any]:
-        """A context in which the model holds the weights to evaluate and export. One algorithm may define it.
+        """Returns a context manager inside which the model holds the weights to evaluate and export.
 
-        The facts that these weights keep are those under `preserves` in any of the algorithm's declarations.
+        Define it for a method such as weight averaging. On exit, it must put the training weights back exactly. Only
+        one algorithm in a run may define it. List the facts that these weights keep under `preserves`, in any of the
+        algorithm's declarations.
+
+        Args:
+            state: The algorithm's view of the run.
         """
         return nullcontext()
 
 
 class Chain:
-    """Algorithms that run in the order given wherever they share an event, unless that breaks a required fact."""
+    """Runs algorithms in the given order at every event that they have in common.
+
+    Use it when a `ConflictError` says that the order of two algorithms matters. An order that would break a fact that
+    an algorithm requires is still refused.
+
+    Args:
+        *algorithms: The algorithms, or other chains, in order.
+    """
 
     def __init__(self, *algorithms: Algorithm | Chain) -> None:
         for algorithm in algorithms:
@@ -532,16 +603,22 @@ class Chain:
 
 
 class Callback(Plugin):
-    """An observer, with a method `(self, state, logger)` named after each event that it wants, such as `batch_end`.
+    """The base class of plug-ins that watch training.
 
-    It runs after that event's algorithms, reads everything and writes nothing.
+    A subclass defines a method `(self, state, logger)` for each event that it handles, named after the event, such as
+    `batch_end`. Callbacks run after that event's algorithms. They may read the whole `State`, and may not change it.
 
     Attributes:
-        name: The key of its saved state and of its random stream. The class's name, unless set.
+        name: Identifies the callback's saved state and its random generator. By default it is the class's name.
     """
 
     def metrics_line(self, state: State, line: Mapping[str, Any]) -> None:
-        """Take a line of the metrics log, as it is written. It is called on every process, with or without files."""
+        """Receives each line of the metrics log. It is called on every process, even if the run has no `run_dir`.
+
+        Args:
+            state: The callback's view of the run.
+            line: The counters and the logged values, by name, as in `metrics.jsonl`.
+        """
 
     def close(self) -> None:
-        """Release files, threads and the like. It is called as `fit` ends, by an exception too."""
+        """Releases resources such as files and threads. It is called whenever `fit` ends, even by an exception."""
