@@ -29,20 +29,25 @@ class _Answer(NamedTuple):
 
 
 class Generate:
-    """Generates from each prompt with a transformers or PEFT model, scores the texts, and logs some in a table.
+    """An evaluator that generates text from prompts, scores it with your function, and logs some of it as a table.
+
+    Pass it in `Trainer(evaluators={...})`. It works with models from transformers, with or without PEFT. With several
+    processes, the prompts are divided among them.
 
     Args:
-        prompts: A loader of texts, of lists of messages, or of dicts. A dict holds a `"prompt"`, `"messages"`, or the
-            model's own inputs, such as `input_ids` and `pixel_values`. Other fields, such as the right answer, are
-            for `score`. An answer that is marked by `labels`, or is the last of the `"messages"`, is cut off the
-            prompt, and `score` gets it as `"completion"`.
-        tokenizer: A tokenizer or a processor. Its end token stops generation, as the model's own does.
-        score: `score(texts, samples)` is called once, on the first process, with all the new texts and each one's
-            dict. It returns a number for each text, which are averaged, or one for them all, or a dict of either.
-        table: The name of the table.
-        rows: How many texts it shows.
-        module: The name of the submodule that generates.
-        options: For `generate`, such as `max_new_tokens`.
+        prompts: A loader whose samples are texts, lists of messages, or dicts. A dict holds a `"prompt"`, `"messages"`,
+            or the model's own inputs, such as `input_ids` and `pixel_values`. Its other fields, such as the right
+            answer, are passed to `score`. If a sample includes an answer, marked by `labels` or as the last of its
+            `"messages"`, that answer is removed from the prompt and passed to `score` as `"completion"`.
+        tokenizer: A tokenizer that has a pad token, or a processor. Generation stops at its end token, and at the
+            model's.
+        score: A function `score(texts, samples)`. It is called once, on the first process, with a list of all the
+            generated texts and a list with each one's sample, as a dict. It may return a number for each text, and
+            those are averaged. It may also return one number for all the texts, or a dict of either kind.
+        table: The name under which the table is logged.
+        rows: How many texts the table shows.
+        module: The name of the submodule that generates, if it is not the model itself.
+        **options: Options for the model's `generate`, such as `max_new_tokens`.
     """
 
     def __init__(

@@ -13,17 +13,19 @@ _ROUNDING = 1e-9  # Epochs count in fractions, and 7/3 - 1/3 must pass for 2.
 
 
 class EarlyStopping(Callback):
-    """Stops the run at the first evaluation that finds `patience` used up, or `target` reached.
+    """Stops the run when an evaluation result has stopped improving, or has reached a target.
 
-    A run that it has stopped stays stopped when it is resumed, unless these arguments now allow more.
+    It decides after each evaluation during `fit`. If you resume a run that it has stopped, the run stops again at once,
+    unless you have changed these arguments to allow more training.
 
     Args:
-        metric: A result of evaluation.
-        mode: `"min"` if lower is better, `"max"` if higher is. It can be left out for a loss, and for a metric that has
-            `higher_is_better`.
-        patience: How long to go on after the best value. By default three epochs, or for ever if there is a `target`.
-        min_delta: By how much a value must beat the best to become the best.
-        target: A value that is good enough.
+        metric: The name of the evaluation result to watch.
+        mode: `"min"` if a lower value is better, and `"max"` if a higher one is. You can leave it out for a loss, and
+            for a metric that has a `higher_is_better` attribute.
+        patience: How long to keep training after the best value, such as `"3ep"` or `"500ba"`. By default it is three
+            epochs, or unlimited if there is a `target`.
+        min_delta: How much better than the best a value must be to count as an improvement.
+        target: A value that is good enough. The run stops when the result reaches it.
     """
 
     def __init__(

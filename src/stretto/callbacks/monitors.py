@@ -26,14 +26,18 @@ class _Totals(NamedTuple):
 
 
 class SpeedMonitor(Callback):
-    """Logs, under `speed/`, the rates of all processes together since the last metrics line, evaluation left out.
+    """Logs batches, samples and tokens per second, and the time spent waiting for data, under `speed/`.
 
-    It never waits for the device. Writing a line does, so the time between two lines is the device's as well.
+    The rates are those of all processes together, since the previous log line, and don't include evaluation. The
+    monitor never waits for the device. Writing a log line does, so the rates cover the device's work too.
 
     Args:
-        flops_per_sample: The floating-point operations of one sample's forward and backward pass.
-        flops_per_token: The same for one token: about six times the number of a transformer's parameters.
-        device_flops: What one device can do in a second. With either of the others it gives `speed/utilisation`.
+        flops_per_sample: The number of floating-point operations in the forward and backward pass of one sample. With
+            it, `speed/flops_per_second` is logged.
+        flops_per_token: The same for one token. For a transformer it is about six times the number of parameters. Give
+            this or `flops_per_sample`.
+        device_flops: The peak number of operations per second of one device. With it, the model FLOPs utilisation is
+            logged as `speed/utilisation`. It needs one of the other two arguments.
     """
 
     def __init__(
@@ -101,9 +105,12 @@ def _optional(value: float | None, argument: str) -> float | None:
 
 
 class MemoryMonitor(Callback):
-    """Logs this process's memory in bytes, under `memory/`, at each multiple of `every` and at the end of the run.
+    """Logs how many bytes of host and device memory this process uses, under `memory/`.
 
-    It asks the allocator and the system, so it never waits for the device, and it resets no peak.
+    It never waits for the device, and does not reset torch's peak statistics.
+
+    Args:
+        every: How often to measure. It also measures at the end of the run.
     """
 
     def __init__(self, *, every: TimeLike = "10ba") -> None:
@@ -147,11 +154,12 @@ def _on_device(device: torch.device) -> dict[str, int]:
 
 
 class GradientMonitor(Callback):
-    """Logs `gradients/norm`, the norm of the gradients as the optimizer gets them: unscaled, and after any clipping.
+    """Logs the total norm of the gradients as `gradients/norm`, after loss scaling is undone and after any clipping.
 
     Args:
-        per_parameter: Whether to log `gradients/norm/<name>` too. Under FSDP, every process must then have it.
-        every: The first step of each such period is measured.
+        per_parameter: Whether to log each parameter's norm too, as `gradients/norm/<name>`. Under FSDP, every process
+            must then have this callback.
+        every: How often to measure. The first step of each interval is the one measured.
     """
 
     def __init__(self, *, per_parameter: bool = False, every: TimeLike = "1ba") -> None:

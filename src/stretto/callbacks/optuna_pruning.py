@@ -8,13 +8,15 @@ from stretto.state import Logger
 
 
 class OptunaPruning(Callback):
-    """Reports each evaluation of a `fit` to an Optuna trial, and raises `optuna.TrialPruned` when its pruner says so.
+    """Reports each evaluation during `fit` to an Optuna trial, and raises `optuna.TrialPruned` if it should be pruned.
 
-    The evaluations are numbered from 0, so trials with different batch sizes are compared epoch by epoch.
+    The evaluations are reported as steps 0, 1, 2 and so on, so trials with different batch sizes can be compared. A
+    trial that has finished its training is never pruned.
 
     Args:
-        trial: The trial that Optuna gave to the objective. On several processes, a `TorchDistributedTrial` on each.
-        metric: The result of evaluation that the study optimises.
+        trial: The trial that Optuna passed to your objective function. With several processes, give each a
+            `TorchDistributedTrial`.
+        metric: The name of the evaluation result that the study optimises.
     """
 
     def __init__(self, trial: Any, metric: str = "eval/loss") -> None:

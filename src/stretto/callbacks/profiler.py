@@ -29,16 +29,19 @@ def _labelling(event: Event) -> Callable[["Profiler", State, Logger], None]:
 
 
 class Profiler(Callback):
-    """Writes one trace for each process, `<folder>/step<first>-rank<rank>.json`, which Perfetto or Chrome opens.
+    """Records a few steps with `torch.profiler`, as a trace that Perfetto or Chrome can open.
 
-    If that name is taken, a number goes before `.json`.
-    Each step is a span, and in it each event begins a span of its name, which lasts until the next event's callbacks.
+    Each process writes `<folder>/step<first>-rank<rank>.json`. If that file exists, a number is added to the name. The
+    trace labels each step, and the time from each event to the next.
 
     Args:
-        folder: A local folder. By default `traces`, in the `run_dir` if there is a local one.
-        start: The trace begins with the first step after this time. By default, once the audits are over.
-        length: It ends with the step that completes this much, or with `fit`.
-        options: Passed on to `torch.profiler.profile`: `record_shapes`, `profile_memory`, `with_stack`, `with_flops`.
+        folder: A local folder for the traces. By default it is `traces` in the `run_dir`, or in the working directory
+            if the run has no local `run_dir`.
+        start: The trace begins with the first step after this time. The default skips the first steps, in which the
+            Trainer checks the plug-ins.
+        length: How long to record. The trace also ends if `fit` does.
+        **options: Options for `torch.profiler.profile`: `record_shapes`, `profile_memory`, `with_stack` and
+            `with_flops`.
     """
 
     def __init__(

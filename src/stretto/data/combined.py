@@ -14,16 +14,17 @@ from stretto.time import Clock
 
 
 class Combined:
-    """Several loaders that are read side by side. Each batch is a dict with one batch from each of them.
+    """Reads several loaders side by side. Each batch is a dict with one batch from each of them.
 
-    The loaders may have different batch sizes. `grad_accum` and several processes give every microbatch some samples
-    of each loader, so a batch is cut into no more microbatches than its smallest part has samples.
+    The loaders may have different batch sizes. When a batch is split by `grad_accum` or over processes, every
+    microbatch gets some samples from each loader. So there are never more microbatches than there are samples in the
+    smallest of the loaders' batches.
 
     Args:
-        loaders: The loaders by name. With several processes, each must be a `Loader` or a `DataLoader` of a dataset
-            that is read by index.
-        until: With `"longest"`, an epoch ends when every loader has been read through, and one that ends earlier starts
-            again in a new order. With `"shortest"`, it ends as soon as one loader does.
+        loaders: A dict of loaders by name. With several processes, each must be a `Loader`, or a `DataLoader` over a
+            map-style dataset.
+        until: When an epoch ends. With `"longest"` it ends when every loader has been read to its end, and the shorter
+            ones start again meanwhile. With `"shortest"` it ends as soon as one loader does.
 
     Example:
         >>> list(Combined({"a": [1, 2, 3], "b": [10, 20]}))

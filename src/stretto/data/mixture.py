@@ -29,14 +29,17 @@ _ROUNDING = 1e-9
 
 
 class Mixture(Dataset[Any]):
-    """An endless blend of datasets for a `Loader`, by weights that are numbers or schedules.
+    """An endless mix of several datasets in given proportions, to be read with a `Loader`.
 
-    Each source goes through its own shuffled epochs, and after any number of samples has had its share to within two.
-    The log has `data/<name>/samples` and `data/<name>/epochs`.
+    Each dataset is shuffled, and is shuffled again whenever it has been used up. At any point, the number of samples
+    taken from each is within two of its exact proportion. The log shows `data/<name>/samples` and `data/<name>/epochs`.
+
+    A mixture has no epochs, so give the run's times in steps, samples or tokens.
 
     Args:
-        sources: Datasets that are read by index, by name.
-        weights: For each name, a number or a schedule. A source's share of a batch is its part of their sum.
+        sources: A dict of map-style datasets by name.
+        weights: A dict with a number or a schedule for each name. A dataset's proportion is its weight divided by the
+            sum of the weights.
 
     Example:
         >>> from stretto import Loader

@@ -23,19 +23,21 @@ _MOST_PENDING_TOKENS, _MOST_PENDING_PIECES = 2**14, 2**8
 
 
 class Packed(Dataset[dict[str, Tensor]]):
-    """Tokenized documents, packed whole into rows of `length` tokens for a causal Hugging Face model.
+    """A dataset that packs tokenized documents into rows of one length, for a causal language model of transformers.
 
-    A row has `input_ids`, `position_ids` that restart with each document, and `labels` that are -100 at each document's
-    first token and in the padding. A model that keeps documents apart by their positions then has the loss of the
-    padded documents. The rows are filled by best fit, longest document first. The tokens are held in memory, in the
-    narrowest integer type that fits them, and a row is put together when it is read.
+    Each row is a dict of `input_ids`, `position_ids` and `labels`. The positions restart with each document. The labels
+    are -100 at each document's first token and in the padding. So a model that separates documents by their positions
+    gets the same loss as it would from one padded row for each document.
+
+    The rows are filled by best fit, starting with the longest document. All tokens are held in memory, in the smallest
+    integer type that fits them.
 
     Args:
-        documents: Sequences of token ids, or dicts with `input_ids` and perhaps `labels` and an `attention_mask`.
-            Where a `completion_mask` or a chat template's `assistant_masks` is 0, the token is not trained on. One
-            that is longer than `length` is cut into pieces, each of which counts as a document. Pieces that are cut
-            off from a masked prompt are not trained on.
-        length: Tokens in a row.
+        documents: An iterable of documents, such as a `Chats`. A document is a sequence of token ids, or a dict with
+            `input_ids` and optionally `labels` and an `attention_mask`. A token is not trained on if the dict has a
+            `completion_mask` or `assistant_masks` that is 0 there.
+        length: The number of tokens in a row. A longer document is cut into pieces, and each counts as a document. A
+            piece that is cut off from its masked prompt is not trained on.
 
     Example:
         >>> {name: row.tolist() for name, row in Packed([[7, 8], [4, 5, 6]], length=6)[0].items()}

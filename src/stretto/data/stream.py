@@ -22,16 +22,20 @@ _END: Any = object()
 
 
 class Stream:
-    """Training batches that come from the current model: each is drawn only after the update before it.
+    """Marks training data that the model itself produces, as in self-training or reinforcement learning.
 
-    It is read under the run's autocast, so that it gets the same outputs from the model as the training step does.
-    Each process reads its own. A checkpoint holds the batches that were drawn and not yet trained on, and the
-    iterable's `state_dict()`. One that has none is read again from the start of its epoch, so it may carry nothing
-    that it got from an earlier model.
+    The Trainer normally reads ahead. From a `Stream` it reads each batch only after the previous update. The stream is
+    read under the run's autocast, so the model gives it the same outputs as in the training step. Each process reads
+    its own stream.
+
+    A checkpoint holds the iterable's `state_dict()`, and any batches that have been read and not yet trained on. An
+    iterable without a `state_dict` is read again from the start of the epoch when the run resumes. So it must not keep
+    anything that an earlier version of the model produced.
 
     Args:
-        iterable: Gives batches made of tensors, plain values, tuples, lists and dicts. Its end is the epoch's.
-        read_ahead: How many updates earlier than that each batch is drawn.
+        iterable: Yields batches made of tensors, plain values, tuples, lists and dicts. The epoch ends when it does.
+        read_ahead: How many updates earlier each batch is read. With 1, a batch is read before the update on the
+            previous batch.
     """
 
     def __init__(self, iterable: Iterable[Any], read_ahead: int = 0) -> None:

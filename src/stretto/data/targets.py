@@ -22,14 +22,16 @@ class Share:
 
 @dataclass(frozen=True)
 class WeightedTargets:
-    """Several sets of class indices, whose weights add up to 1, with `smoothing` of it spread over all classes.
+    """Soft class targets, stored as a weighted mix of hard labels, so that the number of classes is not needed.
 
-    An algorithm may put them in `state.targets`. The Trainer splits and counts them, leaves out the share of an
-    ignored index, and hands them to the user's loss in a form that it takes. Make them with `of`.
+    `MixUp`, `CutMix` and `LabelSmoothing` put them in `state.targets`, and your own algorithm may too. The Trainer
+    splits and counts them, leaves out ignored labels, and converts them to a form that your loss accepts. Make them
+    with `WeightedTargets.of`.
 
     Attributes:
-        shares: The sets. Each has `indices`, shaped as they were loaded, and a `weight`.
-        smoothing: The share of the weight that is spread over all classes.
+        shares: The labels that are mixed. Each item has `indices`, a tensor of class indices in the shape in which they
+            were loaded, and a `weight`. The weights add up to 1.
+        smoothing: The fraction of the probability that is spread evenly over all the classes.
     """
 
     shares: tuple[Share, ...]
@@ -37,25 +39,35 @@ class WeightedTargets:
 
     @classmethod
     def of(cls, targets: "Tensor | Self") -> Self:
-        """Plain class indices at full weight; weighted ones as they are."""
+        """Wraps `targets`, a tensor of class indices, with a weight of 1. `WeightedTargets` are returned as they are."""
         return cls((Share(targets, 1.0),)) if isinstance(targets, Tensor) else targets
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """These targets with `function`, such as a choice of rows or a crop, applied to each set of indices."""
+        """Returns a copy with `function`, such as a crop or a choice of rows, applied to each tensor of indices."""
         return replace(self, shares=tuple(Share(function(share.indices), share.weight) for share in self.shares))
 
     def mixed(self, order: Tensor, weight: float) -> Self:
-        """Each sample keeps `weight` of its own target, and takes the rest from that of the sample `order[i]`."""
+        """Returns a copy in which each sample's target is mixed with another sample's.
+
+        Args:
+            order: A tensor of row numbers. Sample `i` is mixed with sample `order[i]`.
+            weight: The weight that each sample's own target keeps. The other sample's gets the rest.
+        """
         own = [Share(share.indices, share.weight * weight) for share in self.shares]
         others = [Share(share.indices[order], share.weight * (1 - weight)) for share in self.shares]
         return replace(self, shares=tuple(share for share in (*own, *others) if share.weight))
 
     def smoothed(self, smoothing: float) -> Self:
-        """These targets with a further `smoothing` of their weight spread over all classes."""
+        """Returns a copy in which a further fraction `smoothing` of the probability is spread over all the classes."""
         return replace(self, smoothing=self.smoothing + (1 - self.smoothing) * smoothing)
 
     def probabilities(self, classes: int, ignore_index: int = -100) -> Tensor:
-        """The weight of each class, in a new dimension 1, as `cross_entropy` takes it. An ignored index adds none."""
+        """Returns the targets as class probabilities along a new dimension 1, as `cross_entropy` takes them.
+
+        Args:
+            classes: The number of classes.
+            ignore_index: The label that adds no probability to any class.
+        """
         indices = torch.stack([share.indices for share in self.shares], dim=1).long()
         kept = indices != ignore_index
         weights = torch.stack([kept[:, k] * share.weight for k, share in enumerate(self.shares)], dim=1).float()

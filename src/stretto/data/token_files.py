@@ -83,17 +83,20 @@ else:
 
 
 class TokenFiles(Dataset[Any]):
-    """Files of token ids, read as rows of `length` tokens. Rows don't cross files, whose ends are left out.
+    """A dataset that reads files of token ids as rows of one length, for pretraining.
 
-    A file may be a flat NumPy array, an llm.c shard, a Megatron `.bin` with its `.idx` beside it, or bare tokens as
-    `array.tofile` and OLMo write them. A file that plainly holds something else is a `DataError`.
+    A file may be a flat NumPy array, an llm.c shard, a Megatron `.bin` with its `.idx` beside it, or raw tokens with no
+    header, as `array.tofile` and OLMo write them. A file that clearly holds something else is a `DataError`.
+
+    A row never spans two files. The tokens at the end of a file that don't fill a row are left out.
 
     Args:
-        paths: One path or several, in order. A pattern such as `"shards/*.bin"` gives its matches, sorted.
-        length: Tokens in a row.
-        dtype: The integer type of bare tokens. The other formats give their own type, which is used instead.
-        pairs: Whether a row is `(inputs, targets)`, with the targets one token later. Otherwise it is a dict of
-            `input_ids` and equal `labels`, for a Hugging Face model, which shifts them itself.
+        paths: One path, or a list of paths in order. A pattern such as `"shards/*.bin"` stands for its matches, in
+            sorted order.
+        length: The number of tokens in a row.
+        dtype: The integer type of the tokens in files that have no header. The other formats record their own type.
+        pairs: Whether a row is a pair `(inputs, targets)`, with the targets shifted by one token. With False it is a
+            dict with equal `input_ids` and `labels`, for a Hugging Face model, which shifts them itself.
     """
 
     def __init__(

@@ -22,13 +22,14 @@ _FORMULA = r"(?=['\s]*[=+\-@])"
 
 
 class CSVLogger(TrackerLogger):
-    """Writes a row for each metrics line, and a column for each name. A resume rewinds the file with the run.
+    """Writes the metrics log to a CSV file, with a row for each log line and a column for each name.
 
-    A file at `path` that this run didn't write is kept: `results.csv` is renamed `results.1.csv`, with a warning.
+    When the run resumes, the rows after its checkpoint are removed. If `path` holds a file that this run did not write,
+    that file is renamed with a warning, for example from `results.csv` to `results.1.csv`.
 
     Args:
-        path: A path or an fsspec URL. By default `metrics.csv` in the run's folder.
-        timeout: The most seconds that the end of a fit waits for the last rows to be written.
+        path: A path or an fsspec URL. By default it is `metrics.csv` in the `run_dir`.
+        timeout: How many seconds `fit` waits, as it ends, for the last lines to be written.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, timeout: float = 30) -> None:

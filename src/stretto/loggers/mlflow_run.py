@@ -23,14 +23,17 @@ _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
 class MLflowLogger(TrackerLogger):
-    """Logs metrics against the batch, media as artifacts and settings as parameters, to one MLflow run across resumes.
+    """Sends the metrics log to MLflow. A resumed run continues the same MLflow run.
+
+    Settings become parameters, and images and tables become artifacts. It needs the `mlflow` extra.
 
     Args:
-        experiment: Its name; it is created if need be. By default `MLFLOW_EXPERIMENT_NAME`, else "Default".
-        run_name: By default the name of the run's folder.
-        tracking_uri: A server or a database. By default MLflow's own choice, which follows `MLFLOW_TRACKING_URI`.
-        tags: Set on the run.
-        timeout: The most seconds that the end of a fit waits for the last metrics to arrive.
+        experiment: The name of the experiment, which is created if it does not exist. By default it is
+            `MLFLOW_EXPERIMENT_NAME`, or else `"Default"`.
+        run_name: The name of the MLflow run. By default it is the name of the `run_dir`.
+        tracking_uri: The address of a server or a database. By default MLflow chooses, from `MLFLOW_TRACKING_URI`.
+        tags: Tags to set on the MLflow run.
+        timeout: How many seconds `fit` waits, as it ends, for the last lines to be written.
     """
 
     def __init__(

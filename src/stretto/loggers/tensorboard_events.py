@@ -21,13 +21,14 @@ _LARGEST_UPLOAD = 2**20
 
 
 class TensorBoardLogger(TrackerLogger):
-    """Writes each metric as a scalar against the batch, images and tables, and the settings as hyperparameters.
+    """Writes the metrics log as TensorBoard event files, with images, tables and the settings as hyperparameters.
 
-    After a resume TensorBoard drops the steps that are trained again.
+    After a resume, TensorBoard shows only the new values of steps that are trained again. It needs the `tensorboard`
+    extra.
 
     Args:
-        log_dir: A path or an fsspec URL, for this run alone. By default `tensorboard` in the run's folder.
-        timeout: The most seconds that the end of a fit waits for the last events to be written.
+        log_dir: A path or an fsspec URL that no other run uses. By default it is `tensorboard` in the `run_dir`.
+        timeout: How many seconds `fit` waits, as it ends, for the last lines to be written.
     """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, timeout: float = 30) -> None:

@@ -23,13 +23,15 @@ _WHOLE, _FIRST, _LAST = 1, 2, 4
 
 
 class WandBLogger(TrackerLogger):
-    """Logs metrics and media against the batch, and the run's settings as its config, to one W&B run across resumes.
+    """Sends the metrics log to Weights & Biases. A resumed run continues the same W&B run.
+
+    Images and tables are sent too, and the settings become the run's config. It needs the `wandb` extra.
 
     Args:
-        project: By default W&B's own choice, which follows `WANDB_PROJECT`.
-        run_name: By default the name of the run's folder.
-        timeout: The most seconds that the end of a fit waits for the last metrics to arrive.
-        options: Passed on to `wandb.init`, such as `entity`, `group`, `tags`, `mode` or `config`.
+        project: The name of the project. By default W&B chooses, from `WANDB_PROJECT`.
+        run_name: The name of the W&B run. By default it is the name of the `run_dir`.
+        timeout: How many seconds `fit` waits, as it ends, for the last lines to be written.
+        **options: Options for `wandb.init`, such as `entity`, `group`, `tags`, `mode` or `config`.
     """
 
     def __init__(

@@ -117,7 +117,7 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
         return self._samples(indices)
 
     def show(self, index: int = 0) -> str:
-        """The text of one sample, with the tokens that are trained on between ⟦ and ⟧."""
+        """Returns the text of sample number `index`, with the tokens that are trained on between ⟦ and ⟧."""
         texts = [self._shown(sequence) for sequence in self._sequences([index])[0]]
         return printable_lines("Chosen:\n{}\n\nRejected:\n{}".format(*texts) if self._pairs else texts[0])
 
@@ -150,34 +150,51 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
 
 
 class Chats(_TokenizedRows):
-    """Conversations or texts for supervised fine-tuning. A sample is a dict of `input_ids` and `labels`.
+    """A dataset of conversations or texts, tokenized for supervised fine-tuning.
 
-    The rows are tokenized once, into the datasets library's cache, and are read from there. Labels are unshifted, and
-    -100 where a token is not trained on. A `Loader` pads the samples on the right and adds an `attention_mask`.
+    Each sample is a dict of `input_ids` and `labels`. The labels are not shifted, and are -100 where a token is not
+    trained on. A `Loader` pads the samples on the right and adds an `attention_mask`, so you need no collator. The rows
+    are tokenized once, and kept in the cache of the datasets library.
 
     Args:
-        source: A file or files (JSONL, JSON, Parquet or CSV), a `datasets.Dataset`, or a list of rows. A row holds
-            `messages` and perhaps `tools`, `prompt` and `completion`, ShareGPT's `conversations`, Alpaca's
-            `instruction`, `input` and `output`, or `text`.
-        tokenizer: A fast tokenizer from transformers. Its chat template renders the conversations.
-        train_on: "assistant" trains on every answer or completion, with the token that ends it. "last" trains on the
-            last answer only, and "all" on every token.
-        max_length: The most tokens that a sample may have. The default is no limit.
-        too_long: What to do with a longer row: "error", "drop" or "truncate".
-        columns: For each name that is expected, the name that the source has, as in `{"prompt": "question"}`.
-        held_out: A share or a number of the rows to set aside. They become the dataset `held_out`. The choice depends
-            only on the prompts, and rows with the same prompt stay on the same side.
+        source: One or more files (JSONL, JSON, Parquet or CSV), a `datasets.Dataset`, or a list of dicts. Each row
+            holds one of these: `messages`, optionally with `tools`; `prompt` and `completion`; ShareGPT's
+            `conversations`; Alpaca's `instruction`, `input` and `output`; or `text`.
+        tokenizer: A fast tokenizer from transformers. Its chat template formats the conversations.
+        train_on: Which tokens are trained on. `"assistant"` means every answer or completion, including the token that
+            ends it. `"last"` means only the last answer, and `"all"` means every token.
+        max_length: The largest number of tokens in a sample. By default there is no limit.
+        too_long: What to do with a row that is longer than `max_length`: `"error"`, `"drop"` or `"truncate"`.
+        columns: Tells which of your columns to use for each expected name. `{"prompt": "question"}` reads the column
+            `question` as `prompt`.
+        held_out: A fraction or a number of the rows to set aside for evaluation. They become a second dataset, in the
+            attribute `held_out`. The choice depends only on the prompts, and rows with the same prompt are never
+            separated.
     """
 
     _pairs = False
 
 
 class Preferences(_TokenizedRows):
-    """Pairs of a chosen and a rejected answer, for `DPO` and `RewardLoss`. The arguments are those of `Chats`.
+    """A dataset of pairs of a chosen and a rejected answer, tokenized for `DPO` and `RewardLoss`.
 
-    A row holds `prompt`, `chosen` and `rejected`, as text or as messages. With no `prompt`, the start that the two
-    answers share is the prompt. A pair is one sample: its `input_ids`, `attention_mask` and `labels` each have the
-    shape (2, tokens), with the chosen answer first.
+    A pair is one sample. Its `input_ids`, `attention_mask` and `labels` each have the shape (2, tokens), with the
+    chosen answer first. A `Loader` pads the samples, so you need no collator.
+
+    Args:
+        source: One or more files (JSONL, JSON, Parquet or CSV), a `datasets.Dataset`, or a list of dicts. Each row
+            holds `prompt`, `chosen` and `rejected`, as texts or as lists of messages. If there is no `prompt`, the
+            common beginning of the two answers is the prompt.
+        tokenizer: A fast tokenizer from transformers. Its chat template formats the conversations.
+        train_on: Which tokens are labelled. `"assistant"` means the answers, including the token that ends each.
+            `"last"` means only the last answer, and `"all"` means every token.
+        max_length: The largest number of tokens in a prompt and one of its answers. By default there is no limit.
+        too_long: What to do with a pair that is longer than `max_length`: `"error"`, `"drop"` or `"truncate"`.
+        columns: Tells which of your columns to use for each expected name. `{"prompt": "question"}` reads the column
+            `question` as `prompt`.
+        held_out: A fraction or a number of the rows to set aside for evaluation. They become a second dataset, in the
+            attribute `held_out`. The choice depends only on the prompts, and rows with the same prompt are never
+            separated.
     """
 
     _pairs = True

@@ -19,18 +19,19 @@ from stretto.text.reference import check_reference, reference_model
 
 @dataclass(frozen=True)
 class GRPO:
-    """Group relative policy optimization (Shao et al., 2024), on batches from `Rollouts`.
+    """The objective of group relative policy optimization (Shao et al., 2024), for batches from `Rollouts`.
 
-    A token's loss is `-min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage) + beta * KL`, where `ratio`
-    is its probability now over its probability when it was sampled. The loss is the mean over all the completions'
-    tokens in the global batch, as TRL's is by default. The Trainer turns the model's dropout off.
+    A token's loss is `-min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage) + beta * KL`. Here `ratio`
+    is the token's current probability divided by its probability when it was sampled. The loss is the mean over the
+    completions' tokens in the whole global batch, as in TRL by default. The model's dropout is turned off.
 
-    It logs `reward`, `reward_std`, `length`, `truncated`, `clipped` and, if `beta` is not 0, `kl`.
+    It logs `reward`, `reward_std`, `length`, `truncated` and `clipped`. If `beta` is not 0, it also logs `kl`.
 
     Args:
-        clip: How far the ratio may move from 1. It has an effect only if `Rollouts` has more than one update.
-        beta: The weight of the KL divergence from the reference. That is the companion "reference" if the Trainer has
-            one, and else the model with its adapter off. With 0 no reference is needed.
+        clip: How far the ratio may move from 1. It has an effect only if `Rollouts` has `updates` above 1.
+        beta: The weight of the KL divergence from a reference model. The reference is the Trainer's companion named
+            `"reference"` if there is one, and otherwise the model with its adapter turned off. With 0, no reference is
+            needed.
     """
 
     clip: float = 0.2
@@ -41,7 +42,11 @@ class GRPO:
         arguments.not_negative(self.beta, "GRPO's beta")
 
     def prepare_models(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
-        """The Trainer calls this once, as it is built."""
+        """Turns the dropout of `model` off, and checks that it or `companions` gives a reference model if one is
+        needed.
+
+        The Trainer calls this once, while it is being built.
+        """
         if self.beta:
             check_reference(model, companions, "GRPO")
         disable_dropout(model)

@@ -46,21 +46,30 @@ class LabelScores(NamedTuple):
 
 
 def token_log_probs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
-    """Each label's log-probability in fp32, shaped like `labels[..., 1:]`, and 0 where the label is -100.
+    """Computes the log-probability that a causal language model gives to each label of a batch.
 
-    The head runs only where there is a label, a chunk at a time, so the whole logits are never held. That is so inside
-    the Trainer and outside it.
+    The output layer runs only at labelled positions, a chunk at a time, so the full logits are never held in memory.
+    You can use it in your own objective, and outside the Trainer.
 
     Args:
-        batch: Has `input_ids` and `labels`, which are not shifted. Fields that the model doesn't take are left out.
+        model: A causal language model from transformers, with or without PEFT.
+        batch: A dict with `input_ids` and `labels`. The labels are not shifted. Other fields are passed to the model if
+            it takes them.
         temperature: What the logits are divided by, as in sampling.
+
+    Returns:
+        An fp32 tensor with the shape of `labels[..., 1:]`. It is 0 where the label is -100.
     """
     return score_labels(model, batch, temperature=temperature).log_probs
 
 
 @dataclass(frozen=True)
 class SFT:
-    """The objective of supervised fine-tuning: the model's own loss, a mean over the labels, with `token_accuracy`."""
+    """The objective of supervised fine-tuning, for batches from `Chats`.
+
+    The loss is the mean cross-entropy over the labelled tokens, which is the model's own loss. It also logs
+    `token_accuracy`, the fraction of those tokens that the model predicts.
+    """
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:
         scores = score_labels(model, batch, with_accuracy=True, is_summed=True)

@@ -37,23 +37,31 @@ def load_model(
     task: Literal["causal", "reward"] = "causal",
     **options: Any,
 ) -> LoadedModel:
-    """A pretrained model and its tokenizer, as a named tuple `(model, tokenizer)`.
+    """Loads a pretrained language model and its tokenizer, ready for fine-tuning.
 
-    A tokenizer with no pad token pads with its end token. A causal mixture of experts trains its balancing term, unless
-    you pass `output_router_logits=False`. On a CPU without bf16 instructions, the weights are loaded in fp32.
+    A tokenizer that has no pad token is set to pad with its end token. A causal mixture of experts is set to train its
+    load-balancing loss, unless you pass `output_router_logits=False`. On a CPU without bf16 instructions, the weights
+    are loaded in fp32.
 
     In a run file, load both once under a key that starts with `x-`, and refer to each:
 
-        x-loaded: {_target_: load_model, name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: 8}
-        model: {_ref_: x-loaded.model}
-        tokenizer: {_ref_: x-loaded.tokenizer}
+    ```yaml
+    x-loaded: {_target_: load_model, name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: 8}
+    model: {_ref_: x-loaded.model}
+    tokenizer: {_ref_: x-loaded.tokenizer}
+    ```
 
     Args:
         name: A model's name on the Hugging Face Hub, or its folder.
-        lora: A PEFT config, or the rank of a LoRA adapter on every linear layer but the head, with twice that as alpha.
-        bits: Quantizes the frozen weights with bitsandbytes (QLoRA). It needs `lora`.
-        task: With "reward" the model gives one number for each text. That head is trained and saved with an adapter.
-        options: Passed to the model's `from_pretrained`, such as `dtype`, `revision` or `attn_implementation`.
+        lora: The rank of a LoRA adapter to add, or a PEFT config. Given a rank, the adapter covers every linear layer
+            except the output layer, and its alpha is twice the rank.
+        bits: 4 or 8, to quantize the frozen weights with bitsandbytes, as in QLoRA. It needs `lora`.
+        task: `"causal"` for a model that predicts the next token. `"reward"` for one with a new head that gives one
+            number for each text. With `lora`, that head is trained and saved along with the adapter.
+        **options: Options for the model's `from_pretrained`, such as `dtype`, `revision` or `attn_implementation`.
+
+    Returns:
+        A named tuple `(model, tokenizer)`.
     """
     if task not in ("causal", "reward"):
         raise ConfigError(f'task must be "causal" or "reward", but got {task!r}.')

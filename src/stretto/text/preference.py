@@ -23,19 +23,23 @@ LossType = Literal["sigmoid", "robust", "hinge", "ipo", "apo_zero"]
 
 @dataclass(frozen=True)
 class DPO:
-    """Direct preference optimization (Rafailov et al., 2023), on batches from `Preferences`.
+    """The objective of direct preference optimization (Rafailov et al., 2023), for batches from `Preferences`.
 
-    An answer's reward is `beta * (log p(answer) - log p_reference(answer))`, and a pair's loss is
-    `-log sigmoid(chosen reward - rejected reward)`. The reference is the companion "reference" if the Trainer has one,
-    and else the model with its adapter off. The Trainer turns the model's dropout off.
+    An answer's reward is `beta * (log p(answer) - log p_reference(answer))`. By default a pair's loss is
+    `-log sigmoid(chosen reward - rejected reward)`.
 
-    It logs `accuracy`, `margin`, and the `reward` and `log_prob` of each side, such as `chosen_reward`.
+    The reference model is the Trainer's companion named `"reference"` if there is one, and otherwise the model with its
+    adapter turned off. The model's dropout is turned off.
+
+    It logs `accuracy`, `margin`, `chosen_reward`, `rejected_reward`, `chosen_log_prob` and `rejected_log_prob`.
 
     Args:
-        beta: A higher value keeps the model closer to the reference.
-        loss_type: The loss of that name in TRL.
-        label_smoothing: The share of the pairs that are taken to be labelled wrongly, for "sigmoid" and "robust".
-        sft_weight: Adds the cross-entropy of the chosen answers, at this weight.
+        beta: The scale of the rewards. A higher value keeps the model closer to the reference.
+        loss_type: The form of the loss: `"sigmoid"`, `"robust"`, `"hinge"`, `"ipo"` or `"apo_zero"`. Each is the loss
+            of that name in TRL.
+        label_smoothing: The fraction of the pairs that are assumed to be labelled the wrong way round. It must be below
+            0.5, and applies only to `"sigmoid"` and `"robust"`.
+        sft_weight: The weight of an extra loss, the cross-entropy of the chosen answers.
     """
 
     beta: float = 0.1
@@ -55,7 +59,10 @@ class DPO:
             raise ConfigError(f'The loss {self.loss_type!r} has no label_smoothing. Use "sigmoid" or "robust".')
 
     def prepare_models(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
-        """The Trainer calls this once, as it is built."""
+        """Turns the dropout of `model` off, and checks that it or `companions` gives a reference model.
+
+        The Trainer calls this once, while it is being built.
+        """
         check_reference(model, companions, "DPO")
         disable_dropout(model)
 
@@ -89,13 +96,14 @@ class DPO:
 
 @dataclass(frozen=True, kw_only=True)
 class RewardLoss:
-    """Trains a model from `load_model(task="reward")` on batches from `Preferences`.
+    """The objective that trains a reward model from `load_model(task="reward")`, on batches from `Preferences`.
 
-    A pair's loss is `-log sigmoid(chosen reward - rejected reward)`. The Trainer turns the model's dropout off. It logs
-    `accuracy`, `margin`, `chosen_reward` and `rejected_reward`.
+    A pair's loss is `-log sigmoid(chosen reward - rejected reward)`. The model's dropout is turned off.
+
+    It logs `accuracy`, `margin`, `chosen_reward` and `rejected_reward`.
 
     Args:
-        center: Adds the square of the sum of each pair's rewards, at this weight, which keeps the rewards near 0.
+        center: The weight of an extra loss, `(chosen reward + rejected reward) ** 2`, which keeps the rewards near 0.
     """
 
     center: float = 0.0
@@ -104,7 +112,10 @@ class RewardLoss:
         arguments.not_negative(self.center, "RewardLoss's center")
 
     def prepare_models(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
-        """The Trainer calls this once, as it is built."""
+        """Turns the dropout of `model` off, and leaves `companions` as they are.
+
+        The Trainer calls this once, while it is being built.
+        """
         disable_dropout(model)
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:

@@ -52,22 +52,28 @@ _TABLE_EVERY, _TABLE_ROWS = 10, 16
 
 
 class Rollouts(Stream):
-    """Batches for `GRPO`. The model, as it is after the latest update, samples a group of completions for each prompt.
+    """The training data for `GRPO`: completions that the model samples, with the rewards that your functions give them.
 
-    An epoch takes each prompt once, in a shuffled order. Every tenth generation is logged as a table.
+    The model samples a group of completions for each prompt, with its weights as they are after the latest update. An
+    epoch uses each prompt once, in a shuffled order. Some completions from every tenth round of sampling are logged as
+    a table.
 
     Args:
         model: The causal language model that is being trained.
         tokenizer: Its tokenizer.
-        prompts: Files, a `datasets.Dataset` or a list of dicts. A row's `"prompt"` is a text or a list of messages.
-        rewards: A function, or a list or dict of them, whose rewards are added up. As in TRL, each is called with
-            `prompts`, `completions`, `completion_ids` and the other columns, by name. Each of those is a list with an
-            item for each completion. It returns a number for each, or None where it doesn't apply.
-        batch_size: The number of prompts in a step, over all processes.
+        prompts: One or more files, a `datasets.Dataset`, or a list of dicts. Each row's `"prompt"` is a text or a list
+            of messages.
+        rewards: A reward function, or a list or dict of functions whose rewards are added up. As in TRL, each is called
+            with the keywords `prompts`, `completions`, `completion_ids` and the names of the other columns, so end its
+            parameters with `**kwargs`. Each of those is a list with an item for each completion. The function returns a
+            number for each completion, or None for one that it does not apply to.
+        batch_size: The number of prompts in a step, over all processes. A step has `batch_size * generations` rows.
         generations: The number of completions for each prompt.
         updates: How many steps train on each batch of completions.
-        columns: New names for columns. `{"prompt": "question"}` reads the column `question` as `prompt`.
-        options: For `generate`, such as `max_new_tokens` (512 by default) and `temperature`.
+        columns: Tells which of your columns to use for each expected name. `{"prompt": "question"}` reads the column
+            `question` as `prompt`.
+        **options: Options for the model's `generate`, such as `max_new_tokens`, which is 512 by default, and
+            `temperature`, which is 1.
     """
 
     def __init__(

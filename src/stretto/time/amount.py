@@ -51,18 +51,25 @@ def _arithmetic(combine: Callable[[Fraction, Fraction], Fraction]) -> Callable[[
 
 
 class Time:
-    """An immutable amount of training: a whole number of some unit, or a fraction of the run.
+    """An immutable amount of training time: a whole number of some unit, or a fraction of the run.
 
-    >>> Time.from_timestring("100ba") * 0.29
-    Time(29, TimeUnit.BATCH)
-    >>> Time(1, "ep") / "4ep"
-    Time(0.25, TimeUnit.DURATION)
+    Times can be added, subtracted, compared and divided by each other if they have the same unit. Units are never
+    converted, so using two different units together raises a `RuntimeError`, even in `==`. A time can also be
+    multiplied or divided by a number, and the result is truncated to a whole number of its unit.
 
-    Units are never converted: comparing or combining two of them is a RuntimeError, in `==` too.
+    Args:
+        value: How many of the unit. It must be a whole number, except in `"dur"`.
+        unit: A `TimeUnit`, or its short name, such as `"ep"`.
 
     Attributes:
-        value: An int, or a float in `"dur"`.
-        unit: A `TimeUnit`.
+        value: An int, or a float if the unit is `"dur"`.
+        unit: The `TimeUnit`.
+
+    Example:
+        >>> Time.from_timestring("100ba") * 0.29
+        Time(29, TimeUnit.BATCH)
+        >>> Time(1, "ep") / "4ep"
+        Time(0.25, TimeUnit.DURATION)
     """
 
     __slots__ = ("_ratio", "unit", "value")
@@ -95,37 +102,37 @@ class Time:
 
     @classmethod
     def from_iteration(cls, iteration: int) -> Time:
-        """That many iterations."""
+        """Returns a time of `iteration` iterations."""
         return cls(iteration, TimeUnit.ITERATION)
 
     @classmethod
     def from_epoch(cls, epoch: int) -> Time:
-        """That many passes over the training data."""
+        """Returns a time of `epoch` passes over the training data."""
         return cls(epoch, TimeUnit.EPOCH)
 
     @classmethod
     def from_batch(cls, batch: int) -> Time:
-        """That many optimizer steps."""
+        """Returns a time of `batch` optimizer steps."""
         return cls(batch, TimeUnit.BATCH)
 
     @classmethod
     def from_sample(cls, sample: int) -> Time:
-        """That many samples."""
+        """Returns a time of `sample` samples."""
         return cls(sample, TimeUnit.SAMPLE)
 
     @classmethod
     def from_token(cls, token: int) -> Time:
-        """That many tokens."""
+        """Returns a time of `token` tokens."""
         return cls(token, TimeUnit.TOKEN)
 
     @classmethod
     def from_duration(cls, duration: float) -> Time:
-        """That fraction of the run."""
+        """Returns the time that is the fraction `duration` of the run."""
         return cls(duration, TimeUnit.DURATION)
 
     @classmethod
     def from_timedelta(cls, delta: timedelta | str) -> Time:
-        """Whole seconds, from a timedelta or a clock string such as "1h20m40s"."""
+        """Returns `delta` as a time in whole seconds. It is a `timedelta`, or a string such as `"1h20m40s"`."""
         if isinstance(delta, timedelta):
             return cls(Fraction(delta // timedelta(microseconds=1), 10**6), TimeUnit.SECOND)
         time = cls.from_timestring(delta)
@@ -135,14 +142,24 @@ class Time:
 
     @classmethod
     def from_timestring(cls, timestring: str) -> Time:
-        """Parse "5ep", "3e4tok" or "10min". ValueError if it is malformed, TypeError for a fractional count."""
+        """Parses `timestring`, such as `"5ep"`, `"3e4tok"` or `"10min"`.
+
+        Raises:
+            ValueError: If the string is not a time.
+            TypeError: If it has a fraction of a unit other than `"dur"`, as `"1.5ep"` does.
+        """
         if not isinstance(timestring, str):
             raise TypeError(f'Expected a string such as "5ep", not {type(timestring).__name__}.')
         return cls(*read_timestring(timestring))
 
     @classmethod
     def from_input(cls, x: Time | str | timedelta | int, default_int_unit: TimeUnit | str | None = None) -> Time:
-        """A Time from a Time, a string, a timedelta, or an int in `default_int_unit`."""
+        """Converts any way of writing a time to a `Time`.
+
+        Args:
+            x: A `Time`, a string, a `timedelta` or an int.
+            default_int_unit: The unit to give an int. Without it, an int raises a `RuntimeError`.
+        """
         if isinstance(x, Time):
             return x
         if isinstance(x, str):
@@ -156,7 +173,7 @@ class Time:
         return cls(x, default_int_unit)
 
     def to_timestring(self) -> str:
-        """The text, such as "5ep", that `str` gives and `from_timestring` reads."""
+        """Returns the time as a string, such as `"5ep"`. `str` gives the same, and `from_timestring` reads it."""
         return f"{self.value}{self.unit}"
 
     __str__ = to_timestring
@@ -248,7 +265,13 @@ _LIMIT = 1e50
 
 
 def parse_time(value: object, argument: str, *, allow_zero: bool = False) -> Time:
-    """Read `value` as a positive length of time, or raise a ConfigError that names `argument` and the fix."""
+    """Converts a user's argument to a positive `Time`, or raises a `ConfigError` that says how to fix it.
+
+    Args:
+        value: A `Time`, a string such as `"10ep"`, or a `timedelta`.
+        argument: The name of the argument, for the error message.
+        allow_zero: Whether a time of zero is accepted.
+    """
     example = f'{argument}="10ep" or "10ba"'
     if (number := _bare_number(value)) is not None:
         shown = reprlib.repr(value) if isinstance(value, str) else value

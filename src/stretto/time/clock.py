@@ -23,10 +23,11 @@ _Moment = dict[str, float]  # One point of the run, as its position in each coun
 
 
 class Clock:
-    """Answers questions about the run's time in any unit. Asking never changes an answer.
+    """Tells how far a run has come, in any unit of time.
 
-    It is `state.clock`, and what a `Schedule` is called with. Pass each time that you will ask about to one of the
-    `check` methods before the first step, so that a time which this run cannot tell is refused at once.
+    It is `state.clock`, and every `Schedule` is called with it. Some times can't be measured in some runs, such as half
+    an epoch of data that has no length. So before the first step, pass each time that you will use to one of the
+    `check` methods.
     """
 
     def __init__(self, timer: Timer, max_duration: Time | None, iteration_length: Time | None = None) -> None:
@@ -55,17 +56,17 @@ class Clock:
             self.check(iteration_length, "iteration_length", continuous=False)
 
     def position(self, unit: TimeUnit) -> float:
-        """How far the run has come in `unit`. Epochs and iterations count fractionally where that can be known."""
+        """Returns how far the run has come in `unit`. Parts of epochs and iterations count, if their length is known."""
         done, scale = self._done(unit)
         return done / scale
 
     def reached(self, time: Time) -> bool:
-        """Whether the run has come as far as `time`."""
+        """Returns whether the run has reached `time`."""
         done, scale = self._done(time.unit)
         return bool(done / scale >= time.value)
 
     def periods(self, period: Time) -> float:
-        """How many times `period` has passed."""
+        """Returns how many times `period` has passed since the run began, as a float."""
         done, scale = self._done(period.unit)
         length, parts = period._ratio
         return done * parts / (scale * length)
@@ -89,9 +90,14 @@ class Clock:
         return self.iteration_length is not None and self._iterations(self.iteration_length)[0]
 
     def fraction(self, start: Time | None, end: Time) -> float:
-        """1 from `end` on, else 0 up to `start`, and linear in `end`'s unit between. None is the run's start.
+        """Returns how much of a span has passed: 0 up to `start`, 1 from `end` on, and linear in between.
 
-        A span that mixes units must have been given to `check_span`, so that the clock notes where it starts.
+        If the two times have different units, the result is linear in the unit of `end`. Such a span must have been
+        passed to `check_span`, so that the clock records the moment at which it starts.
+
+        Args:
+            start: When the span begins. None is the start of the run.
+            end: When the span ends.
         """
         unit, last = self._resolve(end)
         now = self.position(unit)
@@ -115,7 +121,7 @@ class Clock:
         return (now - first) / (last - first) if now > first else 0.0
 
     def remaining(self, length: Time) -> float:
-        """How many times `length` fits into what is left of the run. See `check_remaining`."""
+        """Returns how many times `length` fits into the rest of the run. Check it first with `check_remaining`."""
         budget = self._budget()
         done, scale = self._done(budget.unit)
         left = max(budget.value * scale - done, 0)
@@ -158,7 +164,14 @@ class Clock:
         self._previous = now if self._watching else None
 
     def check(self, time: Time, argument: str, *, continuous: bool) -> None:
-        """Raise a ConfigError if this clock cannot tell `time`; if `continuous`, also the moments on the way to it."""
+        """Raises a `ConfigError` if this run can't measure a time.
+
+        Args:
+            time: The time that you will pass to `reached` or `periods`.
+            argument: The name of the argument that gave it, for the error message.
+            continuous: Whether you need to know how much of the time has passed at every step. Pass False if you only
+                need to know when it, or a multiple of it, has been reached.
+        """
         given = f'{argument}="{time}"'
         unit, (size, parts) = time.unit, time._ratio
         if unit is _DURATION:
@@ -194,7 +207,13 @@ class Clock:
             self.uses_tokens.append(argument)
 
     def check_span(self, start: Time | None, end: Time, argument: str) -> None:
-        """Check that `fraction(start, end)` can be told at every step, and watch for `start` from now on."""
+        """Raises a `ConfigError` if `fraction(start, end)` can't be computed, and otherwise prepares the clock for it.
+
+        Args:
+            start: When the span begins. None is the start of the run.
+            end: When the span ends.
+            argument: The name of the argument that gave the span, for the error message.
+        """
         self.check(end, argument, continuous=True)
         if start is not None and start.value:
             self.check(start, argument, continuous=True)
@@ -204,7 +223,12 @@ class Clock:
                 self._watching = True
 
     def check_remaining(self, length: Time, argument: str) -> None:
-        """Check that `remaining(length)` can be told at every step."""
+        """Raises a `ConfigError` if `remaining(length)` can't be computed at every step.
+
+        Args:
+            length: A length of time that is counted back from the end of the run.
+            argument: The name of the argument that gave it, for the error message.
+        """
         if self.max_duration is None:
             raise ConfigError(f'{argument}="{length}" counts back from the end of the run. Set max_duration.')
         self.check(length, argument, continuous=True)
@@ -318,9 +342,14 @@ class Clock:
 
 
 class Interval:
-    """Due once after each step that reaches or crosses a multiple of `period`, so it never drifts.
+    """Tells a plug-in when some periodic work is due.
 
-    It has no state to save: made on a restored clock, it is next due at the first multiple still ahead.
+    It is due after each step that reaches or passes a multiple of `period`, so it never drifts. It has no state to
+    save. If you make it at `FIT_START` of a resumed run, it is next due at the first multiple that lies ahead.
+
+    Args:
+        period: The length of the interval.
+        clock: The run's clock, `state.clock`.
     """
 
     __slots__ = ("_budget", "_clock", "_passed", "_position", "_relative", "period")
@@ -334,7 +363,7 @@ class Interval:
         self._position = clock._done(period.unit)
 
     def due(self) -> bool:
-        """Whether a multiple has been reached since the last call."""
+        """Returns whether a multiple of the period has been reached since the previous call."""
         if self._relative:
             self._follow_budget()
         before = self._passed

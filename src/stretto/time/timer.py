@@ -134,7 +134,7 @@ class _Reading:
         return timedelta(seconds=self._counts.batch_seconds)
 
     def get(self, unit: TimeUnit | str) -> Time:
-        """The total so far in `unit`. Seconds are rounded down."""
+        """Returns the total so far in `unit`, such as `"ep"`. Seconds are rounded down."""
         unit = TimeUnit(unit)
         if unit is TimeUnit.DURATION:
             raise ValueError('There is no counter in "dur": it depends on the length of the run. Read state.elapsed.')
@@ -143,7 +143,7 @@ class _Reading:
         return Time(getattr(self._counts, unit.name.lower()), unit)
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters as ints and the wall clocks as seconds, by name."""
+        """Returns a dict with the counters as ints and the wall-clock times in seconds."""
         state = {name: getattr(self._counts, name) for name in _COUNTERS}
         return state | {name: getattr(self._counts, field) for name, field in _CLOCKS.items()}
 
@@ -161,12 +161,31 @@ class _Reading:
 
 
 class Timestamp(_Reading):
-    """An immutable snapshot of a run's counters. Each is given as an int or a Time; a clock, as a timedelta or seconds.
+    """An immutable copy of a run's counters at one moment.
 
-    Each argument is a read-only attribute too: a `Time` for a counter, and a `timedelta` for a clock.
+    Each argument is also a read-only attribute. A counter is given as an int or a `Time`, and is read as a `Time`. A
+    wall-clock time is given as a `timedelta` or in seconds, and is read as a `timedelta`. Comparing a timestamp with a
+    time uses the run's total in that time's unit.
 
-    >>> Timestamp().to_next_batch(samples=32) >= "32sp"
-    True
+    Args:
+        iteration: The number of iterations completed.
+        epoch: The number of epochs completed.
+        batch: The number of optimizer steps completed.
+        sample: The number of samples trained on.
+        token: The number of tokens trained on.
+        epoch_in_iteration: The number of epochs since the current iteration began.
+        token_in_iteration: The number of tokens since the current iteration began.
+        batch_in_epoch: The number of steps since the current epoch began.
+        sample_in_epoch: The number of samples since the current epoch began.
+        token_in_epoch: The number of tokens since the current epoch began.
+        total_wct: The wall-clock time since the run began.
+        iteration_wct: The wall-clock time since the current iteration began.
+        epoch_wct: The wall-clock time since the current epoch began.
+        batch_wct: The wall-clock time that the last batch took.
+
+    Example:
+        >>> Timestamp().to_next_batch(samples=32) >= "32sp"
+        True
     """
 
     __slots__ = ()
@@ -195,23 +214,34 @@ class Timestamp(_Reading):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Timestamp:
-        """The timestamp that gave this `state_dict`."""
+        """Makes a timestamp from `state`, a result of `state_dict`."""
         return cls(**state)
 
     def copy(self, **changes: int | Time | timedelta | float) -> Timestamp:
-        """This timestamp with the named fields replaced."""
+        """Returns a copy in which the fields named in `changes` are replaced, as in `copy(epoch=3)`."""
         return self.from_state_dict(self.state_dict() | changes)
 
     def to_next_batch(
         self, samples: int | Time = 0, tokens: int | Time = 0, duration: timedelta | float | None = None
     ) -> Timestamp:
-        """The timestamp after one more batch, which took `duration`."""
+        """Returns the timestamp after one more batch.
+
+        Args:
+            samples: The number of samples in the batch.
+            tokens: The number of tokens in the batch.
+            duration: How long the batch took, as a `timedelta` or in seconds.
+        """
         timer = self._timer()
         timer.on_batch_complete(samples, tokens, duration)
         return timer.get_timestamp()
 
     def to_next_epoch(self, tokens: int | Time = 0, duration: timedelta | float | None = None) -> Timestamp:
-        """The timestamp at the start of the next epoch. `tokens` and `duration` are what no batch has counted."""
+        """Returns the timestamp at the start of the next epoch.
+
+        Args:
+            tokens: The number of tokens in the epoch that no batch has counted.
+            duration: The time since the epoch's last batch, as a `timedelta` or in seconds.
+        """
         timer = self._timer()
         tokens = _as_count(tokens, TimeUnit.TOKEN, "tokens")
         timer.counts.token += tokens
@@ -220,7 +250,11 @@ class Timestamp(_Reading):
         return timer.get_timestamp()
 
     def to_next_iteration(self, duration: timedelta | float | None = None) -> Timestamp:
-        """The timestamp at the start of the next iteration. An epoch that is under way goes on."""
+        """Returns the timestamp at the start of the next iteration. An epoch that is in progress continues.
+
+        Args:
+            duration: The time since the last batch or epoch, as a `timedelta` or in seconds.
+        """
         timer = self._timer()
         timer.on_iteration_complete(duration)
         return timer.get_timestamp()
@@ -244,9 +278,9 @@ class Timestamp(_Reading):
 
 
 class Timer(_Reading):
-    """The mutable clock that the loop advances. Counts are totals over all processes.
+    """The counters of a run, which the training loop advances. They are totals over all processes.
 
-    It has the attributes and comparisons of a `Timestamp`.
+    It is `state.timer`. It has the same attributes and comparisons as a `Timestamp`.
     """
 
     __slots__ = ("counts",)  # The counters as plain numbers, for Stretto's own use. It is one object for life.
@@ -257,7 +291,13 @@ class Timer(_Reading):
     def on_batch_complete(
         self, samples: int | Time = 0, tokens: int | Time = 0, duration: timedelta | float | None = None
     ) -> None:
-        """Count one optimizer step, applied or discarded, which took `duration`."""
+        """Counts one optimizer step, whether its update was applied or discarded.
+
+        Args:
+            samples: The number of samples in the batch.
+            tokens: The number of tokens in the batch.
+            duration: How long the step took, as a `timedelta` or in seconds.
+        """
         if type(samples) is not int or samples < 0:
             samples = _as_count(samples, TimeUnit.SAMPLE, "samples")
         if type(tokens) is not int or tokens < 0:
@@ -280,7 +320,7 @@ class Timer(_Reading):
         counts.batch_seconds = duration
 
     def on_epoch_complete(self, duration: timedelta | float | None = None) -> None:
-        """Count one epoch. `duration` is the time since its last batch."""
+        """Counts one epoch. `duration` is the time since its last batch."""
         counts, seconds = self.counts, _as_seconds(duration, "duration")
         counts.epoch += 1
         counts.epoch_in_iteration += 1
@@ -290,7 +330,7 @@ class Timer(_Reading):
         counts.epoch_seconds = counts.batch_seconds = 0.0
 
     def on_iteration_complete(self, duration: timedelta | float | None = None) -> None:
-        """Count one iteration. `duration` is the time since its last batch or epoch."""
+        """Counts one iteration. `duration` is the time since its last batch or epoch."""
         counts, seconds = self.counts, _as_seconds(duration, "duration")
         counts.iteration += 1
         counts.epoch_in_iteration = counts.token_in_iteration = 0
@@ -300,13 +340,13 @@ class Timer(_Reading):
         counts.iteration_seconds = counts.batch_seconds = 0.0
 
     def get_timestamp(self) -> Timestamp:
-        """An immutable snapshot of the counters."""
+        """Returns an immutable copy of the counters."""
         timestamp = Timestamp.__new__(Timestamp)
         object.__setattr__(timestamp, "_counts", self._snapshot())
         return timestamp
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the counters from the `state_dict` of a timer or a timestamp."""
+        """Sets the counters from `state`, the `state_dict` of a timer or a timestamp."""
         # Read everything first, so that a bad state leaves the timer as it was.
         counters = {name: _as_count(state[name], unit, name) for name, unit in _COUNTERS.items()}
         clocks = {field: _as_seconds(state[name], name) for name, field in _CLOCKS.items()}

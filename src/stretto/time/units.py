@@ -10,7 +10,17 @@ COUNTERS = ("batch", "epoch", "sample", "token", "seconds")
 
 
 class TimeUnit(StrEnum):
-    """What a `Time` counts. A batch is one optimizer step; a duration is a fraction of the run."""
+    """The unit of a `Time`. Its value is the suffix that is written after the number, as in `"10ep"`.
+
+    Attributes:
+        ITERATION: `"iter"`: groups of epochs or tokens, whose length is the Trainer's `iteration_length`.
+        EPOCH: `"ep"`: passes over the training data.
+        BATCH: `"ba"`: optimizer steps, whatever `grad_accum` is. Discarded steps count too.
+        SAMPLE: `"sp"`: samples, over all processes.
+        TOKEN: `"tok"`: tokens, over all processes.
+        SECOND: `"sec"`: wall-clock time. It can also be written as in `"10min"` or `"1h20m40s"`.
+        DURATION: `"dur"`: a fraction of `max_duration`.
+    """
 
     ITERATION = "iter"
     EPOCH = "ep"

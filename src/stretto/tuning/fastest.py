@@ -24,11 +24,12 @@ _Options = tuple[Option, ...]
 
 @dataclass(frozen=True)
 class Fastest:
-    """What `find_fastest` found: the Trainer arguments to change, and the share of the step time that is left.
+    """The result of `find_fastest`.
 
     Attributes:
-        arguments: What to change, as in `Trainer(**given | found.arguments)`. Empty if nothing was surely faster.
-        ratio: The step's time with them, over its time without.
+        arguments: The Trainer arguments to change, as in `Trainer(**given | found.arguments)`. It is empty if no option
+            was clearly faster.
+        ratio: The time of a step with those arguments, divided by its time without them.
         report: The text that was printed.
     """
 
@@ -38,18 +39,21 @@ class Fastest:
 
 
 def find_fastest(*, rounds: int = 15, skip: str | Iterable[str] = (), **trainer_arguments: Any) -> Fastest:
-    """Time the speed options on copies of a job, and print a table and the lines to add.
+    """Times the options that could speed up a job, and prints a table and the arguments to add.
 
-    Each option takes turns with the job as it is, and then on top of the best so far. One is recommended only if it is
-    faster beyond the noise and its first losses agree with the job's own. Like `find_learning_rate` it leaves no trace,
-    but it needs memory for two copies.
+    Each option is timed in alternation with the unchanged job, and then on top of the best options so far. It is
+    recommended only if its gain is larger than the noise in the timing, and its first losses agree with the job's.
+
+    It trains copies, so your model, optimizers and data are left as they were. It needs memory for two copies, and runs
+    in a single process.
 
     Args:
-        rounds: How many turns each side gets, of about a quarter of a second. More can tell smaller gains from noise.
+        rounds: How many times each side of a comparison is timed, for about a quarter of a second each. More rounds can
+            detect smaller gains.
         skip: Options not to try: `"replay"`, `"compile"`, `"blocks"`, `"tf32"`, `"bf16"`, `"ChannelsLast"`,
             `"OneDNNLinear"` or `"ChunkedLoss"`.
-        trainer_arguments: Those of the real run. Its schedules, duration, callbacks, evaluation and `run_dir` are left
-            out.
+        **trainer_arguments: The Trainer's arguments for the real run. Its schedules, duration, callbacks, evaluation
+            and `run_dir` are ignored.
     """
     if arguments.count(rounds, "find_fastest's rounds") < FEWEST_ROUNDS:
         raise ConfigError(f"It takes at least {FEWEST_ROUNDS} rounds to tell a gain from noise, but got {rounds}.")

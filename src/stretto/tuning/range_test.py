@@ -23,12 +23,13 @@ _MOST_DISCARDED_IN_A_ROW = 25  # More than fp16 needs to bring its scale down to
 
 @dataclass(frozen=True)
 class RangeTest:
-    """What `find_learning_rate` found: a suggested rate, and the loss at each rate that it tried.
+    """The result of `find_learning_rate`.
 
     Attributes:
-        suggestion: The rate at which the loss had made half of its fall. None if it never fell by more than its noise.
-        rates: The rates that were tried, rising. They are the first parameter group's.
-        losses: The training loss of each rate's step.
+        suggestion: The learning rate at which the smoothed loss was halfway from its first value to its lowest. It is
+            None if the loss never fell by more than its noise.
+        rates: The learning rates that were tried, in rising order. They are those of the first parameter group.
+        losses: The training loss at each of those rates.
     """
 
     suggestion: float | None
@@ -39,18 +40,19 @@ class RangeTest:
 def find_learning_rate(
     *, lowest: float = 1e-7, highest: float = 10.0, steps: int = 100, **trainer_arguments: Any
 ) -> RangeTest:
-    """Train a copy of the model while the rate rises exponentially, until the loss blows up, and suggest a rate.
+    """Suggests a learning rate, by training with an exponentially rising rate until the loss diverges.
 
-    The model, the optimizers, the algorithms, the data's position and the global generators are left as they were.
+    It trains a copy. Your model, optimizers and algorithms, the position in the data and the global random generators
+    are left as they were.
 
-    Smith, "Cyclical Learning Rates for Training Neural Networks", 2017.
+    From Smith, "Cyclical Learning Rates for Training Neural Networks", 2017.
 
     Args:
-        lowest: The first rate.
-        highest: The last.
-        steps: How many rates to try, one step each.
-        trainer_arguments: Those of the real run. Its schedules, duration, callbacks, evaluation and `run_dir` are left
-            out. Parameter groups keep the ratios of their rates.
+        lowest: The first learning rate.
+        highest: The last learning rate.
+        steps: How many rates to try, for one step each.
+        **trainer_arguments: The Trainer's arguments for the real run. Its schedules, duration, callbacks, evaluation
+            and `run_dir` are ignored. Parameter groups keep the ratios between their learning rates.
     """
     lowest = arguments.positive(lowest, "find_learning_rate's lowest")
     highest = arguments.positive(highest, "find_learning_rate's highest")
