@@ -1,4 +1,4 @@
-"""Ready-made observers of a run, each written with the public plug-in API alone."""
+"""Ready-made callbacks, for `Trainer(callbacks=...)`. They use only the public API for plug-ins."""
 
 from stretto.callbacks.early_stopping import EarlyStopping
 from stretto.callbacks.monitors import GradientMonitor, MemoryMonitor, SpeedMonitor

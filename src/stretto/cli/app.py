@@ -52,4 +52,8 @@ def _with_end_of_file_errors(command: Callable[..., None]) -> Callable[..., None
 
 
 def _stretto() -> None:
-    """Train PyTorch models."""
+    """Train, fine-tune, inspect and export PyTorch models.
+
+    A run file is a YAML file whose keys are the Trainer's arguments. Run `stretto COMMAND --help` for the options of a
+    command.
+    """

@@ -24,14 +24,15 @@ def demo(
         str | None,
         typer.Option(
             metavar="T",
-            help=f"How long to train: 500ba, 2ep, 1e6tok, 90sec... Default: {_FULL_RUN}, or {_QUICK_RUN} with no file.",
+            help=f"How long to train, such as 500ba (steps), 2ep (epochs) or 90sec. "
+            f"The default is {_FULL_RUN}, or {_QUICK_RUN} without a text file.",
         ),
     ] = None,
     run_dir: Annotated[
         str | None, typer.Option(metavar="DIR", help="Where to record the run. Without it, nothing is written.")
     ] = None,
 ) -> None:
-    """Train a small character GPT, and print some text that it writes."""
+    """Train a small character-level GPT, and show its writing."""
     text = _python_help() if text_file is None else read_text(text_file)
     text = unicodedata.normalize("NFC", text)  # An accent that was saved apart from its letter is the same text.
     if len(text) < _FEWEST_CHARACTERS:

@@ -16,13 +16,19 @@ from stretto.storage import Place
 
 def export(
     run_dir: RunDir,
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file that ends in .safetensors, or a folder.")],
-    best: Annotated[bool, typer.Option("--best", help="Take the best checkpoint, and not the newest.")] = False,
-    module: Annotated[str | None, typer.Option(metavar="NAME", help="Write only this submodule.")] = None,
-    merge: Annotated[bool, typer.Option("--merge", help="Fold a PEFT model's adapters into their base.")] = False,
-    companion: Annotated[str | None, typer.Option(metavar="NAME", help="Write this companion, not the model.")] = None,
+    path: Annotated[str, typer.Argument(metavar="PATH", help="Where to save: a .safetensors file, or a folder.")],
+    best: Annotated[bool, typer.Option("--best", help="Use the best checkpoint in place of the newest.")] = False,
+    module: Annotated[str | None, typer.Option(metavar="NAME", help="Save only this submodule.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge a PEFT model's adapters into its base model.")] = False,
+    companion: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Save this companion, such as a teacher, in place of the model.")
+    ] = None,
 ) -> None:
-    """Write the evaluation weights of a run's newest checkpoint that verifies."""
+    """Save a run's model from its newest or best checkpoint.
+
+    It writes the weights that evaluation uses, such as the averaged ones under EMA. If the newest checkpoint is
+    damaged, it takes the one before. None of your own code is run.
+    """
     folder, target = RunFolder(run_dir), Place.of(path, "PATH")
     write = partial(_export, run_dir=folder.place, target=target, module=module or "", companion=companion, merge=merge)
     from stretto.checkpoint.export import refuse_runs_own_folder

@@ -36,19 +36,40 @@ _SECONDS_BETWEEN_REMINDERS = 15
 
 
 def finetune(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")],
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A JSONL, JSON, CSV or Parquet file, or a pattern.")],
-    run_dir: Annotated[str, typer.Option(metavar="DIR", help="Where the run is saved, and resumed from.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model on the Hugging Face Hub, or a folder.")],
+    data: Annotated[
+        str,
+        typer.Argument(metavar="DATA", help="A JSONL, JSON, CSV or Parquet file, or a pattern that matches several."),
+    ],
+    run_dir: Annotated[str, typer.Option(metavar="DIR", help="The folder to save the run in and resume it from.")],
     overrides: Overrides = None,
-    method: Annotated[Method, typer.Option(help="sft learns from chats, the others from pairs of answers.")] = "sft",
-    lora: Annotated[int | None, typer.Option(metavar="R", min=1, help="Train a LoRA adapter of this rank.")] = None,
-    bits: Annotated[int | None, typer.Option(metavar="4|8", help="Quantize the frozen weights, for --lora.")] = None,
-    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes to start, with torchrun.")] = 1,
+    method: Annotated[
+        Method, typer.Option(help="sft trains on chats. dpo and reward train on pairs of chosen and rejected answers.")
+    ] = "sft",
+    lora: Annotated[
+        int | None,
+        typer.Option(metavar="R", min=1, help="Train a LoRA adapter of this rank, in place of all the weights."),
+    ] = None,
+    bits: Annotated[
+        int | None, typer.Option(metavar="4|8", help="Quantize the base model to this many bits. It needs --lora.")
+    ] = None,
+    nproc: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many processes to start, usually one per GPU.")
+    ] = 1,
 ) -> None:
-    """Fine-tune a language model, and export its best checkpoint to DIR/model.
+    """Fine-tune a language model on chats or preference pairs.
 
-    Run it again to resume. The run file is saved as DIR/resolved.yaml, and any of its values can be overridden:
-    optimizers.lr=1e-4 max_duration=3ep train_dataloader.batch_size=32 x-data.max_length=1024 x-data.too_long=drop
+    It holds out some rows for evaluation, trains on the rest, and exports the best checkpoint to DIR/model. Run the
+    same command again to resume.
+
+    The settings are saved as a run file, DIR/resolved.yaml. To change one, add it to the command as KEY.PATH=VALUE. For
+    example:
+
+    \b
+      optimizers.lr=1e-4
+      max_duration=3ep
+      train_dataloader.batch_size=32
+      x-data.max_length=1024 x-data.too_long=drop
     """
     problems = Problems()
     with _stage(f"Reading '{data}'"):

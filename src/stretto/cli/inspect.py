@@ -85,9 +85,12 @@ class _LogSummary:
 
 
 def inspect(
-    run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+    run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print the same as one JSON object.")] = False
 ) -> None:
-    """Show a run's progress, its best score, why it stopped, and whether each checkpoint verifies."""
+    """Show a run's status, progress, best score and checkpoints.
+
+    Each checkpoint is checked for damage. You can use it while the run is still training.
+    """
     folder = RunFolder(run_dir)
     with folder.reading():
         goal = folder.goal()

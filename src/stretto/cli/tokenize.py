@@ -13,12 +13,22 @@ from stretto.storage import Place
 
 def tokenize(
     files: Annotated[list[str], typer.Argument(metavar="FILES", help="Plain text, JSONL, JSON, Parquet or CSV files.")],
-    tokenizer: Annotated[str, typer.Option(metavar="NAME", help="A model's name on the Hub, or its folder.")],
+    tokenizer: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="The model whose tokenizer to use: its name on the Hugging Face Hub, or its folder."
+        ),
+    ],
     output: Annotated[str, typer.Option(metavar="DIR", help="The folder for the shards.")],
     column: Annotated[str, typer.Option(metavar="NAME", help="The column that holds a row's text.")] = "text",
-    shard_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The tokens in a shard.")] = 100_000_000,
+    shard_tokens: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The number of tokens in a shard.")
+    ] = 100_000_000,
 ) -> None:
-    """Tokenize text into shards for pretraining."""
+    """Tokenize text files into shards for pretraining.
+
+    Read the shards with stretto.data.TokenFiles.
+    """
     for package in ("transformers", "datasets"):
         require(package, "text", "`stretto tokenize`")
     from stretto.text.row_files import find_files

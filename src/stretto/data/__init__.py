@@ -1,4 +1,4 @@
-"""Loading, splitting and counting batches. An algorithm that softens targets needs `WeightedTargets`."""
+"""Loaders and datasets, and the splitting and counting of batches."""
 
 from stretto.data.combined import Combined
 from stretto.data.feed import Feed as Feed

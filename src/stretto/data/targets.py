@@ -39,7 +39,7 @@ class WeightedTargets:
 
     @classmethod
     def of(cls, targets: "Tensor | Self") -> Self:
-        """Wraps `targets`, a tensor of class indices, with a weight of 1. `WeightedTargets` are returned as they are."""
+        """Wraps `targets`, a tensor of class indices, with a weight of 1. `WeightedTargets` are returned unchanged."""
         return cls((Share(targets, 1.0),)) if isinstance(targets, Tensor) else targets
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:

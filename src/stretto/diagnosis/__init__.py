@@ -1,4 +1,4 @@
-"""`Trainer.diagnose`: one past step, run again and looked into."""
+"""Runs a past step again to find out what went wrong in it, for `Trainer.diagnose`."""
 
 from stretto.diagnosis.result import Diagnosis, Sample
 

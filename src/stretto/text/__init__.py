@@ -1,4 +1,4 @@
-"""Fine-tuning language models on chats, preferences and rewards. It needs `pip install "stretto[text]"`."""
+"""Fine-tuning language models on chats, preferences and rewards. It needs the `text` extra."""
 
 from stretto.text.chats import Chats, Preferences
 from stretto.text.grpo import GRPO

@@ -42,8 +42,7 @@ class GRPO:
         arguments.not_negative(self.beta, "GRPO's beta")
 
     def prepare_models(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
-        """Turns the dropout of `model` off, and checks that it or `companions` gives a reference model if one is
-        needed.
+        """Turns the dropout of `model` off, and checks that it or `companions` gives any reference that is needed.
 
         The Trainer calls this once, while it is being built.
         """

@@ -56,7 +56,7 @@ class Clock:
             self.check(iteration_length, "iteration_length", continuous=False)
 
     def position(self, unit: TimeUnit) -> float:
-        """Returns how far the run has come in `unit`. Parts of epochs and iterations count, if their length is known."""
+        """Returns how far the run has come in `unit`. Parts of epochs and iterations count where they are known."""
         done, scale = self._done(unit)
         return done / scale
 

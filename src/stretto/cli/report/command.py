@@ -25,12 +25,27 @@ _SCRIPTS = ("state", "query", "runs", "axes", "traces", "zoom", "charts", "media
 
 
 def report(
-    run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="The runs to draw: paths or URLs.")],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = "report.html",
-    best: Annotated[str | None, typer.Option("--best", metavar="METRIC", help="Rank by this, not by best=.")] = None,
-    mode: Annotated[str | None, typer.Option("--mode", metavar="min|max", help="Which end of it is best.")] = None,
+    run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="The runs' folders, as paths or URLs.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")
+    ] = "report.html",
+    best: Annotated[
+        str | None,
+        typer.Option(
+            "--best",
+            metavar="METRIC",
+            help="The result to rank by. By default, the runs' own Checkpoints(best=...), or eval/loss.",
+        ),
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option("--mode", metavar="min|max", help="Whether a lower (min) or a higher (max) result is better."),
+    ] = None,
 ) -> None:
-    """Rank and draw one or more runs on an HTML page that works offline."""
+    """Compare runs in an HTML page of charts and tables.
+
+    The page is a single file, and works offline.
+    """
     require("plotly", "report", "stretto report")
     page = Place.of(output, "--output")
     # A forgotten file name must not cost a run its records: `--output runs/*` or `--output runs/a/run.json`.

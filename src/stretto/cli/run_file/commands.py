@@ -23,18 +23,20 @@ RunFile = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the file, such as optimizers.lr=3e-4."),
+    typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings to override, such as optimizers.lr=3e-4."),
 ]
 
 
 def train(
     run_file: RunFile,
     overrides: Overrides = None,
-    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes to start, with torchrun.")] = 1,
+    nproc: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many processes to start, usually one per GPU.")
+    ] = 1,
 ) -> None:
-    """Train as a run file says, or carry on where that run stopped.
+    """Train from a run file, or resume its run.
 
-    A run file names code to execute, as a script does.
+    A run file can import and call any Python code, so trust it only as you would a script.
     """
     builder = _load(run_file, overrides)  # Before any launch, so that mistakes are reported once.
     if nproc > 1:
@@ -71,9 +73,10 @@ def _save(document: Document, folder: Place, state: "State") -> None:
 
 
 def check(run_file: RunFile, overrides: Overrides = None) -> None:
-    """Validate a run file, print its plan, and try a few steps and an evaluation.
+    """Test a run file with a few steps and an evaluation.
 
-    Plug-ins are audited at every call, and nothing is written.
+    It validates the file and prints what each step will do. Every call of a plug-in is checked for changes that it did
+    not declare. Nothing is written.
     """
     with _no_bytecode():
         builder = _load(run_file, overrides)
@@ -90,14 +93,20 @@ def check(run_file: RunFile, overrides: Overrides = None) -> None:
 def tune(
     run_file: RunFile,
     overrides: Overrides = None,
-    rounds: Annotated[int, typer.Option(metavar="N", help="More can tell smaller gains from noise.")] = 15,
+    rounds: Annotated[
+        int, typer.Option(metavar="N", help="How many times to time each option. More rounds can detect smaller gains.")
+    ] = 15,
     skip: Annotated[
-        list[str] | None, typer.Option(metavar="OPTION", help="One not to try, such as compile or bf16. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="OPTION", help="An option not to try, such as compile or bf16. You can give --skip several times."
+        ),
     ] = None,
 ) -> None:
-    """Time the speed options on a run file's job, and print the lines to add.
+    """Find the options that make a run file's training faster.
 
-    Each is tried on a copy and has its losses checked. The run's folder is left alone.
+    It times options such as compile and bf16 on a copy of the job, and checks that they give the same losses. Then it
+    prints the lines to add to the file. The run's folder is not changed.
     """
     with _no_bytecode():
         builder = _load(run_file, overrides)
@@ -108,13 +117,14 @@ def tune(
 
 def diagnose(
     run_file: RunFile,
-    step: Annotated[int, typer.Option(metavar="N", min=1, help="The step, as the log counts them.")],
+    step: Annotated[int, typer.Option(metavar="N", min=1, help="The number of the step, as in the log.")],
     overrides: Overrides = None,
-    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes the run had.")] = 1,
+    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes the run was trained with.")] = 1,
 ) -> None:
-    """Run one step again, and name its worst samples and first non-finite layer.
+    """Run a past step again, to see what went wrong in it.
 
-    Nothing is written, and the run may be live.
+    It lists the samples with the highest loss, and names the first layer that gave NaN or infinity. Nothing is written,
+    so you can use it while the run is still training.
     """
     with _no_bytecode():
         builder = _load(run_file, overrides)
