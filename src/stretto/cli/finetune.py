@@ -53,9 +53,7 @@ def finetune(
     bits: Annotated[
         int | None, typer.Option(metavar="4|8", help="Quantize the base model to this many bits. It needs --lora.")
     ] = None,
-    nproc: Annotated[
-        int, typer.Option(metavar="N", min=1, help="How many processes to start, usually one per GPU.")
-    ] = 1,
+    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes to start: one per GPU.")] = 1,
 ) -> None:
     """Fine-tune a language model on chats or preference pairs.
 

@@ -30,9 +30,7 @@ Overrides = Annotated[
 def train(
     run_file: RunFile,
     overrides: Overrides = None,
-    nproc: Annotated[
-        int, typer.Option(metavar="N", min=1, help="How many processes to start, usually one per GPU.")
-    ] = 1,
+    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes to start: one per GPU.")] = 1,
 ) -> None:
     """Train from a run file, or resume its run.
 
