@@ -9,7 +9,7 @@ from stretto.algorithms import EMA, ActivationCheckpointing, ChannelPruning, Squ
 from stretto.cli.gpt import GPT, next_token_loss
 from stretto.models import whole_weights
 from stretto.parallel import Mesh, shards
-from stretto.run.meta_model import WholeTensors
+from stretto.run.whole_tensors import WholeTensors
 from tests.hugging_face import tiny
 from tests.processes import run_on
 from tests.support import assert_same_bits, make_trainer, mlp, weights

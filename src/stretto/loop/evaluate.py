@@ -16,8 +16,8 @@ from stretto.loop.scoring import LoaderScores
 from stretto.mean import Mean
 from stretto.parallel import autocast
 from stretto.plugins.views import read_only_view
+from stretto.run.evaluation_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feeds
-from stretto.run.modes import Weights, evaluation_mode
 from stretto.run.run import Run
 from stretto.run.stall import EVALUATOR
 from stretto.scoring.tally import Tally

@@ -19,8 +19,8 @@ from stretto.integrations.transformers import is_cache
 from stretto.loop.eval_speedups import SpedUp
 from stretto.loop.inference import own_batches
 from stretto.loop.session import noting_step
+from stretto.run.evaluation_mode import Weights, evaluation_mode
 from stretto.run.feeds import open_eval_feed
-from stretto.run.modes import Weights, evaluation_mode
 from stretto.run.run import Run
 
 _MOST_BATCHES_AHEAD = 64

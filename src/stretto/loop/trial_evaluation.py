@@ -10,7 +10,7 @@ from stretto.data import Feed
 from stretto.errors import noting
 from stretto.events import Event
 from stretto.loop.scoring import LoaderScores
-from stretto.run.modes import evaluation_mode
+from stretto.run.evaluation_mode import evaluation_mode
 from stretto.run.run import Run
 from stretto.scoring.tally import is_stateful
 from stretto.step.trials import attempt, leaving_no_trace

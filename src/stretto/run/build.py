@@ -40,8 +40,17 @@ from stretto.run.finite_weights import FiniteWeights
 from stretto.run.half_weights import settle_half_weights, takes_widened_batches
 from stretto.run.in_memory import copy_as_built
 from stretto.run.meta_model import MetaModel
+from stretto.run.optimizers import (
+    Groups,
+    all_optimizers,
+    check_closures,
+    check_coverage,
+    distinct,
+    move_state,
+    ready_optimizers,
+    rebind,
+)
 from stretto.run.parts import make_parts
-from stretto.run.phases import check_coverage, move_state, rebind
 from stretto.run.rollback import TroubleWatch
 from stretto.run.run import Run
 from stretto.run.saving import warm_start
@@ -89,9 +98,9 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     agreement.check_can_run_together(settings, plan, parallel)
 
     # What plug-ins can reach, from INIT on.
-    ready = phases.ready_optimizers(settings)
+    ready = ready_optimizers(settings)
     writes_companions = bool(plan.writers(AFTER_INIT, "companions"))
-    phases.settle_companions(settings.companions, settings.model, phases.distinct(ready), writes_companions)
+    phases.settle_companions(settings.companions, settings.model, distinct(ready), writes_companions)
     phases.prepare_models(settings)
     objective = Objective(
         settings.model,
@@ -104,7 +113,7 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     )
     keep_quantized_layout(objective.models)
     results, current = DeviceQueue(settings.device), Current()
-    saved = _initial_state(settings, objective.models, phases.distinct(ready), results, parallel)
+    saved = _initial_state(settings, objective.models, distinct(ready), results, parallel)
     names = [phase.name for phase in settings.phases]
 
     def samples() -> int:
@@ -118,7 +127,7 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     check_writes_take_effect(plan, saved.feed, objective.in_forward)
     check_writes_fit_batches(plan, settings.batch_spec)
     source = BatchSource(saved.feed, saved.clock, current, objective, plan, parallel)
-    context = _surroundings(
+    context = _make_context(
         settings, saved, plan, ExtraPasses(current, saved, parallel), objective.ignore_index, parallel
     )
     if saved.feed is not None:
@@ -232,7 +241,7 @@ class _Loop(TypedDict):
 def _build_loop(
     parts: StepParts,
     objectives: Sequence[Objective],
-    groups: phases.Groups,
+    groups: Groups,
     source: BatchSource,
     rates: LearningRates,
     results: DeviceQueue,
@@ -274,7 +283,7 @@ def _initial_state(
     )
 
 
-def _surroundings(
+def _make_context(
     settings: Settings, saved: RunState, plan: Plan, passes: ExtraPasses, ignore_index: int, parallel: Strategy
 ) -> RunContext:
     eval_feeds = open_eval_feeds(settings.eval_dataloader, settings.seed, settings.batch_spec, parallel)
@@ -297,12 +306,12 @@ def _surroundings(
 def _initialise(
     settings: Settings,
     saved: RunState,
-    ready: phases.Groups,
+    ready: Groups,
     context: RunContext,
     plugins: Dispatcher,
     parallel: Strategy,
     meta: MetaModel,
-) -> phases.Groups:
+) -> Groups:
     """Let algorithms change the model, place, shard and fill it, and make or rebind each phase's optimizers."""
     plan, channel, models = plugins.plan, parallel.channel, saved.models
     with saved.randomness:
@@ -315,11 +324,11 @@ def _initialise(
         agreement.check_same(channel, agreement.shared_facts(plan, models, saved.feed, context))
         with meta.filled_once_placed(saved.optimizers):
             rebind(saved.optimizers, parallel.place(models))
-        groups = phases.all_optimizers(settings, ready, models.main)
-        saved.optimizers = phases.distinct(groups)
+        groups = all_optimizers(settings, ready, models.main)
+        saved.optimizers = distinct(groups)
     names = models.parameter_names()
     check_coverage(groups, names, any(plan.writers(Event, key) for key in ("trainable", "optimizer.state")))
-    phases.check_closures(groups, parallel)
+    check_closures(groups, parallel)
     agreement.check_all_are_reduced(saved.optimizers, names, channel)
     agreement.check_no_lone_passes(plan, parallel)
     check_hyperparameters(plan, saved.optimizers)

@@ -19,7 +19,8 @@ from stretto.plugins.dispatch import Dispatcher
 from stretto.plugins.views import can_recompute_gradients
 from stretto.reporting.log import TrainingLog
 from stretto.run.agreement import anyone_reads_step_loss
-from stretto.run.phases import Groups, callable_modules, make_phases
+from stretto.run.optimizers import Groups
+from stretto.run.phases import callable_modules, make_phases
 from stretto.run.settings import Settings
 from stretto.schedules import LearningRates
 from stretto.scoring.training import TrainMetrics

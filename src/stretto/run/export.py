@@ -22,7 +22,7 @@ from stretto.integrations.transformers import tokenizer_files
 from stretto.models import whole_weights
 from stretto.parallel import Channel
 from stretto.run.checkpointer import Checkpointer
-from stretto.run.modes import evaluation_mode, open_best
+from stretto.run.evaluation_mode import evaluation_mode, open_best
 from stretto.run.run import Run
 from stretto.run.saving import trained_names
 from stretto.storage import Place, is_read_only

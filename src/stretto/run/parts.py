@@ -14,9 +14,9 @@ from stretto.core.modules import plain_weights
 from stretto.errors import raised_by
 from stretto.events import AFTER_INIT, Event
 from stretto.run.changed_parts import Augmentation, ChangedAttributes, own_share, with_own_share
+from stretto.run.data_position import saved_in_mid_epoch
 from stretto.run.description import writable_settings
 from stretto.run.experiment import Experiment
-from stretto.run.feeds import saved_in_mid_epoch
 from stretto.run.optimizer_parts import LooseTensors, Optimizers, Schedulers, is_rescheduled, tensor_names
 from stretto.run.run import PendingWork, Resume, Run, StateDict, Stateful
 from stretto.step.batches import Lead

@@ -23,10 +23,10 @@ from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError
 from stretto.events import AFTER_INIT
 from stretto.models import all_weights
+from stretto.run.data_position import find_position, saved_peers
 from stretto.run.description import guarded_changes
+from stretto.run.evaluation_mode import evaluation_mode, has_eval_weights
 from stretto.run.experiment import Experiment
-from stretto.run.feeds import find_position, saved_peers
-from stretto.run.modes import evaluation_mode, has_eval_weights
 from stretto.run.optimizer_parts import tensor_names
 from stretto.run.run import Resume, Run
 from stretto.storage import Place

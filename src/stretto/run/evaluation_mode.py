@@ -25,7 +25,7 @@ from stretto.models import Models
 from stretto.optim.gate import held_by
 from stretto.parallel import Channel, autocast, on_device
 from stretto.parallel.shards import local, whole
-from stretto.run.phases import with_modes
+from stretto.run.optimizers import with_modes
 from stretto.run.run import Run
 from stretto.storage import Place
 from stretto.torch_private.modules import forward_pre_hooks, spectral_norm_parts
