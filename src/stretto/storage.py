@@ -279,7 +279,7 @@ class Place:
 
     @contextmanager
     def drafted(self) -> Iterator[Path]:
-        """An empty local folder, whose files are moved into this one if the block ends well."""
+        """An empty local folder. If the block ends well, its files are moved into this one, in sorted order."""
         self.make_folder()
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=self.path if self.remote is None else None) as folder:
             yield Path(folder)

@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from stretto import DataError
 from stretto.data import TokenFiles
+from stretto.storage import Place
 from stretto.text import shards
 
 START, END = 0, 1
@@ -97,6 +100,38 @@ def test_earlier_shards_are_neither_replaced_nor_added_to(tokenize):
     status, _, error = tokenize("a.txt")
     assert status == 2 and "already holds 'shard-000000.npy'" in error
     assert [shard.tolist() for shard in written()] == before
+
+
+def test_a_kill_at_any_moment_leaves_no_shards_that_pass_for_all_of_them(tokenize, monkeypatch):
+    move_to, moments = Place.move_to, []
+
+    def copy_then_move(file, target):
+        moments.append(shutil.copytree("out", f"killed-{len(moments)}"))
+        move_to(file, target)
+
+    monkeypatch.setattr(Place, "move_to", copy_then_move)
+    Path("a.txt").write_text(prose(50))
+    assert tokenize("a.txt", "--shard-tokens", 10)[0] == 0
+    assert len(moments) > 3 and len(TokenFiles("out/*", 10, pairs=False)) == sum(map(len, written())) // 10
+    for pattern in (f"{moments[0]}/.draft-*/*.npy", *(f"{moment}/*.npy" for moment in moments[2:])):
+        with pytest.raises(DataError, match="only a part of its shards"):
+            TokenFiles(pattern, 5)
+
+
+def test_an_interrupted_move_is_refused_by_the_reader_and_by_the_next_command(tokenize, monkeypatch):
+    move_to = Place.move_to
+
+    def fail_at_third(file, target):
+        if file.name == "shard-000002.npy":
+            raise OSError("No room")
+        move_to(file, target)
+
+    monkeypatch.setattr(Place, "move_to", fail_at_third)
+    Path("a.txt").write_text(prose(50))
+    assert "No room" in tokenize("a.txt", "--shard-tokens", 10)[2]
+    with pytest.raises(DataError, match="only a part of its shards"):
+        TokenFiles("out/*.npy", 5)
+    assert "still running or was stopped" in tokenize("a.txt")[2]
 
 
 def test_what_cannot_give_shards_is_refused(tokenize, command):

@@ -31,32 +31,35 @@ def tokenize(
     """
     for package in ("transformers", "datasets"):
         require(package, "text", "`stretto tokenize`")
+    from stretto.data.token_files import UNFINISHED
     from stretto.text.row_files import find_files
     from stretto.text.shards import tokenize_files, write_shards
 
     paths, folder = find_files(files), Place.of(output, "--output")
     with folder.explaining(f"Cannot write shards to '{folder}'"):
-        _refuse_earlier_output(folder)
+        _refuse_earlier_output(folder, UNFINISHED)
         arrays = tokenize_files(paths, _load_tokenizer(tokenizer), column)
         with folder.drafted() as draft:
+            (draft / UNFINISHED).touch()  # Its name sorts first, so it reaches the folder before any shard does.
             if not (lengths := write_shards(_with_progress(arrays), draft, shard_tokens)):
                 raise DataError("The files hold no text, so no shard was written.")
+        (folder / UNFINISHED).remove()
     shards = f"{len(lengths):,} shard{'s' * (len(lengths) > 1)}"
     pattern = str(folder / "*.npy")
     typer.echo(safe_message(f"Wrote {sum(lengths):,} tokens in {shards}. Read them with TokenFiles({pattern!r}, ...)."))
 
 
-def _refuse_earlier_output(folder: Place) -> None:
+def _refuse_earlier_output(folder: Place, marker: str) -> None:
     for name in folder.names():
+        if name == marker or name.startswith(".draft-"):
+            raise ConfigError(
+                f"'{folder}' holds '{name}', from a command that is still running or was stopped. Give another "
+                "--output, or delete that and any shards beside it."
+            )
         if name.endswith(".npy"):
             raise ConfigError(
                 f"'{folder}' already holds '{name}', which would be read together with the new shards. Give another "
                 "--output, or delete the old shards."
-            )
-        if name.startswith(".draft-"):
-            raise ConfigError(
-                f"'{folder / name}' is the work of a command that is still running or was killed. Give another "
-                "--output, or delete it."
             )
 
 

@@ -26,6 +26,9 @@ from stretto.arguments import count, flag
 from stretto.errors import ConfigError, DataError
 from stretto.redaction import redact_text
 
+UNFINISHED = "SHARDS-UNFINISHED"
+"""`stretto tokenize` keeps a file of this name beside its shards until they are all in place."""
+
 _LLM_C_HEADER = 1024  # 256 int32s, which begin with a magic number, a version and the number of tokens.
 _LLM_C_TYPES = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # For GPT-2 and Llama 3.
 
@@ -219,6 +222,12 @@ def _found(paths: Any) -> list[Path]:
             problem = "names a folder" if matches else "matches no local file"
             raise ConfigError(f"TokenFiles' path '{path}' {problem}. Give files, or a pattern such as 'shards/*.bin'.")
         found += [Path(match).absolute() for match in matches]
+    for folder in dict.fromkeys(path.parent for path in found):
+        if (folder / UNFINISHED).exists():
+            raise DataError(
+                f"'{folder}' holds only a part of its shards, because `stretto tokenize` is still running or was "
+                "stopped. Wait for it to finish, or delete the folder and run it again."
+            )
     return found
 
 
