@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-RELEASED = (1,)
+RELEASED = (1, 2)
 
 
 def main() -> None:
