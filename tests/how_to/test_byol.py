@@ -5,13 +5,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.how_to.page_program import run_page
 from tests.support import assert_same_bits
 
 
 @pytest.fixture
-def page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def page(run_page):
     return run_page("byol")
 
 

@@ -6,25 +6,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-import stretto
-from stretto import Event, Trainer
+from stretto import Event
 from stretto.data.targets import with_plain_targets
 from tests.support import Watch, assert_same_bits, metrics_lines
-from tests.test_docs import BLOCK, ROOT
-
-
-@pytest.fixture
-def run_page(tmp_path, monkeypatch):
-    """Runs a page's program up to some text in it, with more arguments for its Trainer, and returns its variables."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(page, until="\0", **options):
-        monkeypatch.setattr(stretto, "Trainer", lambda **own: Trainer(**own | options, device="cpu", progress=False))
-        code, variables = BLOCK.search((ROOT / "docs/how-to" / page).read_text("utf-8"))["code"], {}
-        exec(code.partition(until)[0], variables)
-        return variables
-
-    return run
 
 
 def each_batch():
@@ -32,9 +16,9 @@ def each_batch():
 
 
 def test_the_image_model_trains_as_in_a_plain_loop(run_page):
-    trained = run_page("image-model.md", callbacks=[batches := each_batch()])["model"]
-    plain = run_page("image-model.md", until="trainer =")
-    model, optimizer, right = plain["model"], torch.optim.AdamW(plain["groups"], fused=True), []
+    trained = run_page("image-model", callbacks=[batches := each_batch()]).model
+    plain = run_page("image-model", until="trainer =")
+    model, optimizer, right = plain.model, torch.optim.AdamW(plain.groups, fused=True), []
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / 12)) / 2)
     for batch in batches.seen:
         optimizer.zero_grad()
@@ -57,9 +41,9 @@ def edits(first, second):
 
 
 def test_whisper_trains_and_is_scored_as_in_a_plain_loop(run_page):
-    trained = run_page("whisper.md", callbacks=[batches := each_batch()])["model"]
-    plain = run_page("whisper.md", until="trainer =")
-    model, clips, rates = plain["model"], plain["clips"][32:], []
+    trained = run_page("whisper", callbacks=[batches := each_batch()]).model
+    plain = run_page("whisper", until="trainer =")
+    model, clips, rates = plain.model, plain.clips[32:], []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
     for step, batch in enumerate(batches.seen, 1):
         optimizer.zero_grad()
@@ -67,7 +51,7 @@ def test_whisper_trains_and_is_scored_as_in_a_plain_loop(run_page):
         optimizer.step()
         if not step % 8:
             tokens = model.eval().generate(torch.stack([clip["input_features"] for clip in clips]), max_new_tokens=4)
-            texts = plain["tokenizer"].batch_decode(tokens, skip_special_tokens=True)
+            texts = plain.tokenizer.batch_decode(tokens, skip_special_tokens=True)
             pairs = [(text.split(), clip["text"].split()) for text, clip in zip(texts, clips, strict=True)]
             rates.append(sum(edits(*pair) for pair in pairs) / sum(len(said) for _, said in pairs))
     torch.testing.assert_close(trained.state_dict(), model.state_dict(), rtol=1e-3, atol=1e-4)
@@ -75,11 +59,11 @@ def test_whisper_trains_and_is_scored_as_in_a_plain_loop(run_page):
     assert rates[-1] < rates[0]
 
 
-@pytest.mark.parametrize(("page", "step"), [("image-model.md", 6), ("whisper.md", 11)])
+@pytest.mark.parametrize(("page", "step"), [("image-model", 6), ("whisper", 11)])
 def test_the_program_resumes_to_the_same_bits(run_page, page, step):
     stop = Watch(Event.BATCH_END, lambda state: state.timestamp.batch == step and state.request_stop())
-    whole = run_page(page, run_dir="whole")["model"]
-    assert run_page(page, run_dir="broken", callbacks=[stop])["trainer"].state.timestamp.batch == step
-    assert_same_bits(run_page(page, run_dir="broken")["model"], whole)
+    whole = run_page(page, run_dir="whole").model
+    assert run_page(page, run_dir="broken", callbacks=[stop]).trainer.state.timestamp.batch == step
+    assert_same_bits(run_page(page, run_dir="broken").model, whole)
     logs = [[line | {"seconds": 0} for line in metrics_lines(name)] for name in ("whole", "broken")]
     assert logs[0] == logs[1]

@@ -7,17 +7,15 @@ from torch.nn import functional as F
 
 from stretto import Event
 from tests.checkpoint.runs import facts
-from tests.how_to.page_program import run_page
 from tests.support import Watch, assert_same_bits
 
 
 @pytest.fixture
-def page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def page(run_page):
     return run_page("optuna")
 
 
-def test_pruned_trials_are_stopped_and_a_second_run_of_the_script_repeats_nothing(page):
+def test_pruned_trials_are_stopped_and_a_second_run_of_the_script_repeats_nothing(page, run_page):
     outcomes = {(trial.state.name, facts(Path(f"runs/trial-{trial.number}"))["status"]) for trial in page.study.trials}
     assert outcomes == {("COMPLETE", "finished"), ("PRUNED", "stopped")}
     again = run_page("optuna")
