@@ -10,8 +10,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from stretto import Loader, Trainer
 from stretto.data import Mixture, Packed, TokenFiles
-from stretto.data.checks import VocabularyWatch
 from stretto.data.dealing import ListFeed
+from stretto.data.vocabulary import VocabularyWatch
 
 
 class Bigram(nn.Module):

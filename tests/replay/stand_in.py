@@ -114,7 +114,7 @@ def install(patch, counts):
     from stretto.step.replay.replayer import Replayer
     from stretto.step.step import Step
 
-    inside, on_host = [], spec.on_host
+    inside, numpy_view = [], spec.numpy_view
 
     def on_device(method):
         def called(*arguments):
@@ -129,4 +129,4 @@ def install(patch, counts):
     patch.setattr(graphs, "graphs_on", lambda device: StandIns(device, counts))
     patch.setattr(Step, "learn", on_device(Step.learn))
     patch.setattr(Replayer, "verify", on_device(Replayer.verify))
-    patch.setattr(spec, "on_host", lambda tensor: None if inside else on_host(tensor))
+    patch.setattr(spec, "numpy_view", lambda tensor: None if inside else numpy_view(tensor))

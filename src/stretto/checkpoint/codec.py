@@ -21,7 +21,7 @@ from stretto.parallel import shards
 from stretto.time import Time, Timestamp
 from stretto.torch_private.tensors import sparse_indices, sparse_values
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 """The keys and indices that lead to a value."""
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -36,7 +36,7 @@ _STORABLE = (
 )
 
 
-def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = (), strides: bool = True) -> Any:
+def encode(value: Any, put: Callable[[KeyPath, Tensor], str], path: KeyPath = (), strides: bool = True) -> Any:
     """`value` as JSON can hold it. `put` takes each dense tensor, and returns the key that it is stored under."""
 
     def encode_all(items: Any) -> list[Any]:
@@ -93,7 +93,7 @@ def encode(value: Any, put: Callable[[Path, Tensor], str], path: Path = (), stri
     )
 
 
-def decode(tree: Any, get: Callable[[Path, str], Tensor], path: Path = ()) -> Any:
+def decode(tree: Any, get: Callable[[KeyPath, str], Tensor], path: KeyPath = ()) -> Any:
     """The inverse of `encode`. `get` fetches a tensor by its key."""
 
     def decode_all(items: Any) -> list[Any]:
@@ -144,7 +144,7 @@ def decode(tree: Any, get: Callable[[Path, str], Tensor], path: Path = ()) -> An
     )
 
 
-def filed_under(path: Path, parameters: Mapping[str, Tensor]) -> Tensor | None:
+def filed_under(path: KeyPath, parameters: Mapping[str, Tensor]) -> Tensor | None:
     """The parameter whose name is in a value's path. A tensor of the same shape is read back with its sharding."""
     if path[:1] == ("other_modules",):  # A companion's tensors may have the same names as the model's.
         return parameters.get("".join(path[1:3]))
@@ -176,14 +176,14 @@ def round_trip(state: Any, parameters: Mapping[str, Tensor]) -> Any:
     """
     tensors: list[Tensor] = []
 
-    def put(path: Path, tensor: Tensor) -> str:
+    def put(path: KeyPath, tensor: Tensor) -> str:
         check_storable(shards.local(tensor), "/".join(path))
         if shards.is_sharded(tensor):
             place_of(tensor, "/".join(path))
         tensors.append(tensor)
         return str(len(tensors) - 1)
 
-    def get(path: Path, key: str) -> Tensor:
+    def get(path: KeyPath, key: str) -> Tensor:
         tensor, like = tensors[int(key)], filed_under(path, parameters)
         is_plain = type(shards.local(tensor)) in (Tensor, nn.Parameter) or nn.parameter.is_lazy(tensor)
         if is_plain and (not shards.is_sharded(tensor) or _sharding(tensor) == _sharding(like)):
@@ -215,7 +215,7 @@ def _sharding(tensor: Any) -> object:
     return (tensor.shape, tensor.placements) if shards.is_sharded(tensor) else None
 
 
-def _changed(before: Any, after: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _changed(before: Any, after: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     if isinstance(before, Tensor):
         if after.is_meta:
             yield path, before

@@ -179,7 +179,7 @@ def _as_tensors(weights: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str
     }
     rest = {name: weight for name, weight in weights.items() if name not in tensors}
 
-    def put(path: codec.Path, tensor: Tensor) -> str:
+    def put(path: codec.KeyPath, tensor: Tensor) -> str:
         key = "/".join(path)
         while key in tensors or key in weights:
             key += "'"

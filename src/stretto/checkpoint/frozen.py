@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stretto.checkpoint.optimizer_state import is_wrapper
+from stretto.checkpoint.optimizer_state import is_wrapper_subclass
 from stretto.core.checksums import checksums
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
@@ -85,7 +85,7 @@ def _by_key(tensors: Mapping[str, Tensor], channel: Channel) -> dict[str, Tensor
 def _is_plain(tensor: Tensor) -> bool:
     """Whether it is stored as it is, and its checksum is sure to cover its contents."""
     own = shards.local(tensor)
-    dense = not is_wrapper(own) and not is_lazy(own) and own.layout is torch.strided
+    dense = not is_wrapper_subclass(own) and not is_lazy(own) and own.layout is torch.strided
     return dense and not (own.is_complex() or own.is_quantized or own.is_meta)
 
 

@@ -18,7 +18,7 @@ from stretto.torch_private.tensors import make_wrapper_subclass
 _PARAMETER, _WRAPPER, _ON_DEVICE = "$parameter", "$wrapper", "$on_device"
 
 
-def is_wrapper(value: object) -> bool:
+def is_wrapper_subclass(value: object) -> bool:
     """Whether it is a tensor whose numbers are in its attributes, as 8-bit state is. A DTensor doesn't count."""
     dispatches = isinstance(value, Tensor) and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return dispatches and not shards.is_sharded(value)
@@ -42,7 +42,7 @@ class Portable:
             return _PARAMETER, self.names[value]
         if shards.is_sharded(value):
             return value
-        if is_wrapper(value):
+        if is_wrapper_subclass(value):
             form = _full_name(type(value)), list(value.shape), list(value.stride()), value.dtype, value.is_cpu
             return _WRAPPER, *form, self.packed(vars(value))
         return value if value.is_cpu else (_ON_DEVICE, value)
@@ -190,7 +190,7 @@ def restore_optimizer(
         as_saved = saved["strides"].get(names[parameter]) == layout
         loaded = optimizer.state.get(parameter)
         if isinstance(state, dict) and isinstance(loaded, dict):
-            for key in [key for key in state if key in loaded or is_wrapper(state[key])]:
+            for key in [key for key in state if key in loaded or is_wrapper_subclass(state[key])]:
                 loaded[key] = _exact(state[key], loaded.get(key), parameter, as_saved)
 
 
@@ -215,7 +215,7 @@ def sharing_kept(family: Sequence[Any]) -> Iterator[None]:
 def _without_wrappers(states: Mapping[int, Any]) -> dict[int, Any]:
     """Casting one, as load_state_dict would, may expand it or fail."""
     return {
-        number: {key: value for key, value in state.items() if not is_wrapper(value)}
+        number: {key: value for key, value in state.items() if not is_wrapper_subclass(value)}
         if isinstance(state, dict)
         else state
         for number, state in states.items()
@@ -233,7 +233,7 @@ def _numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> dict[Any, Tens
 
 def _exact(saved: Any, loaded: Any, parameter: Tensor, as_saved: bool) -> Any:
     """`as_saved` is whether the parameter has the layout that it had. If not, state of its shape follows it."""
-    if shards.is_sharded(saved) or is_wrapper(saved):
+    if shards.is_sharded(saved) or is_wrapper_subclass(saved):
         return saved
     if isinstance(saved, Tensor) and isinstance(loaded, Tensor):
         follows = not as_saved or shards.is_sharded(parameter)

@@ -34,7 +34,7 @@ class _Claim:
     stamp: object
 
 
-class Owner:
+class FolderOwner:
     """
     Attributes:
         folder: The run's folder. A remote one refuses every change once another run has taken it over.

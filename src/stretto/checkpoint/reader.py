@@ -209,7 +209,7 @@ class Checkpoint:
         stored = StoredTensors([self._file(name) for name in names], into)
         fetch = cache(stored.get)  # What was one tensor comes back as one.
 
-        def get(path: codec.Path, key: str) -> Tensor:
+        def get(path: codec.KeyPath, key: str) -> Tensor:
             like = codec.filed_under(path, parameters)
             return fetch(key, like if stored.matters(like) else None)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.checkpoint.codec import Path, encode
+from stretto.checkpoint.codec import KeyPath, encode
 from stretto.checkpoint.frozen import FrozenFile, worth_sharing
 from stretto.checkpoint.manifest import MILESTONE, new_frozen_name
 from stretto.checkpoint.tensor_file import check_storable, place_of, safetensors_chunks
@@ -131,7 +131,7 @@ class Staged:
         taken: set[str] = set()
         sources = []  # Kept alive, or a temporary's address could be used again and pass for a tie.
 
-        def put(path: Path, tensor: Tensor) -> str:
+        def put(path: KeyPath, tensor: Tensor) -> str:
             sources.append(tensor)
             if (identity := shards.identity(tensor)) in keys:  # Tied weights are stored once.
                 return keys[identity]

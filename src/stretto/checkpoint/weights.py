@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto.checkpoint.codec import encode
+from stretto.checkpoint.optimizer_state import is_wrapper_subclass
 from stretto.core.checksums import checksum
 from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError, listed
@@ -214,7 +215,7 @@ def inexact_values(weights: Mapping[str, Any]) -> dict[str, Tensor]:
         if not isinstance(tensor, Tensor) or is_lazy(tensor) or tensor.is_meta:
             continue
         own = shards.local(tensor)
-        if type(own).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # A wrapper, such as a quantized weight.
+        if is_wrapper_subclass(own):  # Such as a quantized weight.
             continue
         own = sparse_values(own.detach()) if own.is_sparse else own.detach()
         own = torch.view_as_real(own.resolve_conj()) if own.is_complex() else own

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from stretto.checkpoint.frozen import FrozenFile, untouched
 from stretto.checkpoint.lock import MovedError
 from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of, is_frozen
-from stretto.checkpoint.owner import Owner
+from stretto.checkpoint.owner import FolderOwner
 from stretto.checkpoint.policy import Checkpoints
 from stretto.checkpoint.staging import HostMemory, Staged
 from stretto.checkpoint.store import CheckpointStore
@@ -47,7 +47,7 @@ class Writer:
         store: CheckpointStore,
         policy: Checkpoints,
         channel: Channel,
-        owner: Owner,
+        owner: FolderOwner,
         records: Records | None,
         advance: Callable[[], None],
     ) -> None:

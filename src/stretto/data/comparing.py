@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stretto.core.trees import flatten
+from stretto.data.batch import is_strided
 
 Digests = list[bytes | None]
 """One for each field of a sample or a batch. A field that can't be compared has None."""
@@ -94,3 +96,25 @@ def repeatable(readings: Sequence[Sequence[tuple[Digests, Digests]]]) -> list[li
         ]
         for reading in readings
     ]
+
+
+def batch_hash(batch: Any) -> int:
+    """A hash of the batch's data, or 0 if it has none. A float holds it exactly, so `Channel.exchange` can send it."""
+    digest = hashlib.blake2b(digest_size=6)
+    has_data = [_absorb(digest, leaf) for leaf in flatten(batch)[0]]
+    return int.from_bytes(digest.digest()) if any(has_data) else 0
+
+
+def _absorb(digest: Any, leaf: Any) -> bool:
+    """Add `leaf` to the digest. Returns whether it is data, and not a counter or an object that can't be compared."""
+    if isinstance(leaf, str | bytes | int | float):
+        digest.update(repr(leaf).encode())
+        return isinstance(leaf, str | bytes)
+    if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+        digest.update(leaf.tobytes())
+        return leaf.size > 1
+    if type(leaf) is Tensor and is_strided(leaf) and not leaf.is_meta:
+        flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().flatten())
+        digest.update(flat.view(torch.uint8).numpy())
+        return len(flat) > 1
+    return False

@@ -19,9 +19,9 @@ from stretto.data.batch import own_copy
 from stretto.data.comparing import PLACES_COMPARED, Digests, Sharers, digests
 from stretto.data.dealing import DealtFeed
 from stretto.data.feed import call_set_epoch, length_of, reads_data
-from stretto.data.holdings import held_values
 from stretto.data.order import nested_samplers
 from stretto.data.own_generators import OwnGenerators
+from stretto.data.reachable import held_values
 from stretto.data.workers import Workers, iterate_afresh
 from stretto.errors import CheckpointError, ConfigError
 from stretto.torch_private.data_loading import is_stock

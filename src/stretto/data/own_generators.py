@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stretto.core.seeding import derive_seed, generator_state, set_generator_state
-from stretto.data.holdings import GENERATORS, held_values
+from stretto.data.reachable import GENERATORS, held_values
 
 _GLOBAL: tuple[object, ...] = (
     torch.default_generator,

@@ -10,9 +10,9 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from stretto.data.batch import move
 from stretto.data.feed import Transform
-from stretto.data.holdings import summary
 from stretto.data.order import Indices
 from stretto.data.own_generators import OwnGenerators
+from stretto.data.reachable import summary
 from stretto.data.token_files import TokenFiles, read_batch
 
 

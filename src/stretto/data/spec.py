@@ -74,7 +74,7 @@ def is_integer(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in _INTEGERS
 
 
-def on_host(tensor: Tensor) -> np.ndarray[Any, Any] | None:
+def numpy_view(tensor: Tensor) -> np.ndarray[Any, Any] | None:
     """A NumPy view of `tensor` if it is in host memory, and otherwise None. It never copies or waits for a device."""
     return np.from_dlpack(tensor) if type(tensor) is Tensor and tensor.is_cpu else None
 
@@ -95,7 +95,7 @@ def count_tokens(batch: Any) -> int | None:
         items = holder if type(holder) is dict else children(holder) or {}
         mask = items.get("attention_mask")
         if isinstance(mask, Tensor) and mask.ndim <= 2:
-            view = on_host(mask) if mask.dtype is not torch.bfloat16 else None
+            view = numpy_view(mask) if mask.dtype is not torch.bfloat16 else None
             if view is not None and (padding := _packing_padding(items)) is not None and padding.shape == view.shape:
                 view = view * ~padding
             return int(mask.count_nonzero() if view is None else np.count_nonzero(view))
@@ -113,7 +113,7 @@ def _packing_padding(fields: Mapping[Any, Any]) -> np.ndarray[Any, Any] | None:
     if "position_ids" not in fields:
         return None
     columns = (fields.get(name) for name in ("input_ids", "position_ids", "labels"))
-    ids, positions, labels = (on_host(column) if is_integer(column) else None for column in columns)
+    ids, positions, labels = (numpy_view(column) if is_integer(column) else None for column in columns)
     if ids is None or positions is None or labels is None:
         return None
     if ids.ndim != 2 or not ids.shape == positions.shape == labels.shape:
@@ -142,7 +142,7 @@ def count_targets(targets: Tensor, ignore_index: int, class_weights: Tensor | No
         class_weights = class_weights.detach().float()
         if not class_weights.is_cpu:  # They may change, and reading them would make the host wait.
             targets = move(targets, class_weights.device)
-    view = on_host(targets)
+    view = numpy_view(targets)
     if view is not None:
         kept = view != ignore_index
         if class_weights is None:

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from torch.optim import Optimizer
 
-from stretto.checkpoint.owner import Owner
+from stretto.checkpoint.owner import FolderOwner
 from stretto.core.device_queue import DeviceQueue
 from stretto.core.seeding import Streams, TrainingStream
 from stretto.direction import known_mode
@@ -73,7 +73,7 @@ def build(settings: Settings) -> tuple[Run, Checkpointer | None]:
     if (policy := settings.checkpoints).mode is None:  # Filled in now, so that the run's records have it.
         mode = known_mode(policy.best or "eval/loss", settings.modes)
         settings = replace(settings, checkpoints=replace(policy, mode=mode))
-    owner = None if settings.run_dir is None else Owner(settings.run_dir, parallel.channel)
+    owner = None if settings.run_dir is None else FolderOwner(settings.run_dir, parallel.channel)
     if owner is not None:  # So that every part writes through the owner's check.
         settings = replace(settings, run_dir=owner.folder)
     if not settings.seed_is_given:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from stretto.checkpoint import Checkpoints
 from stretto.checkpoint.frozen import untouched
 from stretto.checkpoint.manifest import DamagedError
-from stretto.checkpoint.owner import Owner
+from stretto.checkpoint.owner import FolderOwner
 from stretto.checkpoint.policy import best_mode, no_best, unknown_best
 from stretto.checkpoint.reader import ATTEMPTS, Checkpoint, open_checkpoint
 from stretto.checkpoint.rollbacks import RollbackRecords
@@ -49,7 +49,7 @@ class Checkpointer:
         is_rolling_back: Whether one has been recorded, and the run has yet to be restored.
     """
 
-    def __init__(self, run: Run, owner: Owner, policy: Checkpoints) -> None:
+    def __init__(self, run: Run, owner: FolderOwner, policy: Checkpoints) -> None:
         folder = owner.folder
         self._run, self.folder, self._policy, self._channel = run, folder, policy, run.parallel.channel
         self._store = CheckpointStore(folder / "checkpoints")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.checkpoint.codec import Path, encode
+from stretto.checkpoint.codec import KeyPath, encode
 from stretto.checkpoint.reader import Checkpoint
 from stretto.data.indexed import IndexedFeed
 from stretto.errors import CheckpointError
@@ -86,7 +86,7 @@ def _source_state(position: Position, mid_epoch: bool) -> Any:
     return position.get("source_at_end" if position["kind"] == "iterable" and not mid_epoch else "source")
 
 
-def _digest(path: Path, tensor: Tensor) -> str:
+def _digest(path: KeyPath, tensor: Tensor) -> str:
     data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
     return f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(data.tobytes()).hexdigest()}"
 

@@ -33,7 +33,8 @@ GUARDED = ("seed", "optimizers", "schedulers", "algorithms", "chains", "phases",
 
 ABSENT = "(none)"
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
+"""The keys and indices that lead to a value in a description."""
 
 
 def describe_arguments(
@@ -103,7 +104,7 @@ def _summary(names: list[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more ({digest})" if names[most:] else "")
 
 
-def differences(first: Any, second: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
+def differences(first: Any, second: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any, Any]]:
     """Each place where two nestings of plain values differ, with what each has there, or `ABSENT`."""
     if isinstance(first, dict) and isinstance(second, dict):
         for key in sorted(first.keys() | second.keys()):
@@ -119,7 +120,7 @@ def differences(first: Any, second: Any, path: Path = ()) -> Iterator[tuple[Path
         yield path, first, second
 
 
-def spelt(path: Path) -> str:
+def spelt(path: KeyPath) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
 
 

@@ -18,7 +18,7 @@ from stretto.core.copies import Fields
 from stretto.core.seeding import GlobalGenerators
 from stretto.core.trees import map_tensors
 from stretto.data.batch import find, host_copy, move, own_copy
-from stretto.data.holdings import held_by
+from stretto.data.reachable import referents
 from stretto.data.spec import is_integer
 from stretto.integrations.packing import documents_apart
 from stretto.mean import Mean
@@ -199,7 +199,7 @@ def _reached_from(value: Any) -> list[tuple[int | str, Any]]:
         users = sum(map(is_users, files))
         # The dicts of torch's own hold the weights, the buffers and the submodules, and those are restored.
         return [("hooks", users), *((name, held) for name, held in own.items() if name not in _OF_EVERY_MODULE)]
-    return [] if isinstance(value, type | ModuleType) or _is_of_library(value) else list(held_by(value))
+    return [] if isinstance(value, type | ModuleType) or _is_of_library(value) else list(referents(value))
 
 
 def _is_of_library(value: object) -> bool:

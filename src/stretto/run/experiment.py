@@ -8,7 +8,7 @@ from torch import nn
 from stretto.data.fingerprint import Examples, is_same_data, lengths_of, read_examples, selection_of
 from stretto.errors import CheckpointError
 from stretto.redaction import redact
-from stretto.run.description import ABSENT, Path, differences, spelt
+from stretto.run.description import ABSENT, KeyPath, differences, spelt
 from stretto.run.example_loss import ExampleLoss
 from stretto.run.run import Resume, Run, StateDict, Stateful
 from stretto.storage import Place
@@ -134,7 +134,7 @@ def _free_settings(settings: Mapping[str, Any]) -> list[Any]:
     return [size, size // processes, microbatch, processes, processes > 1, parts, settings["precision"]]
 
 
-def _changes_training(path: Path, before: Any, after: Any, has_same_loss: bool) -> bool:
+def _changes_training(path: KeyPath, before: Any, after: Any, has_same_loss: bool) -> bool:
     """Whether a difference in the description of the loss or of a module makes it another experiment."""
     if ABSENT in (before, after):
         # An option that only one side knows came with a new release of a library. A layer is no option.

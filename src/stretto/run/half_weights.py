@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stretto.checkpoint.optimizer_state import is_wrapper
+from stretto.checkpoint.optimizer_state import is_wrapper_subclass
 from stretto.errors import ConfigError
 from stretto.events import AFTER_INIT
 from stretto.models import Models
@@ -81,7 +81,11 @@ def retype_state(optimizers: Iterable[Optimizer], earlier_types: Mapping[Tensor,
         for weight, state in optimizer.state.items():
             if weight in earlier_types and isinstance(state, dict):
                 for key, value in state.items():
-                    if isinstance(value, Tensor) and value.dtype is earlier_types[weight] and not is_wrapper(value):
+                    if (
+                        isinstance(value, Tensor)
+                        and value.dtype is earlier_types[weight]
+                        and not is_wrapper_subclass(value)
+                    ):
                         state[key] = value.to(weight.dtype) if value.shape == weight.shape else value
 
 
@@ -131,7 +135,7 @@ def _modules(models: Models) -> list[nn.Module]:
 
 def _is_half(tensor: Tensor) -> bool:
     """A quantized weight only presents itself as one of these types."""
-    return tensor.dtype in _HALF and not is_wrapper(tensor)
+    return tensor.dtype in _HALF and not is_wrapper_subclass(tensor)
 
 
 def _half_types(models: Models) -> set[torch.dtype]:

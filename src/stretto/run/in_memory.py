@@ -93,7 +93,7 @@ class _InMemory(Checkpoint):
     def read_own(self, rank: int) -> Any:
         return self.read(OWN_PART)
 
-    def _put(self, path: codec.Path, tensor: Tensor) -> str:
+    def _put(self, path: codec.KeyPath, tensor: Tensor) -> str:
         if (key := str(id(tensor))) not in self._tensors:
             self._originals.append(tensor)
             own = shards.local(tensor).detach().to("cpu", copy=True).contiguous()

@@ -4,14 +4,14 @@ from contextlib import suppress
 from typing import Any
 
 from stretto.checkpoint.manifest import MANIFEST, DamagedError
-from stretto.checkpoint.owner import Owner
+from stretto.checkpoint.owner import FolderOwner
 from stretto.checkpoint.reader import locate, read_settings
 from stretto.checkpoint.store import CheckpointStore
 from stretto.run.settings import Settings
 from stretto.storage import Place
 
 
-def choose_seed(settings: Settings, owner: Owner | None) -> tuple[int, bool]:
+def choose_seed(settings: Settings, owner: FolderOwner | None) -> tuple[int, bool]:
     """The seed, and whether the script set it.
 
     Call it on the first process. The data is opened under the seed, so it is needed before anything is restored.

@@ -12,9 +12,10 @@ from stretto.core.rewind import Rewind
 from stretto.core.trees import CombinedBatch, map_tensors
 from stretto.data import Feed
 from stretto.data.batch import Upload, describe, host_copy, move
-from stretto.data.checks import VocabularyWatch, fingerprint
+from stretto.data.comparing import batch_hash
 from stretto.data.samples import Collated
 from stretto.data.spec import Count
+from stretto.data.vocabulary import VocabularyWatch
 from stretto.errors import DataError
 from stretto.events import Event
 from stretto.objective.objective import Objective
@@ -303,7 +304,7 @@ def check_peers_drew_alike(batch: Any, parallel: Strategy) -> None:
     """Processes that split layers add up their results, which would pass for right whatever each was given."""
     if (peers := parallel.topology.peers) == 1:
         return
-    (digests,) = parallel.channel.exchange([fingerprint(batch)])
+    (digests,) = parallel.channel.exchange([batch_hash(batch)])
     for rank, digest in enumerate(digests):
         if digest != digests[first := rank - rank % peers]:
             raise DataError(

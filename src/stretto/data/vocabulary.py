@@ -1,6 +1,5 @@
-"""Fingerprints batches, and watches them for token ids that are outside the vocabulary."""
+"""Watches batches for token ids that are outside the model's vocabulary, to explain the error that they cause."""
 
-import hashlib
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -8,41 +7,16 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset
 
-from stretto.core.trees import flatten
 from stretto.data.batch import find, is_strided
 from stretto.data.feed import Feed
 from stretto.data.indexed import IndexedFeed
 from stretto.data.mixture import Mixture
-from stretto.data.spec import is_integer, on_host
+from stretto.data.spec import is_integer, numpy_view
 from stretto.data.token_files import TokenFiles, locate_token
 from stretto.errors import DataError, safe_message
-
-
-def fingerprint(batch: Any) -> int:
-    """A hash of the batch that is small enough for a float to hold exactly, or 0 if the batch has no data."""
-    digest = hashlib.blake2b(digest_size=6)
-    has_data = [_absorb(digest, leaf) for leaf in flatten(batch)[0]]
-    return int.from_bytes(digest.digest()) if any(has_data) else 0
-
-
-def _absorb(digest: Any, leaf: Any) -> bool:
-    """Add `leaf` to the digest. Returns whether it is data, and not a counter or an object that can't be compared."""
-    if isinstance(leaf, str | bytes | int | float):
-        digest.update(repr(leaf).encode())
-        return isinstance(leaf, str | bytes)
-    if isinstance(leaf, np.ndarray) and leaf.dtype != object:
-        digest.update(leaf.tobytes())
-        return leaf.size > 1
-    if type(leaf) is Tensor and is_strided(leaf) and not leaf.is_meta:
-        flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().flatten())
-        digest.update(flat.view(torch.uint8).numpy())
-        return len(flat) > 1
-    return False
-
 
 # After an assertion on the device, whichever CUDA library is called next reports an error of its own.
 _BAD_INDEX = re.compile(r"index out of range in self|out of bounds|device-side assert|(CUDA|HIP|cuDNN) error")
@@ -109,7 +83,7 @@ class VocabularyWatch:
 
 def _ids_on_host(value: Any) -> np.ndarray[Any, Any] | None:
     are_ids = type(value) is Tensor and is_integer(value) and is_strided(value) and value.numel() > 0
-    return on_host(value) if are_ids else None
+    return numpy_view(value) if are_ids else None
 
 
 def _sighting(token: int, feed: Feed) -> _Sighting:

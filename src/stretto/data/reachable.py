@@ -35,7 +35,7 @@ def held_values(holders: Iterable[object]) -> Iterator[tuple[str, Any]]:
             if not issubclass(type(value), _PLAIN):
                 seen[id(value)] = value
             if len(seen) < _MOST_OBJECTS and not issubclass(type(value), _NOT_SEARCHED):
-                inner += [(f"{path}.{name}", held) for name, held in held_by(value)]
+                inner += [(f"{path}.{name}", held) for name, held in referents(value)]
         level = inner
 
 
@@ -61,7 +61,8 @@ def _summary_of(value: Any) -> object:
     return id(value)
 
 
-def held_by(value: object) -> Iterable[tuple[int | str, object]]:
+def referents(value: object) -> Iterable[tuple[int | str, object]]:
+    """The objects that `value` refers to directly, each with its name or its index."""
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
         return enumerate(items) if len(items) <= _MOST_ITEMS or isinstance(next(iter(items)), Dataset) else ()
