@@ -75,3 +75,9 @@ def raised_by(plugin: str, method: str) -> Iterator[None]:
 def listed(items: Sequence[object], most: int = 6) -> str:
     """The first few, for a message."""
     return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if items[most:] else "")
+
+
+def listed_lines(lines: Sequence[str], most: int = 12) -> str:
+    """The first few, each indented on a new line, to follow a colon in a message."""
+    more = [f"and {len(lines) - most} more"] if lines[most:] else []
+    return "".join(f"\n  {line}" for line in (*lines[:most], *more))

@@ -3,7 +3,6 @@
 It is found by watching: whatever is no longer as it was when the run was built is saved. The rest is the script's.
 """
 
-import random
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,11 +17,9 @@ from torch import Tensor
 from stretto.checkpoint.codec import encode
 from stretto.checkpoint.optimizer_state import Portable
 from stretto.core.holdings import DEEPEST, Route, is_helper
-from stretto.core.seeding import generator_state, set_generator_state
+from stretto.core.seeding import GENERATOR_CLASSES, generator_state, set_generator_state
 from stretto.errors import CheckpointError, listed
 from stretto.torch_private.optimizers import is_torchs_attribute
-
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 def is_optimizer(value: object) -> bool:
@@ -56,7 +53,7 @@ class Attributes:
                 mark = _fingerprint(value, portable)
                 if mark is None or mark != self._as_built.get(route):
                     moved[route] = portable.packed(value)
-            elif isinstance(value, _GENERATORS) and route in self._routes:
+            elif isinstance(value, GENERATOR_CLASSES) and route in self._routes:
                 moved[route] = generator_state(value)
             elif self._is_lost(route, value):
                 raise CheckpointError(
@@ -83,11 +80,11 @@ class Attributes:
 
     def _is_lost(self, route: Route, value: object) -> bool:
         """Whether it is an object that neither the script nor its owner's `load_state_dict` would make again."""
-        if route in self._routes or not (is_helper(value) or isinstance(value, _GENERATORS)):
+        if route in self._routes or not (is_helper(value) or isinstance(value, GENERATOR_CLASSES)):
             return False
         loads = getattr(self._root, "load_state_dict", None)
         may_be_remade = loads is not None and not loads.__module__.startswith("torch.") and len(route) == 1
-        return isinstance(value, _GENERATORS) or not may_be_remade
+        return isinstance(value, GENERATOR_CLASSES) or not may_be_remade
 
     def restore(self, saved: Mapping[Route, Any], portable: Portable, may_drop: bool) -> None:
         holders = {route: _children(value) for route, value in self._walk() if not _is_data(value)}
@@ -105,7 +102,7 @@ class Attributes:
             live = holder.get(route[-1]) if isinstance(holder, dict) else dict(enumerate(holder)).get(route[-1])
             if isinstance(live, Enum) and isinstance(value, str):
                 value = type(live)[value]
-            if isinstance(live, _GENERATORS):
+            if isinstance(live, GENERATOR_CLASSES):
                 set_generator_state(live, value)
             elif isinstance(live, dict) and isinstance(value, dict):  # It may be a defaultdict or a Counter.
                 live.clear()

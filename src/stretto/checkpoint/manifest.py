@@ -15,6 +15,7 @@ from stretto.storage import Place
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+STATE = "state.json"
 MILESTONE = "milestone.json"
 """A checkpoint that lists this file is never pruned."""
 
@@ -107,6 +108,17 @@ class Manifest:
                     raise DamagedError(f"{name} fails its checksum")
 
 
+def read_settings(checkpoint: Place) -> dict[str, Any]:
+    """The settings that a checkpoint was saved with. One process can call it, and it fetches no tensors."""
+    manifest = Manifest.read(checkpoint)
+    with checkpoint.fetched([STATE]) as local:
+        manifest.verify(local, [STATE])
+        try:
+            return dict(json.loads((local / STATE).read_bytes())["training"]["settings"])
+        except (LookupError, RecursionError, TypeError, ValueError):
+            raise DamagedError(f"{STATE} holds no settings") from None
+
+
 def _checksum(content: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
@@ -125,8 +137,8 @@ def _malformed(content: Mapping[str, Any]) -> str | None:
     metrics, files = content["metrics"], content["files"]
     if not isinstance(metrics, dict) or not all(map(_is_number, metrics.values())):
         return "has a metric that is no number"
-    if not isinstance(files, dict) or "state.json" not in files:
-        return "lists no state.json"
+    if not isinstance(files, dict) or STATE not in files:
+        return f"lists no {STATE}"
     for name, entry in files.items():
         if not (_FILE_NAME.fullmatch(name) or is_frozen(name)):
             return f"lists {name[:80]!r}, which points outside its folder or is no checkpoint file"

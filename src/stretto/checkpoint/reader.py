@@ -16,9 +16,9 @@ from torch import Tensor
 
 from stretto.checkpoint import codec
 from stretto.checkpoint.frozen import FrozenFile
-from stretto.checkpoint.manifest import MANIFEST, DamagedError, Manifest, folder_of, is_frozen
+from stretto.checkpoint.manifest import MANIFEST, STATE, DamagedError, Manifest, folder_of, is_frozen
 from stretto.checkpoint.migrate import migrate, migrate_process
-from stretto.checkpoint.staging import OWN_PART, json_name
+from stretto.checkpoint.staging import OWN_PART, own_json
 from stretto.checkpoint.store import CheckpointStore
 from stretto.checkpoint.tensor_file import StoredTensors
 from stretto.errors import CheckpointError
@@ -137,7 +137,7 @@ class Checkpoint:
     def __init__(self, place: Place, manifest: Manifest, file: Callable[[str], Any]) -> None:
         self.place, self.manifest, self._file = place, manifest, file
         with self._parsing():
-            self._trees = migrate(dict(json.loads(file(json_name()))))
+            self._trees = migrate(dict(json.loads(file(STATE))))
 
     @property
     def evaluation_part(self) -> str:
@@ -201,7 +201,7 @@ class Checkpoint:
         """Read the state that the process of this rank saved for itself."""
         names = [name for name in self.manifest.files if name == f"{OWN_PART}-{rank:05d}.safetensors"]
         with self._parsing():
-            return self._decode(migrate_process(json.loads(self._file(json_name(rank)))), names, {})
+            return self._decode(migrate_process(json.loads(self._file(own_json(rank)))), names, {})
 
     def _decode(
         self, tree: Any, names: list[str], parameters: Mapping[str, Tensor], into: Iterable[Tensor] = ()
@@ -275,24 +275,13 @@ def _verify(manifest: Manifest, fetched: list[LocalFiles], channel: Channel) -> 
         raise DamagedError(damage)
 
 
-def read_settings(place: Place) -> dict[str, Any]:
-    """The settings that a checkpoint was saved with. One process can call it, and it fetches no tensors."""
-    manifest = Manifest.read(place)
-    with place.fetched([json_name()]) as local:
-        manifest.verify(local, [json_name()])
-        try:
-            return dict(json.loads((local / json_name()).read_bytes())["training"]["settings"])
-        except _MALFORMED:
-            raise DamagedError(f"{json_name()} holds no settings") from None
-
-
 def locate(place: Place) -> Place | None:
     """The checkpoint at `place`: that folder itself, or the newest of the run or `checkpoints/` folder there."""
     with _reading(place):
         # Nothing is looked for below an exported file, because a signed URL is refused for any other path.
         if place.name.endswith((".safetensors", ".ckpt", ".pt", ".pth", ".bin")) and place.is_file():
             return None
-        if (place / MANIFEST).is_file() or (place / json_name()).is_file():
+        if (place / MANIFEST).is_file() or (place / STATE).is_file():
             place = place.followed()  # Its frozen files lie beside the folder, not beside a link to it.
             if place.name in (history := CheckpointStore(place.parent).history()).abandoned:
                 raise CheckpointError(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stretto.checkpoint.codec import KeyPath, encode
 from stretto.checkpoint.frozen import FrozenFile, worth_sharing
-from stretto.checkpoint.manifest import MILESTONE, new_frozen_name
+from stretto.checkpoint.manifest import MILESTONE, STATE, new_frozen_name
 from stretto.checkpoint.tensor_file import check_storable, place_of, safetensors_chunks
 from stretto.parallel import Channel, shards
 from stretto.storage import SizedChunks
@@ -63,8 +63,9 @@ WEIGHT_PARTS = ("weights", "eval_weights")
 """These get their layout back from the model."""
 
 
-def json_name(rank: int | None = None) -> str:
-    return "state.json" if rank is None else f"{OWN_PART}-{rank:05d}.json"
+def own_json(rank: int) -> str:
+    """The name of the JSON file that the process of this rank writes for itself."""
+    return f"{OWN_PART}-{rank:05d}.json"
 
 
 @dataclass
@@ -155,9 +156,9 @@ class Staged:
             if part.tensors:
                 yield f"{name}-{self._rank:05d}.safetensors", part.chunks()
         trees = {name: part.tree for name, part in self._parts.items()}
-        yield json_name(self._rank), _json(trees.pop(OWN_PART))
+        yield own_json(self._rank), _json(trees.pop(OWN_PART))
         if self._rank == 0:
-            yield json_name(), _json(trees)
+            yield STATE, _json(trees)
             if self.is_milestone:
                 yield MILESTONE, _json({})
 

@@ -19,12 +19,10 @@ from stretto.checkpoint.codec import encode
 from stretto.checkpoint.optimizer_state import is_wrapper_subclass
 from stretto.core.checksums import checksum
 from stretto.core.modules import plain_weights
-from stretto.errors import CheckpointError, listed
+from stretto.errors import CheckpointError, listed, listed_lines
 from stretto.parallel import shards
 from stretto.torch_private.modules import EXTRA_STATE, copy_versions, own_buffers, plain_name
 from stretto.torch_private.tensors import sparse_values
-
-_MOST_LISTED = 12
 
 
 def check_weights(model: nn.Module, saved: Mapping[str, Any], source: object) -> dict[str, Any]:
@@ -53,11 +51,9 @@ def check_weights(model: nn.Module, saved: Mapping[str, Any], source: object) ->
         if _contents(present[name]) != _contents(saved[name]):
             problems.append(f"{name}: saved with another value, which the model's load_state_dict() doesn't take")
     if problems:
-        more = [f"and {len(problems) - _MOST_LISTED} more"] if len(problems) > _MOST_LISTED else []
         raise CheckpointError(
-            f"'{source}' is from another model:\n  "
-            + "\n  ".join(problems[:_MOST_LISTED] + more)
-            + "\nBuild the model that it was saved from, or choose a new run_dir."
+            f"'{source}' is from another model:{listed_lines(problems)}\n"
+            "Build the model that it was saved from, or choose a new run_dir."
         )
     return saved
 

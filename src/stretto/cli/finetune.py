@@ -19,7 +19,7 @@ from stretto.cli.run_file.problems import Problems
 from stretto.cli.run_folder import RunFolder
 from stretto.errors import ConfigError, safe_message
 from stretto.reporting.history import as_object
-from stretto.reporting.readout import number_text, redrawing
+from stretto.reporting.readout import number_text, repeating
 from stretto.storage import Place
 
 if TYPE_CHECKING:
@@ -208,7 +208,7 @@ def _stage(text: str) -> Iterator[None]:
     """Announces work that has no progress display of its own, and says so again for as long as it lasts."""
     _say(f"{text}...")
     began = time.monotonic()
-    with redrawing(lambda: _say(f"{text}... {time.monotonic() - began:.0f} s"), _SECONDS_BETWEEN_REMINDERS):
+    with repeating(lambda: _say(f"{text}... {time.monotonic() - began:.0f} s"), _SECONDS_BETWEEN_REMINDERS):
         yield
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of
+from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of, read_settings
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
@@ -102,10 +102,8 @@ class RunFolder:
 
     def _saved_policy(self) -> Any:
         for name in reversed(self.store.names()):
-            folder = self.store.folder / name
-            with suppress(DamagedError, FileNotFoundError), folder.fetched(["state.json"]) as local:
-                Manifest.read(folder).verify(local, ["state.json"])
-                return dig(as_object((local / "state.json").read_bytes()), "training", "settings", "checkpoints")
+            with suppress(DamagedError, FileNotFoundError):
+                return read_settings(self.store.folder / name).get("checkpoints")
         return None
 
 

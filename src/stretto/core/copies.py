@@ -1,7 +1,6 @@
 """Copies of each kind of state that a pass can change. A `Mark` of `rewind.py` is a list of them."""
 
 import copy
-import random
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -14,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stretto.core.seeding import generator_state, set_generator_state
+from stretto.core.seeding import GENERATOR_CLASSES, generator_state, set_generator_state
 from stretto.torch_private.modules import BUFFERS, PARAMETERS, own_buffers, own_parameters
 from stretto.torch_private.tensors import foreach_copy_, version
 
 CONTAINERS = frozenset({list, dict, set, deque, OrderedDict})
-GENERATORS = frozenset({torch.Generator, np.random.Generator, np.random.RandomState, random.Random})
+GENERATORS = frozenset(GENERATOR_CLASSES)
 PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 
 _MODE, _TRAINS = attrgetter("training"), attrgetter("requires_grad")

@@ -21,6 +21,9 @@ from stretto.torch_private.tensors import mps_generator
 CPU = torch.device("cpu")
 
 
+GENERATOR_CLASSES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
 def derive_seed(seed: int, *path: int | str) -> int:
     """A 63-bit seed for the stream called `path`, the same in every process and on every platform."""
     digest = hashlib.blake2b(repr((seed, *path)).encode(), digest_size=8).digest()

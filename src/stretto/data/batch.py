@@ -28,6 +28,9 @@ from stretto.data.graphs import graph_targets, is_graph, label_selector
 from stretto.data.host_copies import note_copy
 from stretto.errors import DataError
 
+IGNORE_INDEX = -100
+"""The label that torch's and transformers' losses leave out by default."""
+
 
 def is_pair(batch: Any) -> bool:
     return isinstance(batch, (tuple, list)) and len(batch) == 2

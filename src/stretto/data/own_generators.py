@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stretto.core.seeding import derive_seed, generator_state, set_generator_state
-from stretto.data.reachable import GENERATORS, held_values
+from stretto.core.seeding import GENERATOR_CLASSES, derive_seed, generator_state, set_generator_state
+from stretto.data.reachable import held_values
 
 _GLOBAL: tuple[object, ...] = (
     torch.default_generator,
@@ -25,7 +25,7 @@ class OwnGenerators:
         self._generators = {
             path: value
             for path, value in held_values(holders)
-            if issubclass(type(value), GENERATORS) and not any(value is shared for shared in _GLOBAL)
+            if issubclass(type(value), GENERATOR_CLASSES) and not any(value is shared for shared in _GLOBAL)
             if not issubclass(type(value), random.SystemRandom)
         }
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from stretto.arguments import count
+from stretto.data.batch import IGNORE_INDEX
 from stretto.errors import ConfigError, DataError, warn
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _BESIDE_IDS = ("labels", "attention_mask", *_LOSS_MASKS)
 _Array = np.ndarray[Any, Any]
-_IGNORED = -100
 _TYPES = [np.iinfo(name) for name in ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")]
 _MOST_PENDING_TOKENS, _MOST_PENDING_PIECES = 2**14, 2**8
 
@@ -61,11 +61,11 @@ class Packed(Dataset[dict[str, Tensor]]):
             follows_prompt = loses_labels = False
             for place, (ids, labels) in enumerate(_pieces(fields, length)):
                 if follows_prompt:  # The piece stays, since stored runs resume by row number.
-                    loses_labels |= bool((labels != _IGNORED).any())
-                    labels = np.full_like(labels, _IGNORED)
-                has_labels = has_labels or bool((labels[1:] != _IGNORED).any())
+                    loses_labels |= bool((labels != IGNORE_INDEX).any())
+                    labels = np.full_like(labels, IGNORE_INDEX)
+                has_labels = has_labels or bool((labels[1:] != IGNORE_INDEX).any())
                 if len(ids) == length:  # The first label of a document is never trained on, so it marks no prompt.
-                    follows_prompt |= bool((labels[0 if place else 1 :] == _IGNORED).any())
+                    follows_prompt |= bool((labels[0 if place else 1 :] == IGNORE_INDEX).any())
                 self._add(ids, labels)
             cut_off += loses_labels
         self._tokens.flush()
@@ -98,9 +98,9 @@ class Packed(Dataset[dict[str, Tensor]]):
             sizes += [size] * pieces
         used, begins = sum(sizes), np.cumsum([0, *sizes])
         positions = np.arange(self.length) - begins.repeat([*sizes, self.length - used])  # The padding comes last.
-        ids, labels = np.zeros(self.length, np.int64), np.full(self.length, _IGNORED, np.int64)
+        ids, labels = np.zeros(self.length, np.int64), np.full(self.length, IGNORE_INDEX, np.int64)
         ids[:used], labels[:used] = self._tokens.read(np.array(starts).repeat(sizes) + positions[:used])
-        labels[begins[:-1]] = _IGNORED
+        labels[begins[:-1]] = IGNORE_INDEX
         columns = {"input_ids": ids, "position_ids": positions, "labels": labels}
         return {name: torch.from_numpy(column) for name, column in columns.items()}
 
@@ -148,7 +148,7 @@ def _pieces(fields: dict[str, _Array], length: int) -> Iterator[tuple[_Array, _A
         labels = fields["labels"][piece].astype(np.int64) if "labels" in fields else ids
         for name in _LOSS_MASKS:
             if name in fields:
-                labels = np.where(fields[name][piece], labels, _IGNORED)
+                labels = np.where(fields[name][piece], labels, IGNORE_INDEX)
         yield ids, labels
 
 
@@ -234,7 +234,7 @@ class _TokenStore:
         if not self._pending:
             return
         ids, labels = map(np.concatenate, zip(*self._pending, strict=True))
-        is_trained = labels != _IGNORED
+        is_trained = labels != IGNORE_INDEX
         if self._labels is None and (is_trained & (labels != ids)).any():
             self._labels = copy.deepcopy(self._ids)
         if self._labels is not None:
@@ -250,4 +250,4 @@ class _TokenStore:
         ids = self._ids.values[places].astype(np.int64)
         labels = ids if self._labels is None else self._labels.values[places].astype(np.int64)
         is_trained = np.frombuffer(self._is_trained, np.uint8)[places >> 3] & (128 >> (places & 7))
-        return ids, np.where(is_trained, labels, _IGNORED)
+        return ids, np.where(is_trained, labels, IGNORE_INDEX)

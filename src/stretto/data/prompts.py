@@ -10,12 +10,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
-from stretto.data.batch import describe, host_copy
+from stretto.data.batch import IGNORE_INDEX, describe, host_copy
 from stretto.data.samples import Collated, collator_of, keeping_samples
 from stretto.errors import DataError
 from stretto.integrations.generation import decode, encode_prompts, input_names, is_chat, text_tokenizer, with_prompt
-
-_IGNORED = -100
 
 Sample = dict[str, Any]
 
@@ -96,14 +94,14 @@ def _labels_mark_tokens(labels: Any, ids: Tensor) -> bool:
     """Whether these are training rows, whose labels are the tokens of their answers."""
     if not isinstance(labels, Tensor) or labels.shape != ids.shape:
         return False
-    return bool((labels != _IGNORED).any() and ((labels == ids) | (labels == _IGNORED)).all())
+    return bool((labels != IGNORE_INDEX).any() and ((labels == ids) | (labels == IGNORE_INDEX)).all())
 
 
 def _cut_before_answers(inputs: Mapping[str, Any], labels: Any, pad: int) -> tuple[dict[str, Any], list[list[int]]]:
     """Each row up to its first label, padded on the left, and the tokens of the answer that begins there."""
     ids = inputs["input_ids"]
     is_token = inputs.get("attention_mask", torch.ones_like(ids)).bool()
-    is_label = (labels != _IGNORED) & is_token
+    is_label = (labels != IGNORE_INDEX) & is_token
     has_begun = is_label.cumsum(1) > 0
     in_prompt, in_answer = is_token & ~has_begun, is_label & ((has_begun & ~is_label).cumsum(1) == 0)
     if not in_prompt.any(1).all():
@@ -128,7 +126,7 @@ def _without_decoder_answers(inputs: dict[str, Any], labels: Any) -> dict[str, A
         return {name: value for name, value in inputs.items() if name != "decoder_attention_mask"}
     if not isinstance(labels, Tensor) or labels.shape != given.shape:
         return inputs
-    is_label = labels != _IGNORED
+    is_label = labels != IGNORE_INDEX
     if not ((given[:, 1:] == labels[:, :-1]) | ~is_label[:, :-1]).all():
         return inputs
     lengths = set(is_label.int().argmax(1).add(1).tolist())

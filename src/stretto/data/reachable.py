@@ -1,6 +1,5 @@
 """Walks what a dataset, a transform or a collate_fn holds: attributes, closures and the script's global variables."""
 
-import random
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
@@ -12,10 +11,10 @@ import torch
 from torch.utils.data import Dataset
 
 from stretto.core.callers import is_users
+from stretto.core.seeding import GENERATOR_CLASSES
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PLAIN = (str, bytes, int, float, np.number, np.bool_, type(None))
-_NOT_SEARCHED = (*_PLAIN, *GENERATORS, type, ModuleType, torch.Tensor)
+_NOT_SEARCHED = (*_PLAIN, *GENERATOR_CLASSES, type, ModuleType, torch.Tensor)
 _DEPTH = 10
 _MOST_ITEMS = 64  # A longer container holds samples, unless it holds datasets.
 _MOST_OBJECTS = 20_000

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from stretto import cuda
 from stretto.core.trees import CombinedBatch, children
-from stretto.data.batch import find, move
+from stretto.data.batch import IGNORE_INDEX, find, move
 from stretto.errors import ConfigError
 
 Count = float | Tensor
@@ -119,7 +119,7 @@ def _packing_padding(fields: Mapping[Any, Any]) -> np.ndarray[Any, Any] | None:
     if ids.ndim != 2 or not ids.shape == positions.shape == labels.shape:
         return None
     is_last = positions == positions[:, -1:] - np.arange(ids.shape[1])[::-1]
-    padding: np.ndarray[Any, Any] = is_last & ~(is_last & ((ids != 0) | (labels != -100))).any(1, keepdims=True)
+    padding: np.ndarray[Any, Any] = is_last & ~(is_last & ((ids != 0) | (labels != IGNORE_INDEX))).any(1, keepdims=True)
     return padding
 
 

@@ -15,7 +15,8 @@ _LENGTH = 4
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.05
 """As shares of what other tokens do to the outputs. A mixture of experts rounds a token by those that are beside it."""
 _PAD = "Pad the documents instead."
-_EDGES = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+EDGE_ARGUMENTS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+"""The arguments in which a call can say where its packed documents begin and end."""
 
 Findings = dict[tuple[bool, bool], str | None]
 """Why a model joins documents, by whether the call `has_edges` and whether its positions start from 0."""
@@ -51,7 +52,7 @@ def try_in_advance(model: Any) -> Findings:
     def why(with_edges: bool, from_zero: bool) -> str | None:
         given = {"position_ids": torch.tensor([0 if from_zero else 2], device=device)}
         try:
-            return why_model_joins_documents(model, given | dict.fromkeys(_EDGES if with_edges else (), True))
+            return why_model_joins_documents(model, given | dict.fromkeys(EDGE_ARGUMENTS if with_edges else (), True))
         except Exception as error:
             return f"could not be tried on two short documents ({type(error).__name__}: {error}). {_PAD}"
 

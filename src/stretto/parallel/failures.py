@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from stretto.errors import StrettoError, safe_message
+from stretto.errors import StrettoError, listed, safe_message
 from stretto.parallel.groups import STORE_SECONDS, within
 from stretto.torch_private.distributed import default_store
 
@@ -116,8 +116,7 @@ class FailureReporter:
         )
 
     def _named(self, ranks: Sequence[int]) -> str:
-        names = ", ".join(f"process {rank} on {self._hosts[rank]}" for rank in ranks[:_MOST_NAMED])
-        return f"{names} and {len(ranks) - _MOST_NAMED} more" if ranks[_MOST_NAMED:] else names
+        return listed([f"process {rank} on {self._hosts[rank]}" for rank in ranks], _MOST_NAMED)
 
 
 def _ask(question: Callable[[Any], T]) -> T:

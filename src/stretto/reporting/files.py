@@ -5,8 +5,8 @@ import os
 import platform
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from datetime import UTC, datetime
 from typing import Any, BinaryIO
 
@@ -28,6 +28,7 @@ from stretto.reporting.history import (
     recorded_lines,
     recorded_text,
 )
+from stretto.reporting.readout import repeating
 from stretto.storage import ROLLBACKS, SET_ASIDE, Place
 
 PRUNED = "Optuna pruned the trial."
@@ -35,24 +36,6 @@ PRUNED = "Optuna pruned the trial."
 
 _encode = json.JSONEncoder(allow_nan=False).encode
 _SECONDS_BETWEEN_BEATS = 60.0
-
-
-class _Heartbeat:
-    """Calls `beat` on a thread of its own, so that a long step or evaluation doesn't pass for a kill."""
-
-    def __init__(self, beat: Callable[[], None]) -> None:
-        self._beat, self._stopped = beat, threading.Event()
-        self._thread = threading.Thread(target=self._work, name="stretto-heartbeat", daemon=True)
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
-
-    def _work(self) -> None:
-        while not self._stopped.wait(_SECONDS_BETWEEN_BEATS):
-            with suppress(CheckpointError):  # If the storage stays down, the next save says so.
-                self._beat()
 
 
 class RunFiles:
@@ -69,7 +52,7 @@ class RunFiles:
         self._folder, self._settings = folder, settings
         self._facts: dict[str, Any] = {}
         self._metrics: BinaryIO | None = None
-        self._heartbeat: _Heartbeat | None = None
+        self._heartbeat = ExitStack()
         self._changing_facts = threading.Lock()
         self._uploaded = 0
         self._unsent = b""  # The whole log, if the last `fit` could not upload all of it.
@@ -118,7 +101,7 @@ class RunFiles:
             self.length = found
             self._metrics.truncate(self.length)
         if beat is not None:
-            self._heartbeat = _Heartbeat(lambda: self._write_facts(heartbeat=_now()))
+            self._heartbeat.enter_context(repeating(self._beat, _SECONDS_BETWEEN_BEATS, "stretto-heartbeat"))
 
     def write(self, line: Mapping[str, Any]) -> None:
         assert self._metrics is not None
@@ -155,7 +138,7 @@ class RunFiles:
 
     def close(self, status: str, reason: str | None, progress: Mapping[str, Any]) -> None:
         assert self._metrics is not None
-        self._stop_heartbeat()
+        self._heartbeat.close()
         with self._writing(), self._metrics:
             self._keep_unsent()
             self._uploaded = 0
@@ -178,7 +161,7 @@ class RunFiles:
 
     def abandon(self) -> None:
         """Let go of the log, and write nothing more."""
-        self._stop_heartbeat()
+        self._heartbeat.close()
         if self._metrics is not None:
             with suppress(OSError):
                 self._keep_unsent()
@@ -199,9 +182,10 @@ class RunFiles:
             with open(self._metrics.name, "rb") as spool:
                 self._unsent = spool.read()
 
-    def _stop_heartbeat(self) -> None:
-        if self._heartbeat is not None:
-            self._heartbeat.stop()
+    def _beat(self) -> None:
+        """Record that the run is alive, so that a long step or evaluation doesn't pass for a kill."""
+        with suppress(CheckpointError):  # If the storage stays down, the next save says so.
+            self._write_facts(heartbeat=_now())
 
     def _writing(self) -> AbstractContextManager[None]:
         return self._folder.explaining(

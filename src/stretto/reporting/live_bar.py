@@ -14,7 +14,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from stretto.reporting.readout import Progress, Readout, discarded_text, evaluation_text, redrawing, training_text
+from stretto.reporting.readout import Progress, Readout, discarded_text, evaluation_text, repeating, training_text
 from stretto.time import Clock
 
 _SECONDS_BETWEEN_FRAMES = 0.25
@@ -44,7 +44,7 @@ class LiveBar(Progress):
             stack.enter_context(live)
             stack.callback(lambda: live.update(self._frame(final=True)))
             stack.enter_context(_terminal_lines_to(self.note))
-            stack.enter_context(redrawing(lambda: live.update(self._frame(), refresh=True), _SECONDS_BETWEEN_FRAMES))
+            stack.enter_context(repeating(lambda: live.update(self._frame(), refresh=True), _SECONDS_BETWEEN_FRAMES))
             self._stack = stack.pop_all()
         self._drawing = True
         return self

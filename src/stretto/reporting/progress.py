@@ -18,7 +18,7 @@ from stretto.reporting.readout import (
     discarded_text,
     evaluation_text,
     joined,
-    redrawing,
+    repeating,
     training_text,
 )
 from stretto.time import Clock
@@ -102,7 +102,7 @@ class _NotebookBar(Progress):
         self._readout = Readout(self._clock)
         self._id, self._shown = uuid.uuid4().hex, ""
         self._show(final=False)
-        self._stack.enter_context(redrawing(lambda: self._show(final=False), _SECONDS_BETWEEN_FRAMES))
+        self._stack.enter_context(repeating(lambda: self._show(final=False), _SECONDS_BETWEEN_FRAMES))
         return self
 
     def __exit__(self, *exception: object) -> None:

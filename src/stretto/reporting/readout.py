@@ -43,18 +43,16 @@ class Progress:
 
 
 @contextmanager
-def redrawing(draw: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Calls `draw` on a background thread at this interval, until the block ends."""
+def repeating(work: Callable[[], None], seconds: float, name: str = "stretto-progress") -> Iterator[None]:
+    """Calls `work` at this interval, on a background thread of this name, until the block ends."""
     finished = threading.Event()
 
     def repeat() -> None:
         while not finished.wait(seconds):
-            draw()
+            work()
 
     # A Jupyter kernel knows from a context variable which cell an output belongs to.
-    thread = threading.Thread(
-        target=contextvars.copy_context().run, args=(repeat,), name="stretto-progress", daemon=True
-    )
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(repeat,), name=name, daemon=True)
     thread.start()
     try:
         yield

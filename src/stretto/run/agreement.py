@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from stretto.access import BATCH_KEYS, MODEL_KEYS, covered
 from stretto.data import Feed
-from stretto.errors import CheckpointError, ConfigError, ConflictError
+from stretto.errors import CheckpointError, ConfigError, ConflictError, listed, listed_lines
 from stretto.events import ON_OWN_DATA, REACHED_UNEQUALLY, Event, between
 from stretto.models import Models
 from stretto.optim.gate import held_by
@@ -49,9 +49,9 @@ def check_can_run_together(settings: Settings, plan: Plan, parallel: Strategy) -
     check_algorithms_can_share(settings.plugins, plan, parallel.sharded)
 
 
-def check_algorithms_can_share(listed: PluginList, plan: Plan, sharded: bool) -> None:
+def check_algorithms_can_share(plugins: PluginList, plan: Plan, sharded: bool) -> None:
     """Refuse the algorithms whose declarations rule out several processes, or sharding."""
-    for name, algorithm in sorted(listed.algorithms.items()):
+    for name, algorithm in sorted(plugins.algorithms.items()):
         if sharded and algorithm.needs_whole_parameters:
             raise ConflictError(
                 f"{name} needs whole parameters, but under FSDP each process holds only some rows of each.\n"
@@ -107,7 +107,7 @@ def check_folder_is_shared(channel: Channel, folder: Place) -> None:
     if blind := [str(rank) for rank, seen in enumerate(sightings) if not seen]:
         raise ConfigError(
             f"run_dir '{folder}' is not shared: what process 0 writes there can't be seen by process "
-            f"{', '.join(blind[:12])}. Use a folder on a file system that all hosts mount, or a URL such as s3://."
+            f"{listed(blind, 12)}. Use a folder on a file system that all hosts mount, or a URL such as s3://."
         )
 
 
@@ -135,13 +135,13 @@ def check_same(channel: Channel, facts: Mapping[str, Any]) -> None:
     """Raise on every process if any has other `facts` than the first."""
     first, *others = channel.gather(facts)
     lines = [
-        f"\n  {spelt(path)}: {ours} on process 0, but {theirs} on process {rank}"
+        f"{spelt(path)}: {ours} on process 0, but {theirs} on process {rank}"
         for rank, other in enumerate(others, 1)
         for path, ours, theirs in differences(first, other)
     ]
     if lines:
         raise ConfigError(
-            f"The processes were not given the same run:{''.join(lines[:12])}\n"
+            f"The processes were not given the same run:{listed_lines(lines)}\n"
             "Build the Trainer alike on all of them. It shares out the data and derives each one's randomness itself."
         )
 

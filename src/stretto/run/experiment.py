@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from stretto.data.fingerprint import Examples, is_same_data, lengths_of, read_examples, selection_of
-from stretto.errors import CheckpointError
+from stretto.errors import CheckpointError, listed_lines
 from stretto.redaction import redact
 from stretto.run.description import ABSENT, KeyPath, differences, spelt
 from stretto.run.example_loss import ExampleLoss
@@ -14,7 +14,6 @@ from stretto.run.run import Resume, Run, StateDict, Stateful
 from stretto.storage import Place
 from stretto.terminal import printable
 
-_MOST_LISTED = 12
 _READS_BEFORE_REFUSING = 6
 
 
@@ -152,9 +151,8 @@ def _changes_training(path: KeyPath, before: Any, after: Any, has_same_loss: boo
 
 def _refuse(lines: list[str], source: Place, advice: str = "") -> None:
     if lines:
-        more = [f"and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
-        listed = "".join(f"\n  {line}" for line in lines[:_MOST_LISTED] + more)
         raise CheckpointError(
-            f"'{source}' was saved by another experiment:{listed}\nFor a new experiment, choose a new run_dir.{advice} "
-            "To carry on from the checkpoint with this script, pass checkpoints=Checkpoints(allow_changes=True)."
+            f"'{source}' was saved by another experiment:{listed_lines(lines)}\nFor a new experiment, choose a new "
+            f"run_dir.{advice} To carry on from the checkpoint with this script, pass "
+            "checkpoints=Checkpoints(allow_changes=True)."
         )

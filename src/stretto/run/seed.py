@@ -3,9 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
-from stretto.checkpoint.manifest import MANIFEST, DamagedError
+from stretto.checkpoint.manifest import MANIFEST, DamagedError, read_settings
 from stretto.checkpoint.owner import FolderOwner
-from stretto.checkpoint.reader import locate, read_settings
+from stretto.checkpoint.reader import locate
 from stretto.checkpoint.store import CheckpointStore
 from stretto.run.settings import Settings
 from stretto.storage import Place

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
+
+from stretto.schedules.edited_rates import copy_rate
 
 
 def scale_of(group: dict[str, Any]) -> float:
@@ -36,4 +37,4 @@ def scale_new_groups(optimizer: Optimizer) -> None:
         if "lr_scale" in group and "initial_lr" not in group and (rate := group.get("lr")) is not None:
             scale = scales_to_apply(optimizer)[[*map(id, optimizer.param_groups)].index(id(group))]
             # A new tensor, because groups that take the optimizer's default rate share one.
-            group["initial_lr"], group["lr"] = rate.clone() if isinstance(rate, Tensor) else rate, rate * scale
+            group["initial_lr"], group["lr"] = copy_rate(rate), rate * scale

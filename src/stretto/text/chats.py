@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from stretto.arguments import count, share
+from stretto.data.batch import IGNORE_INDEX
 from stretto.errors import ConfigError, DataError, warn
 from stretto.terminal import printable_lines
 from stretto.text.sources import read_rows
 from stretto.text.tokenizing import tokenize_rows
 
-_IGNORED = -100
 _Array = np.ndarray[Any, Any]
 
 
@@ -31,7 +31,7 @@ class Padding:
             raise DataError("A batch can't hold both chats and preference pairs. Give each kind its own Loader.")
         width = max(sample["input_ids"].shape[-1] for sample in samples)
         shape = (len(samples), *samples[0]["input_ids"].shape[:-1], width)
-        fills = {"input_ids": self.pad_token_id, "attention_mask": 0, "labels": _IGNORED}
+        fills = {"input_ids": self.pad_token_id, "attention_mask": 0, "labels": IGNORE_INDEX}
         batch = {name: torch.full(shape, fill) for name, fill in fills.items()}
         for row, sample in enumerate(samples):
             for name, padded in batch.items():
@@ -122,7 +122,7 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
         return printable_lines("Chosen:\n{}\n\nRejected:\n{}".format(*texts) if self._pairs else texts[0])
 
     def _shown(self, sequence: Mapping[str, Tensor]) -> str:
-        ids, is_trained = sequence["input_ids"].tolist(), (sequence["labels"] != _IGNORED).tolist()
+        ids, is_trained = sequence["input_ids"].tolist(), (sequence["labels"] != IGNORE_INDEX).tolist()
         edges = np.flatnonzero(np.diff([False, *is_trained, False]))
         # Each cut is found by decoding all that comes before it, because a piece alone may lose its leading space.
         cuts = [self._tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False) for end in (*edges, len(ids))]
@@ -140,7 +140,7 @@ class _TokenizedRows(Dataset[dict[str, Tensor]]):
 
     def _sequence(self, tokens: list[int], spans: list[list[int]]) -> dict[str, Tensor]:
         ids = np.array(tokens[: self.max_length], np.int64)
-        labels = np.full_like(ids, _IGNORED)
+        labels = np.full_like(ids, IGNORE_INDEX)
         for start, end in spans:
             labels[start:end] = ids[start:end]
         return {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}

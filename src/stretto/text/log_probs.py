@@ -11,10 +11,11 @@ from torch.nn import functional as F
 
 from stretto import arguments
 from stretto.core.intercepting import intercepting
-from stretto.data.batch import describe
+from stretto.data.batch import IGNORE_INDEX, describe
 from stretto.data.host_copies import on_host
 from stretto.errors import ConfigError, DataError
 from stretto.integrations.packing import is_in_graph
+from stretto.integrations.packing_check import EDGE_ARGUMENTS
 from stretto.mean import Mean
 from stretto.models import Models
 from stretto.parallel.shards import is_sharded
@@ -26,9 +27,7 @@ from stretto.state import State
 from stretto.text.models import balancing_weight
 from stretto.torch_private.modules import uncompiled
 
-IGNORED = -100
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
-_DOCUMENT_EDGES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class LabelScores(NamedTuple):
@@ -106,18 +105,20 @@ def score_labels(
 
     def score(logits: Tensor, targets: Tensor) -> Tensor:
         logits = logits.float() if temperature == 1 else logits.float() / temperature
-        columns = [-F.cross_entropy(logits, targets, reduction="none", ignore_index=IGNORED)]
+        columns = [-F.cross_entropy(logits, targets, reduction="none", ignore_index=IGNORE_INDEX)]
         return torch.stack(columns + ([(logits.argmax(1) == targets).float()] if with_accuracy else []), 1)
 
-    targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED).flatten()
+    targets = F.pad(labels[..., 1:], (0, 1), value=IGNORE_INDEX).flatten()
     rows = outputs.logits[:, -labels.shape[-1] :].flatten(0, 1)  # Prompt tuning puts its own tokens first.
     scores = (
-        rows.scores(score, targets, IGNORED, is_summed) if isinstance(rows, DeferredLogits) else score(rows, targets)
+        rows.scores(score, targets, IGNORE_INDEX, is_summed)
+        if isinstance(rows, DeferredLogits)
+        else score(rows, targets)
     )
     scores, balancing = scores.view(*labels.shape, -1)[..., :-1, :], getattr(outputs, "aux_loss", None)
     return LabelScores(
         scores[..., 0],
-        labels[..., 1:] != IGNORED,
+        labels[..., 1:] != IGNORE_INDEX,
         scores[..., 1].detach() if with_accuracy else None,
         {"balancing": balancing_weight(model) * balancing} if isinstance(balancing, Tensor) else {},
     )
@@ -126,7 +127,7 @@ def score_labels(
 def model_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that the model takes, without the labels. Pairs become two rows each, as views of the batch."""
     ids, base = _field(batch, "input_ids"), getattr(model, "get_base_model", lambda: uncompiled(model))()
-    names = {*_INPUTS, *_DOCUMENT_EDGES, *argument_names(base)} - {"labels"}
+    names = {*_INPUTS, *EDGE_ARGUMENTS, *argument_names(base)} - {"labels"}
     return {
         name: value.flatten(0, -2) if getattr(value, "shape", None) == ids.shape else value
         for name, value in batch.items()
@@ -155,4 +156,4 @@ def _most_needed(labels: Tensor, is_needed: Tensor) -> int | None:
     if is_in_graph():  # A graph must serve batches with other labels too.
         return None
     known = on_host(labels)
-    return None if known is None else int((known[..., 1:] != IGNORED).sum())
+    return None if known is None else int((known[..., 1:] != IGNORE_INDEX).sum())

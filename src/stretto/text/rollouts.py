@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from stretto import arguments
 from stretto.core.rewind import Rewind
 from stretto.core.seeding import CPU, script_seed
-from stretto.data.batch import move
+from stretto.data.batch import IGNORE_INDEX, move
 from stretto.data.order import DatasetOrder
 from stretto.data.stream import Stream, StreamFeed
 from stretto.errors import CheckpointError, ConfigError, DataError, noting
@@ -143,11 +143,11 @@ class Rollouts(Stream):
         prompts = [ids[mask.bool()] for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"], strict=True)]
         pairs = [(prompts[row // self.generations], torch.tensor(new)) for row, new in enumerate(completions)]
         rows = [torch.cat(pair) for pair in pairs]
-        labels = [torch.cat([torch.full_like(prompt, -100), new]) for prompt, new in pairs]
+        labels = [torch.cat([torch.full_like(prompt, IGNORE_INDEX), new]) for prompt, new in pairs]
         return {
             "input_ids": pad_sequence(rows, True, self.tokenizer.pad_token_id or 0),
             "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True),
-            "labels": pad_sequence(labels, True, -100),
+            "labels": pad_sequence(labels, True, IGNORE_INDEX),
             "temperature": self.options["temperature"],
         }
 

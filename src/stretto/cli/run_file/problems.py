@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from stretto.errors import ConfigError
+from stretto.errors import ConfigError, listed_lines
 from stretto.redaction import redact_text
 from stretto.terminal import printable
 
@@ -50,8 +50,7 @@ class Problems:
         lines = list(dict.fromkeys(f"{where}: {message}" for where, message in ordered))
         if len(lines) == 1:
             return RunFileError(lines[0])
-        more = [f"and {len(lines) - _MOST_SHOWN} more"] if lines[_MOST_SHOWN:] else []
-        return RunFileError("\n  ".join([f"{len(lines)} problems:", *lines[:_MOST_SHOWN], *more]))
+        return RunFileError(f"{len(lines)} problems:{listed_lines(lines, _MOST_SHOWN)}")
 
     def raise_any(self) -> None:
         if self:
