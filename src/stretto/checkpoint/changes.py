@@ -35,7 +35,8 @@ _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
 class Owner(NamedTuple):
-    """
+    """A module or a plug-in whose attributes are watched.
+
     Attributes:
         role: An observer can't change the result, so nothing of it is refused. One that has said in a `state_dict`
             what it needs is watched only for its generators.
@@ -71,14 +72,14 @@ class Changes:
         self._survey, self._portable, self._keeps_all = survey, Portable({}, device), keeps_all
         self._began = [clock() for clock in _CLOCKS]
         self._built: dict[Route, _Built] = {}
-        self._objects: dict[Route, tuple[Callable[[], Any], str | None]] = {}  # And their progress.
-        self._replaced_often: set[Route] = set()
-        self._of_steps: set[Route] = set()
+        self._objects: dict[Route, tuple[Callable[[], Any], str | None]] = {}  # Each with a digest of its contents.
+        self._replaced_often: set[Route] = set()  # Objects that are made anew again and again, such as outputs.
+        self._of_steps: set[Route] = set()  # Objects that a step made, and that can't be stored.
         self._made_at_start: dict[Route, _Built | None] = {}  # With what was there before.
         self._loaded: set[Route] = set()
-        self._flags_of_start: set[Route] = set()
+        self._flags_of_start: set[Route] = set()  # Booleans that were set along with `_made_at_start`.
         self._has_begun = False
-        self._waiting: dict[Route, Entry] = {}
+        self._waiting: dict[Route, Entry] = {}  # Loaded entries whose holder has yet to be made.
         self._look()
         for route, value, entered in self._holdings.walk(self._roots):
             self._note(route, value, entered)
@@ -113,7 +114,7 @@ class Changes:
         return self._setting_up(made)
 
     def _setting_up(self, made: Iterable[Route]) -> set[str]:
-        """An observer's later flags may be about what it made at the start, such as the header of a file."""
+        """The owners that made these objects, and the observers that made any at the start, such as a file."""
         observing = (route for route in self._made_at_start if self._owners[route[0]].role == "observes")
         return {route[0] for route in (*made, *observing)}
 
@@ -140,7 +141,7 @@ class Changes:
         return entries
 
     def load(self, entries: Mapping[Route, Entry], same_streams: bool = True) -> None:
-        """Without `same_streams`, a generator is loaded only if the script has seeded it as it did then."""
+        """Put the entries in place. Without `same_streams`, a generator is loaded only if it was built the same."""
         if not entries:
             return
         self._loaded.update(entries)
@@ -178,7 +179,7 @@ class Changes:
         self._roots = [(name, owner.value) for name, owner in self._owners.items()]
 
     def _walk(self) -> Iterator[tuple[Route, Any, bool]]:
-        """It enters only the objects that a new process would have too."""
+        """Walk the owners' attributes, entering only the objects that a new process would have too."""
 
         def enters(route: Route, value: Any) -> bool:
             built = self._built.get(route)

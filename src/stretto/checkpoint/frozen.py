@@ -25,7 +25,8 @@ _LEAST_SHARE = 0.1
 
 @dataclass(frozen=True)
 class FrozenFile:
-    """
+    """A file of frozen parameters that has been written, and that later checkpoints can list too.
+
     Attributes:
         entry: Its size and checksum, as a manifest lists them.
         keys: The tensors that it holds, or holds rows of.
@@ -70,7 +71,7 @@ def worth_sharing(
 
 
 def _by_key(tensors: Mapping[str, Tensor], channel: Channel) -> dict[str, Tensor]:
-    """Every process gets the same keys, from the bits that each would write."""
+    """Each tensor under a key of its name and a digest of all its shards. Every process gets the same keys."""
     written = [name for name, tensor in tensors.items() if shards.is_sharded(tensor) or channel.rank == 0]
     sums = checksums(shards.local(tensors[name]) for name in written)
     own = dict.fromkeys(tensors, "") | dict(zip(written, map(repr, sums), strict=True))

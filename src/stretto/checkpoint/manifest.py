@@ -46,7 +46,8 @@ def folder_of(name: str, checkpoint: Place) -> Place:
 
 @dataclass(frozen=True)
 class Manifest:
-    """
+    """The contents of a checkpoint's `manifest.json`, which is written last.
+
     Attributes:
         batch: The steps completed.
         processes: How many processes wrote the checkpoint.

@@ -35,7 +35,8 @@ class _Claim:
 
 
 class FolderOwner:
-    """
+    """This run's hold on its folder: a lock on a local one, or the latest claim on a remote one.
+
     Attributes:
         folder: The run's folder. A remote one refuses every change once another run has taken it over.
     """

@@ -29,7 +29,8 @@ T = TypeVar("T")
 
 
 class LocalFiles(NamedTuple):
-    """
+    """Where a process can read a checkpoint's files, once they have been downloaded.
+
     Attributes:
         folder: A local folder with all the files, except those that don't exist.
         share: The names that this process should verify, so that each copy of a file is verified once.

@@ -60,7 +60,7 @@ OWN_PART = "process"
 """The part that differs between processes. Of the others, the first process writes all that is not sharded."""
 
 WEIGHT_PARTS = ("weights", "eval_weights")
-"""These get their layout back from the model."""
+"""The parts that are stored without strides, because the model's own tensors have the right ones."""
 
 
 def own_json(rank: int) -> str:

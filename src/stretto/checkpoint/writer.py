@@ -35,7 +35,8 @@ class Save(NamedTuple):
 
 
 class Writer:
-    """
+    """Writes one save at a time on a background thread, and then deletes the checkpoints that it supersedes.
+
     Attributes:
         newest: The name of the run's newest whole checkpoint, as far as this process knows.
         frozen: The frozen files that it lists, by name.

@@ -172,7 +172,7 @@ class CombinedFeed(Feed):
         return partial(_collate_by_name, collators) if len(collators) == len(self._feeds) else None
 
     def drawn_again(self) -> list[Any]:
-        """Each sample comes with the name of its loader, which `collator` sorts them by."""
+        """The latest batch's samples, each with the name of its loader, by which `collator` groups them."""
         return [(name, sample) for name, feed in self._feeds.items() for sample in feed.drawn_again()]
 
     def examples(self, times: int) -> list[Any]:

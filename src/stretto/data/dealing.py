@@ -9,7 +9,7 @@ from stretto.data.feed import Feed
 
 
 class DealtFeed(Feed):
-    """In a step it reads a batch for each process that holds the same data, and keeps its own."""
+    """In each step it reads one batch for every process that holds the same data, and keeps this process's."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

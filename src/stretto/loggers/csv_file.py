@@ -90,7 +90,7 @@ class _Table(Destination):
             return not head
         if self._is_default or (first := next(self._records(), None)) is None:
             return True
-        # Earlier releases saved no mark.
+        # A run folder from before marks were saved has none.
         return _mark(first) == start.mark if start.mark else start.delivered is not None
 
     def _rewrite(self, columns: dict[str, None], records: Iterable[Mapping[str, Any]]) -> None:

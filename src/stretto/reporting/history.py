@@ -32,7 +32,7 @@ def open_to_read(file: Place) -> BinaryIO:
 def recorded_facts(run_dir: Place) -> dict[str, Any]:
     """The contents of `run.json`, or an empty dict if it is lost or damaged."""
     with suppress(FileNotFoundError):
-        return dict(redact(as_object((run_dir / FACTS).read())))  # Earlier releases recorded secrets.
+        return dict(redact(as_object((run_dir / FACTS).read())))  # An older folder may hold secrets.
     return {}
 
 

@@ -42,7 +42,8 @@ _SECONDS_BETWEEN_LOOKS = 1
 
 
 class Checkpointer:
-    """
+    """Resumes, saves and rolls back one run. Every process has one, and all make the same calls.
+
     Attributes:
         resumed_from: The checkpoint that the run was last restored from, until a `fit` has reported it.
         rollbacks: The record of each so far, while the folder is held.
@@ -196,14 +197,14 @@ class Checkpointer:
         run.progress.note(f"{what}. Rolling back to step {target}, and on to batch {record['skip_until']} of the data.")
 
     def _rollback_target(self) -> int:
-        """None goes further back than the one before it, whose checkpoint is the oldest that is sure to be there."""
+        """The step to go back to. It is never before an earlier rollback's, as older checkpoints may be gone."""
         return max([self._run.trouble.target(), *(record["to"] for record in self.rollbacks)])
 
     def _finish_rollback(self) -> None:
         self._in_store(lambda: self._records.finish(self._store.history().abandoned))
 
     def _finish_pruning(self) -> None:
-        """A run that was cut short after its last save has no further save to delete what that one superseded."""
+        """Delete the checkpoints that the last save superseded, if the run was killed before it could."""
         facts, newest = recorded_facts(self.folder), self._writer.newest
         if newest is None or facts.get("status") not in ("running", "failed"):
             return
@@ -217,7 +218,7 @@ class Checkpointer:
         return is_newest and recorded_facts(self.folder).get("status") == "finished"
 
     def _guarded_settings(self) -> dict[str, Any]:
-        """Those that make a run one experiment, as they are after a trip through JSON."""
+        """The settings that define the experiment, as they would be read back from JSON."""
         keys = (*GUARDED, "seed_from_script")
         return dict(json.loads(json.dumps({key: self._run.context.description[key] for key in keys})))
 
@@ -250,6 +251,7 @@ class Checkpointer:
         return self._store.folder / name
 
     def check(self) -> None:
+        """Raise if the save in the background has failed, or the folder is no longer this run's."""
         self._writer.check()
         if (now := time.monotonic()) > self._next_look:
             self._next_look = now + _SECONDS_BETWEEN_LOOKS
@@ -270,6 +272,7 @@ class Checkpointer:
         self._writer.wait()
 
     def _in_store(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first process, and give its result or its storage error to all."""
         with self.folder.explaining(f"The checkpoints in '{self._store.folder}' can't be listed or tidied"):
             return self._channel.on_first(work)
 
@@ -314,7 +317,7 @@ class Checkpointer:
             yield checkpoint
 
     def _set_aside_earlier_attempt(self) -> None:
-        """With no checkpoint the run begins again, and would write over the records that it finds."""
+        """Move the folder's old records away, because a run with no checkpoint begins again and would replace them."""
         files = self._run.files
         if files is None or files.length:
             return

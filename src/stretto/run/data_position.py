@@ -1,4 +1,4 @@
-"""Finds the place in the training data for each process of a resumed run, whose number may have changed."""
+"""Finds each process's place in the training data on a resume, even if the number of processes has changed."""
 
 import hashlib
 from collections.abc import Mapping

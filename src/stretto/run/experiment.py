@@ -47,7 +47,7 @@ class Experiment(Stateful):
         """There is nothing to load. `restore` calls the two checks."""
 
     def fingerprint(self, run: Run) -> dict[str, Any] | None:
-        """For a checkpoint that is being saved. All processes must call it."""
+        """The fingerprint of the data and the loss, for a checkpoint that is being saved. Every process calls it."""
         if self._loss is None or self._data is None:
             return None
         feed = run.step.source.feed
@@ -62,12 +62,12 @@ class Experiment(Stateful):
         return run.parallel.channel.broadcast(own, 0) | {"loss": self._loss.record(run)}
 
     def check_data(self, run: Run, state: StateDict, source: Place, reset: Collection[str]) -> None:
-        """Call it before anything is loaded."""
+        """Refuse a checkpoint of other data. Call it before anything is loaded."""
         if self._is_comparable(run, state, reset):
             _refuse(run.parallel.channel.on_first(lambda: self._data_changes(run, state["fingerprint"])), source)
 
     def check_loss(self, run: Run, state: StateDict, resume: Resume) -> None:
-        """Call it once all is loaded, since the loss depends on the weights. It checks the layers too."""
+        """Refuse a checkpoint of another loss or other layers. Call it once the weights are loaded."""
         stored, losses = state["fingerprint"], None
         if not run.saved.optimizers:
             return

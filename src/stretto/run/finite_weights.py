@@ -133,7 +133,7 @@ def _receive(names: list[str], found: _Counts, values: list[float]) -> None:
 
 
 def _together(shares: tuple[_Counts, ...], weights: Mapping[str, Any]) -> _Counts:
-    """Shards add up. Of replicas the worst counts."""
+    """The counts over all processes: the sum for a sharded tensor, and the largest for a replicated one."""
     found: _Counts = {}
     for name, tensor in weights.items():
         if counts := [share[name] for share in shares if name in share]:

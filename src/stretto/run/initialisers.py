@@ -63,7 +63,7 @@ def meta_attributes(models: Models) -> Iterator[tuple[str, nn.Module, str]]:
 def initialise(
     settings: Settings, parallel: Strategy, empty: set[Tensor], wanted: list[Slot], loaded: bool, blank: int
 ) -> set[Tensor]:
-    """As building the model and then `model.apply(init)` would, but with a seed for each call.
+    """Fill the tensors as building the model and then `model.apply(init)` would, but with a seed for each call.
 
     The `empty` tensors begin as the `blank` byte. If the rest are to be `loaded`, only the modules round the `wanted`
     ones are called. Returns the tensors that a reset method other than torch's has seen to.

@@ -122,7 +122,7 @@ class MetaModel:
         return self._anywhere(slots, [still_blank(slot.tensor, blank).any() for slot in slots])
 
     def _settle(self, doubtful: list[Slot], wanted: list[Slot], loaded: bool) -> None:
-        """Any byte may be a value that was meant. It wasn't, if it changes with the mark."""
+        """Refuse 8-bit tensors that nothing filled. A value may equal the blank byte, so another one is tried too."""
         first = [still_blank(slot.tensor, _BLANK) for slot in doubtful]
         self._initialise(wanted, loaded, _OTHER_BLANK)
         both = [(was & still_blank(slot.tensor, _OTHER_BLANK)).any() for slot, was in zip(doubtful, first, strict=True)]

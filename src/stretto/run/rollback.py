@@ -112,7 +112,7 @@ class TroubleWatch:
         self.found = self.found or Trouble(NON_FINITE, self._earliest())
 
     def clear(self) -> None:
-        """The data has been passed over, so what the run was in the middle of is behind it."""
+        """Forget the trouble in progress, once the data that caused it has been skipped."""
         self.found, self._high, self._failing = None, {}, {}
 
     def target(self) -> int:

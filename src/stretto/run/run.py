@@ -66,7 +66,8 @@ class PendingWork:
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Run:
-    """
+    """All the parts of one run. The loop and the `Checkpointer` work on it, and the Trainer holds it.
+
     Attributes:
         state: The public face of `saved`, `current` and `context`.
         objective: Calls the model on a batch's inputs, for metrics and prediction. With a `loss`, it is the step's too.
