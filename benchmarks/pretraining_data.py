@@ -4,7 +4,6 @@ python benchmarks/pretraining_data.py banking77/train.csv
 """
 
 import argparse
-import re
 import sys
 import tempfile
 import time
@@ -16,21 +15,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from side_by_side import resident_megabytes
 
 from stretto import Loader
 from stretto.data import Mixture, Packed, TokenFiles, open_feed
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 @contextmanager
 def measured(name):
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
-    before, started = resident("VmRSS"), time.process_time()
+    before, started = resident_megabytes(), time.process_time()
     yield
-    print(f"{name}: {time.process_time() - started:.3f} s, peak +{(resident('VmHWM') - before) / 1e6:.1f} MB")
+    print(f"{name}: {time.process_time() - started:.3f} s, peak +{resident_megabytes('VmHWM') - before:.1f} MB")
 
 
 def token_files():

@@ -37,6 +37,10 @@ def own_batches(*arguments, **options):
     return [(inputs.roll(shift, 0), targets.roll(shift, 0)) for inputs, targets in batches(*arguments, **options)]
 
 
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
 def make_trainer(model=None, **arguments):
     """A quiet Trainer on the CPU. By default it trains `mlp` for one epoch of four batches."""
     defaults = {

@@ -14,7 +14,7 @@ from stretto.algorithms import ActivationCheckpointing
 from stretto.core.rewind import Rewind
 from stretto.core.seeding import CPU, GlobalGenerators, derive_seed
 from stretto.step.preparing import Preparer
-from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
+from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp, sgd
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*a Callback only watches")
 
@@ -111,10 +111,6 @@ def by_hand(kind):
                 (F.cross_entropy(model(inputs + shift / 4 * (kind in IN_A_PLUGIN)), targets) / 2).backward()
             optimizer.step()
     return model
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def out_of_memory(model, patch):

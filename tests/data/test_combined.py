@@ -12,7 +12,7 @@ from stretto.data import Combined, Mixture, Stream, open_feed
 from tests.gpu import GPU
 from tests.loop.test_cuda import forbid_waiting  # noqa: F401
 from tests.processes import rank, run_on
-from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp, samples, weights
+from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp, samples, sgd, weights
 
 
 def drawn(feed, epoch):
@@ -95,10 +95,6 @@ def uncounted_means(model, batch, state):
 def aligned(model, batch, state):
     """No sum of means: it compares the statistics of the two parts."""
     return (model(batch["a"][0]).mean(0) - model(batch["b"][0]).mean(0)).square().sum()
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def by_hand(objective, data):

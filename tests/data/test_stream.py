@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from stretto import ConfigError, DataError, Phase, Trainer
 from stretto.data import Stream
 from tests.processes import run_on
-from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp, weights
+from tests.support import Watch, assert_same_bits, batches, make_trainer, mlp, sgd, weights
 
 
 class SelfLabelled:
@@ -48,10 +48,6 @@ class Environment(SelfLabelled):
 
     def load_state_dict(self, state):
         self.inputs, self.position = state["inputs"], state["position"]
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def trainer_on(model, source, read_ahead=0, **arguments):

@@ -21,15 +21,11 @@ from stretto.algorithms import EMA, GradientClipping, LabelSmoothing, MixUp
 from stretto.schedules import Linear
 from stretto.tuning import find_learning_rate
 from tests.jobs.jobs import gan, lbfgs, made
-from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, weights
+from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, metrics_lines, mlp, sgd, weights
 
 
 def classify(model, batch, state):
     return F.cross_entropy(model(batch[0]), batch[1])
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def with_phases(*phases, **options):

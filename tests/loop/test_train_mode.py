@@ -10,11 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stretto import Access, Event, StateAccessError
 from tests.processes import rank, run_on
-from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
+from tests.support import Do, Watch, assert_same_bits, batches, make_trainer, mlp, sgd
 
 
 class Taught(nn.Module):

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from stretto import Access, Event
 from stretto.algorithms import EMA
 from tests.processes import rank, run_on
-from tests.support import Do, assert_same_bits, batches, make_trainer, mlp
+from tests.support import Do, assert_same_bits, batches, make_trainer, mlp, sgd
 
 
 class Counting(nn.Module):
@@ -62,10 +62,6 @@ class Centred(nn.SyncBatchNorm):
 
 def centred():
     return nn.Sequential((layers := mlp())[0], Centred(16), *layers[1:])
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def train_on_unequal_data(parallel, loss_over):

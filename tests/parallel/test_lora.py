@@ -12,6 +12,7 @@ from stretto.parallel import Mesh
 from stretto.parallel.tensor_parallel import choose_styles
 from tests.hugging_face import tiny
 from tests.parallel import meshes
+from tests.parallel.workloads import fitted
 from tests.processes import run_on
 from tests.support import assert_same_bits, make_trainer, mlp
 
@@ -178,11 +179,6 @@ def test_a_saved_adapter_whose_values_the_meta_device_lost_is_not_drawn_again(
 def test_an_adapter_that_cannot_be_split_is_refused(config, problem):
     with pytest.raises(ConfigError, match=f"{problem}.*tensor=1"):
         choose_styles(peft.get_peft_model(base(), config), None, 2)
-
-
-def fitted(trainer):
-    trainer.fit()
-    return trainer.snapshot().weights
 
 
 def masks_of_one_pass():

@@ -16,7 +16,7 @@ from stretto.algorithms import MixUp
 from stretto.step.gradient_check import GradientCheck
 from tests.objective.reference import assert_right_and_quiet, one_step
 from tests.processes import rank, run_on
-from tests.support import assert_same_bits, batches, make_trainer, mlp, samples, weights
+from tests.support import assert_same_bits, batches, make_trainer, mlp, samples, sgd, weights
 
 COUNTED, WHOLE = "weighted by its loss terms", "runs on the whole batch"
 
@@ -26,10 +26,6 @@ def said_by(action):
         warnings.simplefilter("always")
         action()
     return [str(warning.message) for warning in caught if "but BatchNorm" not in str(warning.message)]
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def fitted(model=None, **arguments):
