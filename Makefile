@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# What the site is built from: the pages, and whatever they may link to.
+SITE_FILES := README.md CHANGELOG.md docs examples benchmarks scripts
 
-.PHONY: demo test test-quick test-cpu test-cuda lint format bench
+.PHONY: demo test test-quick test-cpu test-cuda lint format bench docs
 
 demo: .venv/.core
 	$(BIN)/stretto demo
@@ -37,6 +39,15 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/scaling.py
 
+# Zensical formats the signatures with ruff, which it looks for on the PATH.
+docs: .venv/.docs
+	rm -rf build/pages build/site
+	mkdir -p build/pages
+	cp -R $(SITE_FILES) build/pages
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/zensical build --clean --strict
+	$(BIN)/python scripts/check_site.py build/site
+	@echo "To read and search it: $(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site"
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -50,4 +61,8 @@ $(BIN)/python:
 
 .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[bench]"
+	touch $@ .venv/.core
+
+.venv/.docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[docs]"
 	touch $@ .venv/.core

@@ -31,7 +31,7 @@ class Mean(Tensor):
             weight, and the total, including `eval/loss`, with it. A part whose weight is the number 0 is not trained
             on, and is logged as `train/<key>` and `eval/<key>`.
 
-    Example:
+    Examples:
         >>> mean = Mean.over(torch.tensor([1.0, 2.0, 9.0]), mask=torch.tensor([True, True, False]))
         >>> mean.item(), mean.count.item()
         (1.5, 2)

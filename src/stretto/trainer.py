@@ -165,7 +165,7 @@ class Trainer:
         stall: How long the run may make no progress before each process prints what it is waiting for, with its stack
             traces. The run is not stopped. None turns this report off.
 
-    Example:
+    Examples:
         >>> from torch.utils.data import TensorDataset
         >>> from stretto import Loader
         >>> model = nn.Linear(4, 1)

@@ -26,7 +26,7 @@ class Combined:
         until: When an epoch ends. With `"longest"` it ends when every loader has been read to its end, and the shorter
             ones start again meanwhile. With `"shortest"` it ends as soon as one loader does.
 
-    Example:
+    Examples:
         >>> list(Combined({"a": [1, 2, 3], "b": [10, 20]}))
         [{'a': 1, 'b': 10}, {'a': 2, 'b': 20}, {'a': 3, 'b': 10}]
     """

@@ -59,7 +59,7 @@ class Loader:
             default is the dataset's own `collate` method if it has one, and otherwise torch's `default_collate`. That
             method is also found inside a `Subset`, a `ConcatDataset` or a `Mixture`.
 
-    Example:
+    Examples:
         >>> [batch.tolist() for batch in Loader(range(5), batch_size=2, transform=lambda x: 10 * x)]
         [[0, 10], [20, 30], [40]]
     """

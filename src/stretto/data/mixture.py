@@ -41,7 +41,7 @@ class Mixture(Dataset[Any]):
         weights: A dict with a number or a schedule for each name. A dataset's proportion is its weight divided by the
             sum of the weights.
 
-    Example:
+    Examples:
         >>> from stretto import Loader
         >>> next(iter(Loader(Mixture({"web": [0], "code": [1]}, weights={"web": 3, "code": 1}), 8))).sum()
         tensor(2)

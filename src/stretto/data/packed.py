@@ -39,7 +39,7 @@ class Packed(Dataset[dict[str, Tensor]]):
         length: The number of tokens in a row. A longer document is cut into pieces, and each counts as a document. A
             piece that is cut off from its masked prompt is not trained on.
 
-    Example:
+    Examples:
         >>> {name: row.tolist() for name, row in Packed([[7, 8], [4, 5, 6]], length=6)[0].items()}
         {'input_ids': [4, 5, 6, 7, 8, 0], 'position_ids': [0, 1, 2, 0, 1, 0], 'labels': [-100, 5, 6, -100, 8, -100]}
     """

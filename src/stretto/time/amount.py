@@ -65,7 +65,7 @@ class Time:
         value: An int, or a float if the unit is `"dur"`.
         unit: The `TimeUnit`.
 
-    Example:
+    Examples:
         >>> Time.from_timestring("100ba") * 0.29
         Time(29, TimeUnit.BATCH)
         >>> Time(1, "ep") / "4ep"
@@ -259,6 +259,7 @@ class Time:
 
 
 TimeLike: TypeAlias = Time | str | timedelta
+"""The type of an argument that takes a time: a `Time`, a string such as `"10ep"`, or a `timedelta`."""
 
 # Far beyond any run, and far enough inside a float's range that the clock's arithmetic cannot overflow.
 _LIMIT = 1e50

@@ -183,7 +183,7 @@ class Timestamp(_Reading):
         epoch_wct: The wall-clock time since the current epoch began.
         batch_wct: The wall-clock time that the last batch took.
 
-    Example:
+    Examples:
         >>> Timestamp().to_next_batch(samples=32) >= "32sp"
         True
     """
