@@ -1,7 +1,7 @@
 """Follows what each tensor depends on while a loss is watched: the batch, its targets, or a trained weight."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import Flag, auto
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stretto.mean import Mean
-from stretto.objective.labels import CASTS, writes_in_place
+from stretto.objective.torch_functions import CASTS, takes_only_shape, tensors_made, writes_in_place
 
 _DRAWS = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"),
@@ -62,7 +62,7 @@ class Dependence:
         depends = Depends.NOTHING
         for tensor in given[:1] if name in CASTS else given:  # `x.to(y)` takes only a type from `y`.
             depends |= self.of(tensor)
-        if name.endswith("_like") or name.startswith("new_"):  # These take only a shape or a type from it.
+        if takes_only_shape(name):
             is_number = isinstance(result, Tensor) and not result.ndim
             depends &= Depends.NOTHING if is_number else Depends.BATCH | Depends.SELECTION
         if name in _DRAWS:
@@ -71,9 +71,10 @@ class Dependence:
             return depends & ~Depends.GRADIENT
         return depends | Depends.SELECTION if Depends.BATCH in depends and _selects(name, args, given) else depends
 
-    def pass_on(self, depends: Depends, name: str, first: Any, result: Any) -> None:
-        """Mark the tensors that the function `name` returned or wrote to. `first` is its first argument."""
-        for tensor in tensors_among([first if name == "__setitem__" else result]):
+    def pass_on(self, depends: Depends, name: str, args: Sequence[Any], result: Any) -> None:
+        """Mark the tensors that the function `name` returned or wrote to."""
+        first = args[0]
+        for tensor in tensors_made(name, args, result):
             if tensor is first and not writes_in_place(name):
                 continue
             # Where gradients are on, `requires_grad` is exact, and needs no mark.
@@ -86,17 +87,6 @@ class Dependence:
     def lasting(self, vector: Tensor) -> Tensor | None:
         """The tensor from before the watch that `vector` is, or is a cast of. None if it was computed."""
         return self._casts.get(id(vector)) if self.is_marked(vector) else vector
-
-
-def tensors_among(values: Sequence[Any]) -> Iterator[Tensor]:
-    """The tensors among a torch function's arguments or results."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (tuple, list)):
-            yield from tensors_among(value)
-        elif isinstance(value, slice):
-            yield from tensors_among((value.start, value.stop))
 
 
 def _selects(name: str, args: Sequence[Any], given: Sequence[Tensor]) -> bool:

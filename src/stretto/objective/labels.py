@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stretto.core.trees import flatten
+from stretto.objective.torch_functions import CASTS, RESHAPES, writes_in_place
 
 Path = tuple[Any, ...]
 Operation = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 
-CASTS = {"to", "type", "type_as", "long", "int", "float", "double", "contiguous", "clone", "detach", "cpu", "cuda"}
-RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "ravel"}
 _LAYOUTS = {*RESHAPES, "transpose", "permute", "t", "narrow"}
 
 
@@ -72,11 +71,6 @@ class Origins:
                     operation[2],
                 )
             self._origins[id(result)] = result, origin._replace(operations=(*origin.operations, operation))
-
-
-def writes_in_place(name: str) -> bool:
-    """Whether the function of this name may write to its first argument."""
-    return name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.startswith("_"))
 
 
 def _only_slices(index: Any) -> bool:

@@ -14,8 +14,7 @@ from torch import Size, Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stretto.objective.dependence import tensors_among
-from stretto.objective.labels import CASTS, RESHAPES, writes_in_place
+from stretto.objective.torch_functions import CASTS, RESHAPES, takes_only_shape, tensors_among, tensors_made, writes_in_place
 
 _ORDERINGS = {
     **dict.fromkeys(("sort", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "softmax", "log_softmax"), 1),
@@ -28,7 +27,7 @@ _LINEAR = {"add", "radd", "iadd", "sub", "rsub", "neg", "mul", "rmul", "div", "t
 _GROUPINGS = {"getitem", "view", "reshape", "unflatten", "chunk", "split"}
 
 
-class Operation(NamedTuple):
+class _TracedCall(NamedTuple):
     """One call of a torch function.
 
     Attributes:
@@ -46,12 +45,12 @@ class Operation(NamedTuple):
     is_in_layer: bool
 
 
-class Trace(TorchFunctionMode):
-    """The operations of one call of a loss. The last of them gives the total."""
+class ShapeTrace(TorchFunctionMode):
+    """The operations of one call of a loss, with the shapes of their tensors. The last of them gives the total."""
 
     def __init__(self, roots: Iterable[nn.Module], total: Callable[[], Tensor]) -> None:
         super().__init__()
-        self.operations: list[Operation] = []
+        self.operations: list[_TracedCall] = []
         self._makers, self._depth = WeakIdKeyDictionary(), 0
         layers = {layer for root in roots for child in root.children() for layer in child.modules()}
         with ExitStack() as hooks:
@@ -72,17 +71,16 @@ class Trace(TorchFunctionMode):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         result = function(*args, **kwargs)
-        made = list(tensors_among([args[0] if name == "__setitem__" else result]))
+        made = tensors_made(name, args, result)
         given = list(tensors_among([*args, *kwargs.values()]))[: 1 if name in CASTS else None]
         is_passed_on = result is next(iter(given), None) and not writes_in_place(name)
         if made and not is_passed_on and not any(tensor.is_nested for tensor in (*given, *made)):
             position = _ORDERINGS.get(name, len(args))
             dim = kwargs.get("dim", args[position] if position < len(args) else -1)
-            takes_only_shape = name.endswith("_like") or name.startswith("new_")
             self.operations.append(
-                Operation(
+                _TracedCall(
                     name.strip("_"),
-                    [None if takes_only_shape else self._makers.get(tensor) for tensor in given],
+                    [None if takes_only_shape(name) else self._makers.get(tensor) for tensor in given],
                     [tensor.shape for tensor in given],
                     [tensor.shape for tensor in made],
                     dim if name in _ORDERINGS and isinstance(dim, int) else None,
@@ -95,7 +93,7 @@ class Trace(TorchFunctionMode):
         return result
 
 
-def how_rows_mix(whole: Trace, rows: int, part: Trace, fewer: int, may_group: bool) -> str | None:
+def how_rows_mix(whole: ShapeTrace, rows: int, part: ShapeTrace, fewer: int, may_group: bool) -> str | None:
     """What ties the loss's rows together, as a clause, or None. It sees as far as the two traces run alike.
 
     Args:
@@ -131,7 +129,7 @@ def how_rows_mix(whole: Trace, rows: int, part: Trace, fewer: int, may_group: bo
 
 
 def _cause(
-    own: Operation, given: list[list[int]], made: list[list[int]], statistics: list[Size], rows: int, may_group: bool
+    own: _TracedCall, given: list[list[int]], made: list[list[int]], statistics: list[Size], rows: int, may_group: bool
 ) -> str | None:
     """`given` and `made` are the dimensions of rows in the operation's arguments and results."""
     if any(len(dims) > 1 for dims in made):

@@ -20,12 +20,12 @@ from stretto.data import batch as batches
 from stretto.data.spec import Count, is_integer
 from stretto.mean import Mean
 from stretto.objective import forms
-from stretto.objective.dependence import Dependence, Depends, tensors_among
+from stretto.objective.dependence import Dependence, Depends
 from stretto.objective.forms import EPSILON, Average, CrossEntropy, Form, Found, Reduction, Sum
-from stretto.objective.labels import CASTS, RESHAPES, Operation, Origins, labels_of, writes_in_place
+from stretto.objective.labels import Operation, Origins, labels_of
+from stretto.objective.torch_functions import CASTS, READS, RESHAPES, tensors_among, writes_in_place
 from stretto.torch_private.compiler import is_compiler_loaded
 
-_READS = {"item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__"}
 _UNCLEAR = "divides by a Python number that could be either of two counts"
 _STATISTICS = {"std", "var", "norm", "median", "logsumexp"}
 _QUOTIENTS = {"div", "truediv", "itruediv", "true_divide", "divide"}
@@ -107,11 +107,11 @@ class Watch(TorchFunctionMode):
             self._has_selected |= Depends.SELECTION in depends
             if name == "__bool__":
                 self.branches |= Depends.TARGETS in depends
-            elif name in _READS:
+            elif name in READS:
                 self._read(given[0], result)
             elif self._follow_numbers(name, (func, args, options), given, result, depends):
                 depends |= Depends.STATISTIC
-        self._dependence.pass_on(depends, name, args[0], result)
+        self._dependence.pass_on(depends, name, args, result)
         return result
 
     def _follow_numbers(

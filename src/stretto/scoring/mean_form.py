@@ -22,6 +22,7 @@ from stretto.data.spec import Count
 from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.objective.forms import Average
+from stretto.objective.torch_functions import READS, tensors_made
 from stretto.objective.watching import Watch, watching
 from stretto.scoring.kept_outputs import Scored, join
 from stretto.state.logger import MeanSums
@@ -29,7 +30,7 @@ from stretto.state.logger import MeanSums
 _PROBED_BYTES = 16 * 2**20
 _OF_SMALL_BATCHES = (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError)
 """What a sound metric may raise on one batch, for lack of a class or of samples."""
-_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__contains__"}
+_READS = {*READS, "__bool__", "__contains__"}
 
 
 class Measured(NamedTuple):
@@ -96,7 +97,7 @@ class MetricFunction:
             self._terms_by_shapes[shapes] = measured.terms
         return measured
 
-    def _call(self, outputs: Any, targets: Any, samples: int, trace: "_Trace | None" = None) -> Measured:
+    def _call(self, outputs: Any, targets: Any, samples: int, trace: "_ValueTrace | None" = None) -> Measured:
         with (
             watching(watch := Watch((outputs, targets))),
             trace or nullcontext(),
@@ -136,9 +137,9 @@ class MetricFunction:
             self.is_mean = False
         return measured
 
-    def _traced(self, outputs: Any, targets: Any, samples: int, sums: bool = False) -> tuple[Measured, "_Trace"]:
+    def _traced(self, outputs: Any, targets: Any, samples: int, sums: bool = False) -> tuple[Measured, "_ValueTrace"]:
         outputs, targets = own_copy((outputs, targets))  # It may write to them, and they may have to be kept.
-        return self._call(outputs, targets, samples, trace := _Trace((outputs, targets), sums)), trace
+        return self._call(outputs, targets, samples, trace := _ValueTrace((outputs, targets), sums)), trace
 
     def _confirm(self, batch: Scored, count: Count) -> None:
         """Try a few of the batch's rows: given twice, and in two parts."""
@@ -181,7 +182,7 @@ def is_close(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=1e-4, abs_tol=1e-6) or (math.isnan(first) and math.isnan(second))
 
 
-class _Trace(TorchFunctionMode):
+class _ValueTrace(TorchFunctionMode):
     """Notes each tensor that a function computes from its arguments. With `sums`, it notes their magnitudes too.
 
     Attributes:
@@ -203,7 +204,7 @@ class _Trace(TorchFunctionMode):
     def has_empty(self) -> bool:
         return not all(elements for elements, _ in self._magnitudes)
 
-    def is_doubled_in(self, other: "_Trace") -> bool:
+    def is_doubled_in(self, other: "_ValueTrace") -> bool:
         return len(self._magnitudes) == len(other._magnitudes) and all(
             2 * elements == other_elements and is_close(2 * float(total), float(other_total))
             for (elements, total), (other_elements, other_total) in zip(
@@ -223,7 +224,7 @@ class _Trace(TorchFunctionMode):
         if name in _READS:
             self.mixes_rows |= bool(sources[0].ndim)
             self.branches += 1
-        for tensor in tensors_in(args[0] if name == "__setitem__" else result):
+        for tensor in tensors_made(name, args, result):
             self._derived[id(tensor)] = tensor
             self.mixes_rows |= bool(tensor.ndim) and any(not source.ndim for source in sources)
             if tensor.ndim and self._sums:

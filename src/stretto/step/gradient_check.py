@@ -16,7 +16,7 @@ from stretto.core.trees import tensors_in
 from stretto.data.batch import own_copy
 from stretto.data.rows import join_rows
 from stretto.objective.objective import ForwardAndLoss, Halves, Objective
-from stretto.objective.row_mixing import Trace, how_rows_mix
+from stretto.objective.row_mixing import ShapeTrace, how_rows_mix
 from stretto.objective.splitting import Portion
 from stretto.objective.weighting import LossSums, Microbatch
 from stretto.parallel import Precision, Strategy
@@ -146,7 +146,7 @@ class _Check:
         return Verdict("failed", f"the weighted gradient of {sizes} samples {size} that of all {probe.whole.samples}")
 
     def _row_mixing(self, probe: Probe, way: Way, may_group: bool) -> str | None:
-        def traced(portion: Portion) -> Trace:
+        def traced(portion: Portion) -> ShapeTrace:
             def total() -> Tensor:
                 return self._objective.total(self.passes.trials.run(self._objective, batch, self._objective)[1], clock)
 
@@ -156,7 +156,7 @@ class _Check:
                 self.passes.in_way(way),
                 torch.enable_grad(),
             ):
-                trace = Trace(self.passes.saved.models.values(), total)
+                trace = ShapeTrace(self.passes.saved.models.values(), total)
                 self._parallel.release()
             return trace
 
