@@ -1,7 +1,7 @@
 """Stands in for a method of some objects for a while, such as the `forward` of modules."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
@@ -20,14 +20,19 @@ class Intercepted:
         return self.inner
 
 
-@contextmanager
-def intercepting(method: str, functions: Iterable[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
+def intercepting(method: str, functions: Iterable[tuple[Any, Callable[..., Any]]]) -> AbstractContextManager[None]:
     """Inside it, calling that method of an owner calls the owner's function, with the method as its first argument."""
+    return replacing(method, ((owner, Intercepted(function, getattr(owner, method))) for owner, function in functions))
+
+
+@contextmanager
+def replacing(method: str, functions: Iterable[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
+    """Inside it, each owner has its function in place of that method."""
     earlier = []
     try:
         for owner, function in functions:
             earlier.append((vars(owner), vars(owner).get(method)))
-            vars(owner)[method] = Intercepted(function, getattr(owner, method))
+            vars(owner)[method] = function
         yield
     finally:
         for attributes, own in reversed(earlier):

@@ -162,6 +162,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
+def size_in_bytes(tree: Any) -> int:
+    """The memory that the elements of a tree's tensors take."""
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(tree))
+
+
 def _walk(node: Any, is_leaf: Callable[[Any], bool] | None, containers: list[Any], leaves: list[Any]) -> Structure:
     items = None if isinstance(node, Tensor) else children(node)
     if items is None or (is_leaf is not None and is_leaf(node)):

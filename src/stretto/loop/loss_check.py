@@ -10,8 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 from stretto.data.batch import move, own_copy
 from stretto.data.rows import RowsError, join_rows
 from stretto.data.samples import Collated
@@ -20,12 +18,14 @@ from stretto.objective.counting import Piece
 from stretto.objective.noise import held_still
 from stretto.objective.splitting import Portion, Splitter
 from stretto.objective.weighting import add_up, trained_pieces
-from stretto.parallel import Precision
 from stretto.run.run import Run
+from stretto.step.gradient_passes import coarsest_format
 from stretto.step.trials import attempt, leaving_no_trace
 
 _MOST_ROWS = 4
 _MOST_PASSES = 4
+_TOLERANCES = {"half": 3e-2, "tf32": 3e-3, "fp32": 1e-4}
+"""The share by which rounding to each format may move a loss."""
 
 
 class _Comparison(NamedTuple):
@@ -62,7 +62,8 @@ def adds_up(
             return None
         together = float(add_up(calls[:1], [1], run.saved.clock))
         apart = float(add_up(calls[1:], [part.samples for part in comparison.parts], run.saved.clock))
-        return abs(together - apart) <= _tolerance(run) * (abs(together) + 0.1) if math.isfinite(together) else None
+        tolerance = _TOLERANCES[coarsest_format(run.saved, run.saved.precision, run.parallel.device)]
+        return abs(together - apart) <= tolerance * (abs(together) + 0.1) if math.isfinite(together) else None
 
     # A batch that can be neither cut nor joined leaves only the loss's form to go by.
     own = [*map(agrees, comparisons)] if comparisons or portion is None else [True]
@@ -92,11 +93,3 @@ def _doubled(split: Splitter, portion: Portion) -> Portion | None:
             if split.objective.count_samples(batch) == 2 * portion.samples:
                 return Portion(batch, batch, 2 * portion.samples)
     return None
-
-
-def _tolerance(run: Run) -> float:
-    weights = (weight for root in run.saved.models.values() for weight in root.parameters())
-    if run.saved.precision in (Precision.BF16, Precision.FP16) or any(weight.itemsize < 4 for weight in weights):
-        return 3e-2
-    # A GPU's convolutions round to TensorFloat-32 by default, and so may any matrix product that is asked to.
-    return 1e-4 if run.parallel.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest" else 3e-3

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from stretto.core.rewind import Mark, Rewind
 from stretto.core.seeding import GeneratorStates, GlobalGenerators
-from stretto.core.trees import tensors_in
+from stretto.core.trees import size_in_bytes
 from stretto.data import BatchSpec, Feed
 from stretto.data.batch import host_copy
 from stretto.data.rows import RowsError, join_rows
@@ -40,9 +40,7 @@ def predictions(run: Run, loader: Any, weights: Weights, seed: int, all_at_once:
 
 def _in_chunks(run: Run, feed: Feed, evaluating: "_Evaluating", all_at_once: bool) -> Iterator[Any]:
     outputs_of = partial(run.objective.outputs, precision=run.saved.precision)
-    weight_bytes = sum(
-        weight.numel() * weight.itemsize for weight in run.saved.models.main.parameters() if not is_lazy(weight)
-    )
+    weight_bytes = size_in_bytes([weight for weight in run.saved.models.main.parameters() if not is_lazy(weight)])
     most, room = (math.inf, math.inf) if all_at_once else (1, max(weight_bytes, _LEAST_ROOM))
     ready: deque[Any] = deque()
 
@@ -52,7 +50,7 @@ def _in_chunks(run: Run, feed: Feed, evaluating: "_Evaluating", all_at_once: boo
         for portion in portions:
             own = [] if portion is None else [_on_host(outputs_of(portion.batch))]
             ready.extend(items := _gathered(run, own, feed.shared))
-            size += sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(items))
+            size += size_in_bytes(items)
             if len(ready) >= most or size >= room:
                 return True
         return False

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stretto.core.intercepting import replacing
 from stretto.core.rewind import Rewind
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import Layout, flatten
@@ -93,19 +94,12 @@ class Interceptor:
 
     @contextmanager
     def installed(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        earlier = {module: vars(module).get("forward") for module in modules}
-        for module in earlier:
-            vars(module)["forward"] = self._in_place_of(module, module.forward)
-        _installed.append(self)
-        try:
-            yield
-        finally:
-            _installed.pop()
-            for module, forward in earlier.items():
-                if forward is None:
-                    del vars(module)["forward"]
-                else:
-                    vars(module)["forward"] = forward
+        with replacing("forward", [(module, self._in_place_of(module, module.forward)) for module in modules]):
+            _installed.append(self)
+            try:
+                yield
+            finally:
+                _installed.pop()
 
     @contextmanager
     def inside(self) -> Iterator[None]:

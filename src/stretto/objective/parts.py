@@ -1,11 +1,12 @@
 """The parts of what a loss returned: their names, which of them are trained, and with what weight."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from stretto.core.trees import children
 from stretto.core.varying import varying
@@ -72,7 +73,7 @@ def check_total(parts: Mapping[str, Tensor]) -> None:
         return
     others = {key: value_of(part).grad_fn for key, part in parts.items() if key != TOTAL and not is_metric(part)}
     others = {key: node for key, node in others.items() if node is not None}
-    inside = set(_nodes(value_of(parts[TOTAL]).grad_fn)) if others else set()
+    inside = autograd_nodes([parts[TOTAL]]) if others else set()
     if others and not any(_is_made_from(node, inside) for node in others.values()):
         raise ConfigError(
             f'The loss returned a part called "loss" beside {", ".join(map(repr, others))}, from which it was not '
@@ -89,13 +90,15 @@ def _is_made_from(node: Any, inside: set[Any]) -> bool:
     return is_plain and bool(sources) and all(_is_made_from(source, inside) for source in sources)
 
 
-def _nodes(root: Any) -> Iterator[Any]:
-    seen, waiting = {None}, [root]
+def autograd_nodes(parts: Iterable[Tensor]) -> set[Node]:
+    """The nodes that a backward pass from these parts of a loss would run."""
+    nodes: set[Node] = set()
+    waiting = [value_of(part).grad_fn for part in parts]
     while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            yield node
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
             waiting += [source for source, _ in node.next_functions]
+    return nodes
 
 
 def _scalar(loss: Any, what: str) -> Tensor:

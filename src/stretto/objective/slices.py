@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stretto.core.rewind import Rewind
-from stretto.core.trees import flatten, map_tensors, tensors_in
+from stretto.core.trees import flatten, map_tensors, size_in_bytes
 from stretto.data.batch import own_copy
 from stretto.errors import ConfigError
 from stretto.parallel import Strategy
@@ -161,9 +161,7 @@ def _refilled(outline: Any, fields: dict[Any, Tensor]) -> Any:
 
 
 def _check_size(outputs: Any, times: int = 1) -> None:
-    if (
-        size := times * sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(outputs))
-    ) > MAX_GATHERED_BYTES:
+    if (size := times * size_in_bytes(outputs)) > MAX_GATHERED_BYTES:
         raise ConfigError(
             f"The loss needs the whole batch at once, but the outputs for it take {size / 2**30:.1f} GiB, and at most "
             f"{MAX_GATHERED_BYTES / 2**30:.0f} GiB are gathered. If the loss is a mean of independent terms, return a "

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from stretto import cuda
-from stretto.access import BATCH_KEYS
 from stretto.events import AFTER_INIT, IN_MICROBATCH, Event
 from stretto.objective.objective import FunctionObjective, Objective
 from stretto.objective.weighting import zero_weight
@@ -160,7 +159,7 @@ def _with_repeats(
         passes = OutOfMemoryRetry(passes, rewinder, note)
     if repeats:
         passes = Recomputable(passes, rewinder)
-    if len(settings.phases) > 1 and rewinder.plugins.plan.writers(IN_MICROBATCH, *BATCH_KEYS):
+    if len(settings.phases) > 1 and rewinder.algorithms_write_batch:
         passes = on_copies_of_batch(passes, rewinder)
     return passes
 

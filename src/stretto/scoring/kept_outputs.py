@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stretto.core.trees import map_leaves, map_tensors, rebuild, tensors_in
+from stretto.core.trees import map_leaves, map_tensors, rebuild, size_in_bytes, tensors_in
 from stretto.data.batch import host_copy
 from stretto.data.rows import join_rows, split_rows
 from stretto.data.spec import is_integer
@@ -64,7 +64,7 @@ class Scored(NamedTuple):
     @property
     def size(self) -> int:
         """In bytes."""
-        return sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(self.tree))
+        return size_in_bytes(self.tree)
 
     def cut(self, rows: slice) -> "Scored":
         return Scored(split_rows(self.tree, [rows], self.rows)[0], rows.stop - rows.start)

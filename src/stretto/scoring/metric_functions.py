@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from stretto.data.batch import move, own_copy
@@ -37,7 +37,7 @@ class MetricFunctions:
             was_mean = function.is_mean
             # It may write to its arguments, which may have to be kept.
             given = own_copy((outputs, targets)) if was_mean and self._kept.is_complete else (outputs, targets)
-            with noting(f"Raised by the metric {function.name!r}."):
+            with raised_by_metric(function.name):
                 measured = function.measure(given[0], given[1], samples)
             if was_mean and not function.is_mean and not self._kept.is_complete:
                 raise ConfigError(
@@ -106,7 +106,7 @@ class MetricFunctions:
                 raise _refusal(function, f"the batches' {error.path} can't be joined, because {error}") from None
             whole = whole if loss is None else whole.with_loss(loss)
             arguments = move(own_copy(whole.arguments) if len(batches) == 1 else whole.arguments, self._parallel.device)
-            with noting(f"Raised by the metric {function.name!r}."), noting(_GIVEN_ALL):
+            with raised_by_metric(function.name), noting(_GIVEN_ALL):
                 return float(checked_number(function.name, function.function(*arguments)))
 
         lengths = {batch.length for batch in batches}
@@ -130,6 +130,10 @@ _GIVEN_ALL = (
     "It was not seen to be a mean, so it was given all the outputs and targets at once, without those that have no row "
     f"for each sample. {_REMEDY}"
 )
+
+
+def raised_by_metric(name: str) -> AbstractContextManager[None]:
+    return noting(f"Raised by the metric {name!r}.")
 
 
 def _refusal(function: MetricFunction, reason: str) -> ConfigError:

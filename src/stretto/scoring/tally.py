@@ -1,7 +1,6 @@
 """The running totals of the metrics on some batches: exact means, however the data is batched."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,11 +10,11 @@ from stretto.core.device_queue import DeviceQueue
 from stretto.core.trees import map_tensors, tensors_in
 from stretto.data.batch import describe, host_copy, move
 from stretto.data.spec import Count
-from stretto.errors import ConfigError, noting
+from stretto.errors import ConfigError
 from stretto.integrations.torchmetrics import compute_together, is_torchmetric, update_arguments
 from stretto.parallel import Strategy
 from stretto.scoring.mean_form import checked_number
-from stretto.scoring.metric_functions import MetricFunctions
+from stretto.scoring.metric_functions import MetricFunctions, raised_by_metric
 from stretto.state.logger import Logged, MeanSums, merged
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -139,10 +138,6 @@ def object_scores(name: str, metric: Any, parallel: Strategy, has_data: bool) ->
     with raised_by_metric(name):
         value = compute_together(metric, parallel.gather_shares, has_data) if merges else metric.compute()
     return dict(_scalars(name, value))
-
-
-def raised_by_metric(name: str) -> AbstractContextManager[None]:
-    return noting(f"Raised by the metric {name!r}.")
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:

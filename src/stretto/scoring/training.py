@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stretto.core.device_queue import DeviceQueue
-from stretto.core.trees import children, map_leaves, tensors_in
+from stretto.core.trees import children, map_leaves, size_in_bytes
 from stretto.data.batch import host_copy, move, own_copy
 from stretto.data.rows import join_rows, split_rows
 from stretto.data.spec import targets_of
@@ -29,8 +29,8 @@ from stretto.objective.splitting import everyones, joinable, stands_for_tensor
 from stretto.objective.weighting import LossSums
 from stretto.parallel import Strategy
 from stretto.scoring.mean_form import MetricFunction, checked_number
-from stretto.scoring.metric_functions import MOST_KEPT_BYTES
-from stretto.scoring.tally import Tally, in_fp32, is_stateful, object_scores, raised_by_metric
+from stretto.scoring.metric_functions import MOST_KEPT_BYTES, raised_by_metric
+from stretto.scoring.tally import Tally, in_fp32, is_stateful, object_scores
 from stretto.state.logger import Logged, MeanSums, merged
 
 MOST_WAITING_BYTES = 256 * 2**20
@@ -143,7 +143,7 @@ class TrainMetrics:
         if is_first:
             called = {function.name for function in self._functions if self._is_mean(function, samples)}
         kept = None
-        if len(called) < len(self._metrics) or (is_first and _size(outputs) <= _KEPT_IN_CASE_BYTES):
+        if len(called) < len(self._metrics) or (is_first and size_in_bytes(outputs) <= _KEPT_IN_CASE_BYTES):
             is_shifted = self._objective.shifts_labels or self._objective.counting.scores_next_labels
             kept = _Outputs(own_copy(joinable(outputs)), own_copy(targets), samples, is_shifted)
         losses.scores += (_Scored(samples, means, kept),)
@@ -157,7 +157,7 @@ class TrainMetrics:
         kept = [scored.kept for scored in scores if scored.kept is not None]
         numbers = [number for mean in means for number in (mean.value, mean.terms)]
         self._results.put([is_applied, *numbers], partial(self._receive, [mean.name for mean in means], kept))
-        self._waiting_bytes += _size(kept)
+        self._waiting_bytes += size_in_bytes(kept)
         self._has_steps, self._steps = True, self._steps + 1
 
     @property
@@ -208,7 +208,7 @@ class TrainMetrics:
 
     def _keep(self, batch: _Outputs) -> None:
         self._kept.append(_Outputs(_restored(_stored(batch.outputs)), _restored(_stored(batch.targets)), *batch[2:]))
-        self._kept_bytes += _size(batch)
+        self._kept_bytes += size_in_bytes(batch)
 
     @torch.no_grad()
     def results(self) -> dict[str, float]:
@@ -266,10 +266,6 @@ def _detached(leaf: Any) -> Any:
     if stands_for_tensor(leaf):
         raise ConfigError("train_metrics need the logits, which ChunkedLoss never computes whole. Remove one of them.")
     return leaf.detach() if isinstance(leaf, Tensor) else leaf
-
-
-def _size(tree: Any) -> int:
-    return sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(tree))
 
 
 class _Record(dict[Any, Any]):

@@ -192,11 +192,16 @@ def _directions(size: int) -> Tensor:
 
 def rounding_unit(saved: RunState, precision: Precision, device: torch.device) -> float:
     """A little more than the relative error in a layer's output."""
+    return {"half": 2**-7, "tf32": 2**-10, "fp32": 2**-19}[coarsest_format(saved, precision, device)]
+
+
+def coarsest_format(saved: RunState, precision: Precision, device: torch.device) -> Literal["half", "tf32", "fp32"]:
+    """The least exact number format that a pass may round to."""
     weights = [weight for root in saved.models.values() for weight in root.parameters()]
     if precision in (Precision.BF16, Precision.FP16) or any(weight.itemsize < 4 for weight in weights):
-        return 2**-7
+        return "half"
     # A GPU's convolutions round to TensorFloat-32 by default, and so may any matrix product that is asked to.
-    return 2**-19 if device.type == "cpu" and torch.get_float32_matmul_precision() == "highest" else 2**-10
+    return "fp32" if device.type == "cpu" and torch.get_float32_matmul_precision() == "highest" else "tf32"
 
 
 def _jittered(roots: Iterable[nn.Module], size: float) -> AbstractContextManager[None]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto.access import BATCH_KEYS
 from stretto.core.copies import Copy, Fields
 from stretto.core.rewind import Mark, Rewind
 from stretto.data.batch import own_copy
@@ -46,9 +47,14 @@ class Rewinder:
         self.current.outputs = self.current.loss = None  # A mark would keep those of the last step in memory.
         return self.rewind.mark()
 
+    @property
+    def algorithms_write_batch(self) -> bool:
+        """Whether the passes may change their microbatches, so that a second attempt needs copies."""
+        return bool(self.plugins.plan.writers(IN_MICROBATCH, *BATCH_KEYS))
+
     def inputs_for_attempt(self, phase: StepPhase, inputs: StepInputs) -> StepInputs:
         """`inputs` for one attempt: split as `grad_accum` now says, and copied if an algorithm might write to them."""
-        if self.plugins.plan.writers(IN_MICROBATCH, "batch", "inputs", "targets"):
+        if self.algorithms_write_batch:
             return self.prepare(phase, own_copy(inputs.batch), inputs)
         return inputs if inputs.parts == self.saved.grad_accum else self.prepare(phase, inputs.batch, inputs)
 
@@ -95,7 +101,7 @@ class WholeBatchRetry:
         # One of torch's own losses can't grow a part, so its steps pay for no mark and for no word between processes.
         if inputs.totals is not None and prepare.may_misfit(phase.objective):
             start = self.rewinder.mark()
-            if self.rewinder.plugins.plan.writers(IN_MICROBATCH, "batch", "inputs", "targets"):
+            if self.rewinder.algorithms_write_batch:
                 copies = [microbatch._replace(batch=own_copy(microbatch.batch)) for microbatch in inputs.microbatches]
                 first = inputs._replace(microbatches=copies)
         try:

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 
 from stretto.core.modules import keeps_statistics
 from stretto.core.trees import flatten
-from stretto.objective.parts import parts_of, value_of
+from stretto.objective.parts import autograd_nodes, parts_of
 from stretto.objective.splitting import Splitter
 from stretto.optim.gate import held_by
 from stretto.state import RunState
@@ -93,7 +93,7 @@ class TrainMode:
                 nodes.setdefault(part, set()).update(leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor))
 
         def graph_of_loss(microbatch: Any) -> set[Node]:
-            return _graph([value_of(term) for term in parts_of(trials.loss(objective, microbatch)[0]).values()])
+            return autograd_nodes(parts_of(trials.loss(objective, microbatch)[0]).values())
 
         if batch is not None:
             initialise_lazy_modules(objective, batch)
@@ -147,14 +147,3 @@ def _frozen_norms(module: nn.Module, trained: set[Tensor], is_frozen: bool = Fal
         yield module
     for child in module.children():
         yield from _frozen_norms(child, trained, is_frozen)
-
-
-def _graph(tensors: list[Tensor]) -> set[Node]:
-    """The autograd nodes that a backward pass from these tensors would run."""
-    nodes: set[Node] = set()
-    waiting = [tensor.grad_fn for tensor in tensors]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [source for source, _ in node.next_functions]
-    return nodes
