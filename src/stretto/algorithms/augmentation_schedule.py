@@ -7,6 +7,7 @@ from typing import Any
 
 from stretto import Access, Algorithm, ConfigError, Event, State, Time
 from stretto.direction import Mode, check_mode, known_mode, required_mode
+from stretto.plugins.monitored import latest_value, require_evaluation
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_time
 
@@ -110,22 +111,14 @@ class AugmentationSchedule(Algorithm):
             state.clock.check(time, "AugmentationSchedule's stage", continuous=False)
         if self.patience is not None:
             state.clock.check(self.patience, "AugmentationSchedule's patience", continuous=False)
-        if self.monitor is not None and state.eval_dataloader is None and not state.settings["evaluators"]:
-            raise ConfigError(
-                f"AugmentationSchedule waits for {self.monitor!r}, which never comes. "
-                "Pass an eval_dataloader or evaluators."
-            )
         if self.monitor is not None:
+            require_evaluation(state, self.monitor, "AugmentationSchedule")
             mode = self.mode or known_mode(self.monitor, state.settings["modes"])
             self._sign = 1 if required_mode(mode, self.monitor, "AugmentationSchedule") == "min" else -1
 
     def _judge(self, state: State) -> None:
-        if self.monitor is None or self.monitor not in state.eval_metrics:
-            raise ConfigError(
-                f"AugmentationSchedule's monitor={self.monitor!r} is not among the evaluation's results. "
-                f"Use one of {sorted(state.eval_metrics)}."
-            )
-        score = state.eval_metrics[self.monitor] * self._sign
+        assert self.monitor is not None
+        score = latest_value(state, self.monitor, "AugmentationSchedule") * self._sign
         now = 0.0 if self.patience is None else state.clock.periods(self.patience)
         if math.isfinite(score) and (not self._best or score < self._best[0]):
             self._best = [score, now]

@@ -1,4 +1,4 @@
-"""Ready-made callbacks, for `Trainer(callbacks=...)`. They use only the public API for plug-ins."""
+"""Ready-made callbacks, for `Trainer(callbacks=...)`."""
 
 from stretto.callbacks.early_stopping import EarlyStopping
 from stretto.callbacks.monitors import GradientMonitor, MemoryMonitor, SpeedMonitor

@@ -6,6 +6,7 @@ from typing import Any
 
 from stretto import Callback, ConfigError, State, Time, TimeUnit, arguments
 from stretto.direction import Mode, check_mode, known_mode, required_mode
+from stretto.plugins.monitored import latest_value, require_evaluation
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_time
 
@@ -63,10 +64,7 @@ class EarlyStopping(Callback):
         self._reset()
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        if state.eval_dataloader is None and not state.settings["evaluators"]:
-            raise ConfigError(
-                f"EarlyStopping waits for {self.metric!r}, which never comes. Pass an eval_dataloader or evaluators."
-            )
+        require_evaluation(state, self.metric, "EarlyStopping")
         self._sign = 1 if required_mode(self._mode, self.metric, "EarlyStopping") == "min" else -1
         if self.patience is not None:
             state.clock.check(self.patience, "EarlyStopping's patience", continuous=False)
@@ -76,12 +74,7 @@ class EarlyStopping(Callback):
     def eval_end(self, state: State, logger: Logger) -> None:
         if not self._fitting:  # A call of evaluate() between fits, perhaps on other data.
             return
-        if self.metric not in state.eval_metrics:
-            raise ConfigError(
-                f"EarlyStopping watches {self.metric!r}, but evaluation gives {', '.join(state.eval_metrics)}. "
-                "Name one of those."
-            )
-        self._latest = value = state.eval_metrics[self.metric]
+        self._latest = value = latest_value(state, self.metric, "EarlyStopping")
         self._latest_at = {unit.value: state.clock.position(unit) for unit in TimeUnit if unit is not TimeUnit.DURATION}
         if math.isfinite(value) and (math.isnan(self._best) or self._sign * (self._best - value) > self.min_delta):
             self._best, self._best_at = value, self._latest_at

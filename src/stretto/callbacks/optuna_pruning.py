@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stretto import Callback, ConfigError, State
+from stretto.plugins.monitored import latest_value, require_evaluation
 from stretto.state import Logger
 
 
@@ -26,21 +27,13 @@ class OptunaPruning(Callback):
         self._reported, self._fitting = 0, False
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        if state.eval_dataloader is None and not state.settings["evaluators"]:
-            raise ConfigError(
-                f"OptunaPruning waits for {self.metric!r}, which never comes. Pass an eval_dataloader or evaluators."
-            )
+        require_evaluation(state, self.metric, "OptunaPruning")
         self._fitting = True
 
     def eval_end(self, state: State, logger: Logger) -> None:
         if not self._fitting:  # A call of evaluate() between fits, perhaps on other data.
             return
-        if self.metric not in state.eval_metrics:
-            raise ConfigError(
-                f"OptunaPruning reports {self.metric!r}, but evaluation gives {', '.join(state.eval_metrics)}. "
-                "Name one of those."
-            )
-        value = state.eval_metrics[self.metric]
+        value = latest_value(state, self.metric, "OptunaPruning")
         self._trial.report(value, self._reported)
         # A trial that has done all its training has nothing left to save, and its result should count.
         if not state.clock.finished and self._trial.should_prune():
