@@ -12,7 +12,7 @@ from torch import nn
 
 from stretto.functional import apply_activation_checkpointing
 from stretto.parallel.sharded import choose_blocks
-from stretto.step.blocks import repeated_blocks
+from stretto.step.compiled_blocks import repeated_blocks
 
 SIZES = {"vocab_size": 16, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 MODELS = {

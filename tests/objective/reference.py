@@ -1,4 +1,4 @@
-"""One step's gradient, from the Trainer and from plain torch on the unsplit batch."""
+"""The weights that the Trainer gives, and those that plain torch gives on unsplit batches."""
 
 import copy
 import warnings
@@ -13,6 +13,20 @@ def plain_step(model, loss_of):
     model = copy.deepcopy(model)
     loss_of(model).backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
+    return weights(model)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def by_hand(model, data, loss):
+    """The weights after a plain loop with `sgd` on `loss(model, batch)`. The model is trained in place."""
+    optimizer = sgd(model)
+    for batch in data:
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
     return weights(model)
 
 

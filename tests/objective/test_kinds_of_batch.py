@@ -9,23 +9,11 @@ from torch.nn import functional as F
 
 from stretto import BatchSpec, DataError
 from stretto.algorithms import LabelSmoothing
+from tests.objective.reference import by_hand, sgd
 from tests.processes import run_on
 from tests.support import batches, make_trainer, mlp, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning:torch")
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
-
-
-def by_hand(model, data, loss):
-    optimizer = sgd(model)
-    for batch in data:
-        optimizer.zero_grad()
-        loss(model, batch).backward()
-        optimizer.step()
-    return weights(model)
 
 
 def trained(model, data, **options):

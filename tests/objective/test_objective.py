@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence
 
 from stretto import BatchSpec, ConfigError, DataError
+from tests.objective.reference import by_hand, sgd
 from tests.support import batches, make_trainer, mlp, weights
 
 Pair = namedtuple("Pair", "features classes")
@@ -34,19 +35,6 @@ class Adapter(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.call(self.net, *args, **kwargs)
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.5)
-
-
-def by_hand(model, data, loss):
-    optimizer = sgd(model)
-    for batch in data:
-        optimizer.zero_grad()
-        loss(model, batch).backward()
-        optimizer.step()
-    return weights(model)
 
 
 def plain(net, x):

@@ -20,8 +20,8 @@ FIRST_STEPS = 3
 
 EXPECTED = {
     "stretto.loop.fit._evaluate": "An evaluation reads its results.",
-    "stretto.loop.fit._write_line": "A log line reads the queued numbers.",
-    "stretto.loop.fit._report_line": "A log line that has discarded steps checks the weights.",
+    "stretto.loop.log_lines.write_line": "A log line reads the queued numbers.",
+    "stretto.loop.log_lines.report_line": "A log line that has discarded steps checks the weights.",
     "stretto.run.checkpointer.Checkpointer.save": "A checkpoint copies the weights.",
     "stretto.run.checkpointer.Checkpointer.roll_back": "A rollback ends this stretch of training.",
     "stretto.run.finite_weights.FiniteWeights.check_training_weights": "The weights are checked when training ends.",

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from stretto import ConfigError, Event
 from stretto.algorithms import ChunkedLoss
-from stretto.step.blocks import repeated_blocks
+from stretto.step.compiled_blocks import repeated_blocks
 from stretto.torch_private import compiler
 from tests.hugging_face import tiny
 from tests.jobs import jobs

@@ -39,9 +39,3 @@ def test_a_subclass_without_torch_function_gives_plain_results():
         __torch_function__ = dispatch.no_torch_function
 
     assert type(torch.ones(1).as_subclass(Plain) + 1) is torch.Tensor
-
-
-def test_a_node_knows_whether_its_result_is_a_scalar():
-    doubled = 2 * torch.ones(2, requires_grad=True)
-    assert dispatch.is_scalar(doubled.sum().grad_fn) and dispatch.is_scalar(doubled[:1].grad_fn)
-    assert not dispatch.is_scalar(doubled.grad_fn)

@@ -21,10 +21,11 @@ from stretto.loop.loss_totals import LossTotals
 from stretto.objective.collectives import OwnCollectives
 from stretto.objective.counting import Counting, Piece, UncountedError
 from stretto.objective.global_batch import global_batch, own_collator
+from stretto.objective.joining import MicrobatchOutputs, from_all_processes, joinable, joined
 from stretto.objective.layers import in_slices
 from stretto.objective.objective import Halves, Method
 from stretto.objective.parts import WHOLE
-from stretto.objective.splitting import MicrobatchOutputs, Portion, Splitter, everyones, joinable, joined
+from stretto.objective.splitting import Portion, Splitter
 from stretto.objective.watching import AutogradCalls, Watch, watching
 from stretto.objective.weighting import trained_pieces
 from stretto.run.run import Run
@@ -181,7 +182,7 @@ class EvalLoss:
                 if portion is None
                 else [(portion.samples, joinable(current.outputs), objective.targets(portion.batch))]
             )
-            whole = joined(everyones([MicrobatchOutputs(*share) for share in own], self._parallel))
+            whole = joined(from_all_processes([MicrobatchOutputs(*share) for share in own], self._parallel))
             current.loss = objective.loss_of_whole(whole.outputs, whole.targets, self._run.saved.precision)
         if objective.function is not None and objective.loss_over == "batch":
             self.whole = whole

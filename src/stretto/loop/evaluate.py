@@ -12,7 +12,7 @@ from stretto.data.batch import describe
 from stretto.errors import ConfigError, noting
 from stretto.events import Event
 from stretto.loop.inference import Interrupted
-from stretto.loop.scoring import LoaderScores
+from stretto.loop.loader_scores import LoaderScores
 from stretto.mean import Mean
 from stretto.parallel import autocast
 from stretto.plugins.views import read_only_view

@@ -1,12 +1,11 @@
 """The fit loop: steps, and whatever falls due between them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import suppress
 
 from stretto.errors import CheckpointError, DataError, NonFiniteError
 from stretto.events import Event, between
 from stretto.loop.evaluate import evaluate, evaluate_unless_signalled
+from stretto.loop.log_lines import report_line, write_bare_line, write_line, write_provisional_line
 from stretto.loop.session import fitting, session, why_stopped
 from stretto.loop.trial_evaluation import try_evaluation
 from stretto.run.checkpointer import Checkpointer
@@ -91,7 +90,7 @@ def _train(run: Run, checkpointer: Checkpointer | None) -> None:
         )
     fire(Event.FIT_END)
     if run.pending is None:
-        _write_provisional_line(run)
+        write_provisional_line(run)
 
 
 def _intervals(run: Run, checkpointer: Checkpointer | None) -> Intervals:
@@ -142,11 +141,9 @@ def _after_failure(run: Run, error: BaseException) -> None:
         run.pending.stop = run.context.requests.stop if isinstance(error, CheckpointError) else None
     with suppress(Exception):  # The first error is the one to report.
         if run.parallel.topology.size == 1:
-            _write_provisional_line(run, results)
+            write_provisional_line(run, results)
         elif results is not None:  # Other processes would not be there to add their share of the rest.
-            with _taken_back(run):
-                _write(run, line := run.log.bare_line(results))
-                _show(run, line)
+            write_bare_line(run, results)
 
 
 def _left_half_done(run: Run) -> bool:
@@ -290,59 +287,6 @@ def _end_epoch(run: Run) -> None:
 def _log_if_due(run: Run, pending: PendingWork, interval: Interval, finished: bool) -> None:
     pending.line_due |= interval.due() or finished or pending.results is not None
     if pending.line_due and not pending.logged:
-        line = _write_line(run, pending.results)
+        line = write_line(run, pending.results)
         pending.logged = True
-        _report_line(run, line)
-
-
-def _write_line(run: Run, results: dict[str, float] | None) -> dict[str, Any]:
-    """The log keeps its values until the line is written, so a failure here loses none of them."""
-    metrics = run.step.metrics
-    _write(run, line := run.log.line(results, None if metrics is None else metrics.results()))
-    run.log.clear()
-    if metrics is not None:
-        metrics.clear()
-    return line
-
-
-def _report_line(run: Run, line: dict[str, Any]) -> None:
-    _show(run, line)
-    if "discarded" in line:  # Weights that are not finite spoil every gradient, and are then the cause to report.
-        run.finite.check_training_weights()
-    if report := run.log.report_discards(line):
-        run.progress.note(report)
-    run.log.check_something_was_learnt()
-
-
-def _write(run: Run, line: dict[str, Any]) -> None:
-    if run.files is not None:
-        run.files.write(line)
-
-
-def _show(run: Run, line: dict[str, Any]) -> None:
-    run.progress.update(line)
-    run.plugins.share_line(line)
-
-
-def _write_provisional_line(run: Run, results: dict[str, float] | None = None) -> None:
-    """Show what was gathered since the last line. A run that carries on takes it back, to log as if unbroken."""
-    gathered, metrics = run.log.state_dict(), run.step.metrics
-    if run.log.has_news or results is not None:
-        scored = None if metrics is None else metrics.state_dict()
-        try:
-            with _taken_back(run):
-                _report_line(run, _write_line(run, results))
-        finally:
-            run.log.load_state_dict(gathered)
-            if metrics is not None:
-                metrics.load_state_dict(scored)
-
-
-@contextmanager
-def _taken_back(run: Run) -> Iterator[None]:
-    length = 0 if run.files is None else run.files.length
-    try:
-        yield
-    finally:
-        if run.files is not None:
-            run.files.length = length
+        report_line(run, line)

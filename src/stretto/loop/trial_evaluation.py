@@ -9,7 +9,7 @@ from stretto.core.copies import Copy, Fields
 from stretto.data import Feed
 from stretto.errors import noting
 from stretto.events import Event
-from stretto.loop.scoring import LoaderScores
+from stretto.loop.loader_scores import LoaderScores
 from stretto.run.evaluation_mode import evaluation_mode
 from stretto.run.run import Run
 from stretto.scoring.tally import is_stateful

@@ -67,7 +67,7 @@ class Call:
         return [shape[dim] for shape, dim in zip(self.shapes, dims, strict=True) if dim is not None]
 
     def rows(self, dims: Dims) -> int:
-        """Into how many pieces the call can be cut. A leaf may have several entries for each, such as its tokens."""
+        """Into how many rows the call can be cut. A leaf may have several entries for each, such as its tokens."""
         return math.gcd(*self.lengths(dims))
 
     def proportions(self, dims: Dims) -> tuple[int, ...]:

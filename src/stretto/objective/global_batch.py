@@ -14,7 +14,8 @@ from stretto.data.own_generators import OwnGenerators
 from stretto.data.rows import RowsError, join_rows
 from stretto.data.targets import mixed_alike, weighted_targets
 from stretto.errors import DataError
-from stretto.objective.splitting import REMEDIES, Portion, everyones
+from stretto.objective.joining import REMEDIES, from_all_processes
+from stretto.objective.splitting import Portion
 from stretto.parallel import Strategy
 
 
@@ -32,7 +33,7 @@ def global_batch(share: Portion | None, feed: Feed, parallel: Strategy, seed: in
         return None if share is None else share.batch
     if as_loaded and (collate := own_collator(feed)) is not None:
         return batches.move(_collated_once(share, feed, collate, parallel, seed), parallel.device)
-    shares = everyones([] if share is None else [(share.samples, share.batch)], parallel)
+    shares = from_all_processes([] if share is None else [(share.samples, share.batch)], parallel)
     return _joined([batch for _, batch in shares], [samples for samples, _ in shares]) if shares else None
 
 

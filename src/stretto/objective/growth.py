@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from stretto.torch_private.dispatch import has_no_dimensions
+from stretto.torch_private.autograd import has_no_dimensions
 
 
 def reductions_in(loss: Tensor) -> Counter[str]:

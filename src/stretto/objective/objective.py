@@ -1,14 +1,13 @@
 """How a model is called, how its loss is taken, and how its batches are counted and cut."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from stretto.core.trees import MASK_NAMES, CombinedBatch, children, map_tensors
 from stretto.data import batch as batches
@@ -26,7 +25,6 @@ from stretto.objective.parts import WHOLE, parts_of, trained_parts, value_of, we
 from stretto.objective.soft_targets import SoftLoss, smoothed
 from stretto.objective.watching import Watch, watching
 from stretto.parallel.devices import Precision, caller_in
-from stretto.state import State
 from stretto.time import Clock
 from stretto.torch_private.modules import uncompiled
 
@@ -410,61 +408,3 @@ def _widened(tensor: Tensor) -> Tensor:
 def _option(loss: Any, name: str, default: Any) -> Any:
     """A setting of a loss module, or of a `functools.partial` over a loss function."""
     return loss.keywords.get(name, default) if isinstance(loss, partial) else getattr(loss, name, default)
-
-
-class FunctionObjective(Objective):
-    """The forward pass is the whole function, so its outputs are the loss."""
-
-    def __init__(self, function: Callable[..., Any], plain: Objective, view: State) -> None:
-        super().__init__(plain.model, None, plain.spec, plain.device, plain.loss_over, plain.models.companions, True)
-        self.function, self.in_forward = None, True
-        self._is_plain_cross_entropy = self._is_torchs_own = False
-        self._call, self._view = function, view
-
-    @property
-    def code(self) -> object:
-        return self._call
-
-    def forward(self, batch: Any) -> Any:
-        targets = weighted_targets(batch)
-        if targets is None:
-            return self._call(self.model, batch, self._view)
-        if len(targets.shares) == 1:
-            with smoothed(targets.smoothing):
-                return self.forward(with_plain_targets(batch))
-        with _MixedCrossEntropy():
-            return self._call(self.model, batch, self._view)
-
-    def loss(self, outputs: Any, batch: Any) -> Any:
-        if outputs is None:
-            raise ConfigError("The objective returned None. Return a mean, or a tuple or dict of means.")
-        return outputs
-
-    def explain_call(self, batch: Any) -> str:
-        if weighted_targets(batch) is None:
-            return f"The objective is given the whole batch: {batches.describe(batch)}."
-        return (
-            "The objective is given mixed targets, as WeightedTargets. Hand them straight to cross_entropy or "
-            "nll_loss, or use their probabilities(classes)."
-        )
-
-
-class _MixedCrossEntropy(TorchFunctionMode):
-    """Lets `cross_entropy` and `nll_loss` take `WeightedTargets`, so that the model need run only once."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        options = kwargs or {}
-        if (func is not F.cross_entropy and func is not F.nll_loss) or type(args[1]) is not WeightedTargets:
-            return func(*args, **options)
-        (scores, targets), ignored = args, options["ignore_index"]
-
-        def loss(indices: Tensor) -> Any:
-            return func(scores, indices, **options)
-
-        if options["reduction"] != "mean":
-            with smoothed(targets.smoothing):
-                return sum(loss(share.indices) * share.weight for share in targets.shares)
-        terms = [count_targets(share.indices, ignored, options["weight"]) * share.weight for share in targets.shares]
-        return SoftLoss(ignored)(loss, None, targets, terms)

@@ -14,7 +14,7 @@ from stretto.data import batch as batches
 from stretto.errors import ConfigError
 from stretto.mean import Mean
 from stretto.time import Clock
-from stretto.torch_private.dispatch import is_scalar
+from stretto.torch_private.autograd import is_scalar
 
 WHOLE = ""
 """The key of a loss that has no parts."""

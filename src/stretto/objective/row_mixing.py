@@ -14,7 +14,14 @@ from torch import Size, Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stretto.objective.torch_functions import CASTS, RESHAPES, takes_only_shape, tensors_among, tensors_made, writes_in_place
+from stretto.objective.torch_functions import (
+    CASTS,
+    RESHAPES,
+    takes_only_shape,
+    tensors_among,
+    tensors_made,
+    writes_in_place,
+)
 
 _ORDERINGS = {
     **dict.fromkeys(("sort", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "softmax", "log_softmax"), 1),

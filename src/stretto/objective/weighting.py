@@ -36,7 +36,7 @@ from stretto.parallel import Strategy
 from stretto.schedules import Schedule
 from stretto.state.logger import Logged
 from stretto.time import Clock
-from stretto.torch_private.dispatch import is_scalar
+from stretto.torch_private.autograd import is_scalar
 
 
 class Microbatch(NamedTuple):

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from stretto import cuda
 from stretto.events import AFTER_INIT, IN_MICROBATCH, Event
-from stretto.objective.objective import FunctionObjective, Objective
+from stretto.objective.function_objective import FunctionObjective
+from stretto.objective.objective import Objective
 from stretto.objective.weighting import zero_weight
 from stretto.optim import Gate
 from stretto.optim.closure import needs_closure
@@ -25,8 +26,9 @@ from stretto.schedules import LearningRates
 from stretto.scoring.training import TrainMetrics
 from stretto.state import Current, Logger, RunState
 from stretto.step.batches import BatchSource
-from stretto.step.blocks import CompiledBlocks
-from stretto.step.compiled import Calls, CompiledCalls, CompiledModules
+from stretto.step.calls import Calls
+from stretto.step.compiled import CompiledCalls, CompiledModules
+from stretto.step.compiled_blocks import CompiledBlocks
 from stretto.step.extra_passes import ExtraPasses
 from stretto.step.gradient_check import GradientCheck
 from stretto.step.gradient_passes import GradientPasses
@@ -34,6 +36,7 @@ from stretto.step.host_bound import HostBound
 from stretto.step.method import MethodChoice
 from stretto.step.phases import Backpropagate, NamedPhases, SinglePhase, StepPhase
 from stretto.step.preparing import Preparer
+from stretto.step.rehearsals import Rehearsals
 from stretto.step.repeats import Closure, OutOfMemoryRetry, Recomputable, Rewinder, WholeBatchRetry, on_copies_of_batch
 from stretto.step.replay import graphs
 from stretto.step.replay.replayer import Replayer
@@ -76,11 +79,12 @@ def build_step(
     metrics = _train_metrics(parts, objectives[0], log)
     whole_batch = WholeBatch(saved, current, gate, plugins, source, trials, settings.seed, metrics)
     passes = Passes(saved, current, gate, parallel, plugins.on, whole_batch, metrics)
-    choice = MethodChoice(saved, trials, settings.grad_accum == "auto", settings.audit != "off")
+    choice = MethodChoice(saved, trials, settings.grad_accum == "auto")
+    rehearsals = Rehearsals(saved, trials, settings.audit != "off")
     gradients = GradientPasses(saved, gate, trials)
     check = GradientCheck(gradients, replace(passes, parallel=Strategy(parallel.device)))
     prepare = Preparer(
-        saved, source, trials, choice, check, parallel, bool(plugins.plan.writers(IN_MICROBATCH, "loss"))
+        saved, source, trials, rehearsals, choice, check, parallel, bool(plugins.plan.writers(IN_MICROBATCH, "loss"))
     )
     rewinder = Rewinder(saved, current, gate, plugins, logger, prepare)
     has_closure = any(map(needs_closure, saved.optimizers))

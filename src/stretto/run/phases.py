@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 from stretto.core.modules import entry_points
 from stretto.errors import ConfigError
 from stretto.models import Models
-from stretto.objective.objective import FunctionObjective, Objective
+from stretto.objective.function_objective import FunctionObjective
+from stretto.objective.objective import Objective
 from stretto.optim.gate import held_by
 from stretto.parallel import Strategy, shards
 from stretto.phase import Phase
@@ -17,7 +18,7 @@ from stretto.plugins.views import read_only_view
 from stretto.run.optimizers import Groups, distinct
 from stretto.run.settings import Settings
 from stretto.state import State
-from stretto.step.compiled import Calls
+from stretto.step.calls import Calls
 from stretto.step.phases import StepPhase
 
 

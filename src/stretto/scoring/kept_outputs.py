@@ -137,7 +137,7 @@ class KeptOutputs:
     def drop(self) -> None:
         self._batches, self.size, self.is_complete = [], 0, False
 
-    def everyones(self, parallel: Strategy) -> list[Scored]:
+    def from_all_processes(self, parallel: Strategy) -> list[Scored]:
         """The batches of all the processes, in dataset order."""
         shares = parallel.gather_shares(self._batches)
         return [batch for _, batch in sorted((item for share in shares for item in share), key=lambda item: item[0])]

@@ -81,7 +81,7 @@ class MetricFunctions:
                 raise _too_large(function)
             if any(has_other_rows):
                 raise _refusal(function, "the collator makes more rows than samples, so batches can't be joined")
-            batches = self._kept.everyones(self._parallel) if batches is None else batches
+            batches = self._kept.from_all_processes(self._parallel) if batches is None else batches
             results[function.name] = self._on_rows_or_pairs(function, batches, loss)
         return results
 

@@ -7,16 +7,16 @@ applied, so a discarded step or a pass that is run again leaves nothing behind.
 
 import copy
 import math
-from collections import deque, namedtuple
+from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stretto.core.device_queue import DeviceQueue
-from stretto.core.trees import children, map_leaves, size_in_bytes
+from stretto.core.trees import map_leaves, size_in_bytes
 from stretto.data.batch import host_copy, move, own_copy
 from stretto.data.rows import join_rows, split_rows
 from stretto.data.spec import targets_of
@@ -24,12 +24,13 @@ from stretto.data.targets import with_plain_targets
 from stretto.errors import ConfigError
 from stretto.integrations import torchmetrics
 from stretto.mean import Mean
+from stretto.objective.joining import from_all_processes, joinable, stands_for_tensor
 from stretto.objective.objective import Objective
-from stretto.objective.splitting import everyones, joinable, stands_for_tensor
 from stretto.objective.weighting import LossSums
 from stretto.parallel import Strategy
 from stretto.scoring.mean_form import MetricFunction, checked_number
 from stretto.scoring.metric_functions import MOST_KEPT_BYTES, raised_by_metric
+from stretto.scoring.stored_outputs import restored, stored
 from stretto.scoring.tally import Tally, in_fp32, is_stateful, object_scores
 from stretto.state.logger import Logged, MeanSums, merged
 
@@ -116,7 +117,7 @@ class TrainMetrics:
         """Score the global batch, of which every process has the outputs. All must call it."""
         parallel = self._parallel
         if self._restores_targets:
-            shares, sizes = zip(*everyones(self._loaded, parallel), strict=True)
+            shares, sizes = zip(*from_all_processes(self._loaded, parallel), strict=True)
             targets = join_rows(shares, sizes, "targets")
         else:
             targets = targets_of(with_plain_targets(batch), self._objective.spec)
@@ -207,7 +208,7 @@ class TrainMetrics:
             )
 
     def _keep(self, batch: _Outputs) -> None:
-        self._kept.append(_Outputs(_restored(_stored(batch.outputs)), _restored(_stored(batch.targets)), *batch[2:]))
+        self._kept.append(_Outputs(restored(stored(batch.outputs)), restored(stored(batch.targets)), *batch[2:]))
         self._kept_bytes += size_in_bytes(batch)
 
     @torch.no_grad()
@@ -244,7 +245,7 @@ class TrainMetrics:
             "has_data": self._has_data,
             "sums": copy.deepcopy(dict(self._sums)),
             "running": {name: torchmetrics.state_of(metric) for name, metric in self._running.items()},
-            "kept": [[_stored(batch.outputs), _stored(batch.targets), *batch[2:]] for batch in self._kept],
+            "kept": [[stored(batch.outputs), stored(batch.targets), *batch[2:]] for batch in self._kept],
         }
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
@@ -259,52 +260,10 @@ class TrainMetrics:
         for name, metric in self._running.items():
             torchmetrics.load_state(metric, state["running"][name])
         for outputs, targets, *rest in state["kept"]:
-            self._keep(_Outputs(_restored(outputs), _restored(targets), *rest))
+            self._keep(_Outputs(restored(outputs), restored(targets), *rest))
 
 
 def _detached(leaf: Any) -> Any:
     if stands_for_tensor(leaf):
         raise ConfigError("train_metrics need the logits, which ChunkedLoss never computes whole. Remove one of them.")
     return leaf.detach() if isinstance(leaf, Tensor) else leaf
-
-
-class _Record(dict[Any, Any]):
-    """Stands in for a mapping or a dataclass, whose class a checkpoint can't hold. It is read in all the same ways."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-    def __missing__(self, key: Any) -> Any:
-        if not isinstance(key, int | slice):
-            raise KeyError(key)
-        return tuple(self.values())[key]
-
-
-def _stored(tree: Any) -> list[Any]:
-    """`tree` as plain lists, each of a container's kind and its items."""
-    if (items := children(tree)) is None:
-        return ["leaf", tree]
-    if hasattr(tree, "_fields"):
-        return ["namedtuple", dict(zip(tree._fields, map(_stored, items.values()), strict=True))]
-    kind = "tuple" if isinstance(tree, tuple) else "list" if isinstance(tree, Sequence) else "record"
-    return [kind, {key: _stored(item) for key, item in items.items()}]
-
-
-def _restored(stored: Sequence[Any]) -> Any:
-    kind, content = stored
-    if kind == "leaf":
-        return content
-    items = {key: _restored(item) for key, item in content.items()}
-    if kind == "namedtuple":
-        return _named_tuple(tuple(items))(**items)
-    return _Record(items) if kind == "record" else {"tuple": tuple, "list": list}[kind](items.values())
-
-
-@cache
-def _named_tuple(fields: tuple[str, ...]) -> Any:
-    def reduce(self: Any) -> Any:  # Its class has no name to be pickled under, when processes gather their outputs.
-        return _restored, (_stored(self),)
-
-    return type("Outputs", (namedtuple("Outputs", fields),), {"__reduce__": reduce})

@@ -21,7 +21,7 @@ from stretto.objective.splitting import Portion
 from stretto.objective.weighting import LossSums, Microbatch
 from stretto.parallel import Precision, Strategy
 from stretto.speedups.trial import TrialError
-from stretto.step.compiled import Calls
+from stretto.step.calls import Calls
 from stretto.step.gradient_passes import GradientPasses, Sketch, Way, hooked
 from stretto.step.phases import StepInputs, StepPhase
 from stretto.step.probes import Probe, Probes

@@ -13,11 +13,11 @@ from stretto.data.batch import own_copy
 from stretto.data.rows import RowsError, split_rows
 from stretto.errors import DataError
 from stretto.objective.cuts import Call, Cut
+from stretto.objective.joining import REMEDIES
 from stretto.objective.layers import RowWise
 from stretto.objective.noise import held_still
 from stretto.objective.objective import Objective
 from stretto.objective.probing import find_row_wise
-from stretto.objective.splitting import REMEDIES
 from stretto.parallel import Precision
 from stretto.state import RunState
 from stretto.step.phases import StepPhase

@@ -4,22 +4,17 @@ The counted method ("terms") takes one pass, so it is used for as long as the lo
 gradient check. Any other loss gets the whole-batch method ("batch"), and the run then stays on that.
 """
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
-import torch
-
-from stretto.errors import ConfigError, warn
+from stretto.errors import ConfigError
 from stretto.objective.collectives import OwnCollectives
 from stretto.objective.objective import Objective
-from stretto.objective.splitting import Portion
 from stretto.state import RunState
 from stretto.step.gradient_check import Verdict
-from stretto.step.trials import Trials, attempt
+from stretto.step.trials import Trials
 
 _GROWTH = 32
 """One of torch's own losses is checked in steps 1, 32, 1024 and so on. More would cost a tiny model over 1%."""
@@ -52,16 +47,12 @@ class MethodChoice:
 
     Args:
         splits_as_needed: Whether `grad_accum` is "auto", so that each process may raise it by itself.
-        audits: Whether to run the checks that no gradient depends on.
     """
 
-    def __init__(self, saved: RunState, trials: Trials, splits_as_needed: bool, audits: bool) -> None:
-        self._saved, self._trials, self._splits_as_needed, self._audits = saved, trials, splits_as_needed, audits
+    def __init__(self, saved: RunState, trials: Trials, splits_as_needed: bool) -> None:
+        self._saved, self._trials, self._splits_as_needed = saved, trials, splits_as_needed
         self._checks: defaultdict[Objective, _Checks] = defaultdict(_Checks)
         self._earlier_reasons: dict[Objective, str] = {}
-        self._with_checked_plan: set[Objective] = set()
-        self._rehearsed: set[Objective] = set()
-        self._has_seen_batch = self._has_warned = False
 
     @property
     def leaves_shares_whole(self) -> bool:
@@ -127,55 +118,6 @@ class MethodChoice:
                 "terms, return a stretto.Mean that has its count."
             )
         objective.method, objective.reason = "batch", why
-
-    def layers(self, objective: Objective, batches: list[Any]) -> None:
-        """Once for each objective, try the layers that a mesh has split on one of these microbatches."""
-        trials = self._trials
-
-        def try_loss(batch: Any) -> None:
-            # The layers have run even if there is no loss in eval mode, and a real fault comes up again in the step.
-            attempt(partial(trials.loss, objective, batch))
-
-        def run_pass() -> None:
-            with trials.traceless(seed=0, shaped=trials.needs.algorithms):
-                for module in self._saved.models.main.modules():
-                    module.training = False
-                trials.on_each(batches[:1], try_loss, try_loss)
-
-        if self._audits and objective not in self._with_checked_plan:
-            self._with_checked_plan.add(objective)
-            trials.parallel.check_plan(run_pass)
-
-    def rehearse(self, objective: Objective, batches: Callable[[], list[Any]]) -> None:
-        """Run a sharded model once, eagerly, before its first step.
-
-        That shows which weights FSDP may gather in autocast's type, and whether packed documents are kept apart.
-        """
-        trials = self._trials
-
-        def try_loss(batch: Any) -> None:
-            attempt(partial(trials.loss, objective, batch))  # A real fault comes up again in the step.
-
-        if trials.parallel.sharded and objective not in self._rehearsed:
-            self._rehearsed.add(objective)
-            with (
-                trials.traceless(seed=0, shaped=trials.needs.algorithms),
-                torch.compiler.set_stance("force_eager"),
-                warnings.catch_warnings(action="ignore"),  # A loss of the whole batch may object to so few rows.
-            ):
-                trials.on_each(batches(), try_loss, try_loss)
-
-    def warn_of_one_row(self, share: Portion, parts: int, drawn: int | None) -> None:
-        """For a share that was cut into `parts`, and of which the loader made `drawn` samples, if that is known."""
-        wanted, is_first, self._has_seen_batch = self._saved.grad_accum, not self._has_seen_batch, True
-        is_whole = wanted > parts == 1 and (share.samples == 1 < drawn if drawn is not None else is_first)
-        if is_whole and self._audits and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"grad_accum={wanted} can't split this batch, which has one row, so it saves no memory. If a "
-                'collator has put several samples into that row, pass batch_spec=BatchSpec(split="samples").',
-                stacklevel=2,
-            )
 
     def explain(self, objective: Objective, phase: str | None) -> str:
         title = "Split batches" if phase is None else f"Split batches in the phase {phase!r}"

@@ -15,7 +15,7 @@ from stretto.parallel import Strategy
 from stretto.plugins.dispatch import StepEvents
 from stretto.state import Current, RunState
 from stretto.step.batches import BatchSource, Filler
-from stretto.step.compiled import Calls
+from stretto.step.calls import Calls
 from stretto.time import Time, TimeUnit
 
 

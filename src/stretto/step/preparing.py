@@ -28,14 +28,22 @@ from stretto.step.gradient_check import GradientCheck, Verdict
 from stretto.step.method import MethodChoice
 from stretto.step.phases import StepInputs, StepPhase
 from stretto.step.probes import Probes
+from stretto.step.rehearsals import Rehearsals
 from stretto.step.trials import Needs, Trials, attempt
 
 
 @dataclass(frozen=True)
 class Preparer:
+    """Turns this process's share of a batch into the `StepInputs` of one phase.
+
+    Attributes:
+        is_checking: Whether this is the copy that counts the gradient check's probes, on one process alone.
+    """
+
     saved: RunState
     source: BatchSource
     trials: Trials
+    rehearsals: Rehearsals
     choice: MethodChoice
     check: GradientCheck
     parallel: Strategy
@@ -124,7 +132,7 @@ class Preparer:
                 self.choice.give_up_counting(split.objective, "the batch's rows are not its samples")
 
     def _choose(self, phase: StepPhase, split: Splitter, whole: Portion | None, portions: list[Portion]) -> None:
-        objective, choice = phase.objective, self.choice
+        objective, choice, rehearsals = phase.objective, self.choice, self.rehearsals
 
         def first_microbatch() -> list[Any]:
             parts = portions
@@ -133,12 +141,12 @@ class Preparer:
                     parts = split(whole, parts_for(whole.samples, self.saved, self.parallel))
             return [portion.batch for portion in parts[:1]]
 
-        choice.rehearse(objective, first_microbatch)
+        rehearsals.run_sharded(objective, first_microbatch)
         if not (objective.counting.settled or objective.over_batch):
             choice.learn(objective, partial(self._learn, objective, portions))
-        choice.layers(objective, [portion.batch for portion in portions])
+        rehearsals.check_mesh(objective, [portion.batch for portion in portions])
         if whole is not None and not objective.over_batch:
-            choice.warn_of_one_row(whole, len(portions), self.source.drawn_samples)
+            rehearsals.warn_of_one_row(whole, len(portions), self.source.drawn_samples)
         if len(portions) > 1 or self.parallel.topology.data_size > 1:
             choice.choose(objective, partial(self._checked, phase, split, whole, portions))
 

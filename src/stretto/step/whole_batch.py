@@ -37,11 +37,12 @@ from stretto.events import IN_MICROBATCH, Event, between
 from stretto.integrations.packing import positions_of
 from stretto.objective.cuts import agree
 from stretto.objective.global_batch import global_batch, own_collator
+from stretto.objective.joining import MicrobatchOutputs, joinable, joined, stands_for_tensor
 from stretto.objective.layers import RowWise, in_slices, unsliced
 from stretto.objective.objective import Halves, Objective
 from stretto.objective.parts import WHOLE
 from stretto.objective.slices import run_and_gather
-from stretto.objective.splitting import MicrobatchOutputs, Portion, Splitter, joinable, joined, stands_for_tensor
+from stretto.objective.splitting import Portion, Splitter
 from stretto.objective.weighting import LossSums, Microbatch, backward
 from stretto.optim import Gate
 from stretto.parallel import matrix_products
@@ -252,10 +253,10 @@ class WholeBatch:
 
 def _reorders(whole: Portion, portions: Sequence[Portion]) -> bool:
     """Whether a split has moved rows, as one does that keeps the pairs of [chosen; rejected] together."""
-    pieces = zip(tensors_in(whole.host), *(tensors_in(portion.host) for portion in portions), strict=False)
+    fields = zip(tensors_in(whole.host), *(tensors_in(portion.host) for portion in portions), strict=False)
     return any(
         not same(torch.cat(parts), tensor)
-        for tensor, *parts in pieces
+        for tensor, *parts in fields
         if tensor.ndim > 1 and _are_rows_of(tensor, parts)  # A vector may hold indices that each part renumbers.
     )
 
@@ -268,7 +269,7 @@ def _are_joinable(first: MicrobatchOutputs, second: MicrobatchOutputs) -> bool:
     if any(map(stands_for_tensor, flatten(first.outputs, stands_for_tensor)[0])):
         return False
     try:
-        joined([piece._replace(outputs=joinable(piece.outputs)) for piece in (first, second)])
+        joined([result._replace(outputs=joinable(result.outputs)) for result in (first, second)])
     except DataError:
         return False
     pairs = zip(tensors_in(first.outputs), tensors_in(second.outputs), strict=True)

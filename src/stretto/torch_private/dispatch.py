@@ -1,4 +1,4 @@
-"""What torch keeps private about its dispatcher and autograd: watching operations, and the nodes of a graph."""
+"""What torch keeps private about its dispatcher, through which operations can be watched."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,16 +20,6 @@ INDEX_PUT = torch.ops.aten._index_put_impl_.default
 
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 """The namespaces of the operations that communicate between processes."""
-
-
-def is_scalar(node: Any) -> bool:
-    """Whether a node of the autograd graph is that of a single number."""
-    return all(size == 1 for result in node._input_metadata for size in result.shape)
-
-
-def has_no_dimensions(node: Any) -> bool:
-    """Whether a node of the autograd graph is that of a 0-dim tensor, and so not of a row that happens to be short."""
-    return not any(result.shape for result in node._input_metadata)
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from stretto.core.callers import is_users, names_in
 from stretto.core.copies import PLAIN, Contents, ManyContents, alike, same
 from stretto.optim.gate import Gate
 from stretto.state import Current, Plugin, RunState
-from stretto.step.compiled import Calls
+from stretto.step.calls import Calls
 from stretto.torch_private.modules import TABLES
 
 _LARGEST = 1000

@@ -14,7 +14,8 @@ from stretto.integrations import adapter_for
 from stretto.integrations.blocks import find_blocks
 from stretto.integrations.packing import without_cache
 from stretto.integrations.transformers import is_cache
-from stretto.objective.objective import FunctionObjective, Objective
+from stretto.objective.function_objective import FunctionObjective
+from stretto.objective.objective import Objective
 from stretto.objective.weighting import Microbatch
 from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
