@@ -13,7 +13,7 @@ from stretto.algorithms.stability import PARTLY_BOUNDED
 from stretto.core.modules import submodule
 from stretto.errors import warn
 from stretto.functional.averaging import averaged_weights, update_average
-from stretto.plugins.eval_weights import _Average
+from stretto.plugins.eval_weights import AverageOfWeights
 from stretto.state import Logger
 from stretto.time import Interval, TimeLike, parse_time
 
@@ -47,7 +47,7 @@ class _Updates:
         return None if made is None else made.to(state.device)
 
 
-class WeightAveraging(_Average):
+class WeightAveraging(AverageOfWeights):
     """An average of the weights from `start` on, which evaluation uses and training never does."""
 
     access = {

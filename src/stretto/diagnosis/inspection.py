@@ -24,7 +24,8 @@ from stretto.torch_private.modules import plain_name
 
 
 class Scores(NamedTuple):
-    """
+    """The loss of each of this process's samples by itself.
+
     Attributes:
         losses: By this process's row and dataset index.
         masks: The modules that gave infinities for a sample whose loss was finite.
@@ -36,7 +37,7 @@ class Scores(NamedTuple):
 
 
 def score_samples(run: Run, objective: Objective, batch: Any) -> Scores:
-    """It leaves no trace. Every process must call it."""
+    """Take each sample's loss by itself, in passes that leave no trace. Every process must call it."""
     trials, models, scores = run.step.prepare.trials, run.saved.models, Scores({}, set(), [])
     singles = {} if batch is None else _singles(run, objective, batch, scores.notes)
     if objective.over_batch:

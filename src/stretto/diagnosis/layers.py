@@ -17,7 +17,7 @@ _OWNER = "stretto.diagnosis"
 
 
 class Finding(NamedTuple):
-    """The least of several is the first: forward before backward, and then by how many modules had run."""
+    """Where a value was first non-finite. Findings sort by time: forward before backward, and then by `order`."""
 
     backward: bool
     order: int

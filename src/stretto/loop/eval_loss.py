@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class EvalLoss:
-    """All processes must call `add` for each global batch.
+    """Adds up one phase's loss over a loader. All processes must call `add` for each global batch.
 
     Attributes:
         is_shifted: Whether the loss scores each position against the next one's label.
@@ -129,7 +129,10 @@ class EvalLoss:
         return True
 
     def _passes_check(self, turn: int, portion: Portion | None, pieces: dict[str, Piece], spare: Any) -> bool:
-        """It is made once for a run. In one process, it waits until the two methods could give different results."""
+        """Whether the loss is a mean of independent terms, which is checked once for each phase and loader.
+
+        With one process, the check is put off until the two methods could give different results.
+        """
         run = self._run
         if self._is_checked:
             return True
@@ -222,9 +225,8 @@ class EvalLoss:
                     f"The loss calls collectives, but this process has no share of {self._feed.name}'s first batch. "
                     "Use a batch size of at least the number of processes."
                 )
-            if (
-                self._parallel.sharded or self._calls_collectives
-            ):  # The loss is taken too, since it may call a companion.
+            if self._parallel.sharded or self._calls_collectives:
+                # The loss is taken too, since it may call a companion.
                 self._with_gradients_if_needed(partial(self._call, spare, None))
             return None
 

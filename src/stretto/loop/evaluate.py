@@ -49,7 +49,7 @@ def evaluate_loaders(run: Run, loaders: Any, weights: Weights = None) -> dict[st
 
 
 def evaluate_unless_signalled(run: Run, feeds: Mapping[str, Feed], limit: Time | None) -> dict[str, float] | None:
-    """None if a signal cuts it short. The run is then as it was before, so that it can be saved."""
+    """As `evaluate`, but None if a signal cuts it short. The run is then as it was before, so that it can be saved."""
     before_the_end = (Event.EVAL_START, Event.EVAL_BATCH_END)
     if any(access.writes for event in before_the_end for access in run.plugins.plan.handlers[event].values()):
         return evaluate(run, feeds, limit)  # What an algorithm writes can't be taken back.
@@ -96,7 +96,7 @@ _Score = tuple[float, float | None]
 
 
 def run_evaluators(run: Run, interruptible: bool) -> dict[str, float]:
-    """The run must be in evaluation mode. Each one has its own random draws, the same every time."""
+    """Call the `evaluators`, on a run that is in evaluation mode. Each has its own seed, the same every time."""
     parallel, models, results = run.parallel, run.saved.models, dict[str, float]()
     view = read_only_view(run.state, parallel, "An evaluator")
     for name, evaluator in run.settings.evaluators.items():

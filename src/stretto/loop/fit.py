@@ -15,7 +15,10 @@ from stretto.state import Algorithm, Callback
 from stretto.time import Interval
 
 _STATE_CHECKS = (0, 1, 31, 1023)
-"""Steps into a fit. The first makes lazy state, unless it is discarded, as under a loss scale that is still falling."""
+"""After these steps of a fit, counted from 0, the run's state is checked to be storable.
+
+The first step makes lazy state, unless it is discarded, as it is under a loss scale that is still falling.
+"""
 
 
 def fit(run: Run, checkpointer: Checkpointer | None) -> None:
@@ -27,7 +30,7 @@ def fit(run: Run, checkpointer: Checkpointer | None) -> None:
 
 
 def _fit_once(run: Run, checkpointer: Checkpointer | None) -> bool:
-    """Returns whether to go on, from the checkpoint that a rollback has chosen."""
+    """Train until the end, a stop or a rollback. Returns whether to go on, from the checkpoint that it went back to."""
     with session(run, checkpointer):
         if run.finished:
             run.progress.note(f'The run has finished: it reached max_duration="{run.saved.clock.max_duration}".')
@@ -172,7 +175,7 @@ def _begin_periods(run: Run) -> None:
 
 
 def _after_step(run: Run, checkpointer: Checkpointer | None) -> bool:
-    """Do what is due, and roll back if that shows trouble. Returns whether this stretch of training is over."""
+    """Do what is due, and roll back if that shows trouble. Returns whether the loop of steps must end."""
     if checkpointer is None or not run.trouble.is_on:
         return _do_what_is_due(run, checkpointer)
     try:
@@ -242,7 +245,7 @@ def _end_periods(run: Run, pending: PendingWork) -> None:
 
 
 def _evaluate_if_due(run: Run, pending: PendingWork, interval: Interval, can_postpone: bool) -> bool:
-    """Also takes in the requests. Returns whether one is to stop."""
+    """Agree on what has been requested, and evaluate if that is due. Returns whether a stop was requested."""
     requests, channel = run.context.requests, run.parallel.channel
     asked = requests.take(channel)
     pending.save_due |= asked.checkpoint
@@ -262,7 +265,10 @@ def _evaluate_if_due(run: Run, pending: PendingWork, interval: Interval, can_pos
 
 
 def _evaluate(run: Run, can_postpone: bool) -> dict[str, float] | None:
-    """Results that make a plug-in raise, as pruning a search does, are still shown. The next `fit` takes them back."""
+    """Evaluate, or return None if a signal postpones that.
+
+    If a plug-in raises on seeing the results, as `OptunaPruning` does, they are kept for a provisional line.
+    """
     earlier, limit = run.saved.eval_metrics, run.settings.eval_limit
     try:
         return (evaluate_unless_signalled if can_postpone else evaluate)(run, run.context.eval_feeds, limit)

@@ -18,6 +18,8 @@ from stretto.time import Time
 
 
 class LoaderScores:
+    """Scores one loader: each phase's loss by an `EvalLoss`, and the metrics by a `Tally`."""
+
     def __init__(self, run: Run, feed: Feed) -> None:
         self._run, self._feed = run, feed
         self._tally = Tally(run.settings.metrics, run.parallel, run.objective.ignore_index)

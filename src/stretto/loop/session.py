@@ -40,7 +40,7 @@ def fitting(run: Run) -> Iterator[None]:
 
 @contextmanager
 def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
-    """Lasts until training ends or rolls back."""
+    """Sets up the device, the run folder, the generators and the modes, until training ends or rolls back."""
     saved, current, parallel = run.saved, run.current, run.parallel
     with ExitStack() as held:
         held.enter_context(noting_step("fit", saved.clock))

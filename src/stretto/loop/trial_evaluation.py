@@ -18,7 +18,7 @@ from stretto.time import Time, TimeUnit
 
 
 def try_evaluation(run: Run) -> None:
-    """It is made once for a Trainer, fires no event and leaves no trace. All processes must call it."""
+    """Make the trial, once for each Trainer. It fires no event and leaves no trace. All processes must call it."""
     if run.has_tried_evaluation or not run.context.eval_feeds:
         return
     # A lazy layer would be made from other random numbers, and the model may need what an algorithm sets up.

@@ -65,7 +65,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Scored:
+class _LabelRule:
     """The rule of a cross-entropy: its labels, less those that are ignored, each at its class's weight."""
 
     labels: Labels
@@ -85,7 +85,7 @@ class _Scored:
         return count_targets(labels, self.ignore_index, None if self.weights is None else self.weights())
 
 
-class _Plan(NamedTuple):
+class _PiecePlan(NamedTuple):
     """The key of the piece that each mean in a part goes to, in order, and that of the piece that takes the rest."""
 
     means: tuple[str, ...]
@@ -119,8 +119,8 @@ class Counting:
 
     def __init__(self, spec: BatchSpec, ignore_index: int, models: Models) -> None:
         self._spec, self._ignore_index, self._models = spec, ignore_index, models
-        self._rules: dict[str, _Scored] = {}  # A piece with no rule counts the samples.
-        self._plans: dict[str, _Plan] = {}
+        self._rules: dict[str, _LabelRule] = {}  # A piece with no rule counts the samples.
+        self._plans: dict[str, _PiecePlan] = {}
         self.settled = self.uses_means = self.has_unchecked_total = self.scores_next_labels = False
         self.always_watched = self.watches_model = self.branches = self.safe_when_empty = False
         self.keys, self.trained = [WHOLE], [WHOLE]
@@ -233,7 +233,7 @@ class Counting:
         stated = {} if self._spec.count_terms is None else self._stated(batch)
         if not stated and self.keys == [WHOLE]:
             return {WHOLE: _count_by(self._rules.get(WHOLE), batch, samples)}
-        by_rule: dict[_Scored | None, Count] = {}
+        by_rule: dict[_LabelRule | None, Count] = {}
         terms = {}
         for key in self.keys:
             if key in stated or WHOLE in stated:
@@ -245,7 +245,7 @@ class Counting:
         return terms
 
     def count_share(self, batch: Any, indices: Tensor, samples: int) -> dict[str, Count]:
-        """`count` for one set of a batch's mixed targets. `SoftLoss` makes any loss a mean of the labelled ones."""
+        """`count` for one set of a batch's mixed targets. By default its terms are the targets that aren't ignored."""
         counts_itself = self.uses_means and not (self._plans or self.uncounted)  # A Mean may be of unlabelled ones.
         if self._rules or counts_itself or self._spec.count_terms is not None:
             return self.count(batches.replace(batch, "targets", indices), samples)
@@ -287,7 +287,8 @@ class Counting:
                 pieces |= self._expanded(key, part, found, plan, terms)
         return pieces
 
-    def _misfit(self, found: Form | str, plan: _Plan, terms: Mapping[str, Count]) -> str | None:
+    def _misfit(self, found: Form | str, plan: _PiecePlan, terms: Mapping[str, Count]) -> str | None:
+        """How a part differs from the means that were learnt, as a clause for a message. None if it doesn't."""
         if isinstance(found, str):
             return found
         counts = [terms[piece] for piece in plan.means if piece not in self.unseen]
@@ -301,7 +302,7 @@ class Counting:
         return None
 
     def _expanded(
-        self, key: str, part: Tensor, form: Form, plan: _Plan, terms: Mapping[str, Count]
+        self, key: str, part: Tensor, form: Form, plan: _PiecePlan, terms: Mapping[str, Count]
     ) -> dict[str, Piece]:
         pieces = {}
         for name in plan.pieces:
@@ -318,7 +319,7 @@ class Counting:
             pieces[name] = Piece(key, value, count, count if divisor is None else divisor, source, divisor is not None)
         return pieces
 
-    def _plan(self, key: str, form: Form, batch: Any, samples: int) -> _Plan:
+    def _plan(self, key: str, form: Form, batch: Any, samples: int) -> _PiecePlan:
         """Gather a part's means into pieces. Those that one rule counts share a piece, and a cross-entropy's leads."""
         rules: dict[Average | CrossEntropy, object] = {}
         for mean in form.means:
@@ -329,13 +330,13 @@ class Counting:
             else:
                 follows_samples = mean.has_fixed_shape and (mean.count == samples or _has_rows(batch, samples))
                 rules[mean] = None if follows_samples else mean
-        order = list(dict.fromkeys(sorted(rules.values(), key=lambda rule: not isinstance(rule, _Scored)))) or [None]
+        order = list(dict.fromkeys(sorted(rules.values(), key=lambda rule: not isinstance(rule, _LabelRule)))) or [None]
         if form.trains_rest and None not in order and isinstance(order[0], Average):
             order.append(None)  # So that it is trained even when the whole batch has no terms.
         names = {rule: f"{key}#{index}" if index else key for index, rule in enumerate(order)}
-        self._rules |= {name: rule for rule, name in names.items() if isinstance(rule, _Scored)}
+        self._rules |= {name: rule for rule, name in names.items() if isinstance(rule, _LabelRule)}
         self.unseen |= {name for rule, name in names.items() if isinstance(rule, Average | CrossEntropy)}
-        return _Plan(tuple(names[rule] for rule in rules.values()), names.get(None, key))
+        return _PiecePlan(tuple(names[rule] for rule in rules.values()), names.get(None, key))
 
     def _list_pieces(self, parts: set[str], trained: list[str]) -> None:
         self.keys = sorted({WHOLE, *parts}.union(*(plan.pieces for plan in self._plans.values())))
@@ -348,12 +349,12 @@ class Counting:
         named = given.items() if isinstance(given, Mapping) else [(WHOLE, given)]
         return {str(key): checked_count(count, "BatchSpec.count_terms returned") for key, count in named}
 
-    def _rule(self, mean: Average | CrossEntropy) -> _Scored | None:
+    def _rule(self, mean: Average | CrossEntropy) -> _LabelRule | None:
         """How to count a cross-entropy from the batch alone, if that can be done."""
         if not isinstance(mean, CrossEntropy) or mean.origin is None:
             return None
         labels = labels_of(mean.origin, mean.targets, mean.ignore_index)
-        return None if labels is None else _Scored(labels, mean.ignore_index, self._class_weights(mean.weights))
+        return None if labels is None else _LabelRule(labels, mean.ignore_index, self._class_weights(mean.weights))
 
     def _class_weights(self, weights: Tensor | None) -> Callable[[], Tensor] | None:
         """How to find them as they are then. A buffer is looked up each time, since the one seen may be a copy."""
@@ -372,7 +373,7 @@ def _has_rows(batch: Any, samples: int) -> bool:
 
 
 def _of_samples(found: Form | str, batch: Any, samples: int) -> Form | str:
-    """The same, unless it has a mean whose count comes from a shape that is not known to grow with the samples."""
+    """`found`, or a reason if it has a mean whose count comes from a shape that may not grow with the samples."""
     for mean in [] if isinstance(found, str) else found.means:
         is_fixed = isinstance(mean, Average) and mean.has_fixed_shape and _has_rows(batch, samples)
         if is_fixed and 2 * mean.count % (samples or 1):  # Two rows may share a term, as [chosen; rejected] ones do.
@@ -380,6 +381,6 @@ def _of_samples(found: Form | str, batch: Any, samples: int) -> Form | str:
     return found
 
 
-def _count_by(rule: _Scored | None, batch: Any, samples: int) -> Count:
+def _count_by(rule: _LabelRule | None, batch: Any, samples: int) -> Count:
     count = None if rule is None else rule.count(batch)
     return samples if count is None else count

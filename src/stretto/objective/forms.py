@@ -153,7 +153,7 @@ def averaged(total: Form, average: Average) -> Found:
 
 
 def as_loss(found: Found) -> Found:
-    """The same, unless a sum is left that nothing has divided by a count."""
+    """`found`, or a reason if it still holds a sum that nothing has divided by a count."""
     if isinstance(found, Form) and len(found.means) < len(found.pieces):
         return "has a sum over the batch that is not divided by a count of its terms"
     return found

@@ -17,7 +17,7 @@ from stretto.state import State
 
 
 class FunctionObjective(Objective):
-    """The forward pass is the whole function, so its outputs are the loss."""
+    """Calls the user's function as its forward pass, so its outputs are already the loss."""
 
     def __init__(self, function: Callable[..., Any], plain: Objective, view: State) -> None:
         super().__init__(plain.model, None, plain.spec, plain.device, plain.loss_over, plain.models.companions, True)

@@ -195,7 +195,7 @@ class _Slicer(Interceptor):
         return own, longest[-1:] * (passes - len(own))
 
     def _own_noise(self) -> Any:
-        """The seed comes from the shared stream, so activation checkpointing round the module repeats it."""
+        """Gives each process its own draws. The seed comes from the shared stream, so a recomputation repeats it."""
         if self._parallel.topology.data_size == 1:
             return nullcontext()
         seed = derive_seed(_draw_seed(), self._parallel.topology.data_rank)

@@ -131,7 +131,7 @@ class Objective:
 
     @property
     def code(self) -> object:
-        """What of the user's it calls, apart from the model."""
+        """The user's functions that it calls, apart from the model. A replayed step watches what they refer to."""
         return self.function, self._method, self.spec.targets, self.spec.count_terms
 
     def __call__(
@@ -351,7 +351,7 @@ class Objective:
         return f'If the mask is the targets, pass batch_spec=BatchSpec(targets="{key}").'
 
     def _refuses_targets(self, batch: Mapping[str, Any]) -> bool:
-        """Beside an objective this serves metrics and predictions, and the model need have no loss of its own."""
+        """Whether `forward` can't take all the batch's fields. If an objective takes the loss, it need not."""
         try:
             inspect.signature(uncompiled(self.model).forward).bind(**batch)
         except TypeError:

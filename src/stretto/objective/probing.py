@@ -144,7 +144,7 @@ class _Search(Interceptor):
         return None
 
     def _everywhere(self, holds: bool) -> bool:
-        """Processes that round differently must still decide alike."""
+        """Whether it holds on all processes. They may round differently, and must still decide alike."""
         return all(self._parallel.channel.gather(holds))
 
 
@@ -159,7 +159,7 @@ def _unless_it_fails(attempt: Callable[[], Any]) -> Any:
 
 
 def _is_candidate(module: nn.Module, differentiated: Collection[Tensor]) -> bool:
-    """A BatchNorm by itself is left whole, as are layers without weights. Slicing them would save nothing."""
+    """Whether to try slicing `module`. That would save nothing for a lone BatchNorm or a layer without weights."""
     weights = list(module.parameters())
     is_worth_it = bool(weights) and not is_batch_norm(module) and not isinstance(module, torch.jit.ScriptModule)
     return is_worth_it and not any(weight in differentiated for weight in weights)
@@ -167,7 +167,7 @@ def _is_candidate(module: nn.Module, differentiated: Collection[Tensor]) -> bool
 
 @contextmanager
 def _noting_gradients(roots: Sequence[nn.Module]) -> Iterator[set[Tensor]]:
-    """Collects the weights whose gradient the loss takes itself. A process that ran some rows would get a part."""
+    """Collects the weights whose gradient the loss takes itself. In slices, a process would get only a part of it."""
     noted: set[Tensor] = set()
     with ExitStack() as hooks:
         for weight in {weight for root in roots for weight in root.parameters() if weight.requires_grad}:

@@ -30,6 +30,8 @@ _MOST_CLASSES_IN_TURN = 128
 
 
 class SoftLoss:
+    """Takes one loss on `WeightedTargets`, and remembers whether that loss accepts class probabilities."""
+
     def __init__(self, ignore_index: int) -> None:
         self._ignore_index = ignore_index
         self._takes_probabilities: bool | None = None

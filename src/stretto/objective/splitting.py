@@ -29,6 +29,8 @@ class Portion(NamedTuple):
 
 @dataclass(frozen=True)
 class Splitter:
+    """Cuts a batch by rows or, under `BatchSpec(split="samples")`, collates each part's samples by themselves."""
+
     objective: Objective
     collate: Callable[[list[Any]], Any] | None
     device: torch.device

@@ -61,7 +61,8 @@ class Totals(NamedTuple):
         terms: By piece.
         measured: The pieces whose `terms` are right even if they are `Mean`s.
         late: A loss's one trained piece, if only the loss can count it. Its total is then taken after the passes.
-        agrees_on_misfits: Whether the processes ask each other, after the passes, if a loss could not be weighted.
+        agrees_on_misfits: Whether the processes ask each other, after the passes, if any had a *misfit*: a loss that
+            is not made of the means that were counted, and so could not be weighted.
         by_samples: Whether each microbatch's loss is taken as it is, and weighted by its share of the samples.
         may_grow: Whether to look out for a term that the loss didn't have at first.
     """
@@ -154,7 +155,7 @@ class LossSums:
         return weighted
 
     def finish(self, gradients: Gradients, parallel: Strategy) -> None:
-        """Where the total comes late, the passes have divided by the samples instead. Put that right."""
+        """End the passes. If only they could count the terms, they divided by the samples, and that is put right."""
         totals, channel = self._totals, parallel.channel
         if totals is not None and totals.agrees_on_misfits and any(channel.exchange([self._misfit is not None])[0]):
             raise UncountedError(next(why for why in channel.gather(self._misfit) if why is not None))
@@ -199,7 +200,7 @@ class LossSums:
         return changed
 
     def _check_growth(self, parts: Mapping[str, Tensor]) -> None:
-        """Of the parts whose counts were observed. Those that the user has stated are the user's word."""
+        """Raise if a part has gained a reduction. Parts whose counts the user has stated are taken on trust."""
         counting = self._counting
         for key, part in parts.items():
             if not isinstance(part, Mean) and key not in counting.stated and (found := reductions_in(part)):

@@ -27,7 +27,7 @@ class LateWrites(Enum):
     MAY_DIFFER = auto()
 
 
-class Verdict(NamedTuple):
+class GateState(NamedTuple):
     """The gate's state in the middle of one update. A replayed CUDA graph saves it and puts it back.
 
     Attributes:
@@ -193,12 +193,12 @@ class Gate:
             self._buffers_differ = False
             self.buffers.share(self._parallel.follow_leader)
 
-    def verdict(self) -> Verdict:
-        return Verdict(self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons)
+    def capture(self) -> GateState:
+        return GateState(self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons)
 
-    def adopt(self, verdict: Verdict) -> None:
+    def restore(self, state: GateState) -> None:
         """Take on the state in which a recorded update left the gate."""
-        self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons = verdict
+        self.finite, self._norm, self.is_open, self._unfused, self.screened_norm, self.reasons = state
 
     def parts(self) -> tuple[object, ...]:
         """The objects that hold the gate's tensors. A recorded update is valid only while they stay the same."""

@@ -17,8 +17,8 @@ from stretto.plugins.plan import Plan
 from stretto.plugins.plan.declaration import suggestion
 
 _MEANINGS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "targets:indices": ("a tensor of integer classes", is_integer),
-    "targets:classes": ("a tensor of integer classes, which algorithms may go on to weight", is_integer),
+    "targets:indices": ("a tensor of integer classes", lambda x: is_integer(x)),
+    "targets:classes": ("a tensor of integer classes, which algorithms may go on to weight", lambda x: is_integer(x)),
     "inputs:floats": ("a floating-point tensor", lambda x: isinstance(x, Tensor) and x.is_floating_point()),
     "inputs:images": ("a tensor of shape (N, C, H, W)", lambda x: isinstance(x, Tensor) and x.ndim == 4),
     "inputs:tokens": ("an integer tensor of shape (N, length)", lambda x: is_integer(x) and x.ndim == 2),

@@ -15,8 +15,8 @@ from stretto.state import Algorithm, State
 from stretto.torch_private.modules import plain_name
 
 
-class _Average(Algorithm):
-    """Its evaluation weights sum up those that training went through, and so say nothing of any loaded afterwards."""
+class AverageOfWeights(Algorithm):
+    """The base of EMA and SWA. Their average is dropped if the script loads other weights into the model."""
 
     module: str | None
 
@@ -28,7 +28,10 @@ class _Average(Algorithm):
 
 
 class EvalWeights:
-    """Its first `audits` swaps are checked: weights that the algorithm failed to put back would be trained on."""
+    """Swaps one algorithm's evaluation weights into the model, and out again.
+
+    The first `audits` swaps are checked, because weights that the algorithm failed to put back would be trained on.
+    """
 
     def __init__(self, algorithm: Algorithm, state: State, parallel: Strategy, audits: float) -> None:
         self._algorithm, self._audits_left, self._channel = algorithm, audits, parallel.channel
@@ -39,12 +42,12 @@ class EvalWeights:
     def leave(self) -> None:
         """Take note of the weights as training, or a resume, hands them to the script."""
         self._as_left = {}
-        if isinstance(self._algorithm, _Average) and not self._algorithm._is_empty():
+        if isinstance(self._algorithm, AverageOfWeights) and not self._algorithm._is_empty():
             self._as_left = self._averaged()
 
     def take_back(self) -> None:
         """Before training goes on. If the script has put in other weights, their average begins anew."""
-        if isinstance(self._algorithm, _Average) and self.is_outdated():
+        if isinstance(self._algorithm, AverageOfWeights) and self.is_outdated():
             self._algorithm._reset()
         self._as_left = {}
 

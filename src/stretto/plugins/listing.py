@@ -8,7 +8,7 @@ from typing import Any
 
 from stretto.errors import ConfigError
 from stretto.events import Event
-from stretto.plugins.eval_weights import _Average
+from stretto.plugins.eval_weights import AverageOfWeights
 from stretto.plugins.plan import Declaration
 from stretto.plugins.plan.declaration import suggestion
 from stretto.state import Algorithm, Callback, Chain
@@ -18,7 +18,7 @@ _EVENT_NAMES = [event.value for event in Event]
 
 @dataclass(frozen=True)
 class PluginList:
-    """Callbacks are keyed by name, with a number added if several share one."""
+    """A run's plug-ins by name. A callback's name gets a number if several share it."""
 
     algorithms: dict[str, Algorithm]
     declarations: list[Declaration]
@@ -51,7 +51,7 @@ def declaration_of(algorithm: Algorithm) -> Declaration:
     if algorithm.access and type(algorithm).apply is Algorithm.apply and "apply" not in vars(algorithm):
         raise ConfigError(f"{algorithm.name} has no apply method. Define apply(self, event, state, logger).")
     has_eval_weights = type(algorithm).eval_weights is not Algorithm.eval_weights
-    averages_a_part = isinstance(algorithm, _Average) and algorithm.module is not None
+    averages_a_part = isinstance(algorithm, AverageOfWeights) and algorithm.module is not None
     return Declaration(algorithm.name, algorithm.access, algorithm.role, has_eval_weights, averages_a_part)
 
 

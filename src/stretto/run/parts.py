@@ -19,7 +19,7 @@ from stretto.run.description import writable_settings
 from stretto.run.experiment import Experiment
 from stretto.run.optimizer_parts import LooseTensors, Optimizers, Schedulers, is_rescheduled, tensor_names
 from stretto.run.run import PendingWork, Resume, Run, StateDict, Stateful
-from stretto.step.batches import Lead
+from stretto.step.batches import DataLead
 from stretto.torch_private.modules import plain_name
 
 
@@ -213,14 +213,14 @@ class DataPosition(Stateful):
             source.feed.load_state_dict(resume.position)
         saved.in_epoch, saved.in_iteration = state["in_epoch"], state["in_iteration"]
         saved.phase_periods = dict(state["phase_periods"])
-        source.lead = Lead(**state["data_lead"])
+        source.lead = DataLead(**state["data_lead"])
         source.forget_batch()
         source.measure_epoch()
         saved.clock.load_state_dict(state["clock"])
         if "data" in resume.reset:
-            source.lead = Lead(epochs=-counts.epoch)
+            source.lead = DataLead(epochs=-counts.epoch)
         elif resume.position is None and saved_in_mid_epoch(state):
-            source.lead = Lead(epochs=source.lead.epochs + 1, batches=source.lead.batches)
+            source.lead = DataLead(epochs=source.lead.epochs + 1, batches=source.lead.batches)
         else:
             return
         # The data begins a new epoch, and the clock's epoch goes on until that one ends.

@@ -118,7 +118,7 @@ def join(batches: Sequence[Scored]) -> Scored:
 
 
 class KeptOutputs:
-    """This process's batches.
+    """The outputs and targets of this process's batches, on the host.
 
     Attributes:
         size: In bytes.

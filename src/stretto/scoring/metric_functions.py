@@ -20,6 +20,8 @@ _KEPT_IN_CASE_BYTES = 64 * 2**20
 
 
 class MetricFunctions:
+    """The metrics that are plain functions, and the outputs that are kept for those that are no means."""
+
     def __init__(
         self, functions: Mapping[str, Callable[[Any, Any], Any]], parallel: Strategy, ignore_index: int
     ) -> None:

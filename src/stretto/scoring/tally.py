@@ -43,15 +43,15 @@ def checked_metrics(metrics: Any, argument: str = "metrics") -> dict[str, Any]:
 
 
 class Tally:
-    """
+    """Takes in batches and logged means one at a time, and gives the scores of all processes together.
+
     Attributes:
         needs_every_batch: Whether some metric object can't merge its state across processes, as torchmetrics can.
             Then every process shows it every process's outputs.
     """
 
     def __init__(self, metrics: Mapping[str, Any], parallel: Strategy, ignore_index: int = -100) -> None:
-        self._parallel, self._channel, device = parallel, parallel.channel, parallel.device
-        self._device = device
+        self._parallel, self._channel, self._device = parallel, parallel.channel, parallel.device
         self._objects = {name: metric for name, metric in metrics.items() if is_stateful(metric)}
         functions = {name: metric for name, metric in metrics.items() if name not in self._objects}
         self._functions = MetricFunctions(functions, parallel, ignore_index)
@@ -60,12 +60,12 @@ class Tally:
         self._unmerged = {name: metric for name, metric in distinct.values() if apart and not is_torchmetric(metric)}
         self._local = {name: metric for name, metric in distinct.values() if name not in self._unmerged}
         self.needs_every_batch = bool(self._unmerged)
-        self._queue = DeviceQueue(device)
+        self._queue = DeviceQueue(self._device)
         self._sums = MeanSums()
         self._turns, self._has_data = 0, False
         for metric in metrics.values():
             if isinstance(metric, nn.Module):
-                metric.to(device)
+                metric.to(self._device)
         for name, metric in self._objects.items():
             with raised_by_metric(name):
                 metric.reset()

@@ -47,7 +47,7 @@ class _Outputs(NamedTuple):
     is_shifted: bool
 
 
-class _Scored(NamedTuple):
+class _MicrobatchScores(NamedTuple):
     """A microbatch's means, and its outputs if another metric needs them."""
 
     samples: int
@@ -56,7 +56,7 @@ class _Scored(NamedTuple):
 
 
 class TrainMetrics:
-    """All processes must call `add_step` and `results` alike.
+    """The run's `train_metrics`. All processes must call `add_step` and `results` alike.
 
     Args:
         results: The queue that the log reads.
@@ -147,11 +147,11 @@ class TrainMetrics:
         if len(called) < len(self._metrics) or (is_first and size_in_bytes(outputs) <= _KEPT_IN_CASE_BYTES):
             is_shifted = self._objective.shifts_labels or self._objective.counting.scores_next_labels
             kept = _Outputs(own_copy(joinable(outputs)), own_copy(targets), samples, is_shifted)
-        losses.scores += (_Scored(samples, means, kept),)
+        losses.scores += (_MicrobatchScores(samples, means, kept),)
 
     def add_step(self, losses: LossSums, is_applied: Tensor) -> None:
         """Queue the scores of the attempt that the step's update was made from."""
-        scores: Sequence[_Scored] = losses.scores
+        scores: Sequence[_MicrobatchScores] = losses.scores
         if self._is_first_step:
             self._agree_on_means(scores[0].samples if scores else 0)
         means = [mean for scored in scores for mean in scored.means if mean.name in (self._means or ())]

@@ -123,7 +123,7 @@ class Current:
     are_outputs_partial: bool = False
 
 
-class Passes(Protocol):
+class PluginPasses(Protocol):
     """The extra passes through the model that plug-ins can ask for. `State` documents them."""
 
     def loss(self, batch: Any) -> Tensor: ...
@@ -146,5 +146,5 @@ class RunContext:
     ignore_index: int
     weight_facts: frozenset[str]
     description: dict[str, Any]
-    passes: Passes
+    passes: PluginPasses
     requests: Requests = field(default_factory=Requests)

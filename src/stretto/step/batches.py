@@ -40,7 +40,7 @@ class LoadedBatch(NamedTuple):
 
 
 @dataclass(slots=True)
-class Lead:
+class DataLead:
     """How far the data is ahead of the clock.
 
     Attributes:
@@ -103,7 +103,7 @@ class BatchSource:
         self._agreed: LoadedBatch | None = None
         self.filler = Filler(parallel)
         self.vocabulary = VocabularyWatch(objective.model)
-        self.lead = Lead()
+        self.lead = DataLead()
         self.skips: Mapping[int, int] = {}
         self.finished: LoadedBatch | None = None
         self.is_dropped = False

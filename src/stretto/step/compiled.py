@@ -20,7 +20,7 @@ from stretto.objective.weighting import Microbatch, is_known_empty
 from stretto.parallel import Precision, Strategy, matrix_products
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
-from stretto.state.run_state import Passes
+from stretto.state.run_state import PluginPasses
 from stretto.step.calls import Calls
 from stretto.torch_private import compiler
 from stretto.torch_private.modules import call_uncompiled, called_through, is_compiled
@@ -35,7 +35,7 @@ class CompiledCalls(Calls):
         saved: RunState,
         plugins: Dispatcher,
         parallel: Strategy,
-        eager: Passes,
+        eager: PluginPasses,
         replay: bool,
     ) -> None:
         super().__init__(objective)
@@ -167,7 +167,7 @@ class CompiledModules(CompiledCalls):
         saved: RunState,
         plugins: Dispatcher,
         parallel: Strategy,
-        eager: Passes,
+        eager: PluginPasses,
         replay: bool,
     ) -> None:
         super().__init__(objective, saved, plugins, parallel, eager, replay)

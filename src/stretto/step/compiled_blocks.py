@@ -20,7 +20,7 @@ from stretto.objective.weighting import Microbatch
 from stretto.parallel import Precision, Strategy
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import RunState
-from stretto.state.run_state import Passes
+from stretto.state.run_state import PluginPasses
 from stretto.step.compiled import CompiledModules
 from stretto.torch_private import compiler
 from stretto.torch_private.modules import call_uncompiled
@@ -35,7 +35,7 @@ class CompiledBlocks(CompiledModules):
         saved: RunState,
         plugins: Dispatcher,
         parallel: Strategy,
-        eager: Passes,
+        eager: PluginPasses,
         replay: bool,
     ) -> None:
         blocks = [block for root in saved.models.values() for block in repeated_blocks(root)]

@@ -23,6 +23,8 @@ from stretto.step.trials import leaving_no_trace
 
 @dataclass(frozen=True)
 class ExtraPasses:
+    """What `state.compute_loss` and `state.compute_sample_losses` call."""
+
     current: Current
     saved: RunState
     parallel: Strategy
@@ -59,7 +61,7 @@ class ExtraPasses:
         return Rewind(self.saved.models.values()).undoing()
 
     def _learn_terms(self, batch: Any) -> None:
-        """Before a process's first step too, or a resumed run would count otherwise than an unbroken one."""
+        """Watch the loss if no step has yet. Otherwise a resumed run would count its terms unlike an unbroken one."""
         objective = self.objective
         if not objective.counting.settled and not any(map(is_lazy, self.saved.models.parameter_names())):
             batch = own_copy(with_plain_targets(batch))

@@ -53,7 +53,10 @@ class LocalPasses(Protocol):
 
 @dataclass(frozen=True)
 class GradientCheck:
-    """All processes run it alike, on the same samples. It leaves no trace, but frees the last step's gradients."""
+    """Compares the gradient of a few samples together with their weighted gradient in parts.
+
+    All processes run it alike, on the same samples. It leaves no trace, but frees the last step's gradients.
+    """
 
     passes: GradientPasses
     own_passes: LocalPasses

@@ -46,7 +46,10 @@ class Way(NamedTuple):
 
 @dataclass(frozen=True)
 class GradientPasses:
-    """All processes must use it alike, on the same samples. It frees the last step's gradients."""
+    """The passes of the gradient check and of the speed-ups' trial.
+
+    All processes must use it alike, on the same samples. It frees the last step's gradients.
+    """
 
     saved: RunState
     gate: Gate

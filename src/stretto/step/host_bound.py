@@ -11,7 +11,7 @@ _NEARLY_ALWAYS, _MUCH = 0.9, 0.3
 
 
 class HostBound:
-    """Marks the end of each of a stretch of steps, and asks whether the GPU is past the mark when the next batch comes.
+    """Records an event at the end of each of 100 steps, and asks whether the GPU is past it when the next batch comes.
 
     Args:
         mark: A `torch.Event` on the GPU.

@@ -39,7 +39,7 @@ class _Trial(NamedTuple):
 
 
 class LayerSearch:
-    """Searches in a phase's first two steps and then at growing intervals, since a gate at zero hides what it gates.
+    """Searches in a phase's first two steps and then at growing intervals, since a weight of zero can hide a layer.
 
     What is found depends on the weights and the batch of that step, and decides the rounding and the dropout of the
     steps after it. So it is saved.

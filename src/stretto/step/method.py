@@ -43,7 +43,7 @@ class _Checks:
 
 
 class MethodChoice:
-    """All processes must call its methods alike, and they all come to the same choice.
+    """Sets each objective's `method`. All processes must call it alike, and they all come to the same choice.
 
     Args:
         splits_as_needed: Whether `grad_accum` is "auto", so that each process may raise it by itself.

@@ -56,10 +56,11 @@ class TrainMode:
         models, trained = self._saved.models, self._trained()
         parts = [] if models.main.training else [models.main]
         if not (self._algorithms_set_modes and self._saved.clock.timer.counts.batch):
-            parts = list(dict.fromkeys(parts + [part for root in models.values() for part in _asleep(root, trained)]))
+            parts += [part for root in models.values() for part in _trained_in_eval_mode(root, trained)]
+            parts = list(dict.fromkeys(parts))
         certain = [part for part in parts if part is models.main or trained.issubset(part.parameters())]
         self.undecided = [part for part in parts if part not in certain]
-        self._with_frozen_norms = [part for part in certain if _wake(part, trained)]
+        self._with_frozen_norms = [part for part in certain if _set_training(part, trained)]
         try:
             yield
         finally:
@@ -67,7 +68,7 @@ class TrainMode:
                 part.eval()
 
     def decide(self, batch: Any) -> None:
-        """Try each phase's loss, and wake the undecided parts, except those that run and get no gradient from any."""
+        """Try each phase's loss. An undecided part stays in eval mode only if it runs and gets no gradient from any."""
         exchange, trained = self._trials.parallel.channel.exchange, self._trained()
         if not any(exchange([batch is not None])[0]):
             return
@@ -79,7 +80,7 @@ class TrainMode:
                     learns[part] = learns.get(part, False) or has_gradient
         for part in parts:
             has_run, has_gradient = map(any, exchange([part in learns, learns.get(part, False)]))
-            if (has_gradient or not has_run) and _wake(part, trained):
+            if (has_gradient or not has_run) and _set_training(part, trained):
                 self._with_frozen_norms.append(part)
 
     def _try(self, phase: StepPhase, batch: Any, parts: list[nn.Module], trained: set[Tensor]) -> dict[nn.Module, bool]:
@@ -102,7 +103,7 @@ class TrainMode:
             held.enter_context(torch.enable_grad())
             held.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip the hooks.
             for part in parts:
-                _wake(part, trained)
+                _set_training(part, trained)
                 for module in part.modules():
                     if not isinstance(module, torch.jit.ScriptModule):
                         held.enter_context(module.register_forward_hook(partial(note, part)))
@@ -121,16 +122,16 @@ class TrainMode:
         return {parameter for parameter in held_by(*self._saved.optimizers) if parameter.requires_grad}
 
 
-def _asleep(module: nn.Module, trained: set[Tensor]) -> Iterator[nn.Module]:
+def _trained_in_eval_mode(module: nn.Module, trained: set[Tensor]) -> Iterator[nn.Module]:
     """The outermost modules in eval mode that hold a trained parameter. A single norm in eval mode was meant so."""
     if module.training:
         for child in module.children():
-            yield from _asleep(child, trained)
+            yield from _trained_in_eval_mode(child, trained)
     elif not keeps_statistics(module) and not trained.isdisjoint(module.parameters()):
         yield module
 
 
-def _wake(part: nn.Module, trained: set[Tensor]) -> bool:
+def _set_training(part: nn.Module, trained: set[Tensor]) -> bool:
     """Put all but its frozen norms in training mode. Returns whether any of those was left in eval mode."""
     kept = [norm for norm in _frozen_norms(part, trained) if not norm.training]
     part.train()

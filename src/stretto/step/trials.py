@@ -49,9 +49,12 @@ def leaving_no_trace(
     others: Callable[[], list[Copy]] = list,
     sped_up: bool = False,
 ) -> Iterator[Mark]:
-    """Undoes all that the passes inside change. They run on distinct tokens only if they are `sped_up`.
+    """Undoes all that the passes inside change.
 
-    If so, and without a `seed`, they draw what the next real passes will.
+    Args:
+        seed: For the global generators. Without it, the passes start from the draws that the next real ones will.
+        others: Copies any further state that is to be put back.
+        sped_up: Whether they may run on distinct tokens, as real ones do. Only then is their dropout the same.
     """
     rewind = Rewind(models.values(), device=parallel.device, others=others)
     with rewind.undoing(seed, any_generator=True) as mark, nullcontext() if sped_up else on_all_tokens():
@@ -62,14 +65,23 @@ def leaving_no_trace(
 
 
 class Needs(NamedTuple):
-    """A model may take gradients of its own, as for a penalty or a PDE, and its loss may rely on algorithms' writes."""
+    """What a trial pass must have for the loss to run.
+
+    Attributes:
+        gradients: The model takes gradients of its own, as for a penalty or a PDE.
+        algorithms: The loss relies on what algorithms write into the batch or the outputs.
+    """
 
     gradients: bool = False
     algorithms: bool = False
 
 
 class Trials:
-    """Runs the model without gradients. Of the plug-ins, only those that just shape data or outputs can join."""
+    """Runs trial passes, without gradients unless the loss needs them.
+
+    No callback is called. Of the algorithms, only the *shapers* can take part: those that write nothing but the batch
+    and the outputs.
+    """
 
     def __init__(
         self, saved: RunState, current: Current, plugins: Dispatcher, logger: Logger, filler: Filler, parallel: Strategy
@@ -92,7 +104,7 @@ class Trials:
 
     @contextmanager
     def traceless(self, seed: int | None = None, shaped: bool = True, sped_up: bool = False) -> Iterator[Mark]:
-        """As `leaving_no_trace`, and the State and the algorithms that took part are put back too."""
+        """As `leaving_no_trace`, and the State is put back too. With `shaped`, the shapers run and are put back."""
         saved, current = self._saved, self._current
         shapers = self._shapers if shaped else []
 

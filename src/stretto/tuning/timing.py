@@ -84,7 +84,8 @@ def timed_run(given: Mapping[str, Any]) -> Iterator[TimedRun]:
 
 @dataclass(frozen=True)
 class Comparison:
-    """
+    """How the step times of two trial runs compare.
+
     Attributes:
         step_seconds: The challenger's median.
         ratio: The median over the rounds of the challenger's time over the other's.

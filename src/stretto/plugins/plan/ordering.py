@@ -36,7 +36,7 @@ def order_event(
     for names in _groups(accesses, leaving, chains):
         own = {name: accesses[name] for name in names}
         at_stake = {
-            fact: need for fact, need in leaving.items() if any(_changes(demand, fact) for demand in own.values())
+            fact: need for fact, need in leaving.items() if any(_changes(access, fact) for access in own.values())
         }
         ordering = _EventRules(event, own, roles, demands.entering[event], at_stake).order(chains)
         runs += _runs(ordering.names)

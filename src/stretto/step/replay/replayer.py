@@ -22,7 +22,7 @@ from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
 from stretto.objective.weighting import LossSums
 from stretto.optim.fused import FusedStep
-from stretto.optim.gate import Gate, Verdict
+from stretto.optim.gate import Gate, GateState
 from stretto.plugins.dispatch import Dispatcher
 from stretto.state import Algorithm, Current, Logger, RunState
 from stretto.state.logger import Logged
@@ -52,7 +52,7 @@ class _Passed(NamedTuple):
 
 class _Updated(NamedTuple):
     found_inf: Tensor
-    verdict: Verdict
+    gate_state: GateState
     gradients: list[Tensor | None] | None
     logs: _Logs
 
@@ -145,12 +145,12 @@ class Replayer(Runner):
             recording = segments.update.replay((segments.latest, gate.parts(), _tensor_rates(phase.optimizers)))
         if recording is None:
             return self._update(phase)
-        found_inf, verdict, gradients, logs = recording.result
-        gate.adopt(verdict._replace(finite=verdict.finite.clone()))  # It outlasts the next phase's replay.
+        found_inf, gate_state, gradients, logs = recording.result
+        gate.restore(gate_state._replace(finite=gate_state.finite.clone()))  # It outlasts the next phase's replay.
         if gradients is not None:
             self._set_gradients(gradients)
         self._log(logs)
-        self._current.borrowed += verdict.norm, verdict.screened_norm
+        self._current.borrowed += gate_state.norm, gate_state.screened_norm
         return found_inf
 
     def own_step(self, phase: StepPhase, step: FusedStep) -> None:
@@ -287,14 +287,14 @@ class Replayer(Runner):
 
     def _record_update(self, phase: StepPhase, _: None) -> _Updated:
         gate, gradients = self._gate, self._gradients()
-        verdict = gate.verdict()
+        gate_state = gate.capture()
         try:
             with self._logs_apart() as logs, _varying_rates(phase.optimizers):
                 found_inf = self._update(phase)
             replaced = not all(map(is_, after := self._gradients(), gradients))
-            return _Updated(found_inf, gate.verdict(), after if replaced else None, logs)
+            return _Updated(found_inf, gate.capture(), after if replaced else None, logs)
         finally:
-            gate.adopt(verdict)
+            gate.restore(gate_state)
             self._set_gradients(gradients)
 
     @contextmanager

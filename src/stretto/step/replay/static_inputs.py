@@ -89,7 +89,7 @@ class StaticInputs:
 
 
 def _filled(tree: Any, tensors: Iterator[Tensor], numbers: Iterator[float] | None) -> Any:
-    """`tree` with these tensors in static of its own and, if they are given, these numbers for its varying ones."""
+    """`tree` with these tensors in place of its own and, if they are given, these numbers for its varying ones."""
     leaves, layout = flatten(tree)
     for position, varies in enumerate(_varying_leaves(layout.structure)):
         if isinstance(leaves[position], Tensor):
