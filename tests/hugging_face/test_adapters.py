@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 
-from stretto import CheckpointError, Checkpoints
+from stretto import Checkpoints
 from stretto.algorithms import EMA
 from tests.hugging_face.tiny import build, loader, loss_by_hand, sgd, trainer_for
 from tests.processes import run_on
@@ -117,7 +117,12 @@ def test_checkpoints_share_the_base_and_resume_exactly(tmp_path):
     assert base < sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 1.2 * base
 
 
-def test_an_adapter_alone_is_no_starting_point(tmp_path):
-    trainer_for(*adapted("lora")).export(tmp_path)
-    with pytest.raises(CheckpointError, match="PeftModel.from_pretrained"):
-        trainer_for(*adapted("lora"), checkpoints=Checkpoints(weights_from=tmp_path))
+def test_an_exported_adapter_is_a_starting_point_for_another_run(tmp_path):
+    trained, task = adapted("lora")
+    trainer = trainer_for(trained, task)
+    trainer.fit()
+    trainer.export(tmp_path)
+    fresh, _ = adapted("lora")
+    assert loss_by_hand(fresh, task) != loss_by_hand(trained, task)
+    trainer_for(fresh, task, checkpoints=Checkpoints(weights_from=tmp_path))
+    assert_same_bits(fresh, trained)
