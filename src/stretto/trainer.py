@@ -60,8 +60,8 @@ _Loaders = Iterable[Any] | Mapping[str, Iterable[Any]]
 class Trainer:
     """Trains, evaluates and exports a model.
 
-    All arguments are keywords. `fit` needs `model`, `optimizers`, `train_dataloader` and `max_duration`. The other
-    methods need no optimizer and no training data.
+    All arguments are keywords. `fit` needs `model`, `optimizers`, `train_dataloader` and `max_duration`. To
+    evaluate, predict or export, a Trainer needs no optimizer and no training data.
 
     Lengths and intervals are written with a unit, such as `"10ep"` (epochs), `"500ba"` (optimizer steps), `"50_000sp"`
     (samples), `"3e9tok"` (tokens), `"10min"` or `"0.1dur"` (a fraction of `max_duration`). A bare number is refused,
