@@ -59,3 +59,24 @@ def test_a_result_that_never_comes_is_refused():
         marks(schedule)
     with pytest.raises(ConfigError, match="eval/score"):
         marks(schedule, **scripted([1.0]))
+
+
+@pytest.mark.usefixtures("no_trial_evaluation")
+def test_evaluating_after_a_failed_fit_starts_no_stage():
+    def fail(state):
+        if state.step == 2 and not failures:
+            failures.append(state.step)
+            raise OSError("The disk is away.")
+
+    failures, seen = [], Watch(Event.AFTER_DATALOADER, lambda state: state.inputs.unique().item())
+    trainer = make_trainer(
+        train_dataloader=Loader(TensorDataset(torch.zeros(16, 6), samples(16)[1]), batch_size=4, transform=ONE),
+        algorithms=AugmentationSchedule([TWO], monitor="eval/score", mode="min"),
+        callbacks=[Watch(Event.BATCH_START, fail), seen],
+        **scripted([5.0, 4.0, 9.0, 3.0, 2.0]),
+    )
+    with pytest.raises(OSError, match="disk"):
+        trainer.fit()
+    assert trainer.evaluate(batches(1, seed=1))["eval/score"] == 9.0
+    trainer.fit()
+    assert seen.seen == [1, 1, 1, 1]

@@ -7,7 +7,7 @@ from typing import Any
 
 from stretto import Access, Algorithm, ConfigError, Event, State, Time
 from stretto.direction import Mode, check_mode, known_mode, required_mode
-from stretto.plugins.monitored import latest_value, require_evaluation
+from stretto.plugins.monitored import is_fitting, latest_value, require_evaluation
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_time
 
@@ -81,7 +81,7 @@ class AugmentationSchedule(Algorithm):
         if event is Event.INIT:
             self._reset(state.augmentation)
         elif event is Event.EVAL_END:
-            if self._fitting:  # A call to evaluate() between fits must not change the run.
+            if self._fitting and is_fitting(state):  # A call to evaluate() between fits must not change the run.
                 self._judge(state)
         elif event is Event.FIT_END:
             self._fitting = False

@@ -46,6 +46,7 @@ def session(run: Run, checkpointer: Checkpointer | None) -> Iterator[None]:
         held.enter_context(noting_step("fit", saved.clock))
         held.enter_context(run.step.source.vocabulary.explaining())
         held.callback(_tidy, run)
+        current.is_fitting = True
         held.enter_context(on_device(parallel.device))
         held.enter_context(torch.enable_grad())
         held.enter_context(run.progress.shown())
@@ -136,6 +137,7 @@ def _recorded(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
 
 
 def _tidy(run: Run) -> None:
+    run.current.is_fitting = False
     run.parallel.close()
     run.step.gate.undo()
     run.step.runner.release()

@@ -10,6 +10,11 @@ def require_evaluation(state: State, result: str, owner: str) -> None:
         raise ConfigError(f"{owner} waits for {result!r}, which never comes. Pass an eval_dataloader or evaluators.")
 
 
+def is_fitting(state: State) -> bool:
+    """Whether `fit` is running. No event tells an algorithm that one has ended with an exception."""
+    return state._current.is_fitting
+
+
 def latest_value(state: State, result: str, owner: str) -> float:
     """The value of `result` in the latest evaluation, which must have it."""
     if result not in state.eval_metrics:

@@ -106,6 +106,7 @@ class Current:
         borrowed: Values that the next replay overwrites. The State hands out copies of them.
         thread: The one that is at work on the model, if one is.
         are_outputs_partial: Whether speed-ups have left out a part of the outputs, which no plug-in was seen to read.
+        is_fitting: Whether `fit` is running.
     """
 
     batch: Any = None
@@ -121,6 +122,7 @@ class Current:
     data_wait_seconds: float = 0.0
     thread: int | None = None
     are_outputs_partial: bool = False
+    is_fitting: bool = False
 
 
 class PluginPasses(Protocol):
