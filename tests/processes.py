@@ -19,6 +19,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import time
 import traceback
 from contextlib import suppress
@@ -32,6 +33,8 @@ from tests import simulator
 from tests.simulator import faults, steps
 
 _PRELOADED = ["pytest", "torch._dynamo", "stretto.trainer", "stretto.algorithms", "stretto.parallel.sharded"]
+# These take seconds to import, so the server has those that the chosen tests have.
+_PRELOADED_IF_USED = ["transformers.modeling_utils", "peft", "torchmetrics"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,13 @@ class Died:
 
 def rank():
     return int(os.environ.get("RANK", "0"))
+
+
+def fork_server():
+    """The multiprocessing context for all tests. Python has one such server, which keeps its first list of modules."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED + [name for name in _PRELOADED_IF_USED if name in sys.modules])
+    return context
 
 
 def run_on(count, function, *arguments, **options):
@@ -68,9 +78,7 @@ def outcomes_on(count, function, *arguments, **options):
 
 
 def _launch(count, function, arguments, *, until_failure, timeout=120, backend="gloo"):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    store, call = _loopback_store(), pickle.dumps((function, arguments))
+    context, store, call = fork_server(), _loopback_store(), pickle.dumps((function, arguments))
     simulation = simulator.is_installed(), steps.waits_are_declared
     processes, waiting, outcomes = [], {}, {}
     try:
@@ -137,6 +145,7 @@ def _show_stacks(processes):
 
 def _work(call, environment, backend, simulation, pipe):
     gc.freeze()  # A collection would copy every page of the parent.
+    gc.set_threshold(20_000)
     os.environ.clear()
     os.environ.update(environment)
     faulthandler.register(signal.SIGUSR1)

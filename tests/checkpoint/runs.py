@@ -12,6 +12,7 @@ from functools import cache
 from torch.utils.data import TensorDataset
 
 from stretto import Checkpoints, Loader
+from tests.processes import fork_server
 from tests.support import Watch, assert_same_bits, make_trainer, metrics_lines, mlp, samples, weights
 
 
@@ -90,8 +91,7 @@ def forge(checkpoint, name, data):
 @contextmanager
 def live_run(run_dir, pause_at):
     """A run with loader workers, in a process group of its own, paused in a step until the pipe is written to."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["stretto.trainer", "torch._dynamo"])  # Imported once for all the tests.
+    context = fork_server()
     pipe, far_end = context.Pipe()
     process = context.Process(target=_train, args=(run_dir, pause_at, far_end))
     process.start()

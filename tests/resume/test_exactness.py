@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from stretto import Checkpoints, Loader
 from tests.gpu import GPU
+from tests.processes import fork_server
 from tests.resume.workload import (
     SOURCES,
     STEPS,
@@ -60,8 +61,7 @@ def _train_until_terminated(run_dir, step, workers):
 
 
 def test_a_chain_of_new_processes_with_other_numbers_of_workers_ends_on_the_same_bits(tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["stretto.trainer", "torch._dynamo"])
+    context = fork_server()
     for step, workers in [(3, 2), (5, 0), (7, 1), (8, 0), (None, 2)]:  # Step 5 ends the first epoch.
         process = context.Process(target=_train_until_terminated, args=(tmp_path / "chain", step, workers))
         process.start()
