@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stretto.core.trees import tensors_in
 from stretto.parallel import shards
+from stretto.speedups.deferred_logits import DeferredLogits
 from stretto.torch_private.modules import plain_name
 
 MODEL, LOSS = "<model>", "<loss>"
@@ -66,6 +67,9 @@ class LayerWatch:
         name, was_given = self._open.pop()
         self._order += 1
         self._claim(outputs, name)
+        # The layers inside a head are seen when the loss runs them, and may draw random numbers if run now.
+        if isinstance(outputs, DeferredLogits) and not list(module.children()):
+            outputs = outputs.largest_sizes()
         if not _is_spoilt(outputs):
             return
         self.infinite.add(name)

@@ -200,6 +200,7 @@ def build_in_place(run: Run, callback: Callback) -> Run:
     parts = StepParts(settings, saved, current, plugins, run.logger, run.step.gate, parallel)
     loop = _build_loop(parts, objectives, list(groups), source, run.step.rates, run.log.results)
     loop["log"].load_state_dict(run.log.state_dict())
+    loop["step"].speedups.imitate(run.step.speedups)
     pending = None if run.pending is None else replace(run.pending)
     return replace(run, settings=settings, plugins=plugins, files=None, intervals=None, pending=pending, **loop)
 

@@ -189,6 +189,13 @@ class DeferredLogits:
         best = best.view(self._row_shape)
         return best.unsqueeze(dim) if keepdim else best
 
+    def largest_sizes(self) -> Tensor:
+        """The largest absolute value in each row, which is finite only if the whole row is."""
+        recipe = self.recipe
+        return recipe.head.by_chunks(
+            lambda rows: recipe.logits(rows).abs().amax(1), self._rows(), self.shape[recipe.axis]
+        )
+
     def scores(
         self, score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, ignored: int, is_summed: bool
     ) -> Tensor:

@@ -16,9 +16,10 @@ from stretto.torch_private.modules import global_hook_tables, hook_tables
 
 _BLIND_HOOKS = (
     *("torch.distributed.", "torch.nn.utils.", "transformers.", "peft."),
-    *("stretto.integrations.", "stretto.parallel.", "stretto.run.", "stretto.step.", "stretto.torch_private."),
+    *("stretto.diagnosis.", "stretto.integrations.", "stretto.parallel.", "stretto.run.", "stretto.step."),
+    "stretto.torch_private.",
 )
-"""The packages whose hooks move, cast, shard or collect tensors, and don't mind how the tokens are laid out."""
+"""The packages whose hooks move, cast, shard, screen or collect tensors, and don't mind how the tokens are laid out."""
 
 
 class Hooks:

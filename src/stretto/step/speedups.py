@@ -44,7 +44,11 @@ class StepSpeedups:
         has_metrics: bool,
     ) -> None:
         self._saved, self._current, self._source, self._plugins = saved, current, source, plugins
-        self._passes, self._why_off, self._has_metrics = passes, why_off, has_metrics
+        self._passes, self._why_off = passes, why_off
+        events = [event for event in AFTER_INIT if event not in IN_EVALUATION]
+        self._find_reader: Callable[[], str | None] = (
+            (lambda: "a training metric") if has_metrics else partial(reader_of_outputs, plugins, events)
+        )
         self._choices: dict[str, Choice] = {}
         self._records: dict[str, Record] = {}
         self._modules: set[nn.Module] = set()
@@ -59,6 +63,11 @@ class StepSpeedups:
         self._reader: str | None = None
         self._knows_reader = False
 
+    def imitate(self, other: "StepSpeedups") -> None:
+        """Leave out just what `other` does, for a rerun that lacks its callbacks, training metrics or replay."""
+        self._why_off, self._find_reader, self._choices = other._why_off, other._find_reader, dict(other._choices)
+        self.refresh()
+
     def of(self, phase: StepPhase, batch: Any) -> AbstractContextManager[None]:
         """To be entered round all that the phase does with this batch."""
         return self._applied(phase, batch) if self._is_on else _PLAIN
@@ -67,9 +76,7 @@ class StepSpeedups:
     def _applied(self, phase: StepPhase, batch: Any) -> Iterator[None]:
         name, current, step = phase.name or "", self._current, self._saved.clock.timer.counts.batch + 1
         if not self._knows_reader:
-            own = reader_of_outputs(self._plugins, [event for event in AFTER_INIT if event not in IN_EVALUATION])
-            own = "a training metric" if self._has_metrics else own
-            self._reader, self._knows_reader = any_reader(own, self._passes.parallel.channel), True
+            self._reader, self._knows_reader = any_reader(self._find_reader(), self._passes.parallel.channel), True
         choice = self._choices.get(name)
         if choice is None or (choice.next_trial is not None and step >= choice.next_trial):
             choice = self._choices[name] = self._tried(phase, batch, choice, step)
