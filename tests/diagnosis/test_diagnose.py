@@ -9,7 +9,18 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import Dataset, default_collate
 
-from stretto import Access, Callback, CheckpointError, Checkpoints, ConfigError, Event, Loader, NonFiniteError, Phase
+from stretto import (
+    Access,
+    Algorithm,
+    Callback,
+    CheckpointError,
+    Checkpoints,
+    ConfigError,
+    Event,
+    Loader,
+    NonFiniteError,
+    Phase,
+)
 from stretto.algorithms import EMA, GradientClipping, MixUp
 from stretto.data import Stream
 from stretto.schedules import ComposableScheduler
@@ -213,6 +224,18 @@ def test_a_sample_with_no_labels_is_not_blamed():
     targets[3] = -100
     found = make_trainer(train_dataloader=[(inputs, targets)]).diagnose(1)
     assert (found.samples[-1].row, found.samples[-1].loss) == (3, 0)
+
+
+def test_an_algorithm_may_log_when_a_batch_has_been_loaded(tmp_path):
+    class Announcing(Algorithm):
+        access = {Event.AFTER_DATALOADER: Access(reads={"batch"})}
+
+        def apply(self, event, state, logger):
+            logger.log_metrics({"largest": state.batch[0].max()})
+
+    trainer = job(tmp_path, value=1.0, algorithms=Announcing())
+    trainer.fit()
+    assert trainer.diagnose(11).matches_log is True
 
 
 def test_it_says_when_the_rerun_is_not_what_was_logged(tmp_path):

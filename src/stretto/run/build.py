@@ -119,7 +119,7 @@ def _build_run(settings: Settings, parallel: Strategy, meta: MetaModel) -> Run:
     def samples() -> int:
         """Those of the data that the plug-in which is logging has been shown."""
         is_unsplit = logger._event is Event.AFTER_DATALOADER
-        return source.portion(current.batch, objective).samples if is_unsplit else current.samples
+        return current.source.portion(current.batch, objective).samples if is_unsplit else current.samples
 
     logger = Logger(samples, lambda: saved.clock.timer.counts.batch, names)
     if settings.objectives:

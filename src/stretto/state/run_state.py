@@ -101,6 +101,7 @@ class Current:
         samples: Those of the latest microbatch, or of the batch that is being evaluated.
         phase: The name of the phase that is under way, in a run that has phases.
         objective: That phase's, or the run's only one. Between the phases of a run with several there is none.
+        source: The `BatchSource` that drew the step's batch. The rerun of a diagnosis has one of its own.
         gate: There is none until INIT is over.
         recompute: Runs the phase's passes again, if the run may ask for that, and returns this process's loss.
         borrowed: Values that the next replay overwrites. The State hands out copies of them.
@@ -115,6 +116,7 @@ class Current:
     samples: int = 1
     phase: str | None = None
     objective: Any = None
+    source: Any = None
     gate: Gate | None = None
     recompute: Callable[[], Tensor | None] | None = None
     borrowed: tuple[Any, ...] = ()

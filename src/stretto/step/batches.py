@@ -196,6 +196,7 @@ class BatchSource:
         """This process's next batch on the device, or None. If algorithms write to it, it is no view of the data."""
         if self._unfinished is None:
             self._unfinished, self._uncounted = self._load(), None
+        self._current.source = self
         batch, self._current.last_batch_size = self._unfinished.batch, self._unfinished.samples
         if self._channel.size == 1:
             self.is_dropped = batch is None
