@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stretto.core.trees import map_leaves, map_tensors, rebuild, size_in_bytes, tensors_in
+from stretto.core.trees import children, map_leaves, map_tensors, rebuild, size_in_bytes, tensors_in
 from stretto.data.batch import host_copy
 from stretto.data.rows import join_rows, split_rows
 from stretto.data.spec import is_integer
@@ -140,4 +140,17 @@ class KeptOutputs:
     def from_all_processes(self, parallel: Strategy) -> list[Scored]:
         """The batches of all the processes, in dataset order."""
         shares = parallel.gather_shares(self._batches)
-        return [batch for _, batch in sorted((item for share in shares for item in share), key=lambda item: item[0])]
+        batches = [batch for _, batch in sorted(itertools.chain(*shares), key=lambda item: item[0])]
+        trees = _kept_alike([batch.tree for batch in batches])
+        return [batch._replace(tree=tree) for batch, tree in zip(batches, trees, strict=True)]
+
+
+def _kept_alike(trees: list[Any]) -> list[Any]:
+    """What has no row for each sample in one batch has none in any, though a short batch may be of just its length."""
+    if any(isinstance(tree, str) and tree == NOT_KEPT for tree in trees):
+        return [NOT_KEPT] * len(trees)
+    fields = [children(tree) or {} for tree in trees]
+    if not any(fields) or any(own.keys() != fields[0].keys() for own in fields):
+        return trees
+    columns = {key: _kept_alike([own[key] for own in fields]) for key in fields[0]}
+    return [rebuild(tree, {key: column[place] for key, column in columns.items()}) for place, tree in enumerate(trees)]
