@@ -22,8 +22,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
+from torchmetrics.classification import MulticlassF1Score
 
-from stretto import Checkpoints, Loader, Rollback, Trainer
+from stretto import BatchSpec, Checkpoints, Loader, Rollback, Trainer
+from stretto.data import Combined
 from stretto.schedules import Cosine
 
 
@@ -32,26 +34,57 @@ def augment(sample: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, to
     return inputs + 0.1 * (torch.randn_like(inputs) + np.random.normal() + random.random()), target
 
 
+Batch = dict[str, list[torch.Tensor]]
+
+
+class Network(nn.Sequential):
+    """Classifies the labelled points, and is kept from being too sure of the others."""
+
+    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
+        return {name: nn.Sequential.forward(self, part[0]) for name, part in batch.items()}
+
+    def loss(self, outputs: dict[str, torch.Tensor], batch: Batch) -> torch.Tensor:
+        return F.cross_entropy(outputs["labelled"], batch["labelled"][1]) + 0.001 * outputs["others"].square().mean()
+
+
+class F1(MulticlassF1Score):
+    def update(self, outputs: dict[str, torch.Tensor], targets: torch.Tensor) -> None:
+        super().update(outputs["labelled"], targets)
+
+
+def train_metrics() -> dict[str, object]:
+    """A checkpoint holds sums for the first, the outputs themselves for the second, and the third's own state."""
+    return {
+        "accuracy": lambda outputs, targets: (outputs["labelled"].argmax(1) == targets).float().mean(),
+        "median": lambda outputs, targets: outputs["labelled"].median(),
+        "f1": F1(4),
+    }
+
+
 def make_trainer(run_dir: Path, rollbacks: bool, workers: int = 0) -> Trainer:
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(16, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 4))
+    model = Network(nn.Linear(16, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 4))
     inputs = torch.randn(1600 if rollbacks else 200, 16)
     targets = inputs[:, :4].argmax(1)
     for batch in (40, 70, 94) if rollbacks else ():  # The last is passed over into the next epoch.
         targets[16 * batch : 16 * (batch + 6)] = inputs[16 * batch : 16 * (batch + 6), :4].argmin(1)
-    data = TensorDataset(inputs, targets)
+    data, others = TensorDataset(inputs, targets), TensorDataset(torch.randn(40, 16))
+    labelled = Loader(data, 16, shuffle=not rollbacks, transform=augment, num_workers=workers)
     rollback = Rollback(back="4ba", skip="8ba", patience="3ba") if rollbacks else None
     return Trainer(
         model=model,
-        loss=F.cross_entropy,
+        batch_spec=BatchSpec(targets=lambda batch: batch["labelled"][1]),
         optimizers=torch.optim.AdamW(model.parameters(), lr=0.01),
         schedulers=Cosine(warmup="5ba"),
-        train_dataloader=Loader(data, 16, shuffle=not rollbacks, transform=augment, num_workers=workers),
-        eval_dataloader=Loader(TensorDataset(*data[:200]), 100),
+        train_dataloader=Combined({"labelled": labelled, "others": Loader(others, 8, shuffle=True)}),
+        eval_dataloader=Combined({"labelled": Loader(TensorDataset(*data[:200]), 50), "others": Loader(others, 10)}),
+        eval_interval="7ba",
+        eval_limit="2ba",
+        train_metrics=train_metrics(),
         max_duration="78ba",
         precision="fp16",
         run_dir=run_dir,
-        checkpoints=Checkpoints(every="4ba", keep=1, best="eval/loss", rollback=rollback),
+        checkpoints=Checkpoints(every="4ba", keep=1, keep_best=3, rollback=rollback),
         log_interval="3ba",
         device="cpu",
         progress=False,
@@ -94,13 +127,14 @@ def is_killed(run_dir: Path, job: argparse.Namespace, workers: int, delay: float
     return statuses[0] is None
 
 
-def outcome(run_dir: Path, rollbacks: bool) -> tuple[dict[str, bytes], list[dict[str, object]], str, list[int]]:
-    """The last checkpoint's weights, every line of the log but for its seconds, the status, and where it went back."""
+def outcome(run_dir: Path, rollbacks: bool) -> tuple[object, ...]:
+    """The last weights, the log but for its seconds, the status, the checkpoints, and where the run went back."""
     weights = make_trainer(run_dir, rollbacks).state.model.state_dict()
     lines = [json.loads(line) | {"seconds": None} for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     facts = json.loads((run_dir / "run.json").read_text())
     bits = {name: tensor.numpy().tobytes() for name, tensor in weights.items()}
-    return bits, lines, facts["status"], [each["to"] for each in facts["rollbacks"]]
+    kept = sorted(folder.name for folder in run_dir.glob("checkpoints/ba*"))
+    return bits, lines, facts["status"], kept, [each["to"] for each in facts["rollbacks"]]
 
 
 def rollbacks_begun(run_dir: Path) -> list[Path]:
@@ -155,7 +189,7 @@ def main() -> None:
 
     print(
         f"{counts['kills']} kills, {counts['in_saves']} of them while a checkpoint was being written or deleted. "
-        f"All {counts['runs']} runs ended with the unbroken run's weights and log."
+        f"All {counts['runs']} runs ended with the unbroken run's weights, log and best checkpoints."
     )
     if arguments.rollbacks:
         print(f"Each rolled back {len(expected[-1])} times, and {counts['in_rollbacks']} kills came during a rollback.")

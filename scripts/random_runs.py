@@ -8,6 +8,7 @@ A configuration that fails is printed. Pass that text to `--replay`, as it is or
 """
 
 import argparse
+import gc
 import os
 import sys
 import traceback
@@ -15,6 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TRANSFORMERS_VERBOSITY="error")
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.together.configurations import Configuration, draw
@@ -35,10 +37,14 @@ def main() -> int:
         seeds = range(options.first, options.end)
         configurations = [draw(seed, processes=options.processes, compile=options.compile) for seed in seeds]
 
-    outcomes, promises = Counter(passed=0, refused=0, failed=0), Counter()
+    outcomes, promises, features = Counter(passed=0, refused=0, failed=0), Counter(), Counter()
     for configuration in configurations:
+        gc.collect()
+        gc.freeze()  # Or every full collection would walk the millions of objects that the libraries have made.
         try:
-            promises.update(check(configuration))
+            checked = check(configuration)
+            promises.update(checked.promises)
+            features.update(checked.features)
             outcomes["passed"] += 1
         except Refused as refusal:
             outcomes["refused"] += 1
@@ -49,6 +55,9 @@ def main() -> int:
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
     for promise, count in promises.most_common():
         print(f"  {count} kept {promise}")
+    print("The configurations that passed used:")
+    for feature, count in sorted(features.items(), key=lambda item: item[0].lower()):
+        print(f"  {count} {feature}")
     return int(outcomes["failed"] > 0)
 
 

@@ -7,11 +7,25 @@ from dataclasses import dataclass
 MAP_STYLE = ("tensors", "Loader", "Mixture", "DataLoader", "sampler", "batch sampler")
 UNSIZED = ("replayed", "stateful", "IterableDataset")
 WITH_WORKERS = ("Loader", "Mixture", "DataLoader", "sampler", "batch sampler", "IterableDataset")
+LANGUAGE = {
+    "causal": ("forward", "forward", "function", "masked mean", "contrastive", "SFT"),
+    "encoder": ("forward", "function", "masked mean", "contrastive"),
+    "chats": ("forward", "SFT", "SFT", "contrastive"),
+    "packed": ("forward", "SFT", "function"),
+    "preferences": ("DPO",),
+}
+"""The tasks for tiny transformers, and the conventions that each may give its loss by."""
 
+_CONVENTIONS = ("function", "module", "parts", "method", "forward", "means", "whole batch", "objective", "phases")
+_CONVENTIONS += ("masked mean", "contrastive", "Dice")
+TRAIN_METRICS = ("observed", "stated", "whole", "torchmetrics", "object")
+_READS_INPUTS_OR_TARGETS = {"AdversarialTraining", "ColOut", "CutMix", "CutOut", "LabelSmoothing", "MixUp"}
+_READS_INPUTS_OR_TARGETS |= {"ProgressiveResizing", "RandAugment", "SequenceLengthWarmup"}
 _ON_IMAGES = {"BlurPool", "ChannelsLast", "ColOut", "CutMix", "CutOut", "ProgressiveResizing", "RandAugment"}
 _ON_IMAGES |= {"SqueezeExcite", "ChannelPruning"}
 _NOT_UNDER_FSDP = {"AdversarialTraining", "ChannelsLast", "MagnitudePruning", "SelectiveBackprop"}
 _MESHES = {2: [(1, 1, 2), None, (2, 1, 1)], 4: [(1, 2, 2), (2, 2, 1), (2, 1, 2)]}
+_TOKENS_IN_A_SAMPLE = {"tokens": 5, "causal": 6, "encoder": 6, "chats": 10, "preferences": 20, "packed": 24}
 _CARELESS = 0.04  # How often a choice ignores what is known not to fit, so that refusals are tried too.
 
 
@@ -20,6 +34,7 @@ class Configuration:
     """Plug-ins and schedules are `(class name, arguments)`, and stops are `(step, manner)`.
 
     A rollback is `(the step that asks for it, the Rollback's arguments)`, and a mesh `(replicate, shard, tensor)`.
+    `weights` is the type that the model arrives in. `combined` is `(until, samples, batch size)` of a second loader.
     """
 
     seed: int
@@ -37,7 +52,7 @@ class Configuration:
     noise: bool
     ignored: float
     bad_samples: tuple[int, ...]
-    precision: str
+    precision: str | None
     initial_scale: int
     grad_accum: int | str
     optimizer: str
@@ -52,6 +67,11 @@ class Configuration:
     stops: tuple[tuple[int, str], ...]
     rollback: tuple[int, dict] | None
     mesh: tuple[int, int, int] | None = None
+    weights: str = "float32"
+    combined: tuple[str, int, int] | None = None
+    train_metrics: tuple[str, ...] = ()
+    eval_limit: str | None = None
+    keep_best: int | None = None
 
     @property
     def processes(self):
@@ -147,6 +167,7 @@ _CALLBACKS = {
 }
 _OPTIMIZERS = ("SGD", "momentum", "Adam", "AdamW", "Adagrad", "RMSprop", "unfused", "groups", "two", "Muon")
 _QUIRKS = ("batch norm", "dropout", "frozen", "tied", "unused", "two evaluations", "best", "evaluator", "replay")
+_QUIRKS += ("diagnose",)
 
 
 def draw(seed, *, processes=1, compile=None):
@@ -155,7 +176,7 @@ def draw(seed, *, processes=1, compile=None):
     chosen = {"seed": seed, "compile": compile, "parallel": dice.pick("ddp", "fsdp") if processes > 1 else None}
     if processes == 4 or chosen["parallel"] == "fsdp":
         chosen |= {"parallel": "fsdp", "mesh": _MESHES[processes][seed % 3]}
-    for stage in (_model, _data, _times, _optimization, _plugins, _rollback):
+    for stage in (_model, _data, _times, _optimization, _scores, _plugins, _rollback):
         chosen |= stage(dice, chosen)
     manners = [
         dice.pick("restart", "restart", "carry on", "crash") for _ in range(1 if compile else dice.randint(1, 3))
@@ -166,20 +187,33 @@ def draw(seed, *, processes=1, compile=None):
 
 def _model(dice, chosen):
     task = dice.pick("images", "images", "tokens", "vectors", "regression")
-    convention = dice.pick(
-        "function", "module", "parts", "method", "forward", "means", "whole batch", "objective", "phases"
-    )
+    task = dice.choice(sorted(LANGUAGE)) if dice.chance(0.25) else task
+    convention = dice.choice(LANGUAGE.get(task, _CONVENTIONS))
     structures = ("dict", "mapping") + ("tuple", "list", "namedtuple", "dataclass") * (convention != "forward")
     quirks = [quirk for quirk in _QUIRKS if dice.chance(0.35)]
     if task == "tokens" and "tied" not in quirks and not chosen["parallel"] and dice.chance(0.3):
         quirks.append("sparse")
-    return {"task": task, "convention": convention, "structure": dice.choice(structures), "quirks": tuple(quirks)}
+    if task in LANGUAGE:
+        splits_layers = (chosen.get("mesh") or (1,))[-1] > 1  # Neither GPT-2 nor an adapter has a plan for that.
+        own = ["left padding"] + ["adapter", "learnt positions"] * (not splits_layers)
+        quirks += [quirk for quirk in own if dice.chance(0.3)]
+    return {
+        "task": task,
+        "convention": convention,
+        "structure": "dict" if task in LANGUAGE else dice.choice(structures),
+        "quirks": tuple(quirks),
+        "weights": dice.pick("bfloat16", "float16") if dice.chance(0.2) else "float32",
+    }
 
 
 def _data(dice, chosen):
     loader, samples = dice.pick(*MAP_STYLE, "Loader", "Loader", "list", *UNSIZED), dice.randint(9, 26)
     on_four = chosen.get("mesh") == (2, 2, 1)
+    combined = dice.pick("longest", "shortest"), dice.randint(7, 20), 4 if chosen["parallel"] else dice.randint(2, 5)
+    can_combine = loader in MAP_STYLE or not chosen["parallel"] or dice.chance(_CARELESS)
+    can_be_bad = chosen["task"] not in LANGUAGE or chosen["convention"] == "masked mean"
     return {
+        "combined": combined if can_combine and dice.chance(0.17) else None,
         "loader": loader,
         "samples": samples,
         "batch_size": dice.pick(4, 4 if on_four else 6, 8) if chosen["parallel"] else dice.randint(3, 8),
@@ -187,17 +221,21 @@ def _data(dice, chosen):
         "workers": dice.pick(0, 0, 0, 0, 0, 1, 2) if loader in WITH_WORKERS else 0,
         "noise": loader != "tensors" and dice.chance(0.6),
         "ignored": 0 if chosen["task"] == "regression" else dice.pick(0, 0, 0.3, 0.8),
-        "bad_samples": tuple(sorted(dice.sample(range(samples), dice.pick(0, 0, 1, 2)))),
+        "bad_samples": tuple(sorted(dice.sample(range(samples), dice.pick(0, 0, 1, 2) * can_be_bad))),
     }
 
 
 def _times(dice, chosen):
     epoch = (math.floor if chosen["drop_last"] else math.ceil)(chosen["samples"] / chosen["batch_size"])
     per_step = {"ba": 1, "sp": chosen["batch_size"]}
+    if chosen["combined"]:
+        until, samples, size = chosen["combined"]
+        epoch = (max if until == "longest" else min)(epoch, math.ceil(samples / size))
+        per_step["sp"] += size
     if chosen["loader"] != "Mixture":
         per_step["ep"] = 1 / epoch
-    if chosen["task"] == "tokens":
-        per_step["tok"] = 5 * chosen["batch_size"]
+    if chosen["task"] in _TOKENS_IN_A_SAMPLE:
+        per_step["tok"] = _TOKENS_IN_A_SAMPLE[chosen["task"]] * per_step["sp"]
     iteration_length = None
     if "ep" in per_step and dice.chance(0.2):
         iteration_length, per_step["iter"] = dice.pick("1ep", "2ep"), 0.7 / epoch
@@ -205,7 +243,8 @@ def _times(dice, chosen):
             iteration_length = f"{2 * per_step['tok']}tok"
     fractional = chosen["loader"] not in UNSIZED or dice.chance(_CARELESS)
     units = [unit for unit in per_step if fractional or unit not in ("ep", "iter")]
-    dice.set_scale(dice.randint(4, 6 if chosen["compile"] else 10), per_step, [*units, "dur"])
+    is_slow = chosen["compile"] or chosen["task"] in LANGUAGE
+    dice.set_scale(dice.randint(4, 6 if is_slow else 10), per_step, [*units, "dur"])
     intervals = [*per_step, "dur"]
     return {
         "max_duration": dice.time(1, 1, dice.choice(units)),
@@ -226,13 +265,34 @@ def _optimization(dice, chosen):
         schedules.append((name, _TORCH_SCHEDULERS[name] | {"interval": dice.pick("batch", *["epoch"] * has_epochs)}))
     # Under compile=True a split batch leaves less to compile.
     splits = (1, 1, 1, 1, 2, 3) if chosen["compile"] else (1, 1, 2, 3, 5)
+    splits += (2, 3) * (chosen["convention"] in ("contrastive", "Dice"))
+    of_half_weights = (None, None, None, *["bf16-true"] * (chosen["weights"] == "bfloat16"))
+    precisions = ("fp32", "fp32", "bf16", "fp16", "amp", *of_half_weights * (chosen["weights"] != "float32"))
     return {
-        "precision": dice.pick("fp32", "fp32", "bf16", "fp16", "amp"),
+        "precision": dice.choice(precisions),
         "initial_scale": dice.pick(2**4, 2**16, 2**19),
         "grad_accum": dice.pick(*splits, *["auto"] * (not chosen["parallel"])),
         "optimizer": dice.choice(("SGD", "momentum", "Adagrad") if "sparse" in chosen["quirks"] else _OPTIMIZERS),
         "schedules": tuple(schedules),
     }
+
+
+def _scores(dice, chosen):
+    has_outputs = _shows_outputs(chosen["task"], chosen["convention"], chosen["combined"]) or dice.chance(_CARELESS)
+    names = dice.sample(TRAIN_METRICS, dice.randint(1, 3)) if has_outputs and dice.chance(0.45) else ()
+    limits = ["1ba", "2ba", "3sp", "9sp"] + ["20tok", "60tok"] * (chosen["task"] in _TOKENS_IN_A_SAMPLE)
+    return {
+        "train_metrics": tuple(names),
+        "eval_limit": dice.choice(limits) if chosen["eval_interval"] and dice.chance(0.25) else None,
+        "keep_best": dice.randint(1, 3) if chosen["eval_interval"] and dice.chance(0.25) else None,
+    }
+
+
+def _shows_outputs(task, convention, combined):
+    """Whether the Trainer calls the model in a step, and so has its outputs."""
+    if combined:
+        return convention == "method"
+    return convention in ("forward", "function") if task in LANGUAGE else convention not in ("objective", "phases")
 
 
 def _plugins(dice, chosen):
@@ -252,8 +312,10 @@ def _unfit(chosen):
     task = chosen["task"]
     reasons = [
         (task != "images", _ON_IMAGES),
-        (task != "tokens", {"SequenceLengthWarmup"}),
-        (task == "tokens", {"AdversarialTraining", "MixUp"}),
+        (task not in _TOKENS_IN_A_SAMPLE, {"SequenceLengthWarmup"}),
+        (task in _TOKENS_IN_A_SAMPLE, {"AdversarialTraining", "MixUp"}),
+        (chosen["combined"], _READS_INPUTS_OR_TARGETS),
+        (chosen["train_metrics"], {"ChunkedLoss"}),
         (task == "regression", {"LabelSmoothing"}),
         (chosen["convention"] == "forward", {"CutMix", "MixUp"}),
         (chosen["convention"] == "whole batch", {"AdversarialTraining", "ChunkedLoss", "SelectiveBackprop"}),

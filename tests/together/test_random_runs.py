@@ -14,13 +14,22 @@ from stretto.optim.buffers import BufferGuard
 from tests.resume.workload import logged, stop_after
 from tests.support import Do, assert_same_bits, batches, make_trainer, samples
 from tests.together.building import mirror
-from tests.together.configurations import ALGORITHMS, draw
+from tests.together.configurations import ALGORITHMS, LANGUAGE, TRAIN_METRICS, draw
 from tests.together.promises import Refused, check, without_generated_code
 
 
 def test_every_built_in_algorithm_is_drawn():
     assert set(ALGORITHMS) == set(algorithms.__all__)
     assert set(ALGORITHMS) <= {name for seed in range(200) for name in draw(seed).names}
+
+
+def test_each_kind_of_loss_model_data_and_metric_is_drawn():
+    drawn = [draw(seed) for seed in range(200)]
+    assert {each.task for each in drawn} >= set(LANGUAGE)
+    assert {each.convention for each in drawn if each.grad_accum != 1} >= {"masked mean", "contrastive", "Dice", "DPO"}
+    assert {each.weights for each in drawn} == {"float32", "bfloat16", "float16"}
+    assert {each.combined[0] for each in drawn if each.combined} == {"longest", "shortest"}
+    assert {name for each in drawn for name in each.train_metrics} == set(TRAIN_METRICS)
 
 
 @pytest.mark.parametrize("seeds", [range(4), range(4, 8)], ids=str)
@@ -41,8 +50,8 @@ def test_drawn_runs_keep_the_promises_and_few_are_refused(seeds):
 @pytest.mark.parametrize(
     "configuration",
     [
-        pytest.param(replace(draw(0, processes=2), parallel="ddp", mesh=None), id="ddp"),
-        pytest.param(replace(draw(1, processes=2), parallel="fsdp"), id="fsdp"),
+        pytest.param(replace(draw(2, processes=2), parallel="ddp", mesh=None), id="ddp"),
+        pytest.param(replace(draw(4, processes=2), parallel="fsdp"), id="fsdp"),
         pytest.param(draw(0, compile="aot_eager"), id="compiled"),
     ],
 )
@@ -158,3 +167,19 @@ def test_freezing_layer_after_layer_never_uses_up_the_recompilations():
         trainer.fit()
     assert [parameter.requires_grad for parameter in model.parameters()] == [False, False, True]
     assert "Compiled: forward, loss and backward" in trainer.explain()
+
+
+class WithPrototypes(nn.Linear):
+    def forward(self, inputs):
+        return {"logits": super().forward(inputs), "prototypes": self.weight}
+
+
+def test_an_output_with_no_row_for_each_sample_may_be_as_long_as_the_last_batch():
+    inputs, targets = samples(11)
+    trainer = make_trainer(
+        WithPrototypes(6, 3),
+        loss=lambda outputs, targets: nn.functional.cross_entropy(outputs["logits"], targets),
+        metrics={"median": lambda outputs, targets: outputs["logits"].median()},
+    )
+    results = trainer.evaluate(Loader(TensorDataset(inputs, targets), 8))
+    assert results["eval/median"] == pytest.approx(trainer.state.model(inputs)["logits"].median().item())
