@@ -136,7 +136,7 @@ class Trainer:
         callbacks: Plug-ins that watch training without changing it, such as `EarlyStopping` and the loggers.
         audit: How often plug-ins are checked for changing a tensor that they did not declare. `"first"` checks each
             plug-in's first three calls, and `"strict"` checks every call. `"off"` checks none, and also turns off the
-            check that a split batch gives the gradient of the whole batch.
+            check of a tensor-parallel plan.
         run_dir: A folder or an fsspec URL for the run's log and checkpoints. If it already holds a checkpoint, the
             Trainer resumes from it. Without a `run_dir`, nothing is written.
         checkpoints: A `Checkpoints` that says when to save, which checkpoints to keep and where to start from. By
