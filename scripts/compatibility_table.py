@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/algorithms.md from the algorithms' declarations and the planner's answers."""
+"""Rewrites the tables of docs/reference/algorithms.md from the algorithms' declarations and the planner's answers."""
 
 import re
 from collections.abc import Iterable
@@ -10,10 +10,8 @@ from stretto.plugins.listing import list_plugins
 from stretto.plugins.plan import make_plan
 from stretto.run.agreement import check_algorithms_can_share
 
-DOCS = Path(__file__).parent.parent / "docs"
-PAGE = DOCS / "algorithms.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/algorithms.md"
 NAMES = sorted(algorithms.__all__, key=str.lower)
-TOPICS = {"data": "Data", "model": "The model", "weights": "Weights and their updates"}
 # For the arguments that have no default. These values don't affect a declaration.
 ARGUMENTS = {"AdversarialTraining": (0.1,), "MagnitudePruning": (0.5,), "WeightClipping": (1.0,)}
 
@@ -34,27 +32,15 @@ def refusal(*names: str, sharded: bool = False) -> str | None:
     return None
 
 
-def entry(name: str) -> tuple[str, str]:
-    """The topic of the page that describes the algorithm, and a link to its heading."""
-    for topic in TOPICS:
-        text = (DOCS / "methods" / f"{topic}.md").read_text("utf-8")
-        if heading := re.search(rf"^## (.*\b{name}\b.*)$", text, re.MULTILINE):
-            return topic, f"[{name}](methods/{topic}.md#{heading[1].lower().replace(' ', '-')})"
-    raise LookupError(f"{name} has no heading in docs/methods. Give it an entry there.")
-
-
 def overview() -> str:
-    header, sections = ("Algorithm", "Writes", "At", "Also reads", "Needs", "FSDP"), []
-    for topic, title in TOPICS.items():
-        rows = [(link, *declared(name)) for name in NAMES for where, link in [entry(name)] if where == topic]
-        sections.append(f"### {title}\n\n{table(header, rows)}")
-    return "\n\n".join(sections)
+    header = ("Algorithm", "Writes", "At", "Also reads", "Needs", "FSDP")
+    return table(header, [(name, *declared(name)) for name in NAMES])
 
 
 def declared(name: str) -> tuple[str, ...]:
     access = make(name).access
-    writes = {key for each in access.values() for key in each.writes}
-    reads = {key for each in access.values() for key in each.reads} - writes
+    writes = {key for declaration in access.values() for key in declaration.writes}
+    reads = {key for declaration in access.values() for key in declaration.reads} - writes
     events = [event.name for event in Event if event in access and access[event].writes]
     needs = make_plan(list_plugins(make(name), ()).declarations).assumed
     cells = [code(sorted(writes)), code(events), code(sorted(reads)), code(sorted(needs))]

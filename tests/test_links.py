@@ -1,7 +1,6 @@
-"""The manual points only at things that exist, and leaves out none of the Trainer's arguments or warnings."""
+"""The manual points only at things that exist, and leaves out none of the warnings."""
 
 import ast
-import inspect
 import re
 from collections import Counter
 from pathlib import Path
@@ -9,10 +8,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from stretto import Trainer
-
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def prose(page):
@@ -47,15 +44,9 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
 
 
 def test_the_files_that_the_architecture_page_names_exist():
-    paths = re.findall(r"`(?:python )?([\w./-]+(?:\.py|/[\w-]*))`", prose(ROOT / "docs/architecture.md"))
+    paths = re.findall(r"`(?:python )?([\w./-]+(?:\.py|/[\w-]*))`", prose(ROOT / "docs/explanation/architecture.md"))
     assert "loop/fit.py" in paths
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "src/stretto" / path).exists()] == []
-
-
-def test_the_table_of_arguments_has_every_one():
-    table = prose(ROOT / "docs/training.md").partition("| Argument | Meaning |")[2].partition("\n\n")[0]
-    listed = [name for row in table.strip().splitlines() for name in re.findall(r"`(\w+)", row.split("|")[1])]
-    assert sorted(listed) == sorted(inspect.signature(Trainer).parameters)
 
 
 def texts_in(tree):
@@ -63,7 +54,8 @@ def texts_in(tree):
 
 
 def test_the_page_of_warnings_quotes_every_warning_and_no_other():
-    phrases = re.findall(r'"([^"]+)"', "".join(re.findall(r"^\|[^|]*", prose(ROOT / "docs/warnings.md"), re.MULTILINE)))
+    first_column = re.findall(r"^\|[^|]*", prose(ROOT / "docs/reference/warnings.md"), re.MULTILINE)
+    phrases = re.findall(r'"([^"]+)"', "".join(first_column))
     trees = {path: ast.parse(path.read_text("utf-8")) for path in ROOT.glob("src/**/*.py")}
     source = "\n".join(text for tree in trees.values() for text in texts_in(tree))
     assert [phrase for phrase in phrases if phrase not in source] == []

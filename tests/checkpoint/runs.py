@@ -74,7 +74,7 @@ def flip(data, position, bit=0):
 
 
 def signed(content):
-    """A manifest with a true checksum, as docs/checkpoint-format.md defines it."""
+    """A manifest with a true checksum, as docs/reference/checkpoint-format.md defines it."""
     content = {key: value for key, value in content.items() if key != "checksum"}
     digest = hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
     return json.dumps(content | {"checksum": digest}).encode()

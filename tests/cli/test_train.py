@@ -252,7 +252,7 @@ def test_the_example_learns(command):
 
 
 def test_the_manuals_run_file_works(command):
-    page = (EXAMPLE.parents[2] / "docs" / "command-line.md").read_text()
+    page = (EXAMPLE.parents[2] / "docs/reference/command-line.md").read_text()
     Path("run.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     assert command("check", "run.yaml", f"_modules_={EXAMPLE.parent}")[0] == 0
 

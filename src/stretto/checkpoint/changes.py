@@ -1,6 +1,6 @@
 """Saves what a run has changed in its modules and plug-ins, outside their `state_dict`. The rest is the script's.
 
-Each entry is a route with a tagged value: see "Changed attributes" in docs/checkpoint-format.md.
+Each entry is a route with a tagged value: see "Changed attributes" in docs/reference/checkpoint-format.md.
 """
 
 import inspect
