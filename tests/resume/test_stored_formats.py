@@ -11,19 +11,21 @@ from stretto.checkpoint.reader import open_checkpoint
 from stretto.parallel import Channel
 from stretto.reporting.describe import plain
 from stretto.storage import Place
-from tests.fixtures.recipe import STOP, make_run, outcome
+from tests.fixtures import recipe, rollback_recipe
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_run_stored_in_each_format_resumes(tmp_path, version):
-    fixture = FIXTURES / f"format-{version}"
-    expected = json.loads((fixture / "expected.json").read_text())
-    trainer = make_run(run_dir := shutil.copytree(fixture / "run", tmp_path / "run"))
-    assert (trainer.state.step, outcome(trainer, run_dir)) == (STOP, expected["saved"])
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [*((f"format-{version}", recipe) for version in range(1, FORMAT + 1)), ("format-2-rollback", rollback_recipe)],
+)
+def test_a_run_stored_in_each_format_resumes(tmp_path, name, script):
+    expected = json.loads((FIXTURES / name / "expected.json").read_text())
+    trainer = script.make_run(run_dir := shutil.copytree(FIXTURES / name / "run", tmp_path / "run"))
+    assert (trainer.state.step, script.outcome(trainer, run_dir)) == (script.STOP, expected["saved"])
     trainer.fit()
-    torch.testing.assert_close(outcome(trainer, run_dir), expected["finished"], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(script.outcome(trainer, run_dir), expected["finished"], rtol=1e-4, atol=1e-5)
 
 
 def test_migrating_format_1_gives_every_entry_that_is_saved_today(tmp_path):
@@ -33,7 +35,7 @@ def test_migrating_format_1_gives_every_entry_that_is_saved_today(tmp_path):
         inner = [training[key] for key in ("clock", "data", "data_lead", "log")]
         return [set(state) for state in (training, process, training["optimizers"][0], *inner)]
 
-    make_run(tmp_path, STOP).fit()
+    recipe.make_run(tmp_path, recipe.STOP).fit()
     assert entries(FIXTURES / "format-1" / "run") == entries(tmp_path)
 
 
