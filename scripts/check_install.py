@@ -3,11 +3,12 @@
     python scripts/check_install.py
 
 Each install gets a fresh virtual environment. It borrows torch and the other dependencies from the Python that runs
-this script, which therefore needs the `report` extra. The build tools come from the package index.
+this script, which therefore needs the `report` and `text` extras. The build tools come from the package index.
 """
 
 import json
 import os
+import re
 import site
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+ENVIRONMENT |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def main() -> None:
@@ -27,10 +29,15 @@ def main() -> None:
         run("git", "clone", "--quiet", ROOT, "source", cwd=folder)
         sdist, wheel = build(folder / "source", folder)
         check_contents(folder / "source", sdist, wheel)
+        ENVIRONMENT["HF_DATASETS_CACHE"] = str(folder / "datasets")
+        model = folder / "tiny model"
+        save = "import sys; from tests.cli.test_finetune import save_model; save_model(sys.argv[1])"
+        run(sys.executable, "-c", save, model, cwd=folder / "source")
         for label, source in (("wheel", wheel.as_uri()), ("git", f"git+{(folder / 'source').as_uri()}")):
             programs = install(source, folder / label)
             try_commands(programs, folder / f"{label} work")
-            print(f"From {label}: demo, inspect and report work.")
+            try_finetune(programs, model, folder / f"{label} work")
+            print(f"From {label}: demo, inspect, report and finetune work.")
 
 
 def build(source: Path, folder: Path) -> tuple[Path, Path]:
@@ -82,6 +89,17 @@ def try_commands(programs: Path, work: Path) -> None:
     require({each["verifies"] for each in facts["checkpoints"]} == {True}, f"Checkpoints: {facts['checkpoints']}.")
     run(stretto, "report", "run", "--output", "report.html", cwd=work)
     require("train/loss" in (work / "report.html").read_text("utf-8"), "The report has no loss curve.")
+
+
+def try_finetune(programs: Path, model: Path, work: Path) -> None:
+    rows = [{"prompt": f"Is {number} odd?", "completion": "yes" if number % 2 else "no"} for number in range(40)]
+    (work / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    options = ("--run-dir", "tuned", "--lora", "4", "optimizers.lr=1e-2")
+    output = run(programs / "stretto", "finetune", model, "rows.jsonl", *options, cwd=work)
+    losses = re.search(r"^eval/loss +(\S+) +(\S+)$", output, re.MULTILINE)
+    require(losses is not None and float(losses[2]) < float(losses[1]), f"The held-out loss did not fall:\n{output}")
+    load = "import transformers; transformers.pipeline('text-generation', 'tuned/model')('Is 7', max_new_tokens=2)"
+    run(programs / "python", "-c", load, cwd=work)
 
 
 def new_environment(folder: Path) -> Path:
