@@ -9,6 +9,11 @@ def split(part: int):
     inputs = torch.arange(600.0).view(100, 6)
     return torch.utils.data.random_split(TensorDataset(inputs, torch.arange(100) % 3), [70, 30])[part]
 """
+COLUMNS = """
+def columns():
+    table = torch.randn(7, 32).T  # Stored by columns, as pandas stores it.
+    return TensorDataset(table[:, :6], table[:, 6:])
+"""
 
 
 def rows(loader):
@@ -36,6 +41,13 @@ def test_each_part_of_a_random_split_is_kept(run_file):
     for part, count in ((0, 70), (1, 100)):
         arguments = built(run_file, train, f"eval_dataloader={loader(f'split, part: {part}')}")
         assert len(rows(arguments["train_dataloader"]) | rows(arguments["eval_dataloader"])) == count
+
+
+def test_a_table_that_is_stored_by_columns_is_drawn_apart(run_file):
+    with (run_file.parent / "project.py").open("a") as module:
+        module.write(COLUMNS)
+    arguments = built(run_file, f"train_dataloader={loader('columns')}", f"eval_dataloader={loader('columns')}")
+    assert not rows(arguments["train_dataloader"]) & rows(arguments["eval_dataloader"])
 
 
 def test_named_loaders_are_drawn_apart_too(run_file):

@@ -33,6 +33,12 @@ def checksums(values: Iterable[Any]) -> list[object]:
     return found
 
 
+def raw_bytes(tensor: Tensor) -> bytes:
+    """The bits of a dense tensor's values in order, whatever its type, strides and device."""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
 class _Reading:
     """Computes checksums. Those of tensors on a GPU are filled in by `finish`."""
 

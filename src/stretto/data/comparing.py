@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stretto.core.checksums import raw_bytes
 from stretto.core.trees import flatten
 from stretto.data.batch import is_strided
 
@@ -72,8 +73,7 @@ class _ByValue(pickle.Pickler):
         if value.layout is not torch.strided:
             sparse = value.to_sparse_coo().coalesce()
             return [sparse.indices(), sparse.values()]
-        flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
-        return f"{value.dtype} {tuple(value.shape)} {hashlib.blake2b(flat.view(torch.uint8).numpy().data).hexdigest()}"
+        return f"{value.dtype} {tuple(value.shape)} {hashlib.blake2b(raw_bytes(value)).hexdigest()}"
 
 
 def repeatable(readings: Sequence[Sequence[tuple[Digests, Digests]]]) -> list[list[Digests]]:
@@ -114,7 +114,6 @@ def _absorb(digest: Any, leaf: Any) -> bool:
         digest.update(leaf.tobytes())
         return leaf.size > 1
     if type(leaf) is Tensor and is_strided(leaf) and not leaf.is_meta:
-        flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().flatten())
-        digest.update(flat.view(torch.uint8).numpy())
-        return len(flat) > 1
+        digest.update(raw_bytes(leaf))
+        return leaf.numel() > 1
     return False

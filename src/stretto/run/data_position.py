@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stretto.checkpoint.codec import KeyPath, encode
 from stretto.checkpoint.reader import Checkpoint
+from stretto.core.checksums import raw_bytes
 from stretto.data.indexed import IndexedFeed
 from stretto.errors import CheckpointError
 from stretto.run.run import Run
@@ -50,8 +50,7 @@ def find_position(run: Run, checkpoint: Checkpoint, stored: Mapping[str, Any]) -
     if shares == topology.data_size:
         return read(topology.data_rank)
     if shares > 1 and (first := read(0)).get("turn") == [0, shares]:  # All read the same batches, so any number can.
-        keeps_own_state = first.get("source") is not None or first.get("source_at_end") is not None
-        if keeps_own_state and not run.settings.checkpoints.allow_changes:
+        if _has_source_state(first) and not run.settings.checkpoints.allow_changes:
             raise CheckpointError(
                 f"'{checkpoint.place}' was saved by {checkpoint.manifest.processes} processes, which took "
                 f"{shares} batches of train_dataloader in each step. Each step would now take {topology.data_size}, "
@@ -64,7 +63,7 @@ def find_position(run: Run, checkpoint: Checkpoint, stored: Mapping[str, Any]) -
         """Whether any iterable had a state, and whether all had the same one."""
         has_state, states = False, []
         for position in map(read, range(shares)):
-            has_state |= position.get("source") is not None or position.get("source_at_end") is not None
+            has_state |= _has_source_state(position)
             states.append(encode(_source_state(position, mid_epoch), _digest))
         return has_state, states[0] is not None and all(state == states[0] for state in states)
 
@@ -82,13 +81,16 @@ def find_position(run: Run, checkpoint: Checkpoint, stored: Mapping[str, Any]) -
     return position
 
 
+def _has_source_state(position: Position) -> bool:
+    return position.get("source") is not None or position.get("source_at_end") is not None
+
+
 def _source_state(position: Position, mid_epoch: bool) -> Any:
     return position.get("source_at_end" if position["kind"] == "iterable" and not mid_epoch else "source")
 
 
 def _digest(path: KeyPath, tensor: Tensor) -> str:
-    data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
-    return f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(data.tobytes()).hexdigest()}"
+    return f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(raw_bytes(tensor)).hexdigest()}"
 
 
 def _refusal(checkpoint: Checkpoint, processes: int, mid_epoch: bool, is_common: bool) -> CheckpointError:

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from stretto import Loader
+from stretto.core.checksums import raw_bytes
 from stretto.core.seeding import GlobalGenerators, derive_seed
 from stretto.core.trees import flatten
 from stretto.data import Combined
@@ -91,7 +92,7 @@ def _from_copy(stream: Iterable[Any], count: int, seed: int) -> Iterator[Any]:
 
 def _fingerprint(leaf: object) -> Hashable:
     if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
-        leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        return raw_bytes(leaf)
     if isinstance(leaf, np.ndarray):
         return leaf.tobytes()
     return leaf if isinstance(leaf, str | bytes | int | float | np.generic) else None
