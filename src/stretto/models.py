@@ -41,6 +41,10 @@ class Models(Mapping[str, nn.Module]):
     def __len__(self) -> int:
         return len(self._by_prefix)
 
+    def modules(self) -> list[nn.Module]:
+        """All of them, with every module inside them."""
+        return [module for root in self.values() for module in root.modules()]
+
     def parameter_names(self) -> dict[Tensor, str]:
         """Every parameter, under the first name that it has."""
         names: dict[Tensor, str] = {}

@@ -6,6 +6,7 @@ from torch import Tensor
 from stretto import Access, Algorithm, ConflictError, Event, State, arguments
 from stretto.functional import select_by_loss
 from stretto.functional.extra_passes import adversarial_inputs, ascended_weights, checked_attack
+from stretto.optim.gate import held_by
 from stretto.state import Logger
 from stretto.time import TimeLike, parse_span
 
@@ -138,7 +139,6 @@ class SAM(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         # The norm counts what the optimizers hold, which may be less than the model, or more.
-        groups = (group for optimizer in state.optimizers for group in optimizer.param_groups)
-        parameters = dict.fromkeys(weight for group in groups for weight in group["params"])
+        parameters = dict.fromkeys(held_by(*state.optimizers))
         with ascended_weights(parameters, self.rho, norm=state.gradient_norm):
             state.recompute_gradients()

@@ -11,6 +11,7 @@ from stretto import Access, Algorithm, ConfigError, Event, State, arguments
 from stretto.algorithms.parts import check_part, restrict
 from stretto.core.modules import submodule
 from stretto.functional.gradients import clip_gradient_values, clip_gradients_adaptively, tensor_norms
+from stretto.optim.gate import held_by
 from stretto.parallel.shards import local
 from stretto.state import Logger
 from stretto.torch_private.tensors import foreach_mul_
@@ -57,8 +58,7 @@ class GradientClipping(Algorithm):
             if self.mode == "norm":
                 state.scale_gradients(self._factor(state.gradient_norm))
             else:
-                groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
-                self._clip_separately([parameter for group in groups for parameter in group["params"]])
+                self._clip_separately(held_by(*state.optimizers))
 
     def _clip_part(self, module: str, state: State, logger: Logger) -> None:
         parameters = list(submodule(state.model, module).parameters())

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from stretto.checkpoint.optimizer_state import is_wrapper_subclass
 from stretto.core.checksums import checksums
+from stretto.core.trees import size_in_bytes
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
 
@@ -58,14 +59,14 @@ def worth_sharing(
     for name, tensor in weights.items():
         if isinstance(tensor, Tensor) and _is_plain(tensor):
             tensors.setdefault(shards.identity(tensor), (name, tensor))
-    least = max(_LEAST_BYTES, _LEAST_SHARE * _size([tensor for _, tensor in tensors.values()]))
+    least = max(_LEAST_BYTES, _LEAST_SHARE * size_in_bytes([tensor for _, tensor in tensors.values()]))
     frozen = {
         name: tensor
         for name, tensor in tensors.values()
         if name in lasting or (isinstance(tensor, nn.Parameter) and not tensor.requires_grad)
     }
-    keyed = _by_key(frozen if stored or lasting or _size(frozen.values()) >= least else {}, channel)
-    if _size([tensor for key, tensor in keyed.items() if key not in stored]) >= least:
+    keyed = _by_key(frozen if stored or lasting or size_in_bytes(frozen) >= least else {}, channel)
+    if size_in_bytes([tensor for key, tensor in keyed.items() if key not in stored]) >= least:
         return keyed
     return {key: tensor for key, tensor in keyed.items() if key in stored or key.rpartition("@")[0] in lasting}
 
@@ -88,7 +89,3 @@ def _is_plain(tensor: Tensor) -> bool:
     own = shards.local(tensor)
     dense = not is_wrapper_subclass(own) and not is_lazy(own) and own.layout is torch.strided
     return dense and not (own.is_complex() or own.is_quantized or own.is_meta)
-
-
-def _size(tensors: Collection[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -11,8 +11,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from stretto.checkpoint.manifest import MANIFEST, MILESTONE, DamagedError, Manifest, is_frozen
+from stretto.checkpoint.manifest import MANIFEST, MILESTONE, DamagedError, Manifest, is_frozen, read_settings
 from stretto.checkpoint.policy import Checkpoints, best_mode
 from stretto.checkpoint.rollbacks import History, RollbackRecords
 from stretto.errors import CheckpointError, warn
@@ -128,6 +129,13 @@ class CheckpointStore:
     def milestones(self) -> list[int]:
         """The steps of the checkpoints that `keep_every` saved."""
         return sorted({step_of(name) for name in self.names() if (self.folder / name / MILESTONE).is_file()})
+
+    def newest_settings(self) -> dict[str, Any]:
+        """The run's settings, from the newest checkpoint whose record of them can be read."""
+        for name in reversed(self.names()):
+            with suppress(DamagedError, FileNotFoundError):
+                return read_settings(self.folder / name)
+        return {}
 
     def scores(self, metric: str) -> dict[str, float]:
         """The checkpoints that were evaluated, oldest first, with their results."""

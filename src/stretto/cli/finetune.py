@@ -13,7 +13,7 @@ import typer
 
 from stretto.checkpoint.manifest import Manifest
 from stretto.cli.export import best_name
-from stretto.cli.run_file.commands import Overrides, start_run
+from stretto.cli.run_file.commands import Overrides, Processes, start_run
 from stretto.cli.run_file.document import document_of
 from stretto.cli.run_file.problems import Problems
 from stretto.cli.run_folder import RunFolder
@@ -53,7 +53,7 @@ def finetune(
     bits: Annotated[
         int | None, typer.Option(metavar="4|8", help="Quantize the base model to this many bits. It needs --lora.")
     ] = None,
-    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes to start: one per GPU.")] = 1,
+    nproc: Processes = 1,
 ) -> None:
     """Fine-tune a language model on chats or preference pairs.
 

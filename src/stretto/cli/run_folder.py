@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from stretto.checkpoint.manifest import DamagedError, Manifest, folder_of, read_settings
+from stretto.checkpoint.manifest import Manifest, folder_of
 from stretto.checkpoint.rollbacks import RollbackRecords
 from stretto.checkpoint.store import CheckpointStore
 from stretto.errors import CheckpointError
@@ -60,7 +60,7 @@ class RunFolder:
 
     def policy(self) -> Any:
         """The recorded arguments of `Checkpoints`. If `run.json` is lost, the newest checkpoint has them."""
-        return dig(self.facts(), "settings", "checkpoints") or self._saved_policy()
+        return dig(self.facts(), "settings", "checkpoints") or self.store.newest_settings().get("checkpoints")
 
     def lines(self) -> Iterator[dict[str, Any]]:
         """The metrics lines with an evaluation or a discarded step, and the latest lines. The rest are not parsed."""
@@ -99,12 +99,6 @@ class RunFolder:
             with folder.fetched([file]) as local:
                 manifest.verify(local, [file])
             self._verified_files.add(claim)
-
-    def _saved_policy(self) -> Any:
-        for name in reversed(self.store.names()):
-            with suppress(DamagedError, FileNotFoundError):
-                return read_settings(self.store.folder / name).get("checkpoints")
-        return None
 
 
 def run_facts(run_dir: Place) -> dict[str, Any]:

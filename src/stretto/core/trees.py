@@ -13,9 +13,12 @@ from collections import UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import Tensor
 
 Part = Literal["inputs", "targets"]
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 PART_NAMES: dict[Part, tuple[str, ...]] = {
     "inputs": (
@@ -156,6 +159,17 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     """A new tree with `function` applied to each tensor. Other leaves stay as they are."""
     leaves, layout = flatten(tree)
     return layout.unflatten([function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+
+def detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
+
+
+def in_fp32(tree: Any) -> Any:
+    """`tree` with half precision raised to fp32."""
+    if not any(tensor.dtype in HALF_TYPES for tensor in tensors_in(tree)):
+        return tree
+    return map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor, tree)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

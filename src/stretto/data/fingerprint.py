@@ -15,7 +15,7 @@ from stretto.data.batch import is_strided, own_copy
 from stretto.data.combined import Combined
 from stretto.data.feed import Feed, length_of
 from stretto.data.mixture import Mixture
-from stretto.data.samples import Collated
+from stretto.data.samples import without_samples
 
 Summary = int | list[float] | None
 """Of one field of a batch: a hash, or a few numbers if rounding may change it, or None if it is not compared."""
@@ -39,7 +39,7 @@ class Examples(NamedTuple):
 def read_examples(feed: Feed, times: int) -> Examples | None:
     """Read the examples that many times, and leave out each field that varied. None if they can't be read."""
     try:
-        batches = [batch.batch if type(batch) is Collated else batch for batch in feed.examples(times)]
+        batches = [without_samples(batch) for batch in feed.examples(times)]
         summaries = [[_summary(leaf) for leaf in flatten(batch)[0]] for batch in batches]
     except Exception:  # The user's dataset may need keys or a setting that only training gives it.
         return None

@@ -375,12 +375,15 @@ def is_one_shot(source: object) -> bool:
     return isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__)
 
 
+def has_state(source: object) -> bool:
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
 def state_holder(source: Any) -> Any:
     """The object that can save the source's position, or None. A dataset can't if workers read copies of it."""
     candidates = [source, source.dataset] if is_stock(source) and not source.num_workers else [source]
     for candidate in candidates:
-        is_stateful = hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict")
-        if is_stateful and not _has_shuffle_buffer(getattr(candidate, "_ex_iterable", None)):
+        if has_state(candidate) and not _has_shuffle_buffer(getattr(candidate, "_ex_iterable", None)):
             return candidate
     return None
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from stretto.data.batch import IGNORE_INDEX, describe, host_copy
-from stretto.data.samples import Collated, collator_of, keeping_samples
+from stretto.data.samples import Collated, collator_of, keeping_samples, without_samples
 from stretto.errors import DataError
 from stretto.integrations.generation import decode, encode_prompts, input_names, is_chat, text_tokenizer, with_prompt
 
@@ -34,7 +34,7 @@ def _collate_tensors(samples: list[Any]) -> dict[str, Any]:
 
 def read_prompts(drawn: Any, model: Any, tokenizer: Any) -> tuple[dict[str, Any], list[Sample]]:
     """The model's inputs, with no answer in them, and for each row a dict of its prompt and its other fields."""
-    batch = drawn.batch if type(drawn) is Collated else drawn
+    batch = without_samples(drawn)
     fields, names = batch if isinstance(batch, Mapping) else {}, input_names(model, tokenizer)
     inputs = {name: value for name, value in fields.items() if name in names}
     raw, continues, decoder = _samples(drawn), not model.config.is_encoder_decoder, text_tokenizer(tokenizer)
@@ -69,7 +69,7 @@ def read_prompts(drawn: Any, model: Any, tokenizer: Any) -> tuple[dict[str, Any]
 
 def _samples(drawn: Any) -> list[Any]:
     """A batch's samples, as the dataset gave them if possible, because collation transposes a list of answers."""
-    batch = drawn.batch if type(drawn) is Collated else drawn
+    batch = without_samples(drawn)
     samples = drawn.samples if type(drawn) is Collated else batch
     if isinstance(samples, list | tuple) and all(isinstance(item, Mapping | str) or is_chat(item) for item in samples):
         return list(samples)

@@ -29,6 +29,11 @@ class Collated:
             return Collated(collate(_copies(samples)), samples, seed)
 
 
+def without_samples(drawn: Any) -> Any:
+    """The batch alone, whether or not its samples were kept."""
+    return drawn.batch if type(drawn) is Collated else drawn
+
+
 @dataclass(frozen=True)
 class _KeepingSamples:
     collate: Collate

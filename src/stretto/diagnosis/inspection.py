@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stretto.core.modules import batch_norms
 from stretto.data.batch import move
-from stretto.data.samples import Collated
+from stretto.data.samples import without_samples
 from stretto.data.targets import with_plain_targets
 from stretto.diagnosis.layers import LOSS, Finding, LayerWatch
 from stretto.diagnosis.result import Sample
@@ -80,7 +80,7 @@ def _singles(run: Run, objective: Objective, batch: Any, notes: list[str]) -> di
         return dict(zip(enumerate(map(_plain, indices)), rows, strict=True))
     if indices is not None:  # A collate_fn may sort, drop or join samples, and an algorithm may drop them.
         try:
-            alone = [single.batch if type(single) is Collated else single for single in feed.drawn_singly()]
+            alone = [without_samples(single) for single in feed.drawn_singly()]
         except Exception as error:
             notes.append(f"There are no indices: reading the samples singly raised {type(error).__name__}: {error}.")
         else:

@@ -98,9 +98,7 @@ class ModelAdapter:
         except (RuntimeError, TypeError, ValueError) as error:
             raise misread(f"the model ({error})") from error
         if loaded is not None:
-            # A loader chooses the types. It has widened what it changed, so casting back is exact.
-            found = loaded.state_dict().items()
-            compare(weights, {name: tensor.to(weights.get(name, tensor).dtype) for name, tensor in found})
+            compare_loaded(weights, loaded)
 
     def save(self, twin: Any, folder: Path) -> None:
         """Call the library's own way to save. It may change `twin`."""
@@ -188,6 +186,12 @@ def compare(written: Weights, read: Weights) -> None:
     for name in sorted(written.keys() | read.keys()):
         if name not in written or name not in read or not _same(written[name], read[name]):
             raise misread(name)
+
+
+def compare_loaded(written: Weights, loaded: nn.Module) -> None:
+    """Like `compare`, for a loader that chooses the types. It has widened what it changed, so casting back is exact."""
+    found = loaded.state_dict().items()
+    compare(written, {name: tensor.to(written.get(name, tensor).dtype) for name, tensor in found})
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

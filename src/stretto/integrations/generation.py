@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from stretto.integrations.peft import base_of
 from stretto.integrations.transformers import is_cache
 
 _TOKENS_PER_CALL = 32
@@ -27,7 +28,7 @@ def text_tokenizer(tokenizer: Any) -> Any:
 
 def input_names(model: Any, tokenizer: Any) -> set[str]:
     """The fields of a batch that belong to the prompt."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     return {*inspect.signature(base.forward).parameters, *tokenizer.model_input_names, "attention_mask"} - {"labels"}
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from stretto import cuda
 from stretto.errors import DataError
 from stretto.integrations.packing_check import Findings, has_edges, try_in_advance, why_model_joins_documents
+from stretto.integrations.padding import holds_causal_model
 from stretto.torch_private.modules import forward_pre_hooks, is_compiled
 from stretto.torch_private.tensors import assert_on_device
 
@@ -122,11 +123,7 @@ def _argument_names(module: nn.Module) -> tuple[str, ...]:
 
 def _is_causal(model: Any) -> bool:
     """Whether it is a decoder of transformers, with or without a head or a PEFT model around it."""
-    if not hasattr(model, "can_generate") or "input_ids" not in _argument_names(model):
-        return False
-    if getattr(model.config, "is_encoder_decoder", False):
-        return False
-    return model.can_generate() or any(vars(module).get("is_causal") is True for module in model.modules())
+    return hasattr(model, "can_generate") and "input_ids" in _argument_names(model) and holds_causal_model(model)
 
 
 def is_in_graph() -> bool:

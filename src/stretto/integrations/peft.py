@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from stretto.core.modules import plain_weights
+from stretto.core.trees import HALF_TYPES
 from stretto.errors import CheckpointError, ConfigError, listed
 from stretto.integrations.adapter import Description, ModelAdapter, UnknownModelError, Weights, compare, is_pretrained
 from stretto.integrations.diffusers import Diffusers, save_lora
@@ -233,7 +234,7 @@ def merged(model: nn.Module, weights: Weights) -> tuple[dict[str, Any], nn.Modul
                 "layers. Export the adapter, and merge that into the unquantized base."
             ) from error
         weights = dequantized(weights, model)
-    halves = [name for name, value in weights.items() if getattr(value, "dtype", None) in (torch.bfloat16, torch.half)]
+    halves = [name for name, value in weights.items() if getattr(value, "dtype", None) in HALF_TYPES]
     weights = {**weights, **{name: weights[name].float() for name in halves}}
     twin = twin_of(model, weights)
     if is_quantized:

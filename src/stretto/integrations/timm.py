@@ -22,6 +22,7 @@ from stretto.integrations.adapter import (
     UnknownModelError,
     Weights,
     compare,
+    compare_loaded,
     rebuilding,
     saved_files,
     write_files,
@@ -74,8 +75,7 @@ class Timm(ModelAdapter):
             compare(weights, load_file(folder / _WEIGHTS))
             return
         write_files({_CONFIG: description["config"].encode()}, folder)
-        loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).state_dict().items()
-        compare(weights, {name: tensor.to(weights.get(name, tensor).dtype) for name, tensor in loaded})
+        compare_loaded(weights, timm.create_model(f"local-dir:{folder}", pretrained=True))
 
 
 def _layers(model: nn.Module) -> str:

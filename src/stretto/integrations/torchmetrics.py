@@ -42,8 +42,7 @@ def compute_together(metric: Any, gather: Callable[[Any], list[Any]], has_data: 
     `gather` takes a value from this process, and returns the values of all the processes that read different data.
     """
     members: list[Any] = [module for module in nn.Module.modules(metric) if hasattr(module, "_reductions")]
-    own = [{name: getattr(member, name) for name in (*member._reductions, "_update_count")} for member in members]
-    sent = _copied_to(torch.device("cpu"), own) if has_data else None
+    sent = list(map(state_of, members)) if has_data else None
     shares = [share for share in gather(sent) if share is not None]
     with ExitStack() as held:
         for member, states in zip(members, zip(*shares, strict=True), strict=True):

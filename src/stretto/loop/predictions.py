@@ -27,7 +27,7 @@ _MOST_BATCHES_AHEAD = 64
 _LEAST_ROOM = 2**24
 
 
-def predictions(run: Run, loader: Any, weights: Weights, seed: int, all_at_once: bool = False) -> Iterator[Any]:
+def predictions(run: Run, loader: Any, weights: Weights, seed: int, all_at_once: bool) -> Iterator[Any]:
     """Each batch's outputs in dataset order, on every process, and on the host so that they don't fill the device.
 
     The run is out of evaluation mode whenever the caller has control. Entering that mode may copy or load all the

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stretto.core.trees import MASK_NAMES, CombinedBatch, children, map_tensors
+from stretto.core.trees import MASK_NAMES, CombinedBatch, children, in_fp32
 from stretto.data import batch as batches
 from stretto.data.graphs import is_graph
 from stretto.data.rows import count_samples, samples_of_parts, split_batch
@@ -149,12 +149,12 @@ class Objective:
         """
         call, halves = caller_in(precision, self.device), halves or self
         if self.widens_batches:
-            batch = map_tensors(_widened, batch)
+            batch = in_fp32(batch)
         outputs = call(halves.forward, batch)
         if between is not None:
             outputs, batch = between(outputs)
             if self.widens_batches:
-                batch = map_tensors(_widened, batch)
+                batch = in_fp32(batch)
         return outputs, call(halves.loss, outputs, batch)
 
     def outputs(self, batch: Any, precision: Precision) -> Any:
@@ -399,10 +399,6 @@ def watched(halves: ForwardAndLoss, objective: Objective, batch: Any) -> tuple[H
 def loss_in(outputs: Any) -> Any:
     """The loss that a model has computed in its forward pass, or None."""
     return outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _option(loss: Any, name: str, default: Any) -> Any:

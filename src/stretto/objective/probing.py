@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stretto.core.copies import same
 from stretto.core.modules import is_batch_norm
 from stretto.core.rewind import Rewind
-from stretto.core.trees import flatten, tensors_in
+from stretto.core.trees import detached, flatten, tensors_in
 from stretto.data.batch import own_copy
 from stretto.integrations import adapter_for
 from stretto.objective.cuts import Call, Cut, joining_dims, may_have_rows, rows_differ
@@ -121,7 +121,7 @@ class _Search(Interceptor):
             with held_still([module]):
                 outputs, layout = flatten(forward(*args, **kwargs))
             kept = same(own_copy(Call(args, kwargs).leaves), own_copy(list(leaves)))
-            return ([_detached(leaf) for leaf in outputs], layout.structure) if kept else None
+            return ([detached(leaf) for leaf in outputs], layout.structure) if kept else None
 
         whole = _unless_it_fails(lambda: run(call.leaves))
         if not self._everywhere(whole is not None and all(map(may_have_rows, whole[0]))):
@@ -208,7 +208,3 @@ def _share_of_weights(modules: Iterable[nn.Module], roots: Iterable[nn.Module]) 
         return sum(weight.numel() for weight in trained if not nn.parameter.is_lazy(weight))
 
     return size(modules) / max(size(roots), 1)
-
-
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, Tensor) else leaf

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from stretto.core.trees import HALF_TYPES
 from stretto.optim.fused import laid_out_like
 from stretto.parallel import Strategy, shards
 from stretto.torch_private.tensors import foreach_mul_, foreach_norm, foreach_zero_
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 def norm_limit(dtype: torch.dtype) -> float:
@@ -28,7 +27,7 @@ class Gradients:
     def __init__(self, parameters: Mapping[str, Tensor], parallel: Strategy) -> None:
         self._names, self._parameters = tuple(parameters), list(parameters.values())
         self._parallel, self._device = parallel, parallel.device
-        self._has_half = any(parameter.dtype in _HALF for parameter in self._parameters)
+        self._has_half = any(parameter.dtype in HALF_TYPES for parameter in self._parameters)
         self._largest_norms: dict[tuple[str, ...], Tensor] = {}  # By the parameters that had gradients.
         self.present: list[Tensor] = []
         self._copies: list[int] = []  # Those of `present` that another process holds too, and counts for all.
@@ -82,7 +81,9 @@ class Gradients:
         if self.sparse:
             values = [value.coalesce().values() if value.is_sparse else value for value in values]
         if self._has_half:
-            parts = [torch.linalg.vector_norm(v, dtype=torch.float32 if v.dtype in _HALF else None) for v in values]
+            parts = [
+                torch.linalg.vector_norm(v, dtype=torch.float32 if v.dtype in HALF_TYPES else None) for v in values
+            ]
             norms = torch.stack(parts)
         else:
             norms = torch.stack(foreach_norm(values))

@@ -148,7 +148,7 @@ def _survey(run: Run) -> tuple[dict[str, Owner], Holdings]:
     saved, settings = run.saved, run.settings
     modules = [found for prefix, root in saved.models.items() for found in submodules(root, prefix or "model")]
     owners = {name: Owner(module) for name, module in modules}
-    elsewhere: list[Any] = [module for root in saved.models.values() for module in root.modules()]
+    elsewhere: list[Any] = list(saved.models.modules())
     functions = {"<loss>": settings.loss} | {f"<objective {i}>": given for i, given in enumerate(settings.objectives)}
     for name, function in functions.items():
         function = getattr(function, "func", function)

@@ -144,7 +144,7 @@ def _quietly(run: Run) -> Iterator[None]:
         if is_compiler_loaded():  # A new shape would be compiled, and could change how the training shapes are.
             held.enter_context(torch.compiler.set_stance("force_eager"))
         # Not eval(), because a module's own may change its weights, as one that merges an adapter does.
-        for module in {module for root in run.saved.models.values() for module in root.modules() if module.training}:
+        for module in {module for module in run.saved.models.modules() if module.training}:
             held.callback(setattr, module, "training", True)
             module.training = False
         held.callback(mark_contents(run))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stretto.checkpoint.optimizer_state import is_wrapper_subclass
+from stretto.core.trees import HALF_TYPES
 from stretto.errors import ConfigError
 from stretto.events import AFTER_INIT
 from stretto.models import Models
@@ -21,7 +22,6 @@ from stretto.run.settings import Settings
 from stretto.state import RunState
 from stretto.torch_private.modules import BatchNormBase
 
-_HALF = (torch.float16, torch.bfloat16)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, BatchNormBase)
 _WIDENED = "_stretto_widened"
 """An attribute of the model, because a later Trainer must also bridge its fp32 and half-precision parts."""
@@ -97,7 +97,7 @@ def _to_train(saved: RunState, plan: Plan) -> set[Tensor]:
         found.update(models.main.parameters())
     if plan.writers(AFTER_INIT, "companions"):
         found.update(weight for companion in models.companions.values() for weight in companion.parameters())
-    for module in _modules(models):  # A norm's kernel takes its weight and its bias in one type.
+    for module in models.modules():  # A norm's kernel takes its weight and its bias in one type.
         if isinstance(module, _NORMS) and not found.isdisjoint(module.parameters(recurse=False)):
             found.update(module.parameters(recurse=False))
     return {weight for weight in found if _is_half(weight) and not shards.is_sharded(weight)}
@@ -106,8 +106,8 @@ def _to_train(saved: RunState, plan: Plan) -> set[Tensor]:
 def _widen(models: Models, weights: set[Tensor], optimizers: Iterable[Optimizer]) -> None:
     """Each tensor stays the same Python object, so tied weights and optimizers still refer to it."""
     earlier_types, tensors = {weight: weight.dtype for weight in weights}, set(weights)
-    frozen = {weight for weight in models.parameter_names() if weight.dtype in _HALF} - weights
-    for module in _modules(models):
+    frozen = {weight for weight in models.parameter_names() if weight.dtype in HALF_TYPES} - weights
+    for module in models.modules():
         own = set(module.parameters(recurse=False))
         if not frozen or own & weights:
             tensors.update(filter(_is_half, module.buffers(recurse=False)))
@@ -129,17 +129,13 @@ def _cast_to_weight(norm: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]
     return tuple(tensor.to(norm.weight.dtype) for tensor in inputs)
 
 
-def _modules(models: Models) -> list[nn.Module]:
-    return [module for root in models.values() for module in root.modules()]
-
-
 def _is_half(tensor: Tensor) -> bool:
     """A quantized weight only presents itself as one of these types."""
-    return tensor.dtype in _HALF and not is_wrapper_subclass(tensor)
+    return tensor.dtype in HALF_TYPES and not is_wrapper_subclass(tensor)
 
 
 def _half_types(models: Models) -> set[torch.dtype]:
-    return {weight.dtype for weight in models.parameter_names() if weight.dtype in _HALF}
+    return {weight.dtype for weight in models.parameter_names() if weight.dtype in HALF_TYPES}
 
 
 def _is_widened(models: Models) -> bool:

@@ -95,7 +95,7 @@ def initialise(
             finally:
                 _adopt_assigned(before, everything)
 
-    with _own_classes([module for root in models.values() for module in root.modules()]):
+    with _own_classes(models.modules()):
         kept = given | frozen
         chosen: set[Tensor] = set()
         for member in members:

@@ -36,7 +36,7 @@ def stored_seed(run_dir: Place) -> int | None:
 
 def _stored_settings(run_dir: Place) -> dict[str, Any]:
     with run_dir.explaining(f"The checkpoints in '{run_dir / 'checkpoints'}' can't be listed or read"):
-        return _newest_settings(CheckpointStore(run_dir / "checkpoints"))
+        return CheckpointStore(run_dir / "checkpoints").newest_settings()
 
 
 def _settings_of_branch(start_from: Place) -> dict[str, Any]:
@@ -44,11 +44,7 @@ def _settings_of_branch(start_from: Place) -> dict[str, Any]:
         return {}
     with place.explaining(f"The run at start_from='{start_from}' can't be read"):
         is_checkpoint = (start_from / MANIFEST).is_file()
-        return _settings_in(place) if is_checkpoint else _newest_settings(CheckpointStore(place.parent))
-
-
-def _newest_settings(store: CheckpointStore) -> dict[str, Any]:
-    return next(filter(None, (_settings_in(store.folder / name) for name in reversed(store.names()))), {})
+        return _settings_in(place) if is_checkpoint else CheckpointStore(place.parent).newest_settings()
 
 
 def _settings_in(checkpoint: Place) -> dict[str, Any]:

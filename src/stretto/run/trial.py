@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from stretto.checkpoint import Checkpoints
 from stretto.core.seeding import GlobalGenerators, script_seed
 from stretto.data import Combined, Loader, Stream
+from stretto.data.iterable import has_state
 from stretto.errors import ConfigError
 from stretto.parallel import choose_device
 from stretto.torch_private.data_loading import persistent_iterator
@@ -131,7 +132,7 @@ def _copy_data(source: Any, name: str, copy_batches: bool, memo: _Memo, held: Ex
         copied = copy.deepcopy(source, shared)
     except _CANNOT_COPY as error:
         copied = source
-        holders: list[Any] = [holder for holder in (source, dataset) if _has_state(holder)]
+        holders: list[Any] = [holder for holder in (source, dataset) if has_state(holder)]
         if holders:
             held.callback(holders[0].load_state_dict, copy.deepcopy(holders[0].state_dict()))
         elif not by_index:  # Otherwise its order depends on the seed and the epoch alone.
@@ -142,10 +143,6 @@ def _copy_data(source: Any, name: str, copy_batches: bool, memo: _Memo, held: Ex
             ) from error
     memo.setdefault(id(source), copied)  # For a plug-in that holds the loader.
     return copied
-
-
-def _has_state(holder: object) -> bool:
-    return hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
 
 
 @contextmanager

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from stretto.core.device_queue import DeviceQueue
-from stretto.core.trees import map_tensors, tensors_in
+from stretto.core.trees import in_fp32
 from stretto.data.batch import describe, host_copy, move
 from stretto.data.spec import Count
 from stretto.errors import ConfigError
@@ -16,8 +15,6 @@ from stretto.parallel import Strategy
 from stretto.scoring.mean_form import checked_number
 from stretto.scoring.metric_functions import MetricFunctions, raised_by_metric
 from stretto.state.logger import Logged, MeanSums, merged
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def is_stateful(metric: Any) -> bool:
@@ -123,13 +120,6 @@ class Tally:
         for name, metric in self._objects.items():
             results = merged(results, object_scores(name, metric, self._parallel, self._has_data))
         return results
-
-
-def in_fp32(outputs: Any) -> Any:
-    """`outputs` with half precision raised to fp32."""
-    if not any(tensor.dtype in _HALVES for tensor in tensors_in(outputs)):
-        return outputs
-    return map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, outputs)
 
 
 def object_scores(name: str, metric: Any, parallel: Strategy, has_data: bool) -> dict[str, float]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stretto.core.device_queue import DeviceQueue
-from stretto.core.trees import map_leaves, size_in_bytes
+from stretto.core.trees import detached, in_fp32, map_leaves, size_in_bytes
 from stretto.data.batch import host_copy, move, own_copy
 from stretto.data.rows import join_rows, split_rows
 from stretto.data.spec import targets_of
@@ -31,7 +31,7 @@ from stretto.parallel import Strategy
 from stretto.scoring.mean_form import MetricFunction, checked_number
 from stretto.scoring.metric_functions import MOST_KEPT_BYTES, raised_by_metric
 from stretto.scoring.stored_outputs import restored, stored
-from stretto.scoring.tally import Tally, in_fp32, is_stateful, object_scores
+from stretto.scoring.tally import Tally, is_stateful, object_scores
 from stretto.state.logger import Logged, MeanSums, merged
 
 MOST_WAITING_BYTES = 256 * 2**20
@@ -266,4 +266,4 @@ class TrainMetrics:
 def _detached(leaf: Any) -> Any:
     if stands_for_tensor(leaf):
         raise ConfigError("train_metrics need the logits, which ChunkedLoss never computes whole. Remove one of them.")
-    return leaf.detach() if isinstance(leaf, Tensor) else leaf
+    return detached(leaf)

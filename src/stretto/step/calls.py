@@ -35,9 +35,7 @@ class Calls:
         """Watch the step's one pass, if that can't change its bits, and so save a trial. Returns whether it will."""
         objective = self._objective
         # Mixed targets are weighted by the counts. Under a watch, torch leaves its fast paths and compiles anew.
-        modules = (
-            [module for root in objective.models.values() for module in root.modules()] if objective.in_forward else []
-        )
+        modules = objective.models.modules() if objective.in_forward else []
         if weighted_targets(batch) is not None or any(not module.training or is_compiled(module) for module in modules):
             return False
         self._watch = Watch(batch)

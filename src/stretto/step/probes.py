@@ -10,6 +10,7 @@ import torch
 from stretto.core.copies import same
 from stretto.core.trees import tensors_in
 from stretto.data.batch import host_copy, move
+from stretto.data.comparing import spread
 from stretto.data.rows import RowsError, join_rows, split_rows
 from stretto.data.samples import Collated
 from stretto.objective.noise import held_still
@@ -206,6 +207,4 @@ def _shapes(portion: Portion) -> list[torch.Size]:
 
 def _spread(items: Sequence[int], most: int) -> list[int]:
     """Up to `most` of the items, at even intervals from the first to the last."""
-    if len(items) <= most:
-        return list(items)
-    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
+    return [items[place] for place in spread(len(items), most)]

@@ -16,6 +16,7 @@ from stretto.objective.splitting import Splitter
 from stretto.optim.gate import held_by
 from stretto.state import RunState
 from stretto.step.batches import BatchSource
+from stretto.step.gradient_passes import hooked
 from stretto.step.phases import SinglePhase, StepPhase
 from stretto.step.preparing import initialise_lazy_modules
 from stretto.step.trials import Trials, attempt
@@ -104,9 +105,7 @@ class TrainMode:
             held.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip the hooks.
             for part in parts:
                 _set_training(part, trained)
-                for module in part.modules():
-                    if not isinstance(module, torch.jit.ScriptModule):
-                        held.enter_context(module.register_forward_hook(partial(note, part)))
+                held.enter_context(hooked(part.modules(), partial(note, part)))
             batches = [] if batch is None else [self._first_microbatch(phase, batch)]
             # A real fault comes up again in the step, with its notes.
             look = lambda microbatch: attempt(partial(graph_of_loss, microbatch))  # noqa: E731

@@ -129,10 +129,10 @@ class Trials:
         between = partial(show_outputs, current, on)
         return *objective(current.batch, precision or self._saved.precision, halves, between), current.batch
 
-    def loss(self, objective: Objective, batch: Any, precision: Precision | None = None) -> tuple[Any, Watch]:
+    def loss(self, objective: Objective, batch: Any) -> tuple[Any, Watch]:
         """The loss of a copy of `batch`, and what was seen as it was taken."""
         with watching(watch := Watch(batch := own_copy(batch))):
-            return self.run(objective, batch, objective, precision)[1], watch
+            return self.run(objective, batch, objective)[1], watch
 
     def on_each(self, batches: Sequence[Any], work: Callable[[Any], T], idle: Callable[[Any], object]) -> list[T]:
         """`work` on each batch. Where passes hold collectives, a process with fewer makes that up with `idle`."""

@@ -16,6 +16,7 @@ from stretto.data.host_copies import on_host
 from stretto.errors import ConfigError, DataError
 from stretto.integrations.packing import is_in_graph
 from stretto.integrations.packing_check import EDGE_ARGUMENTS
+from stretto.integrations.peft import base_of
 from stretto.mean import Mean
 from stretto.models import Models
 from stretto.parallel.shards import is_sharded
@@ -25,7 +26,6 @@ from stretto.speedups.passes import is_deferred
 from stretto.speedups.stacks import argument_names, find_heads
 from stretto.state import State
 from stretto.text.models import balancing_weight
-from stretto.torch_private.modules import uncompiled
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
 
@@ -126,7 +126,7 @@ def score_labels(
 
 def model_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that the model takes, without the labels. Pairs become two rows each, as views of the batch."""
-    ids, base = _field(batch, "input_ids"), getattr(model, "get_base_model", lambda: uncompiled(model))()
+    ids, base = _field(batch, "input_ids"), base_of(model)
     names = {*_INPUTS, *EDGE_ARGUMENTS, *argument_names(base)} - {"labels"}
     return {
         name: value.flatten(0, -2) if getattr(value, "shape", None) == ids.shape else value

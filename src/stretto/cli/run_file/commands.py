@@ -25,12 +25,13 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings to override, such as optimizers.lr=3e-4."),
 ]
+Processes = Annotated[int, typer.Option(metavar="N", min=1, help="How many processes to start: one per GPU.")]
 
 
 def train(
     run_file: RunFile,
     overrides: Overrides = None,
-    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="How many processes to start: one per GPU.")] = 1,
+    nproc: Processes = 1,
 ) -> None:
     """Train from a run file, or resume its run.
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stretto.core.trees import map_tensors
+from stretto.core.trees import detached, map_tensors
 from stretto.core.varying import plain, varying
 from stretto.data.batch import own_copy
 from stretto.events import IN_MICROBATCH, Event
@@ -271,7 +271,7 @@ class Replayer(Runner):
         def keep_outputs() -> None:
             """Training metrics run outside the graph, after each replay."""
             if self._passes.metrics is not None:
-                to_score.append((map_tensors(_detached, current.outputs), current.batch))
+                to_score.append((map_tensors(detached, current.outputs), current.batch))
 
         if self._graphs.device.type != "cpu":
             _refuse_recurrent_dropout(self._saved.models.values())
@@ -331,7 +331,7 @@ def _refuse_recurrent_dropout(models: Iterable[nn.Module]) -> None:
 
 def _borrow(passed: _Passed, graph: Graph) -> _Passed:
     def view(value: Any) -> Any:
-        return borrowed(value, graph) if isinstance(value, Tensor) and value.numel() > 1 else _detached(value)
+        return borrowed(value, graph) if isinstance(value, Tensor) and value.numel() > 1 else detached(value)
 
     gradients = list(map(view, passed.gradients))
     return _Passed(passed.losses, map_tensors(view, passed.outputs), gradients, passed.logs, passed.to_score)
@@ -339,10 +339,6 @@ def _borrow(passed: _Passed, graph: Graph) -> _Passed:
 
 def _own(result: Any, _: Graph) -> Any:
     return result
-
-
-def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _copy(value: Any) -> Any:
