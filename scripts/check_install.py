@@ -3,7 +3,7 @@
     python scripts/check_install.py
 
 Each install gets a fresh virtual environment. It borrows torch and the other dependencies from the Python that runs
-this script, which therefore needs the `report` and `text` extras. The build tools come from the package index.
+this script, which therefore needs the `dev` extra. The build tools come from the package index.
 """
 
 import json
