@@ -69,6 +69,7 @@ def test_no_code_in_a_file_is_run(tmp_path, monkeypatch):
     [
         ({"model": mlp().state_dict(), "args": argparse.Namespace()}, "argparse.Namespace"),
         ({"student": mlp(1).state_dict(), "teacher": mlp(2).state_dict()}, "several.*'student', 'teacher'"),
+        (mlp(1).state_dict() | prefixed("ema.", mlp(2)), "several.*'', 'ema'"),
         ({"model": mlp(batch_norm=True).state_dict()}, "(?s)another model.*2.weight: in the model, but not saved"),
         (nn.Linear(2, 2).state_dict(), "(?s)another model.*weight: saved, but not in the model"),
         (torch.ones(3), "holds no state_dict"),

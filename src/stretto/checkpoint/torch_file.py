@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stretto.errors import CheckpointError, listed
 from stretto.torch_private.modules import EXTRA_STATE, plain_name
@@ -67,7 +68,7 @@ def weights_among(entries: Mapping[str, Any], wanted: Mapping[str, Any], source:
     )
     most = max(matches.values(), default=0)
     prefixes = [prefix for prefix, count in matches.items() if count == most] or [""]
-    fitting = [prefix for prefix in prefixes if under(prefix).keys() <= wanted.keys()]
+    fitting = [prefix for prefix in prefixes if _have_same_shapes(under(prefix), wanted)]
     if len(fitting) > 1:
         raise CheckpointError(
             f"'{source}' holds several sets of weights with the model's names, under "
@@ -75,3 +76,9 @@ def weights_among(entries: Mapping[str, Any], wanted: Mapping[str, Any], source:
             f"or save it alone: {_SAVE_ALONE}."
         )
     return under((fitting or prefixes)[0])
+
+
+def _have_same_shapes(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """Other names beside the wanted ones don't rule a set out, since the model's own may lie beside a copy of it."""
+    pairs = ((found[name], wanted[name]) for name in found.keys() & wanted.keys())
+    return all(not isinstance(own, Tensor) or is_lazy(own) or saved.shape == own.shape for saved, own in pairs)
