@@ -41,6 +41,13 @@ def entry_points(model: nn.Module) -> Iterator[nn.Module]:
             yield from entry_points(child)
 
 
+def dropout_rates(module: nn.Module) -> dict[str, float]:
+    """By attribute, those of the module itself. Attention layers and some blocks keep a bare rate."""
+    if isinstance(module, nn.Dropout):
+        return {"p": module.p}
+    return {name: value for name, value in vars(module).items() if "drop" in name and isinstance(value, float)}
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, BatchNormBase)
 

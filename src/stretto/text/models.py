@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from stretto import arguments
+from stretto.core.modules import dropout_rates
 from stretto.errors import ConfigError
 from stretto.parallel.devices import Precision, choose_device, resolve_precision
 
@@ -115,11 +116,7 @@ def disable_dropout(model: nn.Module) -> None:
     Eval mode would not do, because it also turns transformers' activation checkpointing off.
     """
     for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        # Attention layers and some blocks keep a bare rate.
-        rates = [name for name, value in vars(module).items() if "drop" in name and isinstance(value, float)]
-        vars(module).update(dict.fromkeys(rates, 0.0))
+        vars(module).update(dict.fromkeys(dropout_rates(module), 0.0))
 
 
 def _adapter_config(lora: Any, task: str) -> Any:
