@@ -36,7 +36,7 @@ def deferred(head: Head, hidden: Tensor) -> Any:
     if torch.is_grad_enabled() and not hidden.requires_grad:  # FSDP reduces only after a gradient for an output.
         hidden = hidden.detach().requires_grad_()
     # A copy, since the model may yet write to its hidden states, and FSDP warns of an output that is a view.
-    return DeferredLogits(hidden.clone(), _Recipe(head, dtype, (), no_rows, hidden.ndim - 1))
+    return DeferredLogits(hidden.clone(), _Recipe(head, dtype, (), no_rows, hidden.ndim - 1, True))
 
 
 class _Recipe:
@@ -45,12 +45,24 @@ class _Recipe:
     Attributes:
         no_rows: The logits of an empty batch, which give the number of classes and the dtype.
         axis: The dimension that holds the classes.
+        has_graph: False if the head or any later operation was called under `no_grad`. The logits then have no
+            gradient, wherever they are computed.
     """
 
     def __init__(
-        self, head: Head, dtype: torch.dtype | None, steps: tuple[_Step, ...], no_rows: Tensor, axis: int
+        self,
+        head: Head,
+        dtype: torch.dtype | None,
+        steps: tuple[_Step, ...],
+        no_rows: Tensor,
+        axis: int,
+        had_graph: bool,
     ) -> None:
         self.head, self.dtype, self.steps, self.no_rows, self.axis = head, dtype, steps, no_rows, axis
+        self.has_graph = had_graph and torch.is_grad_enabled()
+
+    def grad_mode(self) -> torch.set_grad_enabled:
+        return torch.set_grad_enabled(self.has_graph and torch.is_grad_enabled())
 
     def logits(self, rows: Tensor) -> Tensor:
         logits = self.head.project(rows, self.dtype)
@@ -200,7 +212,8 @@ class DeferredLogits:
         self, score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, ignored: int, is_summed: bool
     ) -> Tensor:
         """`score` of each row of logits and its target, computed in chunks. `Scoring` explains the arguments."""
-        return self.recipe.head.scores(self.recipe.scoring(score, ignored, is_summed), self._rows(), targets)
+        with self.recipe.grad_mode():
+            return self.recipe.head.scores(self.recipe.scoring(score, ignored, is_summed), self._rows(), targets)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -265,15 +278,17 @@ class DeferredLogits:
     def _of(self, hidden: Tensor, axis: int | None = None) -> "DeferredLogits":
         """Deferred logits that apply the same operations to other hidden states."""
         old, axis = self.recipe, hidden.ndim - 1 if axis is None else axis
-        return DeferredLogits(hidden, _Recipe(old.head, old.dtype, old.steps, old.no_rows, axis))
+        return DeferredLogits(hidden, _Recipe(old.head, old.dtype, old.steps, old.no_rows, axis, old.has_graph))
 
     def _then(self, function: Callable[..., Tensor], *others: Any) -> "DeferredLogits":
         """These logits with one more deferred operation, which must treat every row alike."""
         old = self.recipe
         no_rows, steps = function(old.no_rows, *others).detach(), (*old.steps, (function, others))
-        return DeferredLogits(self.hidden, _Recipe(old.head, old.dtype, steps, no_rows, old.axis))
+        return DeferredLogits(self.hidden, _Recipe(old.head, old.dtype, steps, no_rows, old.axis, old.has_graph))
 
     def _arithmetic(self, function: Callable[..., Tensor], other: Any) -> Any:
+        if not self.recipe.has_graph and torch.is_grad_enabled() and getattr(other, "requires_grad", False):
+            return function(self._whole(function.__name__), other)
         if arguments.is_number(other) or (isinstance(other, Tensor) and not other.ndim):
             return self._then(function, other)
         is_row = isinstance(other, Tensor) and other.ndim <= self.hidden.ndim and other.numel() == other.shape[-1]
@@ -289,7 +304,8 @@ class DeferredLogits:
 
     def _whole(self, use: str) -> Tensor:
         self.recipe.head.on_whole(use)
-        logits = self.recipe.logits(self._rows())
+        with self.recipe.grad_mode():
+            logits = self.recipe.logits(self._rows())
         return logits.view(*self._row_shape, logits.shape[1]).movedim(-1, self.recipe.axis)
 
 
