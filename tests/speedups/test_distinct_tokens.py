@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import peft
 import pytest
@@ -20,7 +21,6 @@ from tests.speedups.jobs import (
     chat_batches,
     language_model,
     logits_of,
-    own_loss,
     preference_loss,
     rows_seen,
     trained_as_by_hand,
@@ -158,16 +158,6 @@ def test_a_loss_that_reads_padding_however_faintly_runs_plain():
     assert "the loss reads the outputs at padded places" in said
 
 
-def test_a_loss_that_begins_to_read_padding_is_stopped_before_the_update():
-    def objective(model, batch, state):
-        return (pooled_without_a_mask if state.step == 2 else own_loss)(model, batch)
-
-    trainer = trainer_for(language_model(), chat_batches(), objective=objective)
-    with pytest.raises(ConfigError, match="pass speedups=False"):
-        trainer.fit()
-    assert trainer.state.step == 2
-
-
 def test_hidden_states_are_the_plain_ones_at_real_places():
     def objective(model, batch, state=None):
         outputs = model(**batch, output_hidden_states=True)
@@ -278,3 +268,76 @@ def test_a_model_that_changes_between_two_fits_is_tried_again():
     model.model.layers[1].mlp = WeakConvolution(model.model.layers[1].mlp)
     trainer.fit()
     assert "mixes tokens outside attention" in trainer.explain()
+
+
+def test_a_hook_is_shown_nothing_of_the_trial_and_the_trial_waits_for_it_to_go():
+    model, seen = language_model(), []
+    hook = model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[2]))
+    trainer = trainer_for(model, chat_batches(), callbacks=Watch(Event.BATCH_END, stop_after_one))
+    trainer.fit()
+    assert all(output.shape[1] == 12 and output.isfinite().all() for output in seen)
+    hook.remove()
+    trainer.fit()
+    assert ON in trainer.explain()
+
+
+def stop_after_one(state):
+    if state.step == 1:
+        state.request_stop()
+
+
+def test_copies_of_a_row_get_their_own_dropout():
+    gaps = []
+
+    def objective(model, batch, state):
+        first, second = logits_of(model, {name: field.repeat(2, 1) for name, field in batch.items()})[:, :5].chunk(2)
+        gaps.append((first - second).abs().amax(-1))
+        return first.square().mean() + gaps[-1].mean()
+
+    trainer = trainer_for(language_model("GPT2LMHeadModel", resid_pdrop=0.2), chat_batches(1), objective=objective)
+    trainer.fit()
+    assert ON in trainer.explain()
+    assert gaps[-1].all()
+
+
+def sharing_only_later():
+    return [chat_batch(lengths=(5, 12, 9, 7), prompt=0), *chat_batches(2)]
+
+
+def test_a_call_that_makes_a_decoder_attend_both_ways_shares_no_prefix():
+    def objective(model, batch, state=None):
+        loss = model(**batch).loss
+        encoded = model.model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], is_causal=False)
+        return loss + encoded.last_hidden_state[:, :5, 0].square().mean()
+
+    assert ON in trained_as_by_hand(language_model(), sharing_only_later(), objective)
+
+
+class WithRowMean(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, ids):
+        return self.inner(ids) + self.inner(ids).mean(1, keepdim=True)
+
+
+def test_an_embedding_of_the_users_shares_no_prefix():
+    model = language_model()
+    model.model.embed_tokens = WithRowMean(model.model.embed_tokens)
+    assert ON in trained_as_by_hand(model, sharing_only_later())
+
+
+def test_a_cache_that_was_not_asked_for_is_never_silently_empty():
+    def objective(model, batch, state=None, **options):
+        ids = batch["input_ids"]
+        if ids.shape[1] == 12:
+            return model(**batch).loss
+        cache = model(input_ids=ids[:, :4], **options).cache
+        return model(input_ids=ids[:, 4:], cache=cache, labels=ids[:, 4:]).loss
+
+    batches = [chat_batch(), chat_batch(1, [8] * 4)]
+    with pytest.raises((ConfigError, AttributeError), match="Pass use_cache=True"):
+        trainer_for(language_model(), batches, objective=objective).fit()
+    assert ON in trained_as_by_hand(language_model(), batches, partial(objective, use_cache=True))
+    trained_as_by_hand(language_model(), batches[::-1], objective)

@@ -32,3 +32,16 @@ def test_a_classifier_skips_padding_under_metrics_and_in_predictions():
     assert seen[-1] == 33
     assert trainer.evaluate(batches)["eval/mean"] == pytest.approx(torch.stack(expected).mean().item(), abs=1e-6)
     assert seen[-1] == 33
+
+
+def test_a_loaders_own_call_of_the_model_is_plain():
+    model, seen = language_model().eval(), []
+
+    class Scored:
+        def __iter__(self):
+            for batch in chat_batches():
+                seen.append(logits_of(model, batch))
+                yield batch
+
+    trainer_for(model, None).evaluate(Scored())
+    torch.testing.assert_close(seen[-3:], [logits_of(model, batch) for batch in chat_batches()])

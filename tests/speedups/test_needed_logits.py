@@ -1,5 +1,6 @@
 """The head runs only on the rows that a label reads, and in chunks where they are many."""
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -8,6 +9,7 @@ from torch.nn import functional as F
 from stretto.algorithms import ChunkedLoss
 from stretto.speedups import head
 from tests.speedups.jobs import (
+    assert_close,
     chat_batches,
     language_model,
     logits_of,
@@ -93,3 +95,47 @@ def test_a_head_that_chunked_loss_names_leaves_rows_out_too():
 
     assert ON in trained_as_by_hand(model, chat_batches(), objective, algorithms=ChunkedLoss("1", chunks=3))
     assert seen[-3:] == [LABELS // 3] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("options", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_logits_are_those_of_the_adapter_that_was_on_when_the_model_was_called(options):
+    def objective(model, batch, state=None):
+        with torch.no_grad(), model.disable_adapter():
+            reference = logits_of(model, batch)
+        losses = [F.cross_entropy(one.transpose(1, 2), batch["labels"]) for one in (logits_of(model, batch), reference)]
+        return -F.logsigmoid(losses[1] - losses[0])
+
+    config = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options)
+    assert ON in trained_as_by_hand(peft.get_peft_model(language_model(), config), chat_batches(), objective)
+
+
+def test_logits_from_under_no_grad_have_no_gradient_wherever_they_are_used():
+    def objective(model, batch, state=None):
+        outputs = model(**batch)
+        if batch["input_ids"].shape[1] == 12:
+            return outputs.loss
+        with torch.no_grad():
+            again, scaled = logits_of(model, batch), 2 * outputs.logits
+        return outputs.loss + (again[:, 0].square() + scaled[:, 1].square()).mean()
+
+    batches = [*chat_batches(1), *chat_batches(1, lengths=(6, 9, 7))]
+    assert ON in trained_as_by_hand(language_model(), batches, objective)
+
+
+@pytest.mark.parametrize("on_model", [False, True])
+def test_logits_that_are_kept_for_the_next_step_are_computed_at_once(on_model):
+    def trained(speedups):
+        model = language_model()
+        kept = vars(model) if on_model else {}
+
+        def objective(model, batch, state):
+            loss = model(**batch).loss * (kept["last"][:, :4].std() if state.step else 1)
+            with torch.no_grad():
+                kept["last"] = logits_of(model, batch)
+            return loss
+
+        trainer_for(model, chat_batches(), objective=objective, speedups=speedups).fit()
+        return model
+
+    assert_close(trained(True), trained(False))

@@ -16,7 +16,7 @@ from stretto.objective.noise import held_still
 from stretto.objective.splitting import Portion, Splitter
 from stretto.run.run import Run
 from stretto.speedups.choice import Choice, Record
-from stretto.speedups.passes import Scope, Speedups
+from stretto.speedups.passes import Scope, Speedups, suspended
 from stretto.speedups.trial import Result, try_speedups
 from stretto.step.gradient_passes import rounding_unit
 from stretto.step.probes import Probes
@@ -38,7 +38,8 @@ class SpedUp(Iterator[Portion | None]):
         self._held: ExitStack | None = None
 
     def __next__(self) -> Portion | None:
-        portion = next(self._portions)
+        with suspended():
+            portion = next(self._portions)
         if self._held is None:
             self._held = ExitStack()
             self._apply(portion, self._held)

@@ -95,6 +95,7 @@ class Dispatcher:
         self.plan = plan
         self.failed: Plugin | None = None
         self.watching: object = None
+        self._repeating_at: Event | None = None
         self._watchers = {
             event: [key for key in sorted(listed.callbacks) if hasattr(listed.callbacks[key], event.value)]
             for event in Event
@@ -167,6 +168,16 @@ class Dispatcher:
         finally:
             self._table = table
 
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """For the run's own passes, when the plug-in that is running has asked for them again."""
+        outer, self._repeating_at = self._repeating_at, self._logger._event
+        try:
+            with self.without_callbacks():
+                yield
+        finally:
+            self._repeating_at = outer
+
     def share_line(self, line: Mapping[str, Any]) -> None:
         for callback, view in self._line_readers:
             with self._isolation.of([callback.name]), raised_by(callback.name, "metrics_line"):
@@ -233,8 +244,8 @@ class Dispatcher:
         return list({id(handler.plugin): handler.plugin for handler in handlers}.values())
 
     def is_idle(self) -> bool:
-        """Whether no plug-in is running."""
-        return self._logger._event is None
+        """Whether no plug-in is running, except one that waits for the passes to be repeated."""
+        return self._logger._event is self._repeating_at
 
     def audits_left(self, events: Iterable[Event]) -> float:
         """For how many more calls the audit will check some algorithm at one of `events`."""

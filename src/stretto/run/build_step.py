@@ -37,7 +37,15 @@ from stretto.step.method import MethodChoice
 from stretto.step.phases import Backpropagate, NamedPhases, SinglePhase, StepPhase
 from stretto.step.preparing import Preparer
 from stretto.step.rehearsals import Rehearsals
-from stretto.step.repeats import Closure, OutOfMemoryRetry, Recomputable, Rewinder, WholeBatchRetry, on_copies_of_batch
+from stretto.step.repeats import (
+    Closure,
+    OutOfMemoryRetry,
+    PaddingRetry,
+    Recomputable,
+    Rewinder,
+    WholeBatchRetry,
+    on_copies_of_batch,
+)
 from stretto.step.replay import graphs
 from stretto.step.replay.replayer import Replayer
 from stretto.step.speedups import StepSpeedups
@@ -92,6 +100,7 @@ def build_step(
     batch_loss = _batch_loss(anyone_reads_step_loss(settings, plugins.plan, parallel.channel) or has_closure, parallel)
     runner = _runner(parts, phases, passes, Update(gate, plugins.on, Closure(rewinder, batch_loss)), repeats)
     sets_modes = bool(plugins.plan.writers(AFTER_INIT, "trainable"))
+    speedups = StepSpeedups(saved, current, source, plugins, gradients, _why_no_speedups(settings), bool(metrics))
     return Step(
         phases=phases,
         switcher=switcher,
@@ -100,10 +109,10 @@ def build_step(
         rates=rates,
         source=source,
         train_mode=TrainMode(saved, source, trials, switcher, phases, sets_modes),
-        speedups=StepSpeedups(saved, current, source, plugins, gradients, _why_no_speedups(settings), bool(metrics)),
+        speedups=speedups,
         prepare=prepare,
         runner=runner,
-        backpropagate=_with_repeats(runner.passes, rewinder, settings, repeats, note),
+        backpropagate=_with_repeats(runner.passes, rewinder, speedups, settings, repeats, note),
         whole_batch=whole_batch,
         batch_loss=batch_loss,
         on=plugins.on,
@@ -154,11 +163,18 @@ def _calls(parts: StepParts, objective: Objective) -> Calls:
 
 
 def _with_repeats(
-    passes: Backpropagate, rewinder: Rewinder, settings: Settings, repeats: bool, note: Callable[[str], None]
+    passes: Backpropagate,
+    rewinder: Rewinder,
+    speedups: StepSpeedups,
+    settings: Settings,
+    repeats: bool,
+    note: Callable[[str], None],
 ) -> Backpropagate:
     """Only a run that may need to go back pays for marking the way."""
     if settings.loss_over == "auto":
         passes = WholeBatchRetry(passes, rewinder)
+    if _why_no_speedups(settings) is None:
+        passes = PaddingRetry(passes, rewinder, speedups)
     if settings.grad_accum == "auto":
         passes = OutOfMemoryRetry(passes, rewinder, note)
     if repeats:

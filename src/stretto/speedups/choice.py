@@ -1,8 +1,10 @@
 """What a trial has found out about the speed-ups, and what they have done since."""
 
 from dataclasses import dataclass, field, replace
+from weakref import WeakSet
 
 from stretto.speedups.examination import Examination
+from stretto.speedups.head import Head
 
 
 @dataclass
@@ -12,9 +14,13 @@ class Record:
     Attributes:
         places, nodes: The size of the batches that the stacks were given, and the tokens that they computed.
         why_plain: Why the latest call that could not be sped up could not.
-        had_padding, read_padding: Whether a call has left padding out, and whether a trial's loss has read it.
+        padded_sides: The sides on which a trial's calls have left padding out.
+        had_full_mask: Whether one of a trial's calls had a mask with no padding, and so showed nothing about it.
+        read_padding: Whether a trial's loss has read padding.
         read_padded_row: Whether a trial's gradient has come from a row that has padding.
         whole_logits: An operation for which the whole logits were computed.
+        heads: One for each of a trial's deferred logits, for as long as anything holds those.
+        keeps_logits: Whether a trial has left logits behind that are yet to be computed.
         fits_labels: Whether a trial's loss has needed no more rows of logits than the batch has labels.
         examinations: A trial's, by the name of the stack.
     """
@@ -22,10 +28,13 @@ class Record:
     places: int = 0
     nodes: int = 0
     why_plain: str | None = None
-    had_padding: bool = False
+    padded_sides: set[str] = field(default_factory=set)
+    had_full_mask: bool = False
     read_padding: bool = False
     read_padded_row: bool = False
     whole_logits: str | None = None
+    heads: WeakSet[Head] = field(default_factory=WeakSet)
+    keeps_logits: bool = False
     fits_labels: bool = True
     examinations: dict[str, Examination] = field(default_factory=dict)
 
@@ -36,7 +45,8 @@ class Choice:
 
     Attributes:
         stacks: The names of those that run on distinct tokens, and whether each is causal.
-        skips_padding: Whether the loss has been seen to ignore padded places. Until then, padded batches run plain.
+        skipped_sides: The sides, of "left" and "right", on which the loss has been seen to ignore padding. A batch that
+            is padded on another side runs plain, since a loss may read the first or the last place of each row.
         padding_shows: Whether the outputs hold values for padded places, which whatever reads them would notice.
         defers_logits: Whether the heads compute only the logits that are needed.
         counts_labels: Whether the batch's labels tell how many rows of logits are needed at most.
@@ -46,7 +56,7 @@ class Choice:
     """
 
     stacks: dict[str, bool] = field(default_factory=dict)
-    skips_padding: bool = False
+    skipped_sides: tuple[str, ...] = ()
     padding_shows: bool = False
     defers_logits: bool = False
     counts_labels: bool = False

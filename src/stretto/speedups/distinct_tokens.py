@@ -5,22 +5,26 @@ the distinct tokens, and its result is put back in the usual shape. So whatever 
 from FSDP to the head, sees the usual tensors. They differ only at padded places.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from stretto.core.intercepting import intercepting
+from stretto.core.modules import dropout_rates
 from stretto.core.trees import map_tensors
 from stretto.data.host_copies import on_host
 from stretto.integrations.transformers import is_cache
 from stretto.speedups.examination import Examination
 from stretto.speedups.layout import TokenLayout
-from stretto.speedups.prefix_tree import PrefixTree, prefix_tree
-from stretto.speedups.stacks import LAYOUT, argument_names
+from stretto.speedups.onlookers import embeds_rows_alike
+from stretto.speedups.prefix_tree import Integers, PrefixTree, prefix_tree
+from stretto.speedups.stacks import LAYOUT, Stack, argument_names
 
 _TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 _TAKES_MASK_SLICES = ("sdpa", "eager")
@@ -53,7 +57,7 @@ def token_arguments(base: Any, given: Mapping[str, Any]) -> dict[str, Tensor]:
     return tokens
 
 
-def tree_of(base: nn.Module, tokens: Mapping[str, Tensor], is_causal: bool, may_wait: bool) -> PrefixTree:
+def tree_of(stack: Stack, tokens: Mapping[str, Tensor], is_causal: bool, may_wait: bool) -> PrefixTree:
     """With `may_wait`, tensors that were made on the device are read back from it."""
     shape, host = tokens["input_ids"].shape, {}
     for name in tokens if is_causal else tokens.keys() & {"attention_mask"}:
@@ -61,13 +65,27 @@ def tree_of(base: nn.Module, tokens: Mapping[str, Tensor], is_causal: bool, may_
             raise PlainCallError(f"{name} is made on the device, and reading it would make the host wait")
         host[name] = np.broadcast_to((known != 0 if name == "attention_mask" else known.long()).numpy(), shape)
     is_real, inputs = host.get("attention_mask", np.ones(shape, dtype=bool)), None
-    if is_causal and "token_type_ids" not in host:  # Some models attend both ways within one type.
-        is_told = "position_ids" in host and "position_ids" in argument_names(base)
+    # Some models attend both ways within one token type.
+    if is_causal and "token_type_ids" not in host and embeds_rows_alike(stack):
+        is_told = "position_ids" in host and "position_ids" in argument_names(stack.base)
         positions = host["position_ids"] if is_told else np.arange(shape[1])
         inputs = host["input_ids"] + (positions << 32)
+        # A row is given twice to get two draws of dropout, as in SimCSE and R-Drop. So its copies share nothing.
+        if (copies := _earlier_copies(inputs, is_real)).any() and _has_dropout(stack.base):
+            inputs = inputs + (copies[:, None] << 54)
     if (tree := prefix_tree(is_real, inputs)) is None:
         raise PlainCallError("a row of attention_mask is empty, or has a gap")
     return tree
+
+
+def _earlier_copies(inputs: Integers, is_real: Any) -> Integers:
+    """For each row, how many of those before it are the same."""
+    seen = defaultdict[bytes, Iterator[int]](count)
+    return np.array([next(seen[row[real].tobytes()]) for row, real in zip(inputs, is_real, strict=True)])
+
+
+def _has_dropout(base: nn.Module) -> bool:
+    return any(module.training and any(dropout_rates(module).values()) for module in base.modules())
 
 
 def run_block(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -26,12 +26,26 @@ _READS_PADDING = (
 )
 
 
-class TokenLayout:
-    """A `PrefixTree` on the device. It is built from the host's copy of the batch, and reads nothing back."""
+def refuse_read(is_read: Tensor) -> None:
+    """For a pass that can't be taken again. It doesn't wait for the device."""
+    if not is_read.is_cpu:
+        assert_on_device(~is_read, _READS_PADDING)
+    elif is_read:
+        raise ConfigError(_READS_PADDING)
 
-    def __init__(self, tree: PrefixTree, is_causal: bool, upload: Upload) -> None:
+
+class TokenLayout:
+    """A `PrefixTree` on the device. It is built from the host's copy of the batch, and reads nothing back.
+
+    Args:
+        on_read: Is told in the backward pass of each block whether the loss has read a padded place.
+    """
+
+    def __init__(
+        self, tree: PrefixTree, is_causal: bool, upload: Upload, on_read: Callable[[Tensor], None] = refuse_read
+    ) -> None:
         self.shape, self.nodes = tree.shape, len(tree.place_of_node)
-        self._is_causal, self._has_padding = is_causal, tree.has_padding
+        self._is_causal, self._has_padding, self._on_read = is_causal, bool(tree.padded_sides), on_read
         groups, query_of_node = tree.groups(_CALL_COST.get(upload.device.type, _CALL_COST_ON_ACCELERATOR))
         self._sizes = [(*group.queries.shape, group.keys.shape[1]) for group in groups]
         queries, keys, is_key = (
@@ -58,10 +72,7 @@ class TokenLayout:
 
     def check_padding(self, is_read: Tensor, gradient: Tensor) -> None:
         """The backward pass of `unpack` tells it whether the `gradient` is other than zero at a padded place."""
-        if not is_read.is_cpu:
-            assert_on_device(~is_read, _READS_PADDING)
-        elif is_read:
-            raise ConfigError(_READS_PADDING)
+        self._on_read(is_read)
 
     def is_padding(self) -> Tensor:
         return torch.eq(self._node_of_place, self.nodes).view(self.shape)

@@ -12,6 +12,7 @@ from torch import nn
 from stretto.core.callers import is_users, names_in
 from stretto.core.intercepting import Intercepted
 from stretto.integrations.twin import own_class
+from stretto.speedups.stacks import Stack
 from stretto.torch_private.modules import global_hook_tables, hook_tables
 
 _BLIND_HOOKS = (
@@ -20,6 +21,7 @@ _BLIND_HOOKS = (
     "stretto.torch_private.",
 )
 """The packages whose hooks move, cast, shard, screen or collect tensors, and don't mind how the tokens are laid out."""
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "stretto")
 
 
 class Hooks:
@@ -62,6 +64,16 @@ def replaced_forward(modules: Iterable[nn.Module]) -> nn.Module | None:
         if not is_own and not _package_of(forward).startswith("stretto.torch_private."):  # That is FSDP's.
             return module
     return None
+
+
+def embeds_rows_alike(stack: Stack) -> bool:
+    """Whether equal prefixes are sure to be embedded alike. A layer of the user's may add something to each row."""
+    known = {*_LIBRARIES, _library_of(stack.base)}
+    return all(_library_of(layer) in known for layer in stack.outer_layers) and not replaced_forward(stack.outer_layers)
+
+
+def _library_of(module: nn.Module) -> str:
+    return str(own_class(module).__module__).partition(".")[0]
 
 
 def mentions_outputs(callback: object, methods: Iterable[str]) -> bool:

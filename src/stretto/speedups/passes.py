@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.core.intercepting import intercepting
+from stretto.core.rewind import Mark, Rewind
 from stretto.data.batch import Upload
 from stretto.data.host_copies import on_host
 from stretto.models import Models
@@ -25,8 +26,10 @@ from stretto.speedups.distinct_tokens import (
 )
 from stretto.speedups.examination import Examination
 from stretto.speedups.head import Head
-from stretto.speedups.layout import TokenLayout
+from stretto.speedups.layout import TokenLayout, refuse_read
+from stretto.speedups.missing_cache import makes_cache, with_missing_cache
 from stretto.speedups.onlookers import Hooks, replaced_forward
+from stretto.speedups.prefix_tree import padded_sides
 from stretto.speedups.stacks import LAYOUT, Stack, argument_names, find_heads, find_stacks
 from stretto.speedups.trial_layout import Trial, TrialLayout
 from stretto.torch_private.dispatch import is_in_transform
@@ -47,6 +50,7 @@ class Scope:
         batch: Gives the batch in hand, for its labels.
         is_objective: Whether it is the run that calls the model just now, and not a plug-in.
         trial: Which of a trial's passes this is, if it is one.
+        on_read: Is told whether the loss has read a padded place that was left out.
     """
 
     choice: Choice
@@ -54,6 +58,7 @@ class Scope:
     batch: Callable[[], Any]
     is_objective: Callable[[], bool] = lambda: True
     trial: Trial | None = None
+    on_read: Callable[[Tensor], None] = refuse_read
 
 
 _scopes: list[tuple["Speedups", Scope] | None] = [None]  # Not for each thread: a GPU's backward pass runs in another.
@@ -70,11 +75,21 @@ def on_all_tokens() -> Iterator[None]:
         _scopes.pop()
 
 
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Inside it, the model's calls are plain. It is for code that no trial has run, such as a loader's."""
+    _scopes.append(None)
+    try:
+        yield
+    finally:
+        _scopes.pop()
+
+
 class Speedups:
     """The parts of a run's models that can be sped up. Make a new one when the models may have changed."""
 
     def __init__(self, models: Models, device: torch.device) -> None:
-        self._models, self._upload = models, Upload(device)
+        self.models, self._upload = models, Upload(device)
         self.stacks, self.heads = find_stacks(models), find_heads(models)
 
     def __bool__(self) -> bool:
@@ -82,17 +97,22 @@ class Speedups:
 
     @cached_property
     def modules(self) -> set[nn.Module]:
-        return {module for root in self._models.values() for module in root.modules()}
+        return {module for root in self.models.values() for module in root.modules()}
 
     @cached_property
     def _hooks(self) -> Hooks:
-        return Hooks(self.modules, [*self._models.values(), *(stack.base for stack in self.stacks)])
+        return Hooks(self.modules, [*self.models.values(), *(stack.base for stack in self.stacks)])
 
     @cached_property
     def _head_hooks(self) -> Hooks:
         """Those of the heads, and those that see the outputs of whatever holds one."""
         holders = [module for module in self.modules if not set(self.heads).isdisjoint(module.modules())]
         return Hooks({*holders, *(inner for head in self.heads for inner in head.modules())}, holders)
+
+    def hook(self, on_heads: bool = False) -> str | None:
+        """Why a hook on a layer, or one that would see the logits, stands in the way just now, as a clause."""
+        name = (self._head_hooks if on_heads else self._hooks).onlooker()
+        return name and f"the hook {name} would see other activations"
 
     def obstacle(self) -> str | None:
         """Why nothing can be sped up, as a clause."""
@@ -122,7 +142,8 @@ class Speedups:
             tokens = token_arguments(stack.base, given)
             places = tokens["input_ids"].numel()
             record.places, record.nodes = record.places + places, record.nodes + places
-            layout = self._layout(stack, scope, tokens)
+            is_both_ways = given.get("is_causal", getattr(stack.base.config, "is_causal", None)) is False
+            layout = self._layout(stack, scope, tokens, is_both_ways)
         except PlainCallError as reason:
             record.why_plain = str(reason)
             return kwargs
@@ -132,40 +153,54 @@ class Speedups:
                 kwargs = kwargs | {"use_cache": False}
         return kwargs if layout is None else kwargs | {LAYOUT: layout}
 
-    def _layout(self, stack: Stack, scope: Scope, tokens: Mapping[str, Tensor]) -> TokenLayout | Examination | None:
+    def _layout(
+        self, stack: Stack, scope: Scope, tokens: Mapping[str, Tensor], is_both_ways: bool
+    ) -> TokenLayout | Examination | None:
+        """`is_both_ways` tells that this call uses a causal model as an encoder."""
+        if why := self.hook():
+            raise PlainCallError(why)
         if scope.trial == "examining":
             if module := replaced_forward(module for block in stack.blocks for module in block.modules()):
                 raise PlainCallError(f"the forward of a {type(module).__name__} has been replaced")
             if stack.name in scope.record.examinations:
                 return None
             return scope.record.examinations.setdefault(stack.name, Examination(stack, tokens["input_ids"].shape))
-        is_causal = scope.choice.stacks[stack.name]
-        tree = tree_of(stack.base, tokens, is_causal, may_wait=scope.trial is not None)
-        if scope.trial is None and len(tree.place_of_node) > _MOST_NODES * len(tree.node_of_place):
+        is_causal = scope.choice.stacks[stack.name] and not is_both_ways
+        tree = tree_of(stack, tokens, is_causal, may_wait=scope.trial is not None)
+        sides = tree.padded_sides
+        if scope.trial is not None:
+            scope.record.padded_sides |= sides
+            scope.record.had_full_mask |= "attention_mask" in tokens and not sides
+            return TrialLayout(tree, is_causal, self._upload, scope.trial, scope.record)
+        if len(tree.place_of_node) > _MOST_NODES * len(tree.node_of_place):
             return None
-        if scope.trial is None and (hook := self._hooks.onlooker()):
-            raise PlainCallError(f"the hook {hook} would see other activations")
-        if tree.has_padding:
-            if not scope.choice.skips_padding:
-                raise PlainCallError("no trial had yet shown that the loss ignores padding")
-            if scope.trial is None and _scores_padding(scope.batch(), is_causal):
-                raise PlainCallError("there are labels on padded places")
-            scope.record.had_padding = True
-        if scope.trial is None:
-            return TokenLayout(tree, is_causal, self._upload)
-        return TrialLayout(tree, is_causal, self._upload, scope.trial, scope.record)
+        if untried := sides.difference(scope.choice.skipped_sides):
+            raise PlainCallError(f"no trial had yet shown that the loss ignores padding on the {min(untried)}")
+        if sides and _scores_padding(scope.batch(), is_causal):
+            raise PlainCallError("there are labels on padded places")
+        return TokenLayout(tree, is_causal, self._upload, scope.on_read)
 
     def defers(self, module: nn.Module, scope: Scope) -> bool:
         is_on = scope.choice.defers_logits and scope.is_objective() and module in self.heads
-        return is_on and (scope.trial is not None or not self._head_hooks.onlooker())
+        return is_on and not self.hook(on_heads=True)
 
     def logits(self, module: nn.Module, scope: Scope, forward: Any, hidden: Tensor) -> Any:
         """What a head returns. One that ChunkedLoss has named keeps its number of chunks."""
         chunks = getattr(forward, "logit_chunks", None)
         forward = forward if chunks is None else forward.inner
+        if any(True for _ in module.children()):  # An adapter may be switched on or off before the logits are used.
+            forward = partial(_as_marked, Rewind([module], buffers="keep").mark(), forward)
         on_whole = partial(setattr, scope.record, "whole_logits")
         chunks = chunks or (2 if scope.trial else None)
-        return deferred(Head(module, forward, on_whole, chunks, partial(_most_needed, scope)), hidden)
+        head = Head(module, forward, on_whole, chunks, partial(_most_needed, scope))
+        if scope.trial is not None:
+            scope.record.heads.add(head)
+        return deferred(head, hidden)
+
+
+def _as_marked(mark: Mark, forward: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    with mark.revisited() if mark.changed() else nullcontext():
+        return forward(rows)
 
 
 def _run_stack(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -174,9 +209,13 @@ def _run_stack(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: 
         speedups, scope = active
         stack = next((stack for stack in speedups.stacks if stack.name == name), None)
         if stack is not None and scope.is_objective() and (name in scope.choice.stacks or scope.trial == "examining"):
-            kwargs = speedups.keywords(stack, scope, args, kwargs)
-            with whole_masks() if isinstance(kwargs.get(LAYOUT), TokenLayout) else nullcontext():
-                return forward(*args, **kwargs)
+            keywords = speedups.keywords(stack, scope, args, kwargs)
+            if not isinstance(keywords.get(LAYOUT), TokenLayout):
+                return forward(*args, **keywords)
+            with whole_masks():
+                outputs = forward(*args, **keywords)
+            is_expected = scope.choice.stacks[name] and makes_cache(stack.base, kwargs)
+            return with_missing_cache(outputs) if is_expected else outputs
     return forward(*args, **kwargs)
 
 
@@ -216,9 +255,10 @@ def _field(batch: Any, name: str, may_wait: bool = False) -> Tensor | None:
     return None if not isinstance(value, Tensor) else value.cpu() if may_wait else on_host(value)
 
 
-def has_padding(batch: Any) -> bool:
+def padded_sides_of(batch: Any) -> set[str]:
     names = [name for name in batch if str(name).endswith("attention_mask")] if isinstance(batch, Mapping) else []
-    return any(mask is not None and not mask.all() for mask in (_field(batch, name) for name in names))
+    masks = (_field(batch, name) for name in names)
+    return {side for mask in masks if mask is not None and mask.numel() for side in padded_sides(mask)}
 
 
 def _scores_padding(batch: Any, is_causal: bool) -> bool:

@@ -59,8 +59,8 @@ class PrefixTree:
     spans: list[Span]
 
     @property
-    def has_padding(self) -> bool:
-        return bool(self.node_of_place.max() == len(self.place_of_node))
+    def padded_sides(self) -> set[str]:
+        return padded_sides(self.node_of_place.reshape(self.shape) != len(self.place_of_node))
 
     def groups(self, call_cost: int) -> tuple[list[Group], Integers]:
         """The calls of attention, and where each node's query is among those of all the calls.
@@ -92,6 +92,11 @@ class PrefixTree:
         queries, keys = new + np.arange((stop - new).max()), start + np.arange((stop - start).max())
         first = row * self.shape[1]
         return Group(first + np.minimum(queries, stop - 1), first + np.minimum(keys, stop - 1), keys < stop)
+
+
+def padded_sides(is_real: Any) -> set[str]:
+    """Which of "left" and "right" some row of this mask is padded on."""
+    return {side for side, column in (("left", 0), ("right", -1)) if not is_real[..., column].all()}
 
 
 def prefix_tree(is_real: NDArray[np.bool_], tokens: Integers | None) -> PrefixTree | None:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from torch import nn
@@ -25,6 +25,12 @@ class Stack:
     name: str
     base: nn.Module
     blocks: list[nn.Module]
+
+    @cached_property
+    def outer_layers(self) -> list[nn.Module]:
+        """The modules of `base` outside its blocks, such as the embeddings."""
+        others = {self.base, *(module for block in self.blocks for module in block.modules())}
+        return [module for module in self.base.modules() if module not in others]
 
 
 def find_stacks(models: Models) -> list[Stack]:

@@ -18,9 +18,11 @@ from stretto.objective.counting import UncountedError
 from stretto.objective.weighting import LossSums
 from stretto.optim import Gate
 from stretto.plugins.dispatch import Dispatcher
+from stretto.speedups.passes import on_all_tokens
 from stretto.state import Current, Logger, RunState
 from stretto.step.phases import Backpropagate, StepInputs, StepPhase
 from stretto.step.preparing import Preparer
+from stretto.step.speedups import StepSpeedups
 from stretto.step.trials import plugin_copies
 
 
@@ -114,6 +116,26 @@ class WholeBatchRetry:
         return self.passes(phase, prepare(phase, inputs.batch, inputs))
 
 
+@dataclass(frozen=True)
+class PaddingRetry:
+    """Takes a step again on all the tokens, if its loss turns out to read padded places that the speed-ups left out."""
+
+    passes: Backpropagate
+    rewinder: Rewinder
+    speedups: StepSpeedups
+
+    def __call__(self, phase: StepPhase, inputs: StepInputs) -> LossSums:
+        if not self.speedups.watches_padding:
+            return self.passes(phase, inputs)
+        start = self.rewinder.mark()
+        losses = self.passes(phase, self.rewinder.inputs_for_attempt(phase, inputs))
+        if not self.speedups.has_read_padding(phase):
+            return losses
+        start.restore()
+        with on_all_tokens():
+            return self.passes(phase, self.rewinder.prepare(phase, inputs.batch, inputs))
+
+
 @dataclass
 class Recomputable:
     """Runs the passes, and offers `state.recompute_gradients`, which runs them again from the same starting point."""
@@ -132,7 +154,7 @@ class Recomputable:
         saved, plugins = self.rewinder.saved, self.rewinder.plugins
         split = saved.grad_accum
         try:
-            with start.revisited(), plugins.without_callbacks(), torch.enable_grad():
+            with start.revisited(), plugins.repeating(), torch.enable_grad():
                 losses = self.passes(phase, self.rewinder.inputs_for_attempt(phase, inputs))
             # For the next step: no setting may change inside an event.
             self._least_split = saved.grad_accum if saved.grad_accum > split else 1

@@ -6,16 +6,18 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from stretto.events import AFTER_INIT, IN_EVALUATION, Event
 from stretto.objective.splitting import Portion, Splitter
 from stretto.parallel import Channel
 from stretto.plugins.dispatch import Dispatcher
 from stretto.speedups.choice import Choice, Record
+from stretto.speedups.layout import refuse_read
 from stretto.speedups.onlookers import mentions_outputs
-from stretto.speedups.passes import Scope, Speedups, has_padding
-from stretto.speedups.trial import UNCLEAR, Result, try_speedups
+from stretto.speedups.passes import Scope, Speedups, padded_sides_of
+from stretto.speedups.trial import READS_PADDING, UNCLEAR, Result, try_speedups
 from stretto.state import Callback, Current, RunState
 from stretto.step.batches import BatchSource
 from stretto.step.gradient_passes import GradientPasses, Way
@@ -23,6 +25,9 @@ from stretto.step.phases import StepPhase
 from stretto.step.probes import Probes
 
 _PLAIN = nullcontext()
+_WATCHED_STEPS = 3
+"""These first steps are taken again if they read padding, as when a term's weight rises from 0. Later steps don't pay
+for a mark and a wait for the device, so such a read stops the run."""
 
 
 class StepSpeedups:
@@ -31,6 +36,10 @@ class StepSpeedups:
     Args:
         why_off: Why the run has no speed-ups whatever its model is, as a clause.
         has_metrics: Whether training metrics read the model's outputs.
+
+    Attributes:
+        watches_padding: Whether `has_read_padding` must be asked after the passes of the step in hand. Otherwise a loss
+            that reads padding stops the run.
     """
 
     def __init__(
@@ -52,6 +61,7 @@ class StepSpeedups:
         self._choices: dict[str, Choice] = {}
         self._records: dict[str, Record] = {}
         self._modules: set[nn.Module] = set()
+        self._reads: list[Tensor] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -61,7 +71,7 @@ class StepSpeedups:
             self._choices, self._modules = {}, self._speedups.modules
         self._is_on = bool(self._speedups) and not (self._why_off or self._speedups.obstacle())
         self._reader: str | None = None
-        self._knows_reader = False
+        self._knows_reader = self.watches_padding = False
 
     def imitate(self, other: "StepSpeedups") -> None:
         """Leave out just what `other` does, for a rerun that lacks its callbacks, training metrics or replay."""
@@ -83,17 +93,31 @@ class StepSpeedups:
         choice = choice.seen_by(self._reader)
         current.are_outputs_partial = choice.changes_outputs
         record = self._records.setdefault(name, Record())
-        with self._speedups.applied(Scope(choice, record, lambda: current.batch, self._plugins.is_idle)):
+        self.watches_padding = step <= _WATCHED_STEPS and bool(choice.stacks and choice.skipped_sides)
+        self._reads.clear()
+        on_read = self._reads.append if self.watches_padding else refuse_read
+        with self._speedups.applied(Scope(choice, record, lambda: current.batch, self._plugins.is_idle, None, on_read)):
             yield
+
+    def has_read_padding(self, phase: StepPhase) -> bool:
+        """Whether the latest passes of any process have. If so, the phase runs on all the tokens from now on."""
+        is_read, name = bool(self._reads and torch.stack(self._reads).any()), phase.name or ""
+        self._reads.clear()
+        if not any(self._passes.parallel.channel.exchange([is_read])[0]):
+            return False
+        self._choices[name] = replace(self._choices[name], stacks={}, why_all_tokens=READS_PADDING, next_trial=None)
+        return True
 
     def _tried(self, phase: StepPhase, batch: Any, earlier: Choice | None, step: int) -> Choice:
         """What a trial can't settle is tried again in step 2, 4, 8 and so on, if the batch then could settle it."""
         parallel = self._passes.parallel
         share = None if batch is None else self._source.portion(batch, phase.objective)
-        if earlier is not None and earlier.stacks and not _is_unclear(earlier):
-            is_padded = share is not None and has_padding(share.host)
-            if not any(parallel.channel.exchange([is_padded])[0]):
-                return replace(earlier, next_trial=2 * step)
+        sides = set() if share is None else padded_sides_of(share.host)
+        has_new_side = earlier is not None and not sides.issubset(earlier.skipped_sides)
+        has_hook, has_new_side = map(any, parallel.channel.exchange([bool(self._speedups.hook()), has_new_side]))
+        is_clear = earlier is not None and earlier.has_run and not _is_unclear(earlier)
+        if earlier is not None and is_clear and (has_hook or (earlier.stacks and not has_new_side)):
+            return replace(earlier, next_trial=2 * step)
         split = Splitter(phase.objective, self._source.feed.collate, parallel.device)
         probes = Probes.of(split, parallel, share, [] if share is None else [share])
         choice = Choice.plain("no batch has come yet", next_trial=step + 1)
@@ -104,7 +128,10 @@ class StepSpeedups:
                 )
             if choice.has_run and not _is_unclear(choice):
                 break
-        is_open = _is_unclear(choice) or (choice.stacks and not choice.skips_padding)
+        if earlier is not None and choice.stacks and choice.stacks == earlier.stacks:
+            skipped = tuple(sorted({*earlier.skipped_sides, *choice.skipped_sides}))
+            choice = replace(choice, skipped_sides=skipped, padding_shows=earlier.padding_shows or choice.padding_shows)
+        is_open = has_hook or _is_unclear(choice) or (choice.stacks and len(choice.skipped_sides) < 2)
         return replace(choice, next_trial=2 * step) if is_open else choice
 
     def explain(self, phase: StepPhase) -> list[str]:
