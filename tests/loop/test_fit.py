@@ -278,3 +278,8 @@ def test_the_steps_before_a_failure_are_still_logged(tmp_path):
 def test_fit_names_the_argument_that_it_lacks(argument):
     with pytest.raises(ConfigError, match=f"needs {argument}"):
         make_trainer(**{argument: None}).fit()
+
+
+def test_fit_says_how_a_batch_is_divided(capsys):
+    make_trainer(train_dataloader=Loader(samples(), batch_size=10), grad_accum=4, progress=True).fit()
+    assert "Batch size 10 = 1 process x 4 microbatches x 2 or 3" in "".join(capsys.readouterr())

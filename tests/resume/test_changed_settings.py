@@ -224,6 +224,13 @@ def test_a_trainer_with_no_optimizer_evaluates_a_run(tmp_path):
     assert reader.evaluate(batches()) == trained.evaluate(batches())
 
 
+def test_a_trainer_with_no_optimizer_refuses_a_folder_with_no_checkpoint(tmp_path):
+    """It would otherwise predict with untrained weights."""
+    with pytest.raises(CheckpointError, match="no checkpoint.*misspelt"):
+        Trainer(model=mlp(), run_dir=tmp_path / "misspelt", device="cpu")
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.usefixtures("no_trial_evaluation")
 def test_the_best_checkpoint_holds_the_weights_that_earned_its_score(tmp_path):
     scores, seen = {2: float("nan"), 4: 0.5, 6: 0.9}, Watch("batch_end", lambda state: weights(state.model))

@@ -179,7 +179,7 @@ def _show_data(arguments: Mapping[str, Any]) -> None:
     rows, held_out = (getattr(arguments[name], "dataset", ()) for name in ("train_dataloader", "eval_dataloader"))
     if hasattr(rows, "show"):
         _say(f"\n{len(rows):,} rows train, and {len(held_out):,} are held out.")
-        _say(f"This is the first. The tokens between ⟦ and ⟧ are the answer that is trained on.\n\n{rows.show()}\n")
+        _say(f"This is the first row. The tokens between ⟦ and ⟧ are trained on.\n\n{rows.show()}\n")
 
 
 def _record_baseline(trainer: "Trainer", folder: Place) -> None:

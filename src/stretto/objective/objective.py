@@ -233,7 +233,8 @@ class Objective:
         if (loss := loss_in(outputs)) is None:
             raise ConfigError(
                 f'There is no loss: the model returned {batches.describe(outputs)}, with no "loss" in it. Pass '
-                "loss=fn, give the model a loss(outputs, batch) method or, for a Hugging Face model, load labels."
+                "loss=fn, give the model a loss(outputs, batch) method or, for a Hugging Face model, load labels. "
+                "To evaluate without a loss, pass eval_loss=False."
             )
         return loss
 

@@ -79,6 +79,11 @@ class Checkpointer:
             self._in_store(lambda: refuse_foreign_checkpoints(self.folder))
         if self._run.saved.optimizers:
             self._owner.check_settings(self._refuse_another_experiment)
+        elif self._policy.start_from is None and self._policy.weights_from is None:
+            raise CheckpointError(
+                f"There is no checkpoint in '{self.folder}' to load, and a Trainer with no optimizers can't train one. "
+                "Check run_dir, or leave it out to use the model as it is."
+            )
         self.resumed_from = warm_start(self._run, self._policy)
 
     @contextmanager

@@ -103,8 +103,8 @@ def _allowed_changes(
     if refused and not allow_changes:
         raise CheckpointError(
             f"The settings differ from those that '{source}' was saved with:{refused}\n"
-            "For a new experiment, choose a new run_dir; Checkpoints(weights_from=...) begins one from these weights. "
-            "To carry on with the script's values, pass checkpoints=Checkpoints(allow_changes=True)."
+            "For a new experiment, choose a new run_dir, and name these weights in Checkpoints(weights_from=...) if "
+            "you want them. To carry on with the script's values, pass checkpoints=Checkpoints(allow_changes=True)."
         )
     return {*changes, "schedulers"} if "schedule" in reset else set(changes)
 

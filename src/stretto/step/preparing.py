@@ -109,9 +109,9 @@ class Preparer:
         parts = parts if size is None else min(parts, -(-size // shares))
         division = f"{shares} process{'es' * (shares > 1)} x {parts} microbatch{'es' * (parts > 1)}"
         if size is None:
-            return f"each loader batch is one step: {division}"
+            return f"Each loader batch is one step: {division}"
         rows, rest = divmod(size, shares * parts)
-        return f"batch {size} = {division} x {rows}" + (f" or {rows + 1}" if rest else "")
+        return f"Batch size {size} = {division} x {rows}" + (f" or {rows + 1}" if rest else "")
 
     def _unsplit(self, share: Portion | None, earlier: StepInputs | None) -> StepInputs:
         """For the whole-batch method, which needs no counts and cuts the share by itself."""
