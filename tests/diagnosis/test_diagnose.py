@@ -20,6 +20,7 @@ from stretto import (
     Loader,
     NonFiniteError,
     Phase,
+    Rollback,
 )
 from stretto.algorithms import EMA, GradientClipping, MixUp
 from stretto.data import Stream
@@ -331,6 +332,14 @@ def test_it_follows_the_history_that_a_rollback_left(tmp_path):
 
     assert found.matches_log and found.loss == pytest.approx(expected)
     assert trainer.diagnose(40).matches_log
+
+
+def test_a_run_that_may_roll_back_is_diagnosed_before_its_fit_and_from_its_start(tmp_path):
+    trainer = job(tmp_path, value=1.0, checkpoints=Checkpoints(rollback=Rollback(back="4ba", skip="4ba")))
+    ahead = trainer.diagnose(1)
+    trainer.fit()
+    found = trainer.diagnose(1)
+    assert found.matches_log and found.loss == ahead.loss and "from step 0" in str(found)
 
 
 def diagnose_from_outside(folder):

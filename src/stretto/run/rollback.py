@@ -126,7 +126,8 @@ class TroubleWatch:
         """The recent losses and the steps to go back to. Call it only after the log has been read."""
         if not self.is_on:
             return None
-        self.target()
+        if self._moments:  # There are none before the first fit.
+            self.target()
         return {
             "times": self._described(),
             "moments": [list(moment) for moment in self._moments][-1:],
