@@ -281,5 +281,6 @@ def test_fit_names_the_argument_that_it_lacks(argument):
 
 
 def test_fit_says_how_a_batch_is_divided(capsys):
-    make_trainer(train_dataloader=Loader(samples(), batch_size=10), grad_accum=4, progress=True).fit()
+    loader = Loader(TensorDataset(*samples(20)), batch_size=10)
+    make_trainer(train_dataloader=loader, grad_accum=4, progress=True).fit()
     assert "Batch size 10 = 1 process x 4 microbatches x 2 or 3" in "".join(capsys.readouterr())
