@@ -223,8 +223,9 @@ def _as_it_arrives(c, model, is_widened):
 def model_and_way(c, is_widened=False):
     """The model, and the Trainer's arguments that give its loss on a batch of one loader."""
     if c.task in LANGUAGE:
-        model = _as_it_arrives(c, language().model_for(c), is_widened)
-        model = language().with_adapter(model) if "adapter" in c.quirks else model
+        model = _as_it_arrives(c, language().model_for(c), is_widened=False)
+        model = language().with_adapter(model) if "adapter" in c.quirks else model  # It is rounded to the base's type.
+        model = model.float() if is_widened else model
         model.factor = torch.ones(())
         return model, language().way_of(c, model)
     kinds = {"method": WithTwoParts if c.combined else WithLossMethod, "forward": WithLossInForward}

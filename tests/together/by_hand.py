@@ -2,12 +2,15 @@
 
 import copy
 from collections import defaultdict
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from stretto import Callback, Mean
+from stretto.algorithms import MixUp
 from stretto.data.targets import with_plain_targets
 from tests.support import assert_same_bits
 from tests.together import building
@@ -29,7 +32,17 @@ class Outputs(Callback):
     """Scores the outputs of a run's own forward passes, whatever dropout and the algorithms have done to them."""
 
     def __init__(self, c):
-        self.scored, self._c = defaultdict(list), c
+        self.scored, self._c, self._unmixed = defaultdict(list), c, None
+
+    def noting_unmixed_targets(self):
+        """Metrics get the targets as loaded, but those that are no classes can't be told from what MixUp leaves."""
+        mix, drops_rows = MixUp.apply, "SelectiveBackprop" in self._c.names
+
+        def apply(algorithm, event, state, logger):
+            self._unmixed = None if drops_rows else state.targets.clone()
+            mix(algorithm, event, state, logger)
+
+        return mock.patch.object(MixUp, "apply", apply) if self._c.task == "regression" else nullcontext()
 
     def state_dict(self):
         return {}
@@ -39,6 +52,9 @@ class Outputs(Callback):
 
     def after_forward(self, state, logger):
         targets = parts_of(with_plain_targets(state.batch))[1]
+        if self._unmixed is not None:
+            first = sum(len(values) for values, _ in self.scored[state.step + 1])
+            targets = self._unmixed[first : first + len(targets)]
         with torch.no_grad():
             self.scored[state.step + 1].append(per_sample(state.outputs, targets))
 

@@ -94,7 +94,8 @@ def _check_here(c, folder):
         steps, outputs = Steps(c), Outputs(c)
         watches_outputs = bool(c.train_metrics) and not (c.parallel or c.compile)
         try:
-            plain = _fitted(c, folder / "plain", steps, callbacks=[outputs] * watches_outputs)
+            with outputs.noting_unmixed_targets():
+                plain = _fitted(c, folder / "plain", steps, callbacks=[outputs] * watches_outputs)
         except StrettoError as error:
             if type(error) is StrettoError:  # Another process's failure.
                 raise
@@ -321,7 +322,10 @@ def trained_weights_in_fp32(c, run_dir, plain):
     assert {weight.dtype for weight in state.model.parameters() if weight.requires_grad} == {torch.float32}
     weights = [weight for module in (state.model, *state.companions.values()) for weight in module.parameters()]
     if all(weight.dtype is torch.float32 for weight in weights):
-        widened = _fitted(c, run_dir, Steps(c), is_widened=True, precision=state.precision)
+        if "SqueezeExcite" in c.names:  # Its new layers start in the type that the model arrives in.
+            c = replace(c, algorithms=tuple(each for each in c.algorithms if each[0] != "SqueezeExcite"))
+            plain = _fitted(c, run_dir / "half", Steps(c))
+        widened = _fitted(c, run_dir / "widened", Steps(c), is_widened=True, precision=state.precision)
         assert_same_bits(widened["tensors"], plain["tensors"])
 
 
