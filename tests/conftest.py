@@ -8,13 +8,14 @@ import torch
 from hypothesis import settings
 
 from stretto.step.gradient_check import GradientCheck, Verdict
-from tests import simulator
+from tests import disk, simulator
 from tests.gpu import IS_SIMULATED
 from tests.simulator import faults, steps
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)
 gc.set_threshold(20_000)  # At the default, the collector runs several times for each Trainer.
+disk.skip_syncs()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

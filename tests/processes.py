@@ -29,7 +29,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from tests import simulator
+from tests import disk, simulator
 from tests.simulator import faults, steps
 
 _PRELOADED = ["pytest", "torch._dynamo", "stretto.trainer", "stretto.algorithms", "stretto.parallel.sharded"]
@@ -146,6 +146,8 @@ def _show_stacks(processes):
 def _work(call, environment, backend, simulation, pipe):
     gc.freeze()  # A collection would copy every page of the parent.
     gc.set_threshold(20_000)
+    disk.skip_syncs()
+    _wake_without_preempting()
     os.environ.clear()
     os.environ.update(environment)
     faulthandler.register(signal.SIGUSR1)
@@ -164,6 +166,13 @@ def _work(call, environment, backend, simulation, pipe):
     except BaseException as error:
         answer = _pickled(error)
     pipe.send_bytes(answer)
+
+
+def _wake_without_preempting():
+    """Gloo's polling thread spins while another holds its lock. On few cores that doubles the time of a collective."""
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _pickled(error):

@@ -14,7 +14,13 @@ from fsspec.implementations.ftp import FTPFileSystem
 
 from stretto import Checkpoints, ConfigError
 from stretto.storage import Place
+from tests.disk import real_fsync
 from tests.support import make_trainer
+
+
+@pytest.fixture(autouse=True)
+def synced(monkeypatch):
+    monkeypatch.setattr(os, "fsync", real_fsync)
 
 
 @pytest.fixture(params=["local", "memory"])

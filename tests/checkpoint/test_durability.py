@@ -66,7 +66,6 @@ def test_a_run_survives_the_failure_of_each_file_operation(tmp_path, monkeypatch
     commits = [n for n, (name, path) in enumerate(whole.operations) if name == "remove" and "UNFINISHED" in path]
     assert len(commits) == 2
 
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     for number, operation in enumerate(whole.operations):
         run_dir = tmp_path / str(number)
         with monkeypatch.context() as patch, pytest.raises(StrettoError, match="No space left"):

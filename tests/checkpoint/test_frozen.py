@@ -270,7 +270,6 @@ def test_a_run_survives_a_kill_at_each_file_operation_and_leaves_no_stray_file(t
         end = run(tmp_path / "whole")
     touching = [number for number, (_, path) in enumerate(whole.operations) if "frozen-" in str(path)]
     assert "remove" in {whole.operations[number][0] for number in touching}
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     commits = [number for number, (_, path) in enumerate(whole.operations) if "manifest" in str(path)]
     for number in sorted({each + after for each in touching + commits for after in (0, 1)}):
         run_dir = tmp_path / str(number)

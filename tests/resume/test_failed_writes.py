@@ -3,7 +3,6 @@
 import errno
 import io
 import json
-import os
 import threading
 
 import pytest
@@ -40,11 +39,6 @@ class Writes:
                 self.paths.append(path)
                 if len(self.paths) - 1 == self._fail_at:
                     raise OSError(errno.ENOSPC, "No space left on device")
-
-
-@pytest.fixture(autouse=True)
-def no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def score(model, state, logger):
