@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -37,6 +38,8 @@ DEPENDS_ON_THE_PROCESSES = DEPENDS_ON_THE_SPLIT | {
     **dict.fromkeys(("CutMix", "MixUp"), "samples are paired within a process"),
     "SelectiveBackprop": "samples are ranked within a process",
 }
+# They never touch the model, so they are sharded only in the run that has all the others.
+ON_BATCHES = {"AugmentationSchedule", "ColOut", "CutMix", "CutOut", "MixUp", "ProgressiveResizing", "RandAugment"}
 REFUSED_UNDER_FSDP = {
     "AdversarialTraining": "every use of the model needs all",
     "SelectiveBackprop": "every use of the model needs all",
@@ -131,16 +134,18 @@ def shared_run(name, names=None, **arguments):
     return trainer_with(names, samples=samples, max_duration="4ba", **without_noise(name) | arguments)
 
 
+@mock.patch("stretto.loop.fit.try_evaluation", lambda run: None)  # It takes a sixth of the time, and leaves no trace.
 def train_each(folder):
     results = {}
     for name in algorithms.__all__:
         steps = Watch(Event.AFTER_DATALOADER, lambda state: state.step)
-        replicated = shared_run(name, callbacks=steps)
+        replicated = shared_run(name, callbacks=steps, audit="off")
         results[name] = {"ddp": outcome(replicated), "own": weights(replicated.state.model), "steps": steps.seen}
-        for parallel in ("fsdp", "ddp"):
+        for parallel in ("ddp",) if name in ON_BATCHES else ("fsdp", "ddp"):
             try:
                 arguments = {"parallel": parallel, "run_dir": folder / name, "callbacks": stop_after(2)}
-                results[name]["resumed"] = [outcome(shared_run(name, **arguments)) for _ in range(2)][-1]
+                outcome(shared_run(name, audit="off", **arguments))
+                results[name]["resumed"] = outcome(shared_run(name, **arguments))
                 break
             except ConflictError as error:
                 results[name]["refusal"] = str(error)

@@ -44,6 +44,7 @@ def alone(name, tokens, length):
 
 
 @pytest.mark.parametrize("pair", ACCEPTED, ids="-".join)
+@pytest.mark.usefixtures("no_trial_evaluation")  # The recipes have it.
 def test_a_pair_gives_the_same_bits_in_both_orders_and_both_act(pair):
     length = "12ba" if "SkipSpikes" in pair else "2ba"  # It judges a step by earlier ones.
     together = trained(pair, max_duration=length)

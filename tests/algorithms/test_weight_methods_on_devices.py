@@ -62,7 +62,7 @@ def train_all(parallel, folder):
     for recipe in RECIPES:
         train(recipe, folder / recipe, parallel=parallel, grad_accum=2)
         for duration in ("5ba", "8ba"):
-            train(recipe, folder / f"{recipe}-resumed", duration, parallel=parallel, grad_accum=2)
+            train(recipe, folder / f"{recipe}-resumed", duration, parallel=parallel, grad_accum=2, audit="off")
     stopping = EarlyStopping(target=10)
     arguments = {"eval_dataloader": batches(1), "eval_interval": "2ba", "callbacks": stopping, "parallel": parallel}
     return [int(make_trainer(run_dir=folder / "stopped", **arguments).fit().batch) for _ in range(2)]

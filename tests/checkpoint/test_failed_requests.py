@@ -1,8 +1,9 @@
-"""Each single request of a remote run fails in turn. The run ends with the same files, at once or when run again."""
+"""Each distinct request of a remote run fails in turn. The run ends with the same files, at once or when run again."""
 
 import json
 import random
 import re
+import traceback
 from functools import cache
 from itertools import count
 
@@ -67,13 +68,23 @@ STAGES = {
 
 @cache
 def unbroken():
-    """For each stage, the objects before it, the number of its requests, and the objects after it."""
-    stages = {}
+    """For each stage, the objects before it, the numbers of the requests to fail, and the objects after it.
+
+    Those are all the writes, and each read unless the same chain of calls has read that kind of key before.
+    """
+
+    def note(method, key):
+        calls = [(each.f_code, line) for each, line in traceback.walk_stack(None) if each.f_globals is not globals()]
+        if (kind := (method, re.sub(r"\d", "", key), *calls)) not in seen or method in WRITES:
+            numbers.append(len(bucket.requests))
+        seen.add(kind)
+
+    stages, seen = {}, set()
     with Bucket() as bucket:
         for name, stage in STAGES.items():
-            before, bucket.requests = dict(bucket.objects), []
+            before, numbers, bucket.requests, bucket.before = dict(bucket.objects), [], [], note
             stage(bucket.url)
-            stages[name] = before, len(bucket.requests), dict(bucket.objects)
+            stages[name] = before, numbers, dict(bucket.objects)
     return stages
 
 
@@ -131,9 +142,9 @@ def test_the_unbroken_run_saves_prunes_rolls_back_and_exports():
 @pytest.mark.parametrize("name", STAGES)
 @pytest.mark.slow
 def test_no_single_failed_request_changes_the_files(name):
-    before, requests, after = unbroken()[name]
+    before, numbers, after = unbroken()[name]
     expected, rng = lasting(after), random.Random(0)
-    for number in range(requests):
+    for number in numbers:
         with Bucket(before) as bucket:
             failed = fail_request(bucket, number, rng)
             try:

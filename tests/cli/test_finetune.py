@@ -1,9 +1,11 @@
 """`stretto finetune`, on tiny real models."""
 
 import csv
+import io
 import json
 import re
 import shutil
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,8 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from stretto import Callback
-from tests.cli.commands import started
+from stretto.cli import main
+from tests.processes import run_on
 
 transformers = pytest.importorskip("transformers")
 datasets = pytest.importorskip("datasets")
@@ -211,11 +214,25 @@ def test_qlora_exports_an_unquantized_model(finetune):
     assert after < before - 0.1 and after == pytest.approx(held_out_loss("run/model"), abs=0.02)
 
 
-def test_two_processes_give_the_result_of_one_and_speak_once(finetune):
-    alone, _ = finetune("--lora", 4)
-    with started("finetune", "base", "rows.jsonl", "--run-dir=two", "--lora=4", "--nproc=2", *QUICK) as process:
-        out, err = process.communicate(timeout=300)
-    assert process.returncode == 0, err
+def launched(arguments):
+    """The output of one process of those that `--nproc` starts."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err, pytest.raises(SystemExit) as end:
+        main(arguments)
+    assert end.value.code == 0, err.getvalue()
+    return out.getvalue(), err.getvalue()
+
+
+def test_two_processes_give_the_result_of_one_and_speak_once(finetune, monkeypatch):
+    """The processes are forked, since new ones take seconds to import transformers. test_train.py uses torchrun."""
+
+    def launch(processes, arguments):
+        outputs.extend(run_on(processes, launched, arguments, backend=None))
+        return 0
+
+    (alone, _), outputs = finetune("--lora", 4), []
+    monkeypatch.setattr("stretto.cli.launch.launch", launch)
+    finetune("--lora=4", "--nproc=2", run_dir="two")
+    out, err = map("".join, zip(*outputs, strict=True))
     assert json.loads(Path("two/run.json").read_text())["settings"]["world_size"] == 2
     assert reported(out) == pytest.approx(reported(alone), abs=1e-3)
     assert reported(out)[1] == pytest.approx(held_out_loss("two/model"), abs=1e-3)

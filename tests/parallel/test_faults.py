@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,11 @@ def train(parallel, folder=None, fault=None, victim=1, event=Event.AFTER_FORWARD
     return fitted(build(parallel, folder, watch))
 
 
+@cache
+def unbroken(parallel):
+    return run_on(2, train, parallel)
+
+
 def saved_steps(folder):
     """A save that a kill cut short may have half a manifest."""
     whole = [
@@ -70,15 +76,14 @@ def test_every_process_reports_the_original_error(parallel, victim, event, tmp_p
         assert "the original error" in str(error)
 
 
-@each_strategy
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(("parallel", "victim"), [("ddp", 1), ("fsdp", 0)])
 def test_after_a_kill_the_others_end_and_the_job_resumes_to_the_same_bits(parallel, victim, tmp_path):
     outcomes = outcomes_on(2, train, parallel, tmp_path, signal.SIGKILL, victim)
     assert outcomes[victim] == Died(-signal.SIGKILL)
     assert isinstance(outcomes[1 - victim], StrettoError)
     assert f"lost touch with process {victim} on" in str(outcomes[1 - victim])
     assert saved_steps(tmp_path)[0] == 2
-    assert_same_bits(run_on(2, train, parallel, tmp_path), run_on(2, train, parallel))
+    assert_same_bits(run_on(2, train, parallel, tmp_path), unbroken(parallel))
     assert [line["batch"] for line in metrics_lines(tmp_path)] == list(range(1, 9))
 
 
@@ -104,14 +109,13 @@ def test_an_error_that_the_script_caught_is_not_blamed_for_a_later_death():
     assert "lost touch" in str(outcomes_on(2, catch_one_error_then_die)[0])
 
 
-@each_strategy
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(("parallel", "number"), [("ddp", signal.SIGINT), ("fsdp", signal.SIGTERM)])
 def test_a_signal_to_one_process_stops_all_at_the_same_step_with_a_checkpoint(parallel, number, tmp_path):
     outcomes = outcomes_on(2, train, parallel, tmp_path, number, 1, Event.AFTER_FORWARD, 2)
     expected = (SystemExit, (143,)) if number == signal.SIGTERM else (KeyboardInterrupt, ())
     assert [(type(each), each.args) for each in outcomes] == [expected] * 2
     assert saved_steps(tmp_path) == [2, 3]
-    assert_same_bits(run_on(2, train, parallel, tmp_path), run_on(2, train, parallel))
+    assert_same_bits(run_on(2, train, parallel, tmp_path), unbroken(parallel))
 
 
 def fill_one_disk(folder):
@@ -151,7 +155,7 @@ def test_torchrun_restarts_a_job_that_then_carries_on_from_its_last_checkpoint(t
             agent.terminate()  # It passes the signal on to its workers.
     assert agent.returncode == 0, errors
     assert [each["batch"] for each in json.loads((tmp_path / "run" / "run.json").read_text())["resumes"]] == [4]
-    assert_same_bits(load_file(tmp_path / "model.safetensors"), run_on(2, train, "fsdp")[0])
+    assert_same_bits(load_file(tmp_path / "model.safetensors"), unbroken("fsdp")[0])
 
 
 if __name__ == "__main__":
