@@ -75,7 +75,7 @@ def dataset_for(c, count, bad=()):
 def _token_row(c, dice, is_bad):
     """All rows begin alike, and many go on alike for a while."""
     ids = [4, 5, *(dice.choice([6, 7]) for _ in range(2)), *(dice.randrange(4, 24) for _ in range(dice.randrange(6)))]
-    ids = torch.tensor(ids + [_BAD_TOKEN] * is_bad)
+    ids = torch.tensor([*ids[:-1], _BAD_TOKEN if is_bad else ids[-1]])
     is_ignored = torch.tensor([place < 2 or dice.random() < c.ignored for place in range(len(ids))])
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.masked_fill(is_ignored, -100)}
 

@@ -283,11 +283,13 @@ def the_same_bits_when_replayed(c, run_dir, _):
 
 def no_trace_of_a_bad_batch(c, run_dir, plain):
     """The run ends as one does on sound data whose steps are discarded at the same places for another reason."""
-    if c.names & _JUDGES_BATCHES:
+    # The other reason spoils every sample, so it would put off a trial of the speed-ups that a bad sample lets pass.
+    options = {"speedups": c.task not in LANGUAGE}
+    if c.names & _JUDGES_BATCHES or c.task in LANGUAGE:
         c = replace(c, algorithms=tuple(each for each in c.algorithms if each[0] not in _JUDGES_BATCHES))
-        plain = _fitted(c, run_dir / "bad", Steps(c))
+        plain = _fitted(c, run_dir / "bad", Steps(c), **options)
     sound = replace(_with_other_workers(c), bad_samples=())
-    twin = _fitted(sound, run_dir / "sound", Steps(c, spoil=plain["discarded"]))
+    twin = _fitted(sound, run_dir / "sound", Steps(c, spoil=plain["discarded"]), **options)
     assert twin["discarded"] == plain["discarded"]
     assert_same_bits(twin["tensors"], plain["tensors"])
 
