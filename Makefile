@@ -16,14 +16,15 @@ test-quick: .venv/.dev
 	$(BIN)/python -m pytest -p tests.quick -n auto --maxprocesses 4 -q -m "not cuda and not slow"
 
 # The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
+# With worksteal each worker runs neighbouring tests, which share imports and fixtures, and none is left with a queue.
 test-cpu: .venv/.dev
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/pytest -n auto --maxprocesses 8 -q -m "not cuda"
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q -m "not cuda"
 
 # On a real GPU if there is one, and on tests/simulator if not.
 test-cuda: .venv/.dev
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/pytest -n auto --maxprocesses 4 -q -m cuda
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

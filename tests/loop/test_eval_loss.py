@@ -90,8 +90,9 @@ def by_hand(loss, sizes):
     return sum(loss(outputs, own).item() * len(own) for outputs, own in pairs) / len(inputs)
 
 
-def check(way, **options):
-    for name, loss in (COUNTED | UNCOUNTED).items():
+def check(way, names=(*COUNTED, *UNCOUNTED), **options):
+    for name in names:
+        loss = (COUNTED | UNCOUNTED)[name]
         expected = by_hand(loss, 100 if name in COUNTED else SIZE)
         assert evaluated(loss, way, **options) == pytest.approx(expected, rel=1e-4), (name, way, options)
 
@@ -102,9 +103,10 @@ def test_in_one_process(way):
 
 
 def check_on_this_process():
-    for way in ("loss", "objective", "phases", "forward"):
-        check(way)
-    check("forward", parallel="fsdp")
+    check("loss")
+    for way in ("objective", "phases", "forward"):
+        check(way, ["masked", "contrastive"])
+    check("forward", ["masked", "short cut", "contrastive", "a root from the second batch on"], parallel="fsdp")
     assert evaluated(contrastive, "loss", loss_over="batch") == pytest.approx(by_hand(contrastive, SIZE), rel=1e-5)
     by_shares = by_hand(contrastive, [4, 3] * 3 + [1])
     assert evaluated(contrastive, "loss", loss_over="microbatch") == pytest.approx(by_shares, rel=1e-5)

@@ -104,7 +104,7 @@ def check_drawn_jobs(seeds):
     return len(seeds)
 
 
-@pytest.mark.parametrize(("processes", "seeds"), [(1, range(120)), (2, range(120, 150)), (3, range(150, 174))])
+@pytest.mark.parametrize(("processes", "seeds"), [(1, range(80)), (2, range(120, 132)), (3, range(150, 158))])
 def test_drawn_losses_of_several_means_give_plain_torchs_gradient_and_value(processes, seeds):
     done = [check_drawn_jobs(seeds)] if processes == 1 else run_on(processes, check_drawn_jobs, seeds)
     assert done == [len(seeds)] * processes

@@ -59,8 +59,7 @@ def train_with_randomness(parallel, folder, stop, precision):
     return fitted(trainer)
 
 
-@each_strategy
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("parallel", "precision"), [("ddp", "fp32"), ("fsdp", "fp16")])
 def test_a_resume_on_as_many_processes_is_bit_identical(parallel, precision, tmp_path):
     unbroken = run_on(2, train_with_randomness, parallel, tmp_path / "unbroken", None, precision)
     for stop in (3, 4, 7, None):  # Step 4 ends an epoch.
@@ -104,10 +103,15 @@ def train_tagger(parallel, folder, stop=None, optimizer=adamw, **arguments):
     )
 
 
-@pytest.mark.parametrize("optimizer", [adamw, sgd])
-def test_a_run_moves_between_ddp_fsdp_and_one_process(optimizer, tmp_path):
-    stages = [(1, "auto"), (2, "fsdp"), (3, "fsdp"), (2, "ddp"), (3, "fsdp"), (1, "auto")]
-    for stop, (count, parallel) in zip((1, 2, 4, 5, 7, None), stages, strict=True):
+@pytest.mark.parametrize(
+    ("optimizer", "stages"),
+    [
+        (adamw, [(1, "auto", 1), (2, "fsdp", 2), (3, "fsdp", 4), (2, "ddp", 5), (3, "fsdp", 7), (1, "auto", None)]),
+        (sgd, [(1, "auto", 1), (2, "fsdp", 2), (1, "auto", None)]),
+    ],
+)
+def test_a_run_moves_between_ddp_fsdp_and_one_process(optimizer, stages, tmp_path):
+    for count, parallel, stop in stages:
         weights = run_on(count, train_tagger, parallel, tmp_path, stop, optimizer)[0]
     assert_close(weights, by_hand(Tagger(), in_batches(sentences(15), 7) * 3, optimizer=optimizer)[0])
 

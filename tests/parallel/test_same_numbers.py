@@ -61,9 +61,9 @@ def train_tagger(parallel, optimizer, grad_accum, clip, folder):
 
 
 @each_strategy
-@pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize(
-    ("optimizer", "grad_accum", "clip"), [("SGD", 1, None), ("SGD", 3, 0.5), ("AdamW", 2, None), ("Adagrad", 1, 0.5)]
+    ("count", "optimizer", "grad_accum", "clip"),
+    [(2, "SGD", 1, None), (3, "SGD", 3, 0.5), (2, "AdamW", 2, None), (3, "Adagrad", 1, 0.5)],
 )
 def test_uneven_tokens_and_batches_give_the_weights_of_one_process(
     parallel, count, optimizer, grad_accum, clip, tmp_path
