@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn import functional as F
 
-from stretto import Callback, CheckpointError, ConfigError, DataError, Loader
+from stretto import Callback, CheckpointError, Checkpoints, ConfigError, DataError, Loader
 from stretto.algorithms import ChunkedLoss
 from stretto.speedups import head
 from stretto.text import DPO, SFT, RewardLoss, token_log_probs
@@ -198,6 +198,17 @@ def test_dpo_needs_a_reference_that_stays_still(folder):
     model.get_output_embeddings().requires_grad_()
     with pytest.raises(ConfigError, match="lm_head.weight is trained outside the adapter"):
         trainer_for("dpo lora", model)
+
+
+def test_weights_from_does_not_leave_a_copied_reference_behind(folder, tmp_path):
+    model, copied, tuned = (load(folder, "dpo")[0] for _ in range(3))
+    torch.nn.init.normal_(tuned.get_output_embeddings().weight)
+    tuned.save_pretrained(tmp_path)
+    options = {"checkpoints": Checkpoints(weights_from=tmp_path), "eval_dataloader": batches_for("dpo")}
+    with pytest.raises(ConfigError, match="reference is a copy of the model"):
+        trainer_for("dpo", model, companions={"reference": copied}, **options)
+    trainer = trainer_for("dpo", model, companions={"reference": tuned}, **options)
+    assert trainer.evaluate()["eval/loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_another_beta_is_another_experiment(folder, tmp_path):

@@ -96,6 +96,8 @@ def prepare_models(settings: Settings) -> None:
     for objective in settings.objectives:
         if hasattr(objective, "prepare_models"):
             objective.prepare_models(settings.model, settings.companions)
+        if settings.checkpoints.weights_from is not None and hasattr(objective, "_check_before_loading"):
+            objective._check_before_loading(settings.model, settings.companions)
 
 
 def callable_modules(models: Models) -> list[nn.Module]:

@@ -14,7 +14,7 @@ from stretto.mean import Mean
 from stretto.state import State
 from stretto.text.log_probs import score_labels, token_log_probs
 from stretto.text.models import disable_dropout
-from stretto.text.reference import check_reference, reference_model
+from stretto.text.reference import check_reference, reference_model, refuse_stale_reference
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class GRPO:
         if self.beta:
             check_reference(model, companions, "GRPO")
         disable_dropout(model)
+
+    def _check_before_loading(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
+        if self.beta:
+            refuse_stale_reference(model, companions, "GRPO")
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:
         if not isinstance(batch, Mapping) or "advantages" not in batch:

@@ -16,7 +16,7 @@ from stretto.mean import Mean
 from stretto.state import State
 from stretto.text.log_probs import model_inputs, score_labels, token_log_probs
 from stretto.text.models import disable_dropout
-from stretto.text.reference import check_reference, reference_model
+from stretto.text.reference import check_reference, reference_model, refuse_stale_reference
 
 LossType = Literal["sigmoid", "robust", "hinge", "ipo", "apo_zero"]
 
@@ -65,6 +65,9 @@ class DPO:
         """
         check_reference(model, companions, "DPO")
         disable_dropout(model)
+
+    def _check_before_loading(self, model: nn.Module, companions: Mapping[str, nn.Module]) -> None:
+        refuse_stale_reference(model, companions, "DPO")
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], state: State) -> dict[str, Tensor]:
         _check_pairs(batch, "DPO")

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from stretto.core.modules import plain_weights
 from stretto.errors import ConfigError
 from stretto.integrations.peft_layers import adapter_children
 
@@ -33,6 +34,27 @@ def check_reference(model: nn.Module, companions: Mapping[str, nn.Module], objec
                 f"{objective}'s reference is the model with its adapter off, but {name} is trained outside the "
                 f"adapter, so the reference would change too. {_FIX}, or freeze that weight."
             )
+
+
+def refuse_stale_reference(model: nn.Module, companions: Mapping[str, nn.Module], objective: str) -> None:
+    """For a run with `weights_from`, which loads only the model and would leave a copy of it behind."""
+    if _NAME not in companions:
+        return
+    own, copied = plain_weights(model), plain_weights(companions[_NAME])
+    if own.keys() == copied.keys() and all(_may_be_copy(own[name], copied[name]) for name in own):
+        raise ConfigError(
+            f"{objective}'s reference is a copy of the model, but Checkpoints(weights_from=...) loads only the model, "
+            "so the reference would keep the earlier weights. Load the weights in your script, as with "
+            "load_model(an export), and leave weights_from out. Copy the model after that to keep it close to the "
+            "loaded weights, or before to keep it close to the earlier ones."
+        )
+
+
+def _may_be_copy(first: Any, second: Any) -> bool:
+    """A tensor on the meta device is no copy, since `init` gives a companion its values."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return True
+    return not (first.is_meta or second.is_meta) and torch.equal(first.to(second), second)
 
 
 @contextmanager
