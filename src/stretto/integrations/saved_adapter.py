@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,10 @@ def adapter_under_model_names(
 ) -> dict[str, Tensor]:
     """The `saved` tensors under every name that they have in `model`. PEFT's own loader matches them, on a twin."""
     holder, adapter = _only_adapter(model, source)
-    _check_settings(config, adapter_configs(holder)[adapter].to_dict(), source)
+    own_config = adapter_configs(holder)[adapter]
+    # An older PEFT saved fewer settings, and computed what the defaults of the others do.
+    defaults = {field.name: field.default for field in fields(own_config) if field.default is not MISSING}
+    _check_settings({**defaults, **config}, own_config.to_dict(), source)
     tensors = plain_weights(holder)
     of_base = {id(tensors[name]) for name in base_names(holder, tensors) if not is_copy(name)}
     own = [name for name in tensors if id(tensors[name]) not in of_base and adapter in name.split(".")]
