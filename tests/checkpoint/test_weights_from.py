@@ -1,6 +1,7 @@
 """`weights_from` on the files that other libraries write."""
 
 import argparse
+import json
 import os
 
 import peft
@@ -10,6 +11,7 @@ import transformers as hf
 from torch import nn
 
 from stretto import CheckpointError, Checkpoints
+from stretto.cli.export import export
 from tests.hugging_face import tiny
 from tests.processes import run_on
 from tests.support import assert_same_bits, make_trainer, mlp
@@ -157,6 +159,24 @@ def test_an_adapter_that_would_compute_something_else_is_refused(tmp_path, chang
         start(tiny.build("masked") if changes is None else adapted(lora(**changes), 2), tmp_path)
 
 
+def test_a_setting_that_an_older_peft_did_not_save_had_its_default(tmp_path):
+    (saved := adapted(lora(), 1)).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    del config["use_rslora"]
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert_same_bits(start(adapted(lora(), 2), tmp_path), saved)
+    with pytest.raises(CheckpointError, match="use_rslora was False, and is True here"):
+        start(adapted(lora(use_rslora=True), 2), tmp_path)
+
+
+def test_an_adapter_beside_a_whole_model_is_not_passed_over(tmp_path):
+    tiny.build("masked").save_pretrained(tmp_path)
+    (saved := adapted(lora(), 1)).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="both an adapter and a whole model"):
+        start(adapted(lora(), 2), tmp_path)
+    assert_same_bits(start(adapted(lora(), 2), tmp_path / "adapter_model.safetensors"), saved)
+
+
 def on_meta(folder):
     with torch.device("meta"):
         base = tiny.build("masked")
@@ -181,3 +201,60 @@ def test_a_meta_base_is_filled_from_the_folder_that_the_adapter_names_and_may_be
     assert_same_bits(start(on_meta(tmp_path / "adapter"), tmp_path / "adapter"), saved)
     for adapter, plain in run_on(2, sharded_starts, tmp_path):
         assert_same_bits((adapter, plain), (dict(saved.state_dict()), dict(mlp(1).state_dict())))
+
+
+def test_a_meta_base_takes_a_saved_adapter_with_copied_layers_but_no_dora(tmp_path):
+    tiny.build("masked").save_pretrained(tmp_path / "base")
+    saved = {"copies": adapted(lora(modules_to_save=["transform"]), 1), "dora": adapted(lora(use_dora=True), 1)}
+    for name, model in saved.items():
+        model.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
+        model.save_pretrained(tmp_path / name)
+    assert_same_bits(start(on_meta(tmp_path / "copies"), tmp_path / "copies"), saved["copies"])
+    with pytest.raises(CheckpointError, match="depends on its base's weights"):
+        start(on_meta(tmp_path / "dora"), tmp_path / "dora")
+
+
+def on_base(folder):
+    return peft.get_peft_model(hf.BertForMaskedLM.from_pretrained(folder), lora())
+
+
+def assert_exports_give_the_model(base, source, folder):
+    """A new LoRA on `base` starts from `source`. It is exported at once, after a resume, and by the command."""
+
+    def trainer(model, **arguments):
+        return tiny.trainer_for(model, "masked", optimizers=tiny.sgd, run_dir=folder / "run", **arguments)
+
+    first = trainer(model := on_base(base), checkpoints=Checkpoints(weights_from=source))
+    first.fit()
+    first.export(folder / "first")
+    trainer(on_base(base)).export(folder / "resumed")
+    export(str(folder / "run"), str(folder / "command"))
+    for name in ("first", "resumed", "command"):
+        named = peft.PeftConfig.from_pretrained(folder / name).base_model_name_or_path
+        loaded = peft.PeftModel.from_pretrained(hf.BertForMaskedLM.from_pretrained(named), folder / name)
+        assert_same_bits(loaded, model)
+
+
+def test_an_exported_adapter_names_the_base_that_was_loaded_under_it(tmp_path):
+    for seed, name in enumerate(("original", "tuned")):
+        tiny.build("masked", seed).save_pretrained(tmp_path / name)
+    assert_exports_give_the_model(tmp_path / "original", tmp_path / "tuned", tmp_path)
+
+
+def test_a_base_from_the_hubs_cache_keeps_its_name_on_the_hub(tmp_path):
+    tiny.build("masked").save_pretrained(folder := tmp_path / "models--owner--tiny" / "snapshots" / "0")
+    (config := (model := on_base(folder)).peft_config["default"]).base_model_name_or_path = "owner/tiny"
+    start(model, folder)
+    assert config.base_model_name_or_path == "owner/tiny"
+
+
+@pytest.mark.parametrize("source", ["earlier", "adapter", "whole.safetensors"])
+def test_an_exported_adapter_keeps_the_frozen_layers_that_an_earlier_run_trained(tmp_path, source):
+    tiny.build("masked").save_pretrained(tmp_path / "base")
+    (model := on_base(tmp_path / "base")).bert.embeddings.LayerNorm.requires_grad_()
+    earlier = tiny.trainer_for(model, "masked", optimizers=tiny.sgd, run_dir=tmp_path / "earlier")
+    earlier.fit()
+    if source != "earlier":
+        earlier.export(tmp_path / source)
+    assert_exports_give_the_model(tmp_path / "base", tmp_path / source, tmp_path)
+    assert sum("lora_" not in name for name in peft.load_peft_weights(tmp_path / "first")) == 2

@@ -1,6 +1,6 @@
 """Fits the weights of a base model to the same model under PEFT's adapters, which rename its tensors and add some."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,23 +16,33 @@ def under_both_names(model: nn.Module) -> dict[str, Any]:
     return {base: tensors[name] for name, base in base_names(model, tensors).items() if not is_copy(name)} | tensors
 
 
-def with_adapters(model: nn.Module, saved: dict[str, Any], empty: Iterable[Tensor], source: object) -> dict[str, Any]:
-    """If `saved` are the weights of the model's base, returns weights for the whole model. Otherwise returns `saved`.
-
-    The adapters keep their values. The copies that `modules_to_save` made must be `empty`, and get their originals'.
-    """
+def is_only_base(model: nn.Module, saved: Mapping[str, Any]) -> bool:
+    """Whether `saved` are the weights of the base under the model's adapters, and not those of the whole model."""
     tensors = plain_weights(model)
     names = base_names(model, tensors)
     renamed = {name for name in tensors if names.get(name) != name}
-    if not renamed or not renamed.isdisjoint(saved) or saved.keys().isdisjoint(names.values()):
-        return saved
+    return bool(renamed) and renamed.isdisjoint(saved) and not saved.keys().isdisjoint(names.values())
+
+
+def check_adapters_need_no_base(model: nn.Module, empty: Iterable[Tensor], source: object) -> None:
+    """For adapters that keep their values. The copies that `modules_to_save` made must be `empty`."""
+    tensors = plain_weights(model)
     configs = [adapter_configs(module) for module in model.modules()]
-    filled_copies = {id(tensors[name]) for name in names if is_copy(name)} - set(map(id, empty))
+    filled_copies = {id(tensors[name]) for name in base_names(model, tensors) if is_copy(name)} - set(map(id, empty))
     if filled_copies or not all(needs_no_base(config) for held in configs for config in held.values()):
         raise CheckpointError(
             f"'{source}' holds only the base, but the model's adapter was made from the base's earlier weights, or "
             f"from none. {LOAD_BASE_FIRST}"
         )
+
+
+def with_adapters(model: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
+    """Weights for the whole model, from those of its base.
+
+    The adapters keep their values. The copies that `modules_to_save` made get their originals'.
+    """
+    tensors = plain_weights(model)
+    names = base_names(model, tensors)
     # A file may have only one name of a tied weight, and the layer that was copied may be the other.
     found = {id(tensors[name]): saved[base] for name, base in names.items() if base in saved}
     values = {base: found[id(tensors[name])] for name, base in names.items() if id(tensors[name]) in found} | saved

@@ -1,4 +1,4 @@
-"""Reads the weights that `weights_from` names, where they are no checkpoint: an export, or another library's files."""
+"""Reads the weights that `weights_from` names: a checkpoint's, an export, or another library's files."""
 
 import json
 import os
@@ -12,15 +12,17 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from stretto.checkpoint import codec
-from stretto.checkpoint.base_weights import under_both_names, with_adapters
+from stretto.checkpoint.base_origin import changed_by, inherit_base, name_base
+from stretto.checkpoint.base_weights import check_adapters_need_no_base, is_only_base, under_both_names, with_adapters
 from stretto.checkpoint.export import OTHER_VALUES, SUFFIX
-from stretto.checkpoint.reader import fetched_together, open_tensors
+from stretto.checkpoint.reader import Checkpoint, fetched_together, open_tensors
 from stretto.checkpoint.torch_file import read_torch_file, weights_among
 from stretto.checkpoint.weights import check_weights, load_weights
 from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError, listed
 from stretto.integrations import adapter_for
 from stretto.integrations.peft import ADAPTER_FILE
+from stretto.integrations.peft_layers import adapter_configs, needs_no_base
 from stretto.integrations.saved_adapter import adapter_under_model_names
 from stretto.parallel import Channel, shards
 from stretto.storage import Place
@@ -33,31 +35,68 @@ _PICKLED = re.compile(r"pytorch_model(-[0-9]+-of-[0-9]+)?\.bin")
 _TRAINER_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 
 
-def load_whole_or_base(model: nn.Module, weights: dict[str, Any], empty: Collection[Tensor], source: Place) -> None:
-    """Load the weights of the model, or of the base under its adapters. The `empty` tensors have no values yet."""
-    load_weights(model, check_weights(model, with_adapters(model, weights, empty, source), source))
+def load_checkpoint_weights(checkpoint: Checkpoint, model: nn.Module, empty: Collection[Tensor]) -> set[str]:
+    """Load the evaluation weights. The arguments and the result are as for `load_weight_files`."""
+    weights = checkpoint.read(checkpoint.evaluation_part, under_both_names(model), empty)
+    if is_only_base(model, weights):
+        check_adapters_need_no_base(model, empty, checkpoint.place)
+        _load_base(model, weights, checkpoint.place)
+        return set()
+    load_weights(model, check_weights(model, weights, checkpoint.place))
+    return inherit_base(model, checkpoint.pretrained() or {})
 
 
-def load_weight_files(source: Place, model: nn.Module, channel: Channel, empty: Collection[Tensor]) -> None:
+def load_weight_files(source: Place, model: nn.Module, channel: Channel, empty: Collection[Tensor]) -> set[str]:
+    """Load the weights of the model, of its adapter, or of the base under that. The `empty` tensors have no values yet.
+
+    Returns the names of the parameters that may now differ from the base which the model's adapters name.
+    """
+    has_adapter = any(map(adapter_configs, model.modules()))
     with source.explaining(f"'{source}' can't be read"):
-        folder, names = channel.on_first(lambda: _weight_files(source))
+        folder, names = channel.on_first(lambda: _weight_files(source, has_adapter))
     if names[0] in _ADAPTER_FILES:
-        _load_adapter(folder, names[0], model, channel, empty)
-    else:
-        load_whole_or_base(model, _read(source, folder, names, model, channel, empty), empty, source)
+        return _load_adapter(folder, names[0], model, channel, empty)
+    weights = _read(source, folder, names, model, channel, empty)
+    if not is_only_base(model, weights):
+        return _load_whole(model, weights, source, channel, empty)
+    check_adapters_need_no_base(model, empty, source)
+    is_named_by_folder = _WHOLE_MODEL.fullmatch(names[0]) or _PICKLED.fullmatch(names[0]) or len(names) > 1
+    _load_base(model, weights, folder if is_named_by_folder else folder / names[0])
+    return set()
 
 
-def _weight_files(source: Place) -> tuple[Place, list[str]]:
+def _load_base(model: nn.Module, weights: dict[str, Any], source: Place) -> None:
+    load_weights(model, check_weights(model, with_adapters(model, weights), source))
+    name_base(model, source)
+
+
+def _load_whole(
+    model: nn.Module, weights: dict[str, Any], source: Place, channel: Channel, empty: Collection[Tensor]
+) -> set[str]:
+    weights = check_weights(model, weights, source)
+    changed = changed_by(model, weights, empty, channel)
+    load_weights(model, weights)
+    return changed
+
+
+def _weight_files(source: Place, has_adapter: bool) -> tuple[Place, list[str]]:
     if source.is_file():
         return source.parent, [source.name]
     names = source.names()
+    adapter = next((name for name in _ADAPTER_FILES if name in names), None)
+    if has_adapter and adapter and any(map(_WHOLE_MODEL.fullmatch, names)):
+        raise CheckpointError(
+            f"'{source}' holds both an adapter and a whole model, which may be its base or have it merged in. To load "
+            f"the adapter onto the script's base, name '{source / adapter}'. To put a new adapter on the whole model, "
+            "move the saved one to another folder."
+        )
     for name in (f"model{SUFFIX}", *_ADAPTER_FILES):  # As from_pretrained does: any others are not part of this export.
         if name in names:
             return source, [name]
     if found := [name for name in names if name.endswith(SUFFIX)] or list(filter(_PICKLED.fullmatch, names)):
         return source, found
     if steps := {int(match[1]): name for name in names if (match := _TRAINER_CHECKPOINT.fullmatch(name))}:
-        return _weight_files(source / steps[max(steps)])
+        return _weight_files(source / steps[max(steps)], has_adapter)
     raise CheckpointError(
         f"There is no checkpoint and no {SUFFIX} file at '{source}'. Name a checkpoint folder, a run_dir, an export "
         "or a Hugging Face folder. For a file of Lightning or torch.save, name the file itself."
@@ -88,7 +127,7 @@ def _read(
     return weights
 
 
-def _load_adapter(folder: Place, name: str, model: nn.Module, channel: Channel, empty: Collection[Tensor]) -> None:
+def _load_adapter(folder: Place, name: str, model: nn.Module, channel: Channel, empty: Collection[Tensor]) -> set[str]:
     """The base keeps the script's weights. One that has none gets them from the folder that the adapter names."""
     with ExitStack() as held, folder.explaining(f"'{folder}' can't be read"):
         local = held.enter_context(fetched_together(folder, [name, _ADAPTER_CONFIG], channel)).folder
@@ -105,6 +144,11 @@ def _load_adapter(folder: Place, name: str, model: nn.Module, channel: Channel, 
         adapter = _sharded_like(tensors, adapter_under_model_names(model, saved, config, folder))
     blank = set(map(id, empty))
     if lacking := [key for key, tensor in tensors.items() if id(tensor) in blank and key not in adapter]:
+        if not all(needs_no_base(own) for module in model.modules() for own in adapter_configs(module).values()):
+            raise CheckpointError(
+                f"The adapter in '{folder}' depends on its base's weights, as DoRA and PiSSA do, so it can't go onto a "
+                "base on the meta device. Load the base on the CPU with from_pretrained. The Trainer still shards it."
+            )
         base = Place(os.path.abspath(str(config.get("base_model_name_or_path"))))  # A file never sends us to a URL.
         if not (names := channel.on_first(lambda: list(filter(_WHOLE_MODEL.fullmatch, base.names())))):
             raise CheckpointError(
@@ -112,8 +156,8 @@ def _load_adapter(folder: Place, name: str, model: nn.Module, channel: Channel, 
                 f"the base with from_pretrained, or set base_model_name_or_path in its {_ADAPTER_CONFIG} to a local "
                 "folder that holds the base."
             )
-        load_whole_or_base(model, _read(base, base, names, model, channel, empty), empty, base)
-    load_weights(model, check_weights(model, plain_weights(model) | adapter, folder))
+        _load_base(model, _read(base, base, names, model, channel, empty), base)
+    return _load_whole(model, plain_weights(model) | adapter, folder, channel, ())
 
 
 def _other_values(file: Path, tensors: dict[str, Any]) -> Any:

@@ -74,6 +74,7 @@ class Run:
         files: None without a `run_dir`, and on every process but the first.
         parts: What a checkpoint saves besides the model's weights, by name.
         inherited_tokenizer: The files of the tokenizer of the run at `start_from`, if the script gives none.
+        changed_in_base: The parameters that were loaded with other values than the base under the adapters may have.
         as_built: With a `run_dir`, a copy from before any checkpoint was loaded, from which `diagnose` can start.
         counted_in_evaluation: The names of each phase and evaluation loader whose loss has proved to be a sum of means.
         has_tried_evaluation: Whether a `fit` has tried a batch of each evaluation loader.
@@ -101,6 +102,7 @@ class Run:
     intervals: Intervals | None = None
     pending: PendingWork | None = None
     inherited_tokenizer: dict[str, bytes] | None = None
+    changed_in_base: set[str] = field(default_factory=set)
     as_built: Checkpoint | None = None
     counted_in_evaluation: set[tuple[str | None, str]] = field(default_factory=set)
     has_tried_evaluation: bool = False

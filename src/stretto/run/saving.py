@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stretto.checkpoint import Checkpoints
-from stretto.checkpoint.base_weights import under_both_names
+from stretto.checkpoint.base_origin import inherit_base
 from stretto.checkpoint.codec import check_returns, round_trip
 from stretto.checkpoint.export import describe_pretrained, tokenizer_folder
 from stretto.checkpoint.frozen import FrozenFile
@@ -17,7 +17,7 @@ from stretto.checkpoint.reader import Checkpoint, locate, open_newest
 from stretto.checkpoint.saved_folder import stored_files
 from stretto.checkpoint.staging import OWN_PART, HostMemory, Staged
 from stretto.checkpoint.store import CheckpointStore
-from stretto.checkpoint.weight_files import load_weight_files, load_whole_or_base
+from stretto.checkpoint.weight_files import load_checkpoint_weights, load_weight_files
 from stretto.checkpoint.weights import check_restorable, check_weights, load_weights
 from stretto.core.modules import plain_weights
 from stretto.errors import CheckpointError
@@ -68,6 +68,7 @@ def restore(run: Run, checkpoint: Checkpoint, allow_changes: bool, reset: Collec
         _experiment(run).check_data(run, state, checkpoint.place, reset)
 
     load_weights(model, weights)
+    run.changed_in_base = inherit_base(model, checkpoint.pretrained() or {})
     run.finite.load_state_dict(checkpoint.non_finite or {})
     for part in run.parts.values():
         if trains or not part.only_for_training:
@@ -151,7 +152,7 @@ def stage(run: Run, memory: HostMemory, frozen: Mapping[str, FrozenFile]) -> Sta
 
 
 def trained_names(run: Run, companion: str | None = None) -> list[str]:
-    """Every name of each parameter of the model that is trained, or that an optimizer has state for from earlier.
+    """Every name of each parameter of the model that is trained, or was in this run or in the one it began from.
 
     For a `companion` that an algorithm updates, they are all of its own but those that the model keeps frozen.
     """
@@ -162,8 +163,11 @@ def trained_names(run: Run, companion: str | None = None) -> list[str]:
         own = run.saved.models.companions[companion].named_parameters(remove_duplicate=False)
         return [plain_name(name) for name, _ in own if plain_name(name) not in frozen]
     stepped = {parameter for optimizer in run.saved.optimizers for parameter, state in optimizer.state.items() if state}
-    named = run.saved.models.main.named_parameters(remove_duplicate=False)
-    return [plain_name(name) for name, parameter in named if parameter.requires_grad or parameter in stepped]
+    return [
+        plain_name(name)
+        for name, parameter in run.saved.models.main.named_parameters(remove_duplicate=False)
+        if parameter.requires_grad or parameter in stepped or plain_name(name) in run.changed_in_base
+    ]
 
 
 def share_frozen(staged: Staged, run: Run) -> None:
@@ -208,14 +212,13 @@ def warm_start(run: Run, policy: Checkpoints) -> Place | None:
             "use weights_from."
         )
     if place is None:
-        load_weight_files(given, model, channel, empty)
+        run.changed_in_base = load_weight_files(given, model, channel, empty)
         return None
     try:
         with open_newest(given, place, channel) as checkpoint:
             place = checkpoint.place
             if argument == "weights_from":
-                weights = checkpoint.read(checkpoint.evaluation_part, under_both_names(model), empty)
-                load_whole_or_base(model, weights, empty, place)
+                run.changed_in_base = load_checkpoint_weights(checkpoint, model, empty)
                 return None
             restore(run, checkpoint, policy.allow_changes, policy.reset)
     except DamagedError as error:
