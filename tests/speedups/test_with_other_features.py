@@ -1,6 +1,5 @@
 """The speed-ups beside split batches, checkpointing, precisions, processes, devices and resumes."""
 
-import json
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from stretto import Event, Loader, Phase
 from stretto.algorithms import SAM, ActivationCheckpointing
 from stretto.parallel import Mesh
 from stretto.parallel.shards import whole
-from tests.checkpoint import runs
 from tests.gpu import GPU
 from tests.processes import run_on
 from tests.speedups.jobs import (
@@ -109,21 +107,6 @@ def test_a_run_with_dropout_resumes_to_the_same_bits(tmp_path, stop):
 
     trained("broken", stop)
     assert_same_bits(trained("broken"), trained("unbroken"))
-
-
-def test_a_checkpoint_that_names_no_side_of_padding_resumes_to_the_same_bits(tmp_path):
-    def trained(folder, steps):
-        model = language_model("GPT2LMHeadModel", resid_pdrop=0.2)
-        trainer_for(model, chat_batches(), run_dir=tmp_path / folder, max_duration=f"{steps}ba").fit()
-        return model
-
-    trained("older", 2)
-    checkpoint = runs.folder(tmp_path / "older", 2)
-    state = json.loads((checkpoint / "state.json").read_text())
-    choice = state["training"]["speedups"][""]
-    choice["skips_padding"] = bool(choice.pop("skipped_sides"))
-    runs.forge(checkpoint, "state.json", json.dumps(state).encode())
-    assert_same_bits(trained("older", 3), trained("unbroken", 3))
 
 
 def rows_loader():

@@ -20,7 +20,6 @@ def migrate(trees: Tree) -> Tree:
         _fill(trees["training"]["log"], empty_steps=None)
         _fill(trees["training"], fingerprint=None)
         _rename_lambdas(trees["training"]["experiment"])
-        _name_padded_sides(trees["training"]["speedups"])
     _name_libraries(trees)
     _fill(trees, companions={})
     return trees
@@ -92,13 +91,6 @@ def _rename_lambdas(experiment: Tree) -> None:
     if "loss" in experiment:
         losses = experiment["loss"]
         experiment["loss"] = [renamed(loss) for loss in losses] if isinstance(losses, list) else renamed(losses)
-
-
-def _name_padded_sides(choices: Tree) -> None:
-    """The first checkpoints with speed-ups say whether padding is left out, but not on which side."""
-    for choice in choices.values():
-        if "skips_padding" in choice:
-            choice["skipped_sides"] = ["left", "right"] if choice.pop("skips_padding") else []
 
 
 def _name_libraries(trees: Tree) -> None:
