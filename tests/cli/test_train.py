@@ -230,6 +230,7 @@ def test_check_prints_the_plan_tries_the_run_and_writes_nothing(command, run_fil
     status, out, _ = command("check", run_file, "run_dir=run", "checkpoints.best=eval/loss", "max_duration=9ep", logger)
     assert status == 0 and sorted(tmp_path.rglob("*")) == before
     assert "GradientClipping: writes gradients" in out and "3 step(s) and an evaluation" in out and "CSVLogger" in out
+    assert "callbacks:" not in out
 
 
 @pytest.mark.filterwarnings("ignore:Discarded")

@@ -24,6 +24,7 @@ class Trial(Callback):
     """
 
     name = "stretto check"
+    _is_part_of_a_command = True
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._steps = 0

@@ -100,6 +100,7 @@ class Dispatcher:
             event: [key for key in sorted(listed.callbacks) if hasattr(listed.callbacks[key], event.value)]
             for event in Event
         }
+        self._unlisted = {key for key, callback in listed.callbacks.items() if callback._is_part_of_a_command}
         self._table = {
             event: (
                 [self._algorithm_entry(listed.algorithms[name], event) for name in plan.order(event)],
@@ -253,7 +254,8 @@ class Dispatcher:
         return max((handler.audits_left for handler in handlers), default=0)
 
     def explain(self) -> str:
-        return self.plan.explain(self._watchers)
+        shown = {event: [key for key in keys if key not in self._unlisted] for event, keys in self._watchers.items()}
+        return self.plan.explain(shown)
 
     def _algorithm_entry(
         self, algorithm: Algorithm, event: Event

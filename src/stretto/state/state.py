@@ -612,6 +612,8 @@ class Callback(Plugin):
         name: Identifies the callback's saved state and its random generator. By default it is the class's name.
     """
 
+    _is_part_of_a_command = False  # `explain` leaves it out, since the user's own run won't have it.
+
     def metrics_line(self, state: State, line: Mapping[str, Any]) -> None:
         """Receives each line of the metrics log. It is called on every process, even if the run has no `run_dir`.
 
