@@ -83,6 +83,12 @@ def test_a_window_that_only_a_later_batch_exceeds_is_kept(attention):
     assert "ran plain" not in said
 
 
+def test_a_key_left_in_an_old_config_does_not_turn_it_off():
+    model = language_model()
+    model.config.output_past = True
+    assert ON in trained_as_by_hand(model, [chat_batch()])
+
+
 def test_rows_that_are_padded_on_the_left_share_a_prefix_if_their_positions_agree():
     batches = chat_batches(left=True)
     batches = [batch | {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(0)} for batch in batches]

@@ -27,6 +27,8 @@ from stretto.speedups.prefix_tree import Integers, PrefixTree, prefix_tree
 from stretto.speedups.stacks import LAYOUT, Stack, argument_names
 
 _TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+_HARMLESS_OUTPUTS = ("hidden_states", "output_past")
+"""Hidden states come back in the usual shape. Many configs on the Hub still set `output_past`, which no model reads."""
 _TAKES_MASK_SLICES = ("sdpa", "eager")
 """These take a mask with an entry for each query and key. The others, such as FlashAttention, are given whole rows."""
 
@@ -39,7 +41,7 @@ def token_arguments(base: Any, given: Mapping[str, Any]) -> dict[str, Tensor]:
     """The arguments that say what each place holds, if the call is one that can be sped up."""
     settings = vars(base.config) | {name: value for name, value in given.items() if value is not None}
     for name, value in settings.items():
-        if name.startswith(("output_", "_output_")) and value is True and not name.endswith("hidden_states"):
+        if name.startswith(("output_", "_output_")) and value is True and not name.endswith(_HARMLESS_OUTPUTS):
             raise PlainCallError(f"the model is asked for {name.lstrip('_')}")
     if given.get("use_cache"):
         raise PlainCallError("the model is asked for a cache")
