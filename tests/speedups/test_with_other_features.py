@@ -1,6 +1,5 @@
 """The speed-ups beside split batches, checkpointing, precisions, processes, devices and resumes."""
 
-
 import pytest
 import torch
 from torch.utils.data import default_collate
