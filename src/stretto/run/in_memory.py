@@ -84,6 +84,7 @@ class _InMemory(Checkpoint):
         self._tensors: dict[str, tuple[Tensor, Tensor | None]] = {}
         self._originals: list[Tensor] = []  # While they are held, no other tensor has their id.
         self._trees = {name: codec.encode(part, self._put) for name, part in state_dict(run).items()}
+        self._trees["pretrained"] = {}  # Only an export needs that description, and none is made from this copy.
         self._originals = []
 
     def read(self, part: str, parameters: Mapping[str, Tensor] | None = None, into: Iterable[Tensor] = ()) -> Any:
