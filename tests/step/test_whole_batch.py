@@ -538,3 +538,33 @@ def test_a_split_that_moves_rows_leaves_the_loss_their_first_order():
     batch, spec = list(samples(8)), BatchSpec(split=in_pairs)
     whole = lambda model: preference(model(batch[0]), None)  # noqa: E731
     assert_right_and_quiet(mlp(), [batch], whole, loss=preference, loss_over="batch", batch_spec=spec, grad_accum=2)
+
+
+class Leaking(nn.Module):
+    """Hands out its hidden features through a class attribute."""
+
+    hidden = None
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head = nn.Linear(6, 8), nn.Linear(8, 3)
+
+    def forward(self, inputs):
+        Leaking.hidden = self.body(inputs).tanh()
+        return self.head(Leaking.hidden)
+
+
+def with_distant_rows(model, batch, state=None):
+    """NaN on up to eight rows, as a loss over pairs is where it finds none."""
+    outputs = model(batch[0])
+    return (outputs[8:] * outputs[:-8]).mean() + (Leaking.hidden @ Leaking.hidden.T).square().mean()
+
+
+@pytest.mark.parametrize("spoilt_steps", [0, 2])
+def test_layers_are_not_chosen_by_comparing_one_nan_with_another(spoilt_steps):
+    sound = samples(12)
+    batches = [(sound[0].index_fill(0, torch.tensor(5), torch.nan), sound[1])] * spoilt_steps + [sound]
+    arguments = {"objective": with_distant_rows, "loss": None, "loss_over": "batch", "grad_accum": 3}
+    taken, _ = one_step(Leaking(), batches, max_duration="1ep", **arguments)
+    torch.testing.assert_close(taken, plain_step(Leaking(), lambda model: with_distant_rows(model, sound)))

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch
 
-from stretto import Callback, CheckpointError, Event, NonFiniteError, StrettoError
+from stretto import Callback, CheckpointError, DataError, Event, NonFiniteError, StrettoError
 from stretto.callbacks import GradientMonitor
 from stretto.functional import layers
 from stretto.torch_private import compiler
@@ -117,7 +117,12 @@ def _check_here(c, folder):
         kept += ["the logged losses in a diagnosis"] * ("diagnose" in c.quirks and not c.compile)
         features = _features(c, plain["trainer"].explain())
         if not c.parallel:
-            the_gradient_of_a_plain_loop(c)
+            try:
+                the_gradient_of_a_plain_loop(c)
+            except DataError as error:  # A rollback may have ended the plain run too soon for this refusal.
+                if not c.rollback or "nothing to learn" not in str(error):
+                    raise
+                raise Refused(f"DataError: {error}") from error
             kept.append("the gradient of a plain loop")
         # Unless an algorithm changes the gradient, the plain loop has stood in for a run that is not split.
         if c.compile or (not c.parallel and _independent(c) == _with_plain_gradient(c)):

@@ -1,12 +1,13 @@
 """Finds the layers that the whole-batch method may run in slices, and keeps them for a resumed run."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stretto.core.trees import tensors_in
 from stretto.data.batch import own_copy
@@ -17,6 +18,7 @@ from stretto.objective.joining import REMEDIES
 from stretto.objective.layers import RowWise
 from stretto.objective.noise import held_still
 from stretto.objective.objective import Objective
+from stretto.objective.parts import parts_of, trained_parts, value_of
 from stretto.objective.probing import find_row_wise
 from stretto.parallel import Precision
 from stretto.state import RunState
@@ -58,8 +60,9 @@ class LayerSearch:
         """
         step, found = self._saved.clock.timer.counts.batch + 1, self._found.get(phase.name or "")
         if found is None or step >= found.next_search:
-            layers = self._search(phase.objective, batch(), checks_order)
-            found = self._found[phase.name or ""] = _Found(layers, step + 1 if found is None else 32 * step)
+            layers, is_sure = self._search(phase.objective, batch(), checks_order)
+            next_search = 32 * step if is_sure and found is not None else step + 1
+            found = self._found[phase.name or ""] = _Found(layers, next_search)
         return found.layers
 
     def state_dict(self) -> dict[str, Any]:
@@ -93,17 +96,35 @@ class LayerSearch:
         roots = self._saved.models.items()
         return {name: module for prefix, root in roots for name, module in root.named_modules(prefix=prefix)}
 
-    def _search(self, objective: Objective, whole: Any, checks_order: bool) -> RowWise:
-        """With no trial that works, no layer is split. The step then raises the loss's own error, if it has one."""
+    def _search(self, objective: Objective, whole: Any, checks_order: bool) -> tuple[RowWise, bool]:
+        """The layers, and whether they may be kept for later steps.
+
+        With no trial that works, no layer is split. The step then raises the loss's own error, if it has one.
+        """
         trials, models = self._trials, self._saved.models.values()
         with trials.traceless(seed=0, shaped=trials.needs.algorithms):
-            works = partial(self._values, objective)
-            trial = next((trial for trial in self._candidates(objective, whole) if works(trial) is not None), None)
+            trial, is_finite = self._choose_trial(objective, whole)
             if trial is None:
-                return RowWise()
+                return RowWise(), True
             if checks_order:
                 self._check_order(objective, trial)
-            return find_row_wise(models, partial(self._loss, objective, trial), trial.samples, trials.parallel)
+            layers = find_row_wise(models, partial(self._loss, objective, trial), trial.samples, trials.parallel)
+            return layers, is_finite
+
+    def _choose_trial(self, objective: Objective, whole: Any) -> tuple[_Trial | None, bool]:
+        """The cheapest trial whose loss is finite, since one NaN looks like any other, and whether there was one.
+
+        If even the whole batch's loss is not finite, the step will be discarded, and any trial that works will do.
+        """
+        first = None
+        for trial in self._candidates(objective, whole):
+            if (values := self._values(objective, trial, _trained_values)) is not None:
+                if all(self._trials.parallel.channel.gather(all(map(math.isfinite, values)))):
+                    return trial, True
+                first = first or trial
+                if trial.batch is whole:
+                    break
+        return first, False
 
     def _candidates(self, objective: Objective, whole: Any) -> Iterator[_Trial]:
         """The cheapest come first. A loss may need pairs, groups or a certain number of rows."""
@@ -120,11 +141,13 @@ class LayerSearch:
         with torch.set_grad_enabled(trial.gradients):
             return self._trials.run(objective, own_copy(trial.batch), objective, trial.precision)[1]
 
-    def _values(self, objective: Objective, trial: _Trial) -> list[float] | None:
-        """The parts of the loss with the noise held still, or None if it can't be taken on some process."""
+    def _values(
+        self, objective: Objective, trial: _Trial, parts: Callable[[Any], Iterable[Tensor]] = tensors_in
+    ) -> list[float] | None:
+        """These parts of the loss with the noise held still, or None if it can't be taken on some process."""
         trials = self._trials
         with trials.traceless(shaped=trials.needs.algorithms), held_still(self._saved.models.values()):
-            found = attempt(lambda: [part.item() for part in tensors_in(self._loss(objective, trial))])
+            found = attempt(lambda: [part.item() for part in parts(self._loss(objective, trial))])
         values = None if isinstance(found, Exception) else found
         return values if all(trials.parallel.channel.gather(values is not None)) else None
 
@@ -149,6 +172,10 @@ class LayerSearch:
             'the batch. Or, if ready-made batches are simply to be laid end to end, pass loss_over="batch". '
             f"{REMEDIES}"
         )
+
+
+def _trained_values(loss: Any) -> Iterable[Tensor]:
+    return map(value_of, trained_parts(parts_of(loss)).values())
 
 
 def _first_rows(batch: Any, count: int, samples: int) -> Any:
