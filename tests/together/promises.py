@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch
 
-from stretto import Callback, CheckpointError, DataError, Event, NonFiniteError, StrettoError
+from stretto import Callback, CheckpointError, Event, NonFiniteError, StrettoError
 from stretto.callbacks import GradientMonitor
 from stretto.functional import layers
 from stretto.torch_private import compiler
@@ -89,6 +89,10 @@ def _features(c, explained):
     return [name for name, is_used in (drawn | said).items() if is_used]
 
 
+def _learnt_nothing(error):
+    return isinstance(error, NonFiniteError) or "nothing to learn" in str(error)
+
+
 def _check_here(c, folder):
     with _surroundings(c):
         steps, outputs = Steps(c), Outputs(c)
@@ -99,7 +103,7 @@ def _check_here(c, folder):
         except StrettoError as error:
             if type(error) is StrettoError:  # Another process's failure.
                 raise
-            if steps.has_trained and not isinstance(error, NonFiniteError) and "nothing to learn" not in str(error):
+            if steps.has_trained and not _learnt_nothing(error):
                 raise
             raise Refused(f"{type(error).__name__}: {error}") from error
         if watches_outputs:
@@ -119,10 +123,10 @@ def _check_here(c, folder):
         if not c.parallel:
             try:
                 the_gradient_of_a_plain_loop(c)
-            except DataError as error:  # A rollback may have ended the plain run too soon for this refusal.
-                if not c.rollback or "nothing to learn" not in str(error):
+            except StrettoError as error:  # With no rollback it reads other batches, which may all be useless.
+                if not (c.rollback and _learnt_nothing(error)):
                     raise
-                raise Refused(f"DataError: {error}") from error
+                raise Refused(f"{type(error).__name__}: {error}") from error
             kept.append("the gradient of a plain loop")
         # Unless an algorithm changes the gradient, the plain loop has stood in for a run that is not split.
         if c.compile or (not c.parallel and _independent(c) == _with_plain_gradient(c)):
