@@ -183,6 +183,31 @@ def test_a_run_resumes_to_the_same_bits(is_indexed, stop, tmp_path):
     assert_same_bits(run(10, tmp_path), run(10, None))
 
 
+class Onwards:
+    """It carries on from where its state says, and not from the start of an epoch."""
+
+    position = 0
+
+    def __iter__(self):
+        for _ in range(3):
+            self.position += 1
+            points = samples(5, seed=self.position)[0]
+            yield points, points[:, 3:]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_diagnose_does_not_take_a_stateful_loaders_present_place_for_its_start(tmp_path):
+    trainer = trainer_of(parts, Combined(two_tasks().loaders | {"b": Onwards()}), run_dir=tmp_path)
+    trainer.fit()
+    with pytest.raises(CheckpointError, match="no copy of its start"):
+        trainer.diagnose(1)
+
+
 def test_a_resume_with_other_data_in_one_loader_is_refused(tmp_path):
     trainer_of(parts, two_tasks(), max_duration="2ba", run_dir=tmp_path, checkpoints=Checkpoints()).fit()
     changed = two_tasks()

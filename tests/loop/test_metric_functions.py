@@ -173,6 +173,18 @@ def test_batches_of_different_lengths_with_a_loss_and_a_cache_in_their_outputs()
     assert scores(metrics, batches, model, loss=None) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("lengths", [(3, 6), (CLASSES, 7, 2)])
+def test_batches_of_different_lengths_with_the_classes_before_the_positions(lengths):
+    torch.manual_seed(0)
+    batches = [(torch.randn(5, CLASSES, length), torch.randint(CLASSES, (5, length))) for length in lengths]
+
+    def labelled(outputs, targets):
+        return outputs.movedim(1, -1)[targets >= 0], targets[targets >= 0]
+
+    expected = macro_f1(*map(torch.cat, zip(*(labelled(*batch) for batch in batches), strict=True)))
+    assert scores({"f1": lambda *both: macro_f1(*labelled(*both))}, batches) == pytest.approx({"f1": expected.item()})
+
+
 def test_a_function_of_the_loss_keeps_no_logits(monkeypatch):
     monkeypatch.setattr(metric_functions, "MOST_KEPT_BYTES", 20)
     model, batches = language_model_and_batches()

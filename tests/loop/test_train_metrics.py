@@ -256,6 +256,23 @@ def test_several_processes_resume_to_the_same_log(tmp_path):
     assert [len(line) for line in whole] == [7, 7]
 
 
+def test_a_plain_dict_of_outputs_reaches_a_metric_as_one(tmp_path):
+    def score(outputs, targets):
+        assert type(outputs) is dict
+        return spread(outputs["logits"], targets)
+
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs["logits"], targets)
+
+    def make(**options):
+        model = Wrapped(*mlp())
+        model.kind = lambda logits: {"logits": logits}
+        return job(model=model, loss=loss, train_metrics={"spread": score}, **options)
+
+    whole, broken = resumed_lines(tmp_path, make)
+    assert whole == broken
+
+
 @pytest.mark.parametrize("kind", [Fields, Named])
 def test_outputs_of_the_users_own_class_survive_a_resume(tmp_path, kind):
     def make(**options):

@@ -26,8 +26,9 @@ def test_inductor_knows_the_options():
         assert compiled(3) == 6
 
 
-def test_the_limit_on_graphs_can_be_raised_and_the_compiler_is_seen_at_work():
-    at_work, limit = [], torch._dynamo.config.recompile_limit
+def test_the_limit_on_graphs_can_be_raised_and_the_compiler_is_seen_at_work(monkeypatch):
+    at_work, limit = [], 3
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", limit)  # Importing timm sets it to a million.
 
     def backend(graph, inputs):
         at_work.append(compiler.is_compiler_at_work())

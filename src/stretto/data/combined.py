@@ -77,6 +77,7 @@ class CombinedFeed(Feed):
         self.shared = len(self._indexed) == len(feeds)
         self.endless = (any if self._cycles else all)(feed.endless for feed in feeds.values())
         self.can_rewind = all(feed.can_rewind for feed in feeds.values())
+        self.has_stateful_source = any(feed.has_stateful_source for feed in feeds.values())
         self.length_slack = min(feed.length_slack for feed in feeds.values())
         self._epochs = dict.fromkeys(feeds, -1)
         self._cycled: set[str] = set()  # The loaders that have started again within this epoch.

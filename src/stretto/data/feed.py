@@ -31,6 +31,8 @@ class Feed(ABC):
     """Whether the source is an iterator, which has no second epoch."""
     can_rewind = True
     """Whether it can go back to a position that it has passed."""
+    has_stateful_source = False
+    """Whether `state_dict()` holds the source's own state only after the first read. Asking sooner may start it."""
     endless = False
     """Whether it is known that its first epoch never ends."""
     keep_state = False

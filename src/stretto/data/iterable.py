@@ -55,6 +55,7 @@ class IterableFeed(DealtFeed):
         self.one_shot = is_one_shot(source)
         self._source, self._loader = source, source if isinstance(source, DataLoader) else None
         self._stateful = state_holder(source)
+        self.has_stateful_source = self._stateful is not None
         self._seed, self._rank, self._world_size, self._pin = seed, rank, world_size, pin_memory
         self._generators = GlobalGenerators(device)
         with self._generators.seeded(seed):

@@ -15,7 +15,6 @@ from stretto.checkpoint.manifest import Manifest
 from stretto.checkpoint.reader import Checkpoint
 from stretto.checkpoint.staging import OWN_PART
 from stretto.core.rewind import Rewind
-from stretto.data.iterable import state_holder
 from stretto.errors import ConfigError
 from stretto.models import all_weights
 from stretto.parallel import shards
@@ -32,8 +31,7 @@ def copy_as_built(run: Run) -> Checkpoint | None:
     if not saved.optimizers or saved.feed is None or run.meta.tensors:
         return None
     weights = {id(value): value for value in all_weights(saved.models).values() if isinstance(value, Tensor)}.values()
-    # Asking a source for its state before its first read may start it.
-    can_copy = saved.feed.can_rewind and state_holder(run.settings.train_dataloader) is None
+    can_copy = saved.feed.can_rewind and not saved.feed.has_stateful_source
     can_copy = can_copy and not any(map(is_lazy, weights))
     size = sum(shards.local(weight).numel() * weight.element_size() for weight in weights) if can_copy else 0
     if all(run.parallel.channel.gather(can_copy and size <= _MOST_BYTES_AS_BUILT)):

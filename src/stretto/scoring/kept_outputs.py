@@ -97,17 +97,32 @@ class Scored(NamedTuple):
         targets = self.tree["targets"]
         return targets.shape[1] if is_integer(targets) and targets.ndim == 2 else None
 
-    def padded(self, length: int, ignore_index: int) -> "Scored":
-        """With sequences of this length. The added targets are ignored ones, and the added outputs are zeros."""
 
-        def pad(tensor: Tensor, value: int = 0) -> Tensor:
-            if tensor.shape[:2] != (self.rows, self.length):
-                return tensor
-            added = tensor.new_full((self.rows, length - tensor.shape[1], *tensor.shape[2:]), value)
-            return torch.cat([tensor, added], 1)
+def padded(batches: Sequence[Scored], length: int, ignore_index: int) -> list[Scored]:
+    """With sequences of this length. The added targets are ignored ones, and the added outputs are zeros.
 
-        outputs, targets = map_tensors(pad, self.tree["outputs"]), pad(self.tree["targets"].long(), ignore_index)
-        return self._replace(tree={"outputs": outputs, "targets": targets})
+    An output's positions may be in its second dimension, or in its last, where `cross_entropy` takes them.
+    """
+
+    def has_positions(tensors: Sequence[Tensor], dim: int) -> bool:
+        pairs = zip(tensors, batches, strict=True)
+        return all(tensor.ndim > 1 and tensor.shape[dim] == batch.length for tensor, batch in pairs)
+
+    def pad(tensor: Tensor, dim: int | None, value: int = 0) -> Tensor:
+        if dim is None:
+            return tensor
+        shape = list(tensor.shape)
+        shape[dim] = length - shape[dim]
+        return torch.cat([tensor, tensor.new_full(shape, value)], dim)
+
+    def pad_batch(batch: Scored) -> Scored:
+        waiting = iter(dims)
+        outputs = map_tensors(lambda tensor: pad(tensor, next(waiting, None)), batch.tree["outputs"])
+        return batch._replace(tree={"outputs": outputs, "targets": pad(batch.tree["targets"].long(), 1, ignore_index)})
+
+    columns = zip(*(tensors_in(batch.tree["outputs"]) for batch in batches), strict=False)
+    dims = [next((dim for dim in (1, -1) if has_positions(tensors, dim)), None) for tensors in columns]
+    return list(map(pad_batch, batches))
 
 
 def join(batches: Sequence[Scored]) -> Scored:

@@ -10,7 +10,7 @@ from stretto.data.rows import RowsError
 from stretto.data.spec import Count
 from stretto.errors import ConfigError, noting
 from stretto.parallel import Strategy
-from stretto.scoring.kept_outputs import KeptOutputs, Scored, join
+from stretto.scoring.kept_outputs import KeptOutputs, Scored, join, padded
 from stretto.scoring.mean_form import MetricFunction, checked_number, is_close
 
 MOST_KEPT_BYTES = 2 * 2**30
@@ -115,9 +115,7 @@ class MetricFunctions:
         if len(lengths) == 1 or None in lengths:
             return score(batches)
         longest = max(length or 0 for length in lengths)
-        value, on_longer = (
-            score([batch.padded(length, self._ignore_index) for batch in batches]) for length in (longest, longest + 1)
-        )
+        value, on_longer = (score(padded(batches, length, self._ignore_index)) for length in (longest, longest + 1))
         if not is_close(value, on_longer):
             reason = f"the batches have different lengths, and it doesn't leave out targets of {self._ignore_index}"
             raise _refusal(function, reason)

@@ -29,7 +29,7 @@ def stored(tree: Any) -> list[Any]:
     if hasattr(tree, "_fields"):
         return ["namedtuple", dict(zip(tree._fields, map(stored, items.values()), strict=True))]
     kind = "tuple" if isinstance(tree, tuple) else "list" if isinstance(tree, Sequence) else "record"
-    return [kind, {key: stored(item) for key, item in items.items()}]
+    return ["dict" if type(tree) is dict else kind, {key: stored(item) for key, item in items.items()}]
 
 
 def restored(lists: Sequence[Any]) -> Any:
@@ -40,7 +40,9 @@ def restored(lists: Sequence[Any]) -> Any:
     items = {key: restored(item) for key, item in content.items()}
     if kind == "namedtuple":
         return _named_tuple(tuple(items))(**items)
-    return _Record(items) if kind == "record" else {"tuple": tuple, "list": list}[kind](items.values())
+    if kind in ("dict", "record"):
+        return items if kind == "dict" else _Record(items)
+    return {"tuple": tuple, "list": list}[kind](items.values())
 
 
 @cache
