@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 import torch
@@ -192,6 +193,15 @@ def test_epochs_of_unknown_length_are_averaged_at_their_ends(tmp_path):
     trainer.fit()
     expected = (seen.seen[7]["0.weight"] + seen.seen[11]["0.weight"]) / 2
     torch.testing.assert_close(exported(trainer, tmp_path)["0.weight"], expected)
+
+
+@pytest.mark.parametrize("stop", range(1, 8))
+def test_a_resume_between_the_start_and_the_first_update_does_not_begin_the_average(stop, tmp_path):
+    for steps in (stop, 8):
+        trainer = counting(EMA(0.5, start="2ba", every="4ba"), max_duration=f"{steps}ba", run_dir=tmp_path)
+        with warnings.catch_warnings(action="ignore"):  # The shorter run may end before anything is averaged.
+            trainer.fit()
+    assert evaluated_weight(trainer) == (4 + 8) / 2
 
 
 def test_a_run_that_is_made_longer_drops_the_average_of_its_old_end(tmp_path):

@@ -6,13 +6,13 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.optim import Adagrad, AdamW, Optimizer
 
-from stretto import Access, ConfigError, Event, Trainer
+from stretto import Access, ConfigError, Event, LossScaleOptions, Trainer
 from stretto.optim.fused import FusedStep
 from stretto.torch_private import optimizers as kernels
 from tests.gpu import DEVICES
 from tests.optim.reference import by_hand
 from tests.processes import run_on
-from tests.support import Do, assert_same_bits, batches, make_trainer, mlp, own_batches
+from tests.support import Do, assert_same_bits, batches, make_trainer, mlp, own_batches, sgd
 
 
 class Signs(Optimizer):
@@ -98,6 +98,17 @@ def test_frozen_weights_stay_as_they_are_for_a_second_trainer_too(dtype, fast):
         make_trainer(model, optimizers=adamw, max_duration="12ba").fit()
         assert model[0].weight.dtype is torch.float32 and (model[0].weight != before).all()
     assert_same_bits(model[1:3], frozen)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.float16, "bf16"), (torch.bfloat16, "fp16")])
+def test_a_frozen_norm_of_one_half_type_runs_under_autocast_to_the_other(dtype, precision):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8).to(dtype).requires_grad_(False), nn.Linear(8, 3))
+    in_fp32, start = copy.deepcopy(model).float(), model[0].weight.detach().clone()
+    scaler = {"scaler": LossScaleOptions(initial=16)} if precision == "fp16" else {}
+    make_trainer(model, optimizers=sgd, precision=precision, **scaler).fit()
+    make_trainer(in_fp32, optimizers=sgd).fit()
+    assert (model[0].weight - in_fp32[0].weight).norm() < 0.05 * (in_fp32[0].weight - start).norm()
 
 
 def test_weights_that_an_algorithm_may_unfreeze_are_widened():

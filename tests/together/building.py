@@ -99,7 +99,8 @@ class Network(nn.Module):
 
     def forward(self, inputs):
         if self.task == "tokens":
-            hidden = self.stem(inputs % CLASSES) * torch.where(inputs == BAD_TOKEN, torch.nan, 1)[..., None]
+            hidden = self.stem(inputs % CLASSES)
+            hidden = hidden * torch.where(inputs == BAD_TOKEN, torch.nan, 1)[..., None].to(hidden.dtype)
         else:
             hidden = self.stem(inputs)
         hidden = self.blocks(hidden)

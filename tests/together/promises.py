@@ -93,6 +93,17 @@ def _learnt_nothing(error):
     return isinstance(error, NonFiniteError) or "nothing to learn" in str(error)
 
 
+@contextmanager
+def _may_learn_nothing(has_other_samples):
+    """For a run that leaves out what skipped some samples in the plain run. Then every batch may be useless."""
+    try:
+        yield
+    except StrettoError as error:
+        if not (has_other_samples and _learnt_nothing(error)):
+            raise
+        raise Refused(f"{type(error).__name__}: {error}") from error
+
+
 def _check_here(c, folder):
     with _surroundings(c):
         steps, outputs = Steps(c), Outputs(c)
@@ -121,12 +132,8 @@ def _check_here(c, folder):
         kept += ["the logged losses in a diagnosis"] * ("diagnose" in c.quirks and not c.compile)
         features = _features(c, plain["trainer"].explain())
         if not c.parallel:
-            try:
+            with _may_learn_nothing(c.rollback or c.names & _JUDGES_BATCHES):
                 the_gradient_of_a_plain_loop(c)
-            except StrettoError as error:  # With no rollback it reads other batches, which may all be useless.
-                if not (c.rollback and _learnt_nothing(error)):
-                    raise
-                raise Refused(f"{type(error).__name__}: {error}") from error
             kept.append("the gradient of a plain loop")
         # Unless an algorithm changes the gradient, the plain loop has stood in for a run that is not split.
         if c.compile or (not c.parallel and _independent(c) == _with_plain_gradient(c)):
@@ -175,7 +182,7 @@ class Steps(Callback):
 
     def __init__(self, c, stops=(), spoil=()):
         self.stops, self.spoil, self.discarded, self.stopped = dict(stops), spoil, [], None
-        self.has_trained = False
+        self.has_trained, self._taken = False, 0
         self._checks = bool(c.bad_samples) and _MOVES_WEIGHTS_BY_ITSELF.isdisjoint(c.names)
 
     def state_dict(self):
@@ -183,14 +190,14 @@ class Steps(Callback):
         return {}
 
     def batch_start(self, state, logger):
-        state.model.factor.fill_(torch.nan if state.step + 1 in self.spoil else 1)
-        self.discarded = [step for step in self.discarded if step <= state.step]  # It may have rolled back.
+        self._taken += 1  # Unlike the state's count, this goes on after a rollback.
+        state.model.factor.fill_(torch.nan if self._taken in self.spoil else 1)
         self._before = _learnt(state) if self._checks else {}
 
     def batch_end(self, state, logger):
         self.has_trained = True
         if not state.step_applied:
-            self.discarded.append(state.step)
+            self.discarded.append(self._taken)
             after = _learnt(state)
             assert_same_bits({name: after[name] for name in self._before}, self._before)
         self.stopped = self.stops.pop(state.step, None)
@@ -298,8 +305,9 @@ def no_trace_of_a_bad_batch(c, run_dir, plain):
     # The other reason spoils every sample, so it would put off a trial of the speed-ups that a bad sample lets pass.
     options = {"speedups": c.task not in LANGUAGE}
     if c.names & _JUDGES_BATCHES or c.task in LANGUAGE:
-        c = replace(c, algorithms=tuple(each for each in c.algorithms if each[0] not in _JUDGES_BATCHES))
-        plain = _fitted(c, run_dir / "bad", Steps(c), **options)
+        with _may_learn_nothing(c.names & _JUDGES_BATCHES):
+            c = replace(c, algorithms=tuple(each for each in c.algorithms if each[0] not in _JUDGES_BATCHES))
+            plain = _fitted(c, run_dir / "bad", Steps(c), **options)
     sound = replace(_with_other_workers(c), bad_samples=())
     twin = _fitted(sound, run_dir / "sound", Steps(c, spoil=plain["discarded"]), **options)
     assert twin["discarded"] == plain["discarded"]

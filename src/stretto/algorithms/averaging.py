@@ -187,7 +187,8 @@ class EMA(WeightAveraging):
     def _prepare(self, state: State) -> None:
         super()._prepare(state)
         # A bound holds only once a step has been made, so under one the average waits for that step's weights.
-        if not self._average and not self._ranges and state.clock.reached(self.start):
+        # After a later start it waits for its first update too, or a resume before that would begin it sooner.
+        if not self._average and not self._ranges and not self.start.value:
             update_average(self._average, state.model, 0, module=self.module)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stretto import cuda
 from stretto.checkpoint.optimizer_state import is_wrapper_subclass
 from stretto.core.trees import HALF_TYPES
 from stretto.errors import ConfigError
@@ -41,6 +42,8 @@ def settle_half_weights(settings: Settings, saved: RunState, plan: Plan) -> None
         widened = {weight.dtype for weight in trained}
         _widen(models, trained, saved.optimizers)
     if saved.precision not in (Precision.FP32, Precision.TF32):
+        if not widened and not cuda.is_gpu(settings.device):  # On a GPU, autocast joins the two half types.
+            _cast_for_norms(models, torch.bfloat16 if saved.precision is Precision.FP16 else torch.float16)
         return
     frozen = _half_types(models)
     if frozen and (_is_widened(models) or settings.precision is Precision.AMP):
@@ -111,8 +114,6 @@ def _widen(models: Models, weights: set[Tensor], optimizers: Iterable[Optimizer]
         own = set(module.parameters(recurse=False))
         if not frozen or own & weights:
             tensors.update(filter(_is_half, module.buffers(recurse=False)))
-        elif isinstance(module, _NORMS) and own & frozen:
-            module.register_forward_pre_hook(_cast_to_weight)
     ties: dict[object, list[Tensor]] = {}
     for tensor in tensors:
         ties.setdefault(id(tensor) if tensor.is_meta else shards.identity(tensor), []).append(tensor)
@@ -121,11 +122,18 @@ def _widen(models: Models, weights: set[Tensor], optimizers: Iterable[Optimizer]
         for tensor in tied:
             tensor.grad, tensor.data = None, values
     retype_state(optimizers, earlier_types)
+    _cast_for_norms(models, *HALF_TYPES)
     setattr(models.main, _WIDENED, True)
 
 
+def _cast_for_norms(models: Models, *types: torch.dtype) -> None:
+    """A half-precision norm can't take an input of another type, and autocast doesn't always cast it."""
+    for module in models.modules():
+        if isinstance(module, _NORMS) and module.weight is not None and module.weight.dtype in types:
+            module.register_forward_pre_hook(_cast_to_weight)
+
+
 def _cast_to_weight(norm: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """A frozen half-precision norm can't take a widened layer's output, and autocast doesn't always cast it."""
     return tuple(tensor.to(norm.weight.dtype) for tensor in inputs)
 
 
