@@ -225,6 +225,19 @@ def test_every_process_calls_a_loss_that_has_collectives(parallel):
     assert first == second and set(first) == {2}
 
 
+def taught_under_autocast():
+    def taught(model, batch, state):
+        distances = [model(batch[0]) - state.companions["teacher"](batch[0]) for _ in range(3)]
+        return F.cross_entropy(sum(distances), batch[1])
+
+    options = {"loss": None, "objective": taught, "companions": {"teacher": mlp(5)}}
+    return fitted(**options, parallel="fsdp", precision="bf16").explain()
+
+
+def test_what_fsdp_sends_to_choose_its_types_is_not_taken_for_the_losss_own_collective():
+    assert all(COUNTED in said for said in run_on(2, taught_under_autocast))
+
+
 def resumed_with_others(kind, run_dir, end):
     def gathering(outputs, targets):
         if dist.is_initialized():

@@ -8,7 +8,7 @@ from typing import Any
 from stretto.torch_private.dispatch import COLLECTIVE_NAMESPACES, TorchDispatchMode
 from stretto.torch_private.distributed import PARALLEL_LAYERS
 
-_NOT_THE_USERS = (*PARALLEL_LAYERS, "stretto.parallel.")
+_NOT_THE_USERS = (*PARALLEL_LAYERS, "stretto.parallel.", "stretto.torch_private.fsdp")
 
 
 class OwnCollectives(TorchDispatchMode):
