@@ -128,6 +128,20 @@ def test_any_loss_on_classes_gives_the_formula_under_any_split(name, mixes, smoo
             )
 
 
+@pytest.mark.parametrize("is_known", [lambda targets: targets != -100, lambda targets: targets >= 0])
+def test_a_mask_does_not_broadcast_over_probabilities_when_there_are_as_many_samples_as_classes(is_known):
+    def masked(scores, targets):
+        known = is_known(targets)
+        return (F.cross_entropy(scores, targets, reduction="none") * known).sum() / known.sum()
+
+    model, batches = mlp(), [(samples(size)[0], torch.tensor([2, -100, 0, 1])[:size]) for size in (3, 4)]
+    expected = [by_formula(surprise(model(inputs)), targets, MIXES[:1], 0) for inputs, targets in batches]
+    watch = Watch(Event.BEFORE_STEP, lambda state: state.loss)
+    options = {"optimizers": torch.optim.SGD(model.parameters(), lr=0), "train_dataloader": batches}
+    make_trainer(model, loss=masked, algorithms=[weighting(MIXES[:1], 0)], callbacks=[watch], **options).fit()
+    torch.testing.assert_close(watch.seen, [loss.detach() for loss in expected])
+
+
 @each_kind
 def test_an_ignore_index_that_the_trainer_cannot_see_still_holds(mixes, smoothing):
     model, inputs, targets = mlp(), samples(4)[0], torch.tensor([2, 255, 0, 1])

@@ -136,7 +136,7 @@ class Vetting(TorchFunctionMode):
 
     def __init__(self, probabilities: Tensor) -> None:
         super().__init__()
-        self._size = probabilities.numel()
+        self._probabilities = probabilities
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -147,11 +147,26 @@ class Vetting(TorchFunctionMode):
             raise TypeError("The cross-entropy has options that need indices.")
         if func is F.cross_entropy and options.get("ignore_index", -100) != -100:
             raise TypeError("The cross-entropy ignores an index of its own.")
+        if args and args[0] is self._probabilities and _looks_for_index(func, *args[1:]):
+            raise TypeError("The loss leaves out an index of its own.")
         result = func(*args, **options)
         is_cast = func in (Tensor.long, Tensor.int, Tensor.to, Tensor.type)
-        if is_cast and is_integer(result) and args[0].is_floating_point() and result.numel() == self._size:
+        if (
+            is_cast
+            and is_integer(result)
+            and args[0].is_floating_point()
+            and result.numel() == self._probabilities.numel()
+        ):
             raise TypeError("The probabilities are rounded to indices.")
         return result
+
+
+def _looks_for_index(func: Any, other: Any = None, *_: Any) -> bool:
+    """Whether this is a comparison such as `targets != -100` or `targets >= 0`, which tells no probabilities apart."""
+    name = getattr(func, "__name__", "").strip("_")
+    if name not in ("eq", "ne", "lt", "le", "gt", "ge") or not isinstance(other, int):
+        return False
+    return other < 0 or other > 1 or (other == 0 and name in ("lt", "ge"))
 
 
 class Smoothing(TorchFunctionMode):
