@@ -201,6 +201,33 @@ class Onwards:
         self.position = state["position"]
 
 
+class Unfinished(Onwards):
+    """It starts again only when it has been read to its end."""
+
+    def __init__(self, length):
+        self.length = length
+
+    def __iter__(self):
+        while self.position < self.length:
+            self.position += 1
+            points = samples(5, seed=self.position)[0]
+            yield points, points[:, 3:]
+        self.position = 0
+
+
+@pytest.mark.parametrize("length", [5, 7])
+@pytest.mark.parametrize("stop", [3, 4, 5])
+def test_a_stateful_loader_that_the_shortest_cuts_short_resumes_to_the_same_bits(length, stop, tmp_path):
+    def run(steps, run_dir):
+        data = Combined(two_tasks().loaders | {"b": Unfinished(length)}, "shortest")
+        trainer = trainer_of(parts, data, max_duration=f"{steps}ba", run_dir=run_dir)
+        trainer.fit()
+        return trainer.state.model
+
+    run(stop, tmp_path)
+    assert_same_bits(run(10, tmp_path), run(10, None))
+
+
 def test_diagnose_does_not_take_a_stateful_loaders_present_place_for_its_start(tmp_path):
     trainer = trainer_of(parts, Combined(two_tasks().loaders | {"b": Onwards()}), run_dir=tmp_path)
     trainer.fit()

@@ -117,8 +117,8 @@ class IterableFeed(DealtFeed):
     @reads_data
     def _begin(self, epoch: int) -> None:
         self._let_go()
-        if not self.exhausted and self._drawn:
-            self._kept = None
+        if not self.exhausted and self._drawn and self._kept is not None:
+            self._kept |= {"is_cut_short": True}  # As when another loader of a Combined has ended the epoch.
         self._epoch, self._drawn, self.exhausted = epoch, 0, False
         self._open()
 
@@ -272,6 +272,10 @@ class IterableFeed(DealtFeed):
                     self._replay(self._iterator)
                 self._reseed(self._seed_at(self._drawn))
                 self._read_ahead(self._drawn)
+                if self.exhausted and self._epoch and not self._drawn and self._stateful is not None:
+                    # An epoch that was cut short may have left it just before its end.
+                    self.exhausted, self._iterator = False, self._iterate(self._epoch, None)
+                    self._read_ahead(0)
         except BaseException:
             self._let_go()
             raise
@@ -302,11 +306,11 @@ class IterableFeed(DealtFeed):
                 raise self._ended_early()
 
     def _finish_epoch(self, kept: Mapping[str, Any]) -> None:
-        """Let a source saved at its last batch find that it has ended, as it did in the unbroken run."""
+        """Read once past the last batch that was drawn, as the unbroken run did. A source may then find its end."""
         iterator = self._iterate(kept["epoch"], kept)
         self._reseed(self._seed_at(kept["batch"], kept["epoch"]))
-        if next(iterator, _END) is not _END:  # It had already turned to the next epoch, so undo that read.
-            del iterator
+        if next(iterator, _END) is not _END and not kept.get("is_cut_short"):
+            del iterator  # It had already turned to the next epoch, so undo that read.
             self._stateful.load_state_dict(deepcopy(kept["state"]))
 
     def _read(self, index: int) -> tuple[Any, dict[str, Any] | None]:
