@@ -185,6 +185,21 @@ def test_batches_of_different_lengths_with_the_classes_before_the_positions(leng
     assert scores({"f1": lambda *both: macro_f1(*labelled(*both))}, batches) == pytest.approx({"f1": expected.item()})
 
 
+def test_a_field_that_only_some_batches_have_does_not_keep_them_from_being_joined():
+    class Caching(nn.Module):
+        def forward(self, inputs):
+            return {"logits": inputs} | ({"cache": object()} if len(inputs) == 7 else {})
+
+    metrics = {"f1": lambda outputs, targets: macro_f1(outputs["logits"], targets)}
+    found = scores(
+        metrics,
+        Loader(TensorDataset(*in_class_order()), 7),
+        Caching(),
+        loss=lambda outputs, targets: F.cross_entropy(outputs["logits"], targets),
+    )
+    assert found == pytest.approx({"f1": macro_f1(*in_class_order()).item()})
+
+
 def test_a_function_of_the_loss_keeps_no_logits(monkeypatch):
     monkeypatch.setattr(metric_functions, "MOST_KEPT_BYTES", 20)
     model, batches = language_model_and_batches()

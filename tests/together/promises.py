@@ -94,12 +94,12 @@ def _learnt_nothing(error):
 
 
 @contextmanager
-def _may_learn_nothing(has_other_samples):
-    """For a run that leaves out what skipped some samples in the plain run. Then every batch may be useless."""
+def _may_learn_nothing(differs):
+    """For a run without what skipped some samples in the plain run, or excused its discarded steps as overflows."""
     try:
         yield
     except StrettoError as error:
-        if not (has_other_samples and _learnt_nothing(error)):
+        if not (differs and _learnt_nothing(error)):
             raise
         raise Refused(f"{type(error).__name__}: {error}") from error
 
@@ -132,7 +132,7 @@ def _check_here(c, folder):
         kept += ["the logged losses in a diagnosis"] * ("diagnose" in c.quirks and not c.compile)
         features = _features(c, plain["trainer"].explain())
         if not c.parallel:
-            with _may_learn_nothing(c.rollback or c.names & _JUDGES_BATCHES):
+            with _may_learn_nothing(c.rollback or c.names & _JUDGES_BATCHES or c.precision == "fp16"):
                 the_gradient_of_a_plain_loop(c)
             kept.append("the gradient of a plain loop")
         # Unless an algorithm changes the gradient, the plain loop has stood in for a run that is not split.
@@ -354,7 +354,8 @@ def trained_weights_in_fp32(c, run_dir, plain):
 def _independent(c):
     """`c` without what ties a sample's loss to its neighbours, to its process or to the rounding of another's."""
     without = _DEPENDS_ON_THE_SPLIT | (_DRAWS_IN_EACH_PROCESS if c.parallel else set())
-    if c.convention in ("contrastive", "Dice") or (c.ignored and c.convention in ("means", "objective", "phases")):
+    mixes_rows = c.convention in ("contrastive", "Dice", "whole batch")
+    if mixes_rows or (c.ignored and c.convention in ("means", "objective", "phases")):
         without |= {"AdversarialTraining"}  # The manual says that it attacks each microbatch's own loss.
     algorithms = [(name, each | {"random_start": False} if "epsilon" in each else each) for name, each in c.algorithms]
     return replace(

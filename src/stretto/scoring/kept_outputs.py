@@ -164,8 +164,17 @@ def _kept_alike(trees: list[Any]) -> list[Any]:
     """What has no row for each sample in one batch has none in any, though a short batch may be of just its length."""
     if any(isinstance(tree, str) and tree == NOT_KEPT for tree in trees):
         return [NOT_KEPT] * len(trees)
+    if all(isinstance(tree, dict) for tree in trees):
+        trees = _with_common_fields(trees)
     fields = [children(tree) or {} for tree in trees]
     if not any(fields) or any(own.keys() != fields[0].keys() for own in fields):
         return trees
     columns = {key: _kept_alike([own[key] for own in fields]) for key in fields[0]}
     return [rebuild(tree, {key: column[place] for key, column in columns.items()}) for place, tree in enumerate(trees)]
+
+
+def _with_common_fields(trees: list[Any]) -> list[Any]:
+    """A field that only some batches have is not kept. A model makes no cache for packed rows, for example."""
+    keys = dict.fromkeys(key for tree in trees for key in tree)
+    missing = {key: NOT_KEPT for key in keys if not all(key in tree for tree in trees)}
+    return [rebuild(tree, {**tree, **missing}) for tree in trees] if missing else trees
