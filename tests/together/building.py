@@ -189,6 +189,8 @@ def loss_of(way, model, batch, state):
 def outputs_of(model, batch):
     if hasattr(model, "loss"):
         return model(batch)
+    if type(model).forward is Network.forward:
+        return model(parts_of(batch)[0])
     if isinstance(model, Network):
         return Network.forward(model, parts_of(batch)[0])
     return model(**{name: field for name, field in batch.items() if name != "labels"})
